@@ -1,0 +1,64 @@
+"""The array protocol and its backends, each imported only when it is asked for."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+
+from mlxcluster.arrays.numpy_backend import NumpyArrays
+from mlxcluster.arrays.protocol import Array, Arrays, Backend, Host, Params
+from mlxcluster.errors import InputError
+
+__all__ = [
+    "NUMPY",
+    "Array",
+    "Arrays",
+    "Backend",
+    "Host",
+    "Params",
+    "arrays_of",
+    "choose_backend",
+    "load_backend",
+]
+
+NUMPY: Arrays = NumpyArrays()
+
+_MODULES = {"mlx": "mlxcluster.arrays.mlx_backend", "torch": "torch_compat.backend.arrays"}
+_INSTALL = {
+    "mlx": "pip install 'mlx[cpu]' mlx-lm" if sys.platform == "linux" else "pip install mlx-lm",
+    "torch": "pip install torch",
+}
+
+
+def choose_backend(name: str = "auto") -> str:
+    """Resolve "auto" and check that the framework is installed, without importing it."""
+    if name == "auto":
+        name = os.environ.get("MLXCLUSTER_BACKEND", "").strip().lower() or "auto"
+        if name not in ("auto", *_MODULES):
+            raise InputError(f"MLXCLUSTER_BACKEND is {name!r}. Set it to mlx, torch or auto.")
+    preferred = ["mlx", "torch"] if sys.platform == "darwin" else ["torch", "mlx"]
+    candidates = preferred if name == "auto" else [name]
+    for candidate in candidates:
+        if importlib.util.find_spec(candidate):
+            return candidate
+    missing = candidates[0]
+    raise InputError(f"The {missing} backend is not installed. Run: {_INSTALL[missing]}")
+
+
+@functools.cache
+def load_backend(name: str = "auto", device: str = "auto") -> Backend:
+    name = choose_backend(name)
+    try:
+        module = importlib.import_module(_MODULES[name])
+    except ImportError as error:
+        raise InputError(f"{name} does not import ({error}). Run: {_INSTALL[name]}") from error
+    return module.create(device)
+
+
+def arrays_of(x: Array) -> Arrays:
+    """The backend that `x` belongs to. Python numbers count as NumPy's."""
+    for name, array_type in (("torch", "Tensor"), ("mlx.core", "array")):
+        if name in sys.modules and isinstance(x, getattr(sys.modules[name], array_type)):
+            return load_backend("torch", str(x.device)) if name == "torch" else load_backend("mlx")
+    return NUMPY

@@ -1,0 +1,38 @@
+"""Host arrays to and from safetensors files."""
+
+import errno
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from mlxcluster.arrays.protocol import Host
+from mlxcluster.errors import InputError, first_line
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Host]) -> None:
+    contiguous = {name: np.asarray(x, order="C") for name, x in tensors.items()}
+    try:
+        save_file(contiguous, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(errno.EIO, first_line(error), str(path)) from error
+
+
+def load_tensors(path: Path) -> dict[str, Host]:
+    try:
+        with safe_open(path, "np") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}. Restore the file.") from error
+
+
+def sha256_of(*paths: Path) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,121 @@
+"""The MLX side of the array protocol."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlxcluster.arrays.mlx_setup import mx
+from mlxcluster.arrays.protocol import Array, Backend, Host, Params
+from mlxcluster.errors import InputError
+
+# Every batch has new shapes, so an unbounded cache of freed buffers only grows.
+CACHE_BYTES = 1 << 30
+
+
+def create(device: str) -> Backend:
+    if device not in ("auto", "cpu", "gpu"):
+        raise InputError(f"MLX has no device {device!r}. Pass --device cpu or gpu.")
+    if device == "gpu" and not mx.is_available(mx.gpu):
+        raise InputError("MLX finds no GPU on this machine. Pass --device cpu.")
+    if device != "auto":
+        mx.set_default_device(getattr(mx, device))
+    mx.set_cache_limit(CACHE_BYTES)
+    return MlxBackend()
+
+
+def _mlx_dtype(name: str) -> Any:
+    return mx.bool_ if name == "bool" else getattr(mx, name)
+
+
+class MlxBackend:
+    name = "mlx"
+
+    def __init__(self) -> None:
+        self.device = "gpu" if mx.default_device() == mx.gpu else "cpu"
+
+    def fast_bfloat16(self) -> bool:
+        return self.device == "gpu"
+
+    def asarray(self, host: Host) -> Array:
+        if host.dtype.name == "bfloat16":
+            return mx.array(host.view(np.uint16)).view(mx.bfloat16)
+        return mx.array(host, mx.float32 if host.dtype == np.float64 else None)
+
+    def to_host(self, x: Array) -> Host:
+        if x.dtype == mx.bfloat16:
+            return self.to_host(x.view(mx.uint16)).view("bfloat16")
+        return np.asarray(x, order="C")
+
+    def eval(self, *nests: Any) -> None:
+        mx.eval(nests)
+
+    def dtype(self, x: Array) -> str:
+        return str(x.dtype).removeprefix("mlx.core.")
+
+    def astype(self, x: Array, dtype: str) -> Array:
+        return x.astype(_mlx_dtype(dtype))
+
+    def zeros(self, shape: Sequence[int], dtype: str = "float32") -> Array:
+        return mx.zeros(shape, _mlx_dtype(dtype))
+
+    def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
+        return mx.concatenate(list(xs), axis)
+
+    def transpose(self, x: Array, axes: Sequence[int]) -> Array:
+        return mx.transpose(x, axes)
+
+    def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
+        return mx.take(x, indices, axis)
+
+    def take_along(self, x: Array, indices: Array) -> Array:
+        return mx.take_along_axis(x, indices, -1)
+
+    def where(self, condition: Array, x: Array, y: Array | float) -> Array:
+        return mx.where(condition, x, y)
+
+    def minimum(self, x: Array, y: Array) -> Array:
+        return mx.minimum(x, y)
+
+    def clip(self, x: Array, low: float, high: float) -> Array:
+        return mx.clip(x, low, high)
+
+    def exp(self, x: Array) -> Array:
+        return mx.exp(x)
+
+    def sqrt(self, x: Array) -> Array:
+        return mx.sqrt(x)
+
+    def sum(self, x: Array, axis: int | None = None) -> Array:
+        return mx.sum(x, axis)
+
+    def argmax(self, x: Array) -> Array:
+        return mx.argmax(x, -1)
+
+    def sort(self, x: Array) -> Array:
+        return mx.sort(x, -1)
+
+    def cumsum(self, x: Array) -> Array:
+        return mx.cumsum(x, -1)
+
+    def logsumexp(self, x: Array) -> Array:
+        return mx.logsumexp(x, -1)
+
+    def softmax(self, x: Array) -> Array:
+        return mx.softmax(x, -1, precise=True)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return mx.stop_gradient(x)
+
+    def value_and_grad(
+        self, f: Callable[[Params], tuple[Array, Params]], params: Params
+    ) -> tuple[tuple[Array, Params], Params]:
+        return mx.value_and_grad(f)(params)
+
+    def vjp(
+        self,
+        f: Callable[..., Sequence[Array]],
+        primals: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> tuple[list[Array], list[Array]]:
+        return mx.vjp(lambda *xs: list(f(*xs)), list(primals), list(cotangents))

@@ -1,0 +1,79 @@
+"""The array protocol: all that algorithms, losses and optimizers may ask of a framework.
+
+Beyond these methods, code may use what the three libraries share on the array itself:
+arithmetic, comparisons, `@`, basic slices, `.shape`, `.T` on matrices and `.reshape`.
+Nothing is changed in place. Dtypes are named as in NumPy, with "bfloat16" from ml_dtypes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy.typing as npt
+
+Array: TypeAlias = Any
+Host: TypeAlias = npt.NDArray[Any]
+Params: TypeAlias = dict[str, Array]
+
+
+class Arrays(Protocol):
+    """Operations on one framework's arrays, on one device."""
+
+    name: str
+    device: str
+
+    def asarray(self, host: Host) -> Array:
+        """Put host data on the device, perhaps sharing its memory. float64 becomes float32."""
+
+    def to_host(self, x: Array) -> Host:
+        """The evaluated, contiguous bytes of `x`: a view where `x` already is in host memory."""
+
+    def eval(self, *nests: Any) -> None:
+        """Finish the computations behind these arrays, where the framework defers them."""
+
+    def dtype(self, x: Array) -> str: ...
+    def astype(self, x: Array, dtype: str) -> Array: ...
+    def zeros(self, shape: Sequence[int], dtype: str = "float32") -> Array: ...
+    def concat(self, xs: Sequence[Array], axis: int = 0) -> Array: ...
+    def transpose(self, x: Array, axes: Sequence[int]) -> Array: ...
+
+    def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
+        """Select along `axis` by a vector of indices."""
+
+    def take_along(self, x: Array, indices: Array) -> Array:
+        """Select along the last axis, by other indices in each row."""
+
+    def where(self, condition: Array, x: Array, y: Array | float) -> Array: ...
+    def minimum(self, x: Array, y: Array) -> Array: ...
+    def clip(self, x: Array, low: float, high: float) -> Array: ...
+    def exp(self, x: Array) -> Array: ...
+    def sqrt(self, x: Array) -> Array: ...
+    def sum(self, x: Array, axis: int | None = None) -> Array: ...
+
+    # These work along the last axis.
+    def argmax(self, x: Array) -> Array: ...
+    def sort(self, x: Array) -> Array: ...
+    def cumsum(self, x: Array) -> Array: ...
+    def logsumexp(self, x: Array) -> Array: ...
+    def softmax(self, x: Array) -> Array: ...
+
+
+class Backend(Arrays, Protocol):
+    """Arrays that can be differentiated, and so can train. NumPy's cannot."""
+
+    def fast_bfloat16(self) -> bool:
+        """Whether this device multiplies faster in bfloat16 than in float32."""
+
+    def stop_gradient(self, x: Array) -> Array: ...
+
+    def value_and_grad(
+        self, f: Callable[[Params], tuple[Array, Params]], params: Params
+    ) -> tuple[tuple[Array, Params], Params]:
+        """`(value, extras), gradients` of `f(params) -> (scalar, extras)`. Unused ones get 0."""
+
+    def vjp(
+        self,
+        f: Callable[..., Sequence[Array]],
+        primals: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> tuple[list[Array], list[Array]]:
+        """The outputs of `f(*primals)`, and the cotangents pulled back to each primal."""

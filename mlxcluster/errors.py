@@ -1,0 +1,42 @@
+"""The errors that users see. Each message says who, what, and what to do next."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ClusterError(Exception):
+    """A failure that is reported by its message alone, without a traceback."""
+
+    exit_code = 1
+
+
+class InputError(ClusterError):
+    """A flag, file or model cannot be used as given."""
+
+    exit_code = 2
+
+
+class Mismatch(ClusterError):
+    """Ranks disagree on something that they must share."""
+
+
+class PeerLost(ClusterError):
+    """Another rank died, froze or gave up."""
+
+    def __init__(self, rank: int, message: str) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing when no known word is close."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception, to quote inside a message of ours."""
+    head, *rest = [line.strip() for line in str(error).strip().splitlines()] or [
+        type(error).__name__
+    ]
+    return " ".join([head, *rest[:1]] if head.endswith(":") else [head]).rstrip(".,")[:300]

@@ -1,0 +1,1 @@
+"""Everything in mlxcluster that imports torch."""

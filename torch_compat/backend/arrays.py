@@ -1,0 +1,146 @@
+"""The torch side of the array protocol, on CUDA, MPS or the CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlxcluster.arrays.protocol import Array, Backend, Host, Params
+from mlxcluster.errors import InputError, first_line
+
+
+def create(device: str) -> Backend:
+    if device in ("auto", "gpu"):
+        gpus = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+        fallback = "cpu" if device == "auto" else "cuda"
+        device = next((name for name, present in gpus.items() if present), fallback)
+    try:
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f"torch cannot use the device {device!r} ({first_line(error)}). "
+            "Pass --device cpu, mps, cuda or cuda:N."
+        ) from error
+    # TF32 products would make a float32 rank drift from the others.
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    return TorchBackend(device)
+
+
+class TorchBackend:
+    name = "torch"
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+
+    def fast_bfloat16(self) -> bool:
+        if self.device.startswith("cuda"):
+            return torch.cuda.get_device_capability(self.device) >= (8, 0)
+        has_avx512_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+        return self.device == "cpu" and has_avx512_bf16()
+
+    def asarray(self, host: Host) -> Array:
+        if host.dtype.name == "bfloat16":
+            return self.asarray(host.view(np.int16)).view(torch.bfloat16)
+        dtype = np.float32 if host.dtype == np.float64 else host.dtype
+        return torch.from_numpy(np.require(host, dtype, ["C", "W"])).to(self.device)
+
+    def to_host(self, x: Array) -> Host:
+        x = x.detach().contiguous().cpu()
+        if x.dtype == torch.bfloat16:
+            return x.view(torch.int16).numpy().view("bfloat16")
+        return x.numpy()
+
+    def eval(self, *nests: Any) -> None:
+        pass
+
+    def dtype(self, x: Array) -> str:
+        return str(x.dtype).removeprefix("torch.")
+
+    def astype(self, x: Array, dtype: str) -> Array:
+        return x.to(getattr(torch, dtype))
+
+    def zeros(self, shape: Sequence[int], dtype: str = "float32") -> Array:
+        return torch.zeros(tuple(shape), dtype=getattr(torch, dtype), device=self.device)
+
+    def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
+        return torch.cat(list(xs), axis)
+
+    def transpose(self, x: Array, axes: Sequence[int]) -> Array:
+        return x.permute(*axes)
+
+    def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
+        return torch.index_select(x, axis, indices)
+
+    def take_along(self, x: Array, indices: Array) -> Array:
+        return torch.gather(x, -1, indices.long())
+
+    def where(self, condition: Array, x: Array, y: Array | float) -> Array:
+        return torch.where(condition, x, y)
+
+    def minimum(self, x: Array, y: Array) -> Array:
+        return torch.minimum(x, y)
+
+    def clip(self, x: Array, low: float, high: float) -> Array:
+        return torch.clamp(x, low, high)
+
+    def exp(self, x: Array) -> Array:
+        return torch.exp(x)
+
+    def sqrt(self, x: Array) -> Array:
+        return torch.sqrt(x)
+
+    def sum(self, x: Array, axis: int | None = None) -> Array:
+        return torch.sum(x, axis)
+
+    def argmax(self, x: Array) -> Array:
+        return torch.argmax(x, -1)
+
+    def sort(self, x: Array) -> Array:
+        return torch.sort(x, -1).values
+
+    def cumsum(self, x: Array) -> Array:
+        return torch.cumsum(x, -1)
+
+    def logsumexp(self, x: Array) -> Array:
+        return torch.logsumexp(x, -1)
+
+    def softmax(self, x: Array) -> Array:
+        return torch.softmax(x, -1)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x.detach()
+
+    def value_and_grad(
+        self, f: Callable[[Params], tuple[Array, Params]], params: Params
+    ) -> tuple[tuple[Array, Params], Params]:
+        leaves = {name: x.detach().requires_grad_() for name, x in params.items()}
+        with torch.enable_grad():
+            value, extras = f(leaves)
+        gradients = _pull_back([value], list(leaves.values()), [torch.ones_like(value)])
+        extras = {name: x.detach() for name, x in extras.items()}
+        return (value.detach(), extras), dict(zip(leaves, gradients, strict=True))
+
+    def vjp(
+        self,
+        f: Callable[..., Sequence[Array]],
+        primals: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> tuple[list[Array], list[Array]]:
+        leaves = [x.detach().requires_grad_() for x in primals]
+        with torch.enable_grad():
+            outputs = list(f(*leaves))
+        return [y.detach() for y in outputs], _pull_back(outputs, leaves, cotangents)
+
+
+def _pull_back(
+    outputs: Sequence[Array], leaves: Sequence[Array], cotangents: Sequence[Array]
+) -> list[Array]:
+    live = [i for i, y in enumerate(outputs) if y.requires_grad]
+    if not live:
+        return [torch.zeros_like(x) for x in leaves]
+    found = torch.autograd.grad(
+        [outputs[i] for i in live], leaves, [cotangents[i] for i in live], allow_unused=True
+    )
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, found, strict=True)]
