@@ -1,0 +1,1 @@
+"""Who is in a job: where its ranks run, how they are started, and how they meet."""

@@ -1,0 +1,48 @@
+"""Every request to stop becomes one KeyboardInterrupt, so that one path saves and leaves."""
+
+import _thread
+import contextlib
+import os
+import signal
+import threading
+import time
+from types import FrameType
+
+from mlxcluster.cluster.rendezvous import Ticket
+
+# Signals this close together are one request, sent to the process and to its group.
+ECHO_S = 1.0
+# How long a rank that cannot stop by itself outlives its launcher.
+ORPHAN_S = 120.0
+
+_stopping_since: float | None = None
+
+
+def stop_on_signals(ticket: Ticket | None) -> None:
+    """A second Ctrl-C gives up on saving: in this process, or else in its launcher."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if _stopping_since is None or (not ticket and time.monotonic() - _stopping_since > ECHO_S):
+            already_stopping()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, interrupt)
+    if ticket:
+        threading.Thread(target=_follow_launcher, args=(ticket,), daemon=True).start()
+
+
+def already_stopping() -> None:
+    """From here on, the launcher's request to stop must not break off the last checkpoint."""
+    global _stopping_since  # noqa: PLW0603  (signal handlers belong to the process)
+    _stopping_since = _stopping_since or time.monotonic()
+
+
+def _follow_launcher(ticket: Ticket) -> None:
+    with contextlib.suppress(OSError), ticket.launcher_lock():
+        pass
+    _thread.interrupt_main()
+    time.sleep(ORPHAN_S)
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""Bytes between ranks: frames, the handshake, liveness, and a mesh of sockets."""
