@@ -1,0 +1,5 @@
+"""Readers of users' files: from a file, folder or hub name to prompts in three splits."""
+
+from mlxcluster.data.examples import Dataset, DataSettings, Example, Message, load_dataset
+
+__all__ = ["DataSettings", "Dataset", "Example", "Message", "load_dataset"]

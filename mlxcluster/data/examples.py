@@ -1,0 +1,198 @@
+"""Rows become examples: a prompt, perhaps a reference answer, and the other columns."""
+
+import hashlib
+import json
+import logging
+import re
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from mlxcluster.data.locate import LONE, locate
+from mlxcluster.data.rows import Row, find_column, fold, is_blank
+from mlxcluster.data.tables import read_table
+from mlxcluster.errors import InputError
+from mlxcluster.settings import Settings, setting
+
+log = logging.getLogger(__name__)
+
+Message: TypeAlias = dict[str, str]
+
+PROMPT_COLUMNS = ("prompt", "question", "messages")
+COMPLETION_COLUMNS = ("completion", "answer")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(Settings):
+    """Data."""
+
+    data: str | None = setting(
+        None,
+        "A JSONL, JSON, CSV, TSV or Parquet file, a folder of train and validation or test "
+        "files, or a hub data set. By default a small bundled sample.",
+        metavar="SOURCE",
+    )
+    prompt_column: str | None = setting(
+        None,
+        "The column of prompts or chat messages. By default prompt, question or messages.",
+        metavar="NAME",
+        replaces=("prompt_template",),
+    )
+    completion_column: str | None = setting(
+        None, "The column of reference answers. By default completion or answer.", metavar="NAME"
+    )
+    prompt_template: str | None = setting(
+        None, 'Build prompts from columns: "{subject}: {body}".', replaces=("prompt_column",)
+    )
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str | list[Message]
+    reference: str | None
+    row: Row
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: list[Example]
+    validation: list[Example]
+    test: list[Example]
+    columns: list[str]
+    prompt_column: str | None
+    completion_column: str | None
+
+
+def load_dataset(settings: DataSettings) -> Dataset:
+    if not settings.data:
+        raise InputError("--data is empty. Pass a file, a folder or a hub data set.")
+    if settings.prompt_column and settings.prompt_template:
+        raise InputError("--prompt-column and --prompt-template exclude each other. Pass one.")
+    in_template = [name for name in _PLACEHOLDER.findall(settings.prompt_template or "") if name]
+    if settings.prompt_template and not in_template:
+        raise InputError('--prompt-template names no column. Write it like "{subject}: {body}".')
+    named = [name for name in (settings.prompt_column, settings.completion_column) if name]
+    expected = [*PROMPT_COLUMNS, *COMPLETION_COLUMNS, *named, *in_template]
+
+    files = locate(settings.data)
+    tables = {s: [r for f in paths for r in read_table(f, expected)] for s, paths in files.items()}
+    main = LONE if LONE in tables else "train"
+    if not tables[main]:
+        raise InputError(f"{files[main][0]} has no rows. It needs at least one prompt.")
+    columns = _columns(tables[main])
+    prompt_column, completion_column = _choose_columns(settings, columns, str(files[main][0]))
+
+    splits = {}
+    for split, rows in tables.items():
+        for name in (in_template or [prompt_column or ""]) if rows else ():
+            _require(_columns(rows), name, str(files[split][0]), "The prompts need it.")
+        splits[split] = _examples(rows, settings, prompt_column, completion_column)
+    if not splits[main]:
+        raise InputError(f"Every prompt in {files[main][0]} is empty. Check --prompt-column.")
+    if len(splits) == 1:
+        splits = _split_by_hash(splits[main])
+    validation, test = splits.get("validation", []), splits.get("test", [])
+    return Dataset(splits["train"], validation, test, columns, prompt_column, completion_column)
+
+
+def _columns(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row.values))
+
+
+def _require(columns: list[str], wanted: str, file: str, advice: str) -> str:
+    if (found := find_column(columns, wanted)) is None:
+        listed = ", ".join(name[:40] for name in columns[:20])
+        raise InputError(f"{file} has no {wanted} column (found: {listed}). {advice}")
+    return found
+
+
+def _choose_columns(
+    settings: DataSettings, columns: list[str], file: str
+) -> tuple[str | None, str | None]:
+    def first_of(names: tuple[str, ...]) -> str | None:
+        return next((found for name in names if (found := find_column(columns, name))), None)
+
+    prompt, completion = None, first_of(COMPLETION_COLUMNS)
+    if not settings.prompt_template:
+        wanted = settings.prompt_column or first_of(PROMPT_COLUMNS) or "prompt"
+        prompt = _require(columns, wanted, file, "Name the one to use with --prompt-column.")
+    if settings.completion_column:
+        completion = _require(
+            columns, settings.completion_column, file, "Check --completion-column."
+        )
+    return prompt, completion
+
+
+def _examples(
+    rows: list[Row],
+    settings: DataSettings,
+    prompt_column: str | None,
+    completion_column: str | None,
+) -> list[Example]:
+    examples, empty = [], []
+    for row in rows:
+        cell = row.get(prompt_column) if prompt_column else _fill(settings.prompt_template, row)
+        prompt = _prompt(cell, row.where, is_chat=fold(prompt_column or "") == "messages")
+        reference = _text(row.get(completion_column)) if completion_column else ""
+        if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
+            prompt, reference = prompt[:-1], reference or prompt[-1]["content"]
+        if prompt:
+            examples.append(Example(prompt, reference or None, row))
+        else:
+            empty.append(row.where)
+    if empty:
+        log.warning(f"Rows with no prompt are skipped: {len(empty)}, the first at {empty[0]}.")
+    return examples
+
+
+def _fill(template: str | None, row: Row) -> str:
+    """Not `str.format`: names may hold spaces or dots, and nothing but columns is reachable."""
+    template = template or ""
+    if all(is_blank(row.get(name)) for name in _PLACEHOLDER.findall(template) if name):
+        return ""
+    return _PLACEHOLDER.sub(lambda m: _text(row.get(m[1])) if m[1] else m[0][0], template)
+
+
+def _prompt(cell: Any, where: str, *, is_chat: bool) -> str | list[Message]:
+    if isinstance(cell, str) and (is_chat or re.match(r'\s*\[\s*\{\s*"(role|content)"', cell)):
+        try:  # A chat in a CSV cell is JSON text.
+            cell = json.loads(cell)
+        except (ValueError, RecursionError):
+            return _text(cell)
+    if not isinstance(cell, list | dict):
+        return _text(cell)
+    messages = [Row(where, item if isinstance(item, dict) else {}) for item in cell]
+    if any(m.get("role") is None or m.get("content") is None for m in messages):
+        raise InputError(
+            f"{where}: a prompt must be text, or a list of messages such as "
+            '[{"role": "user", "content": "..."}].'
+        )
+    return [
+        {"role": _text(m.get("role")).lower(), "content": _text(m.get("content"))} for m in messages
+    ]
+
+
+def _text(cell: Any) -> str:
+    """A cell as text. Of chat messages or content parts, that is their text."""
+    if isinstance(cell, list):
+        return "\n".join(_text(item) for item in cell)
+    if isinstance(cell, dict) and (cell.keys() & {"content", "text"}):
+        return _text(cell.get("content", cell.get("text")))
+    if cell is None or cell != cell:  # pandas writes an empty cell as NaN.
+        return ""
+    # A JSON escape can leave half of a surrogate pair, which no tokenizer accepts.
+    return str(cell).replace("\r\n", "\n").strip().encode(errors="replace").decode()
+
+
+def _split_by_hash(examples: list[Example]) -> dict[str, list[Example]]:
+    """80% train, 10% validation and 10% test, by the prompt alone.
+
+    A row keeps its split whatever the seed, the order or the other rows, and equal prompts
+    never straddle two splits. Users' held-out results rest on this rule: it must not change.
+    """
+    splits: dict[str, list[Example]] = {"train": [], "validation": [], "test": []}
+    for example in examples:
+        digest = hashlib.sha256(" ".join(_text(example.prompt).split()).encode()).digest()
+        tenth = int.from_bytes(digest[:8], "big") % 10
+        splits[{8: "validation", 9: "test"}.get(tenth, "train")].append(example)
+    return splits if splits["train"] else {"train": examples}
