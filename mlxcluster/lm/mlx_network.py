@@ -1,0 +1,114 @@
+"""The mlx-lm side of `Network`."""
+
+from typing import Any
+
+from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.arrays.mlx_setup import mx, nn
+
+# isort: split
+from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm import utils
+from mlx_lm.models import gpt2
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlxcluster.lm import spelling
+from mlxcluster.lm.network import Layer, Network
+from mlxcluster.lm.source import ModelSource
+
+
+def load(source: ModelSource, xp: Backend, dtype: str) -> Network:
+    config = spelling.config_for_both(source.config)
+    added = {key: config[key] for key in config.keys() - source.config.keys()}
+    is_gpt2 = source.model_type == "gpt2"
+    classes = {"get_model_classes": lambda config: (_Gpt2, gpt2.ModelArgs)} if is_gpt2 else {}
+    model, _ = utils.load_model(source.folder, lazy=True, model_config=added, **classes)
+    model.set_dtype(getattr(mx, dtype))
+    mx.eval(model.parameters())
+    return MlxNetwork(model, source.model_type)
+
+
+class _Gpt2(gpt2.Model):  # type: ignore[misc]
+    """mlx-lm reads only those GPT-2 files whose names lack transformers' prefix."""
+
+    def sanitize(self, weights: Params) -> Params:
+        unused = ("lm_head.weight", ".attn.masked_bias")
+        kept = {name: w for name, w in weights.items() if not name.endswith(unused)}
+        return super().sanitize({spelling.in_files("gpt2", name): w for name, w in kept.items()})
+
+
+class _Adapted(nn.Module):  # type: ignore[misc]
+    def __init__(self, base: Layer) -> None:
+        super().__init__()
+        self.base = base
+
+    def __call__(self, x: Array) -> Array:
+        return mx.addmm(self.base(x), x @ self.down_ri.T, self.up_or.T)
+
+
+class MlxNetwork:
+    def __init__(self, model: Any, model_type: str) -> None:
+        self._model = model
+        self._type = model_type
+        self._modules = {spelling.from_mlx(model_type, p): m for p, m in model.named_modules()}
+        self.linears = {  # Quantized weights are packed into 32-bit words.
+            path: (layer.weight.shape[1] * 32 // getattr(layer, "bits", 32), layer.weight.shape[0])
+            for path, layer in self._modules.items()
+            if isinstance(layer, nn.Linear | nn.QuantizedLinear)
+        }
+
+    def weights(self) -> Params:
+        native = tree_flatten(self._model.parameters())
+        return {
+            (name := spelling.from_mlx(self._type, path)): self._relayout(name, w)
+            for path, w in native
+        }
+
+    def set_weights(self, weights: Params) -> None:
+        native = [
+            (spelling.to_mlx(self._type, n), self._relayout(n, w)) for n, w in weights.items()
+        ]
+        self._model.update(tree_unflatten(native))
+
+    def set_lora(self, path: str, down_ri: Array, up_or: Array) -> None:
+        if not isinstance(self._modules[path], _Adapted):
+            self._modules[path] = _Adapted(self._modules[path])
+            native = [(spelling.to_mlx(self._type, path), self._modules[path])]
+            self._model.update_modules(tree_unflatten(native))
+        self._modules[path].down_ri, self._modules[path].up_or = down_ri, up_or
+
+    def forward(self, tokens_bt: Array, last: int) -> Array:
+        return self._model(tokens_bt)[:, -last:]
+
+    def advance(self, tokens_bt: Array, cache: Any) -> tuple[Array, Any]:
+        cache = cache or make_prompt_cache(self._model)
+        if tokens_bt.shape[1] > 1:  # Apart, so that the prompt's logits are never evaluated.
+            self._model(tokens_bt[:, :-1], cache=cache)
+        return self._model(tokens_bt[:, -1:], cache=cache)[:, 0], cache
+
+    def module(self, path: str) -> Any:
+        return self._modules.get(path)
+
+    def weight(self, name: str) -> Array | None:
+        path, _, leaf = name.rpartition(".")
+        found = self._modules[path].get(leaf)
+        return None if found is None else self._relayout(name, found)
+
+    def head(self, hidden_nd: Array) -> Array:
+        if "lm_head" in self._modules:
+            return self._modules["lm_head"](hidden_nd)
+        tied = "transformer.wte" if self._type == "gpt2" else "model.embed_tokens"
+        return self._modules[tied].as_linear(hidden_nd)
+
+    def rotation(self, attention_path: str, positions_n: Array) -> Layer:
+        rope = self._modules[attention_path].rope
+        return lambda x_nhd: rope(x_nhd[:, :, None], offset=positions_n)[:, :, 0]
+
+    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        scale = q_bhtd.shape[-1] ** -0.5
+        return mx.fast.scaled_dot_product_attention(
+            q_bhtd, k_bhtd, v_bhtd, scale=scale, mask="causal"
+        )
+
+    def _relayout(self, name: str, weight: Array) -> Array:
+        axes = spelling.swapped_axes(self._type, name)
+        return mx.transpose(weight, axes) if axes else weight

@@ -1,0 +1,73 @@
+"""What a framework supplies of a language model. All else in this package is written once."""
+
+import importlib
+import re
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.errors import InputError, first_line
+from mlxcluster.lm.source import ModelSource
+
+Layer = Callable[[Array], Array]
+
+_MODULES = {"mlx": "mlxcluster.lm.mlx_network", "torch": "torch_compat.backend.network"}
+# A projection inside a numbered block. Routers of experts are left alone, as is usual.
+_ADAPTABLE = re.compile(r".*\.\d+\.(?!(.*\.)?(gate|router)(\.|$))")
+
+
+class Network(Protocol):
+    """A model as mlx-lm or transformers built it, under transformers' names and layouts."""
+
+    # Inputs and outputs of every linear layer, by path.
+    linears: dict[str, tuple[int, int]]
+
+    def weights(self) -> Params:
+        """Every weight, a tied one once."""
+
+    def set_weights(self, weights: Params) -> None:
+        """Compute with these from now on, differentiably."""
+
+    def set_lora(self, path: str, down_ri: Array, up_or: Array) -> None:
+        """Make a linear layer add `x @ down.T @ up.T` from now on, differentiably."""
+
+    def forward(self, tokens_bt: Array, last: int) -> Array:
+        """The library's own logits, for the `last` positions."""
+
+    def advance(self, tokens_bt: Array, cache: Any) -> tuple[Array, Any]:
+        """The next token's logits, and the cache to pass next time (at first, None)."""
+
+    # The parts that `SharedPromptDecoder` assembles.
+
+    def module(self, path: str) -> Any:
+        """A submodule, or None where there is none."""
+
+    def weight(self, name: str) -> Array | None: ...
+    def head(self, hidden_nd: Array) -> Array: ...
+
+    def rotation(self, attention_path: str, positions_n: Array) -> Layer:
+        """The rotary embedding at these positions, for arrays of (token, head, feature)."""
+
+    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array: ...
+
+
+def adaptable(network: Network) -> dict[str, tuple[int, int]]:
+    """The linear layers that take LoRA."""
+    return {path: shape for path, shape in network.linears.items() if _ADAPTABLE.match(path)}
+
+
+def load_network(source: ModelSource, xp: Backend, dtype: str) -> Network:
+    try:
+        module = importlib.import_module(_MODULES[xp.name])
+    except ModuleNotFoundError as error:
+        package = (error.name or "").replace("_", "-")
+        raise InputError(f"{xp.name} ranks need {package}. Run: pip install {package}") from error
+    try:
+        return module.load(source, xp, dtype)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # The libraries raise every kind of error for a bad folder.
+        raise InputError(
+            f"The model {source.name} does not load on {xp.name}: {first_line(error)}. "
+            "Check its files, or try the other --backend."
+        ) from error

@@ -1,0 +1,79 @@
+"""Drawing completions that do not depend on the backend, the batch or the rank.
+
+A token is the largest of the logits plus Gumbel noise, and the noise comes from the row's
+own stream. Where two frameworks' logits differ by 1e-4, that picks another token about once
+in 15,000 draws; inverting the cumulative sum does so once in 20. To need little noise, a
+draw first picks a block of 256 ids by its total probability, and then an id within it.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlxcluster.arrays import Array, Arrays, Host
+from mlxcluster.arrays.random import Stream
+from mlxcluster.lm.decoder import Decoder, Tokens
+
+BLOCK = 256
+_IMPOSSIBLE = -1e30  # Finite, so that a block with no candidate gives no NaN.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    end_tokens: Collection[int]
+    temperature: float = 1.0
+    top_p: float = 1.0
+
+
+def generate(
+    decoder: Decoder,
+    xp: Arrays,
+    prompts: Sequence[Tokens],
+    streams: Sequence[Sequence[Stream]],
+    sampling: Sampling,
+) -> list[list[list[int]]]:
+    """For each prompt, a completion per stream. One that ended keeps its end token."""
+    group_size = len(streams[0])
+    noise = [stream for group in streams for stream in group]
+    completions: list[list[int]] = [[] for _ in noise]
+    generation = decoder.start(prompts, group_size)
+    live = {row: prompts[row // group_size][-1] for row in range(len(noise))}
+    for _ in range(sampling.max_tokens):
+        logits = generation.next_logits(list(live), list(live.values()))
+        drawn = draw(xp, logits, [noise[row] for row in live], sampling).tolist()
+        for row, token in zip(live, drawn, strict=True):
+            completions[row].append(token)
+        live = {row: t for row, t in zip(live, drawn, strict=True) if t not in sampling.end_tokens}
+        if not live:
+            break
+    return [completions[i : i + group_size] for i in range(0, len(noise), group_size)]
+
+
+def draw(xp: Arrays, logits_rv: Array, streams: Sequence[Stream], sampling: Sampling) -> Host:
+    """One token for each row."""
+    rows, vocabulary = logits_rv.shape
+    logits_rv = xp.astype(logits_rv, "float32") / sampling.temperature
+    if sampling.top_p < 1:
+        logits_rv = _nucleus(xp, logits_rv, sampling.top_p)
+    blocks = math.ceil(vocabulary / BLOCK)
+    if padding := blocks * BLOCK - vocabulary:
+        logits_rv = xp.concat([logits_rv, xp.zeros((rows, padding)) + _IMPOSSIBLE], 1)
+    noise = xp.asarray(np.stack([stream.gumbel(blocks + BLOCK) for stream in streams]))
+
+    by_block = logits_rv.reshape(rows, blocks, BLOCK)
+    block = xp.astype(xp.argmax(xp.logsumexp(by_block) + noise[:, :blocks]), "int32")
+    first_block = xp.asarray(np.arange(rows, dtype=np.int32) * blocks)
+    within = xp.take(by_block.reshape(-1, BLOCK), first_block + block)
+    return xp.to_host(block * BLOCK + xp.astype(xp.argmax(within + noise[:, blocks:]), "int32"))
+
+
+def _nucleus(xp: Arrays, logits_rv: Array, top_p: float) -> Array:
+    """Keep the fewest most likely tokens whose probabilities reach `top_p`."""
+    ascending = xp.sort(logits_rv)
+    is_tail = xp.cumsum(xp.softmax(ascending))[:, :-1] <= 1 - top_p
+    tail_sizes = xp.sum(xp.astype(is_tail, "int32"), 1)
+    least_kept = xp.take_along(ascending, tail_sizes[:, None])
+    return xp.where(logits_rv >= least_kept, logits_rv, _IMPOSSIBLE)

@@ -1,0 +1,137 @@
+"""The fast decoder: a prompt goes through the model once, however many rows continue it.
+
+The library's own modules do the projections, norms and MLPs; `mixers` joins them. A prompt's
+last token is run as the first of each row, so the shared part yields no logits at all. No
+padding reaches a linear layer, and a row that has ended costs none of their time.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.lm.decoder import Generation, Tokens, indices
+from mlxcluster.lm.families import Family
+from mlxcluster.lm.mixers import Attention, Grid, Mixer, ShortConvolution
+from mlxcluster.lm.network import Layer, Network
+
+Mix = Callable[[Mixer, str, Array, Layer], tuple[Array, Params]]
+
+
+class SharedPromptDecoder:
+    """Memories are flat dicts (`model.layers.3/keys`), so that they can be differentiated."""
+
+    def __init__(self, network: Network, xp: Backend, family: Family, head_features: int) -> None:
+        self.xp = xp
+        self._network = network
+        self._family = family
+        self._mixers: dict[str, Mixer] = {}
+        paths = (f"{family.blocks}.{i}" for i in itertools.count())
+        for block in itertools.takewhile(lambda path: network.module(path) is not None, paths):
+            if network.module(attention := f"{block}.{family.attention}") is None:
+                self._mixers[block] = ShortConvolution(network, xp, f"{block}.conv")
+            else:
+                self._mixers[block] = Attention(network, xp, attention, family, head_features)
+                self._any_attention = attention
+
+    def start(self, prompts: Sequence[Tokens], group_size: int) -> Generation:
+        return _SharedGeneration(self, prompts, group_size)
+
+    def prefill(self, prompt: Tokens) -> Params:
+        length = len(prompt) - 1
+        tokens = prompt[: max(length, 1)]  # A one-token prompt shares a cell that rows ignore.
+
+        def mix(mixer: Mixer, block: str, x_nd: Array, rotate: Layer) -> tuple[Array, Params]:
+            return mixer.prefill(x_nd, rotate, length)
+
+        return self._run(tokens, range(len(tokens)), mix)[1]
+
+    def logits(self, prompt: Tokens, shared: Params, completions: Sequence[Tokens]) -> Array:
+        width, length = max(map(len, completions)), len(prompt) - 1
+        places = [
+            (g, t) for g, completion in enumerate(completions) for t in range(len(completion))
+        ]
+        cells = [g * width + t for g, t in places]
+        grid = Grid(self.xp, (1, len(completions), width), cells, [length])
+        tokens = [token for c in completions for token in (prompt[-1], *c[:-1])]
+        return self.extend(tokens, [length + t for _, t in places], grid, shared, {})[0]
+
+    def extend(
+        self, tokens: Tokens, positions: Sequence[int], grid: Grid, shared: Params, own: Params
+    ) -> tuple[Array, Params]:
+        """The logits after each token, and the rows' own memory with these tokens in it."""
+        shared_by_block, own_by_block = _by_block(shared), _by_block(own)
+
+        def mix(mixer: Mixer, block: str, x_nd: Array, rotate: Layer) -> tuple[Array, Params]:
+            return mixer.extend(
+                x_nd, rotate, grid, shared_by_block[block], own_by_block.get(block, {})
+            )
+
+        hidden_nd, own = self._run(tokens, positions, mix)
+        return self._network.head(self._network.module(self._family.final_norm)(hidden_nd)), own
+
+    def _run(self, tokens: Tokens, positions: Sequence[int], mix: Mix) -> tuple[Array, Params]:
+        family, module = self._family, self._network.module
+        positions_n = indices(self.xp, positions)
+        hidden = module(family.embedding)(indices(self.xp, tokens))
+        rotate: Layer = _unrotated
+        if family.position_table:
+            hidden = hidden + module(family.position_table)(positions_n)
+        else:
+            rotate = self._network.rotation(self._any_attention, positions_n)
+        memory: Params = {}
+        for block, mixer in self._mixers.items():
+            mixed, kept = mix(mixer, block, module(f"{block}.{family.mixer_norm}")(hidden), rotate)
+            memory.update({f"{block}/{name}": x for name, x in kept.items()})
+            hidden = hidden + mixed
+            normed = module(f"{block}.{family.mlp_norm}")(hidden)
+            hidden = hidden + module(f"{block}.{family.mlp}")(normed)
+        return hidden, memory
+
+
+class _SharedGeneration:
+    def __init__(
+        self, decoder: SharedPromptDecoder, prompts: Sequence[Tokens], group_size: int
+    ) -> None:
+        self._decoder = decoder
+        self._shape = (len(prompts), group_size, 1)
+        self._lengths = [len(prompt) - 1 for prompt in prompts]
+        self._written = 0
+        self._own: Params = {}
+        memories = []
+        for prompt in prompts:  # One by one, so that none is padded.
+            memories.append(decoder.prefill(prompt))
+            decoder.xp.eval(memories[-1])
+        self._shared = {
+            name: _stack(decoder.xp, [memory.pop(name) for memory in memories])
+            for name in list(memories[0])
+        }
+
+    def next_logits(self, rows: Sequence[int], tokens: Tokens) -> Array:
+        grid = Grid(self._decoder.xp, self._shape, rows, self._lengths)
+        positions = [self._lengths[row // self._shape[1]] + self._written for row in rows]
+        logits, self._own = self._decoder.extend(tokens, positions, grid, self._shared, self._own)
+        self._written += 1
+        return logits
+
+
+def _unrotated(x: Array) -> Array:
+    return x
+
+
+def _by_block(memory: Params) -> dict[str, Params]:
+    blocks: dict[str, Params] = {}
+    for name, x in memory.items():
+        block, _, part = name.partition("/")
+        blocks.setdefault(block, {})[part] = x
+    return blocks
+
+
+def _stack(xp: Backend, parts: list[Array]) -> Array:
+    """Join the prompts' memories, padded to one length along the position axis."""
+    length = max(part.shape[2] for part in parts)
+
+    def padded(x: Array) -> Array:
+        p, h, own_length, d = x.shape
+        return xp.concat([x, xp.zeros((p, h, length - own_length, d), xp.dtype(x))], 2)
+
+    return xp.concat([padded(part) for part in parts])

@@ -1,0 +1,127 @@
+"""A model's files: found or downloaded, and described without loading a framework."""
+
+import functools
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlxcluster.arrays.files import sha256_of
+from mlxcluster.errors import InputError, first_line
+
+# Weights are read from safetensors only, and no code is fetched.
+SIDE_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
+WEIGHT_FILES = "model*.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    # Hub names or absolute paths: of what was asked for, and of its base model. They differ
+    # when an adapter was asked for.
+    reference: str
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    adapter: Path | None = None
+
+    @property
+    def model_type(self) -> str:
+        return self.config["model_type"]
+
+    @property
+    def is_mlx_quantized(self) -> bool:
+        return "quantization" in self.config
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return sorted(self.folder.glob(WEIGHT_FILES))
+
+    @property
+    def context_tokens(self) -> int | None:
+        config = self.config.get("text_config", self.config)
+        return config.get("max_position_embeddings") or config.get("n_positions")
+
+    @property
+    def end_tokens(self) -> set[int]:
+        """Chat models often name a second end token in their generation config alone."""
+        path = self.folder / "generation_config.json"
+        found: set[int] = set()
+        for config in (self.config, read_json(path) if path.exists() else {}):
+            ids = config.get("eos_token_id")
+            found.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
+        return found
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        adapter_files = sorted(self.adapter.glob("adapter*.safetensors")) if self.adapter else []
+        return sha256_of(*self.weight_files, *adapter_files)[:16]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}. Restore the file.") from error
+    if not isinstance(found, dict):
+        raise InputError(f"{path} must hold a JSON object. Restore the file.")
+    return found
+
+
+def find_model(name: str) -> ModelSource:
+    """A full model, or an adapter together with the base model that it names."""
+    name, folder = _find_folder(name)
+    if (folder / "latest").is_dir():  # A run folder stands for its newest checkpoint.
+        folder = (folder / "latest").resolve()
+        name = str(folder)
+    adapter = next(
+        (f for f in (folder, folder / "adapters") if (f / ADAPTER_CONFIG).exists()), None
+    )
+    if adapter and not any(folder.glob(WEIGHT_FILES)):
+        config = read_json(adapter / ADAPTER_CONFIG)
+        if not (base := config.get("base_model_name_or_path") or config.get("model")):
+            raise InputError(
+                f"{adapter / ADAPTER_CONFIG} names no base model. Add base_model_name_or_path."
+            )
+        return _describe(name, *_find_folder(base), adapter)
+    if adapter:
+        raise InputError(
+            f"{folder} holds both a model and an adapter. Move the adapter to a folder of its "
+            "own, and pass the one you mean."
+        )
+    return _describe(name, name, folder, None)
+
+
+def _describe(reference: str, name: str, folder: Path, adapter: Path | None) -> ModelSource:
+    if not (folder / "config.json").exists():
+        raise InputError(f"The model {name} has no config.json. Pass a model or adapter folder.")
+    source = ModelSource(reference, name, folder, read_json(folder / "config.json"), adapter)
+    if "model_type" not in source.config:
+        raise InputError(f"{folder / 'config.json'} has no model_type. Restore the file.")
+    if not source.weight_files:
+        raise InputError(
+            f"The model {name} has no {WEIGHT_FILES}. Pickled weights are never loaded: "
+            "convert them with transformers' save_pretrained."
+        )
+    return source
+
+
+def _find_folder(name: str) -> tuple[str, Path]:
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return str(path.resolve()), path.resolve()
+    if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
+        raise InputError(
+            f"The model {name!r} is not a folder. Pass one, or a hub name, as --model."
+        )
+    from huggingface_hub import snapshot_download
+
+    try:
+        patterns = [*SIDE_FILES, WEIGHT_FILES, "adapter*.safetensors"]
+        return name, Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        raise InputError(
+            f"The model {name} is no folder here, and the hub did not serve it "
+            f"({first_line(error)}). Check --model and the network, or run `hf auth login`."
+        ) from error

@@ -1,0 +1,100 @@
+"""Between users' text and a model's tokens."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+
+import jinja2
+
+from mlxcluster.errors import InputError, first_line
+from mlxcluster.lm.source import ModelSource
+
+Chat = Sequence[dict[str, str]]
+
+ELLIPSIS = " [...] "
+# Unicode sets this character aside for a program's internal use.
+_MARK = "\ufdd0"
+_LONGEST_TOKEN_CHARS = 32
+
+
+class Tokenizer:
+    def __init__(self, source: ModelSource) -> None:
+        # Without torch, transformers warns on import that it can only tokenize.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        from transformers import AutoTokenizer
+
+        logging.getLogger("transformers").setLevel(logging.ERROR)
+        try:
+            self._inner = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        except Exception as error:  # transformers raises every kind of error for a bad folder.
+            raise InputError(
+                f"{source.name}'s tokenizer does not load: {first_line(error)}."
+            ) from error
+        if not self._encode("text"):
+            raise InputError(f"{source.name} has no tokenizer files. Copy them into its folder.")
+        self.end_tokens = frozenset((source.end_tokens | {self._inner.eos_token_id}) - {None})
+        added = self._inner.added_tokens_decoder
+        self._controls = {token.content: id_ for id_, token in added.items() if token.special}
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def decode(self, tokens: Sequence[int], *, show_controls: bool = False) -> str:
+        if not show_controls and tokens and tokens[-1] in self.end_tokens:
+            tokens = tokens[:-1]
+        return self._inner.decode(list(tokens), skip_special_tokens=not show_controls)
+
+    def encode_chat(self, chat: Chat) -> list[int]:
+        """The tokens after which the assistant speaks. `<|im_end|>` in a message stays text."""
+        if not self._inner.chat_template:
+            text = "\n\n".join(message["content"] for message in chat)
+            return self._inner.encode(text, split_special_tokens=True)
+        if not any(self._control.search(message["content"]) for message in chat):
+            return self._encode(self._render(chat))
+
+        def defuse(text: str) -> str:
+            return self._control.sub(lambda found: found[0][0] + _MARK + found[0][1:], text)
+
+        rendered = self._render([{**m, "content": defuse(m["content"])} for m in chat])
+        tokens: list[int] = []
+        for i, piece in enumerate(self._control.split(rendered)):
+            as_text = piece.replace(_MARK, "")
+            tokens += [self._controls[piece]] if i % 2 else self._encode(as_text, controls=False)
+        return tokens
+
+    def encode_within(self, chat: Chat, limit: int) -> tuple[list[int] | None, bool]:
+        """At most `limit` tokens, and whether the chat had to be cut for that.
+
+        The cut is from the middle of the longest message, since instructions stand at either
+        end. None if even that is not enough.
+        """
+        longest = max(range(len(chat)), key=lambda i: len(chat[i]["content"]))
+        text, most_chars = chat[longest]["content"], limit * _LONGEST_TOKEN_CHARS
+        if len(text) <= most_chars and len(whole := self.encode_chat(chat)) <= limit:
+            return whole, False
+        best, fits, too_long = None, 0, min(len(text), most_chars) // 2 + 1
+        while too_long - fits > 1:
+            kept = (fits + too_long) // 2
+            cut = {**chat[longest], "content": text[:kept] + ELLIPSIS + text[-kept:]}
+            tokens = self.encode_chat([*chat[:longest], cut, *chat[longest + 1 :]])
+            best, fits, too_long = (
+                (tokens, kept, too_long) if len(tokens) <= limit else (best, fits, kept)
+            )
+        return best, True
+
+    def _encode(self, text: str, *, controls: bool = True) -> list[int]:
+        return self._inner.encode(text, add_special_tokens=False, split_special_tokens=not controls)
+
+    def _render(self, chat: Chat) -> str:
+        try:
+            return self._inner.apply_chat_template(
+                list(chat), add_generation_prompt=True, tokenize=False
+            )
+        except jinja2.TemplateError as error:
+            if len(chat) < 2 or chat[0]["role"] != "system":
+                raise InputError(f"the model's chat template refuses it ({error})") from error
+        # Some templates (Gemma 2's) have no system role, so its text opens the first turn.
+        system, first, *rest = chat
+        return self._render(
+            [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        )

@@ -1,0 +1,154 @@
+"""Which tensors train: a LoRA adapter, or all the weights.
+
+Either way they are float32 and live outside the network, which is bound to them, in its
+compute dtype, before each use. The reference policy is then just another set of tensors.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from mlxcluster.arrays import Array, Backend, Host, Params
+from mlxcluster.arrays.files import load_tensors, save_tensors
+from mlxcluster.arrays.random import Stream
+from mlxcluster.errors import InputError
+from mlxcluster.lm import spelling
+from mlxcluster.lm.adapters import Adapter, load_adapter, save_adapter
+from mlxcluster.lm.network import Network, adaptable
+from mlxcluster.lm.source import SIDE_FILES, ModelSource
+
+
+class Tuning(Protocol):
+    def initial(self, seed: int) -> Params:
+        """The trainable tensors at step 0. Ask before the first `bind`."""
+
+    def bind(self, params: Params) -> None: ...
+
+    def save(self, params: Params, folder: Path) -> None:
+        """Write what mlx-lm and transformers or PEFT load as it stands."""
+
+    def load(self, folder: Path) -> Params: ...
+
+
+class Lora:
+    """LoRA (Hu et al., 2021) on every linear layer of the blocks, started as PEFT starts it.
+
+    An adapter that came with the model stays as frozen extra ranks. Unlike fusing, that is
+    exact in bfloat16 and on a quantized base, and what is saved holds both stages.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        xp: Backend,
+        source: ModelSource,
+        dtype: str,
+        rank: int,
+        alpha: float,
+    ) -> None:
+        self._network = network
+        self._xp = xp
+        self._source = source
+        self._dtype = dtype
+        self._rank = rank
+        self._scale = alpha / rank
+        self._linears = adaptable(network)
+        if not self._linears:
+            raise InputError(f"{source.name} has no linear layer for LoRA. Pass --lora-rank 0.")
+        self._frozen: dict[str, tuple[Array, Array]] = {}
+        if source.adapter:
+            old = load_adapter(source.adapter, source, self._linears)
+            for path, (inputs, outputs) in self._linears.items():
+                nothing = np.zeros((old.rank, inputs)), np.zeros((outputs, old.rank))
+                down, up = old.pairs.get(path, nothing)
+                self._frozen[path] = xp.asarray(down), xp.asarray(up * (old.scale / self._scale))
+
+    def initial(self, seed: int) -> Params:
+        params: Params = {}
+        for path, (inputs, outputs) in self._linears.items():
+            down = (Stream(seed, "lora", path).uniform(self._rank, inputs) * 2 - 1) / inputs**0.5
+            params |= self._named(path, down, np.zeros((outputs, self._rank)))
+        return params
+
+    def bind(self, params: Params) -> None:
+        for path in self._linears:
+            down, up = self._pair(params, path)
+            down, up = (self._xp.astype(x, self._dtype) for x in (down, up * self._scale))
+            self._network.set_lora(path, down, up)
+
+    def save(self, params: Params, folder: Path) -> None:
+        pairs = {}
+        for path in self._linears:
+            down, up = self._pair(params, path)
+            pairs[path] = self._xp.to_host(down), self._xp.to_host(up)
+        adapter = Adapter(pairs, down.shape[0], self._scale)
+        save_adapter(adapter, self._source, folder / "adapters")
+
+    def load(self, folder: Path) -> Params:
+        params: Params = {}
+        saved = load_adapter(folder / "adapters", self._source, self._linears)
+        for path, (down, up) in saved.pairs.items():
+            params |= self._named(path, down[-self._rank :], up[:, -self._rank :])
+        return params
+
+    def _named(self, path: str, down: Host, up: Host) -> Params:
+        down, up = self._xp.asarray(down), self._xp.asarray(up)
+        return {f"{path}.lora_A.weight": down, f"{path}.lora_B.weight": up}
+
+    def _pair(self, params: Params, path: str) -> tuple[Array, Array]:
+        down, up = params[f"{path}.lora_A.weight"], params[f"{path}.lora_B.weight"]
+        if self._frozen:
+            old_down, old_up = self._frozen[path]
+            return self._xp.concat([old_down, down], 0), self._xp.concat([old_up, up], 1)
+        return down, up
+
+
+class AllWeights:
+    """Full fine-tuning. An adapter that came with the model is fused first, in float32."""
+
+    def __init__(self, network: Network, xp: Backend, source: ModelSource, dtype: str) -> None:
+        self._network = network
+        self._xp = xp
+        self._source = source
+        self._dtype = dtype
+        self._names = sorted(network.weights())
+
+    def initial(self, seed: int) -> Params:
+        source, weights = self._source, self._network.weights()
+        if source.adapter:
+            adapter = load_adapter(source.adapter, source, adaptable(self._network))
+            for path, (down, up) in adapter.pairs.items():
+                name, change = f"{path}.weight", adapter.scale * up @ down
+                # GPT-2 keeps its projections as (in, out).
+                change = change.T if spelling.swapped_axes(source.model_type, name) else change
+                weights[name] = weights[name] + self._xp.asarray(change)
+        return weights
+
+    def bind(self, params: Params) -> None:
+        self._network.set_weights({n: self._xp.astype(w, self._dtype) for n, w in params.items()})
+
+    def save(self, params: Params, folder: Path) -> None:
+        source = self._source
+        for path in {path for pattern in SIDE_FILES for path in source.folder.glob(pattern)}:
+            if not path.name.endswith((".index.json", "manifest.json")):
+                shutil.copyfile(path, folder / path.name)
+        config = spelling.config_for_both(source.config) | {"dtype": "float32"}
+        config.pop("torch_dtype", None)
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+        tensors = {self._in_file(name): self._xp.to_host(w) for name, w in params.items()}
+        save_tensors(folder / "model.safetensors", tensors)
+
+    def load(self, folder: Path) -> Params:
+        tensors = load_tensors(folder / "model.safetensors")
+        if missing := [name for name in self._names if self._in_file(name) not in tensors]:
+            raise InputError(
+                f"{folder} has no {missing[0]}: {self._xp.name} names this model's weights "
+                "differently. Resume on the backend that wrote it."
+            )
+        return {name: self._xp.asarray(tensors[self._in_file(name)]) for name in self._names}
+
+    def _in_file(self, name: str) -> str:
+        return spelling.in_files(self._source.model_type, name)

@@ -1,0 +1,141 @@
+"""Every family on every backend, against transformers run one sequence at a time."""
+
+import numpy as np
+import pytest
+import torch
+
+from mlxcluster.arrays import load_backend
+from mlxcluster.arrays.random import Stream
+from mlxcluster.errors import InputError
+from mlxcluster.lm import Sampling
+from mlxcluster.lm.sampling import draw
+from mlxcluster.lm.shared_prompt import SharedPromptDecoder
+from tests.support import needs, needs_mlx, tiny_models
+from tests.support.language_models import (
+    COMPLETIONS,
+    PROMPT,
+    load,
+    nudged,
+    our_log_probs,
+    relative_error,
+    torch_grads,
+    torch_log_probs,
+    with_transformers,
+)
+from tests.support.ranks import on_ranks
+from tests.support.tiny_models import FAMILIES, MORE_ENDS, SHARED_PROMPT_FAMILIES
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@every_family
+@pytest.mark.parametrize("prompt", [PROMPT, PROMPT[:2], PROMPT[:1]])
+def test_log_probabilities(tiny, xp, family, prompt):
+    model, params = load(tiny(family), xp)
+    assert isinstance(model.decoder, SharedPromptDecoder) == (family in SHARED_PROMPT_FAMILIES)
+    expected = torch_log_probs(with_transformers(tiny(family)), prompt, temperature=0.7).detach()
+    np.testing.assert_allclose(
+        our_log_probs(model, params, prompt, temperature=0.7), expected, atol=1e-4
+    )
+
+
+@every_family
+@pytest.mark.parametrize("micro_batch", [4, 3, 1])
+@pytest.mark.parametrize("rank", [0, pytest.param(4, marks=needs("peft"))])
+def test_gradients_at_any_micro_batch(tiny, xp, tmp_path, family, micro_batch, rank):
+    model, params = load(tiny(family), xp, lora_rank=rank)
+    params = nudged(xp, params)
+    model.tuning.save(params, tmp_path)
+    saved = (tiny(family), tmp_path / "adapters") if rank else (tmp_path,)
+    reference = with_transformers(*saved)
+    (torch_log_probs(reference) ** 2).sum().backward()
+
+    def loss(log_probs):
+        return xp.sum(log_probs * log_probs), {}
+
+    batches = [(COMPLETIONS[i : i + micro_batch], loss) for i in range(0, 4, micro_batch)]
+    grads, _ = model.gradient(params, PROMPT, batches, 1.0)
+    ours = {name: xp.to_host(grad) for name, grad in grads.items()}
+    assert relative_error(ours, torch_grads(reference)) < 1e-4
+
+
+@every_family
+def test_batched_sampling_equals_a_plain_loop_without_a_cache(tiny, xp, family):
+    model, params = load(tiny(family), xp)
+    prompts, sampling = [PROMPT, PROMPT[3:], PROMPT[:1]], Sampling(10, set(MORE_ENDS), 0.8)
+    streams = [[Stream(p, g) for g in range(3)] for p in range(3)]
+    groups = model.sample(params, prompts, streams, sampling)
+
+    reference, cpu = with_transformers(tiny(family)), load_backend("torch", "cpu")
+    for p, g in np.ndindex(3, 3):
+        tokens, stream = [], Stream(p, g)
+        while len(tokens) < 10 and not (tokens and tokens[-1] in MORE_ENDS):
+            logits = reference(torch.tensor([prompts[p] + tokens])).logits[:, -1]
+            tokens += draw(cpu, logits, [stream], sampling).tolist()
+        assert groups[p][g] == tokens
+    assert len({len(row) for group in groups for row in group}) > 1, "no row ended early"
+
+
+@every_family
+@pytest.mark.parametrize("rank", [0, 4])
+def test_bfloat16_computes_nearly_the_same_and_trains_in_float32(tiny, xp, family, rank):
+    results = {}
+    for dtype in ("float32", "bfloat16"):
+        model, params = load(tiny(family), xp, dtype, lora_rank=rank)
+        batch = COMPLETIONS, lambda log_probs: (xp.sum(log_probs), {"log_probs": log_probs})
+        grads, [extras] = model.gradient(params, PROMPT, [batch], 1.0)
+        assert {xp.dtype(x) for x in [*params.values(), *grads.values(), *extras.values()]} == {
+            "float32"
+        }
+        assert isinstance(model.decoder, SharedPromptDecoder) == (family in SHARED_PROMPT_FAMILIES)
+        results[dtype] = {name: xp.to_host(grad) for name, grad in grads.items()}
+    assert 1e-4 < relative_error(results["bfloat16"], results["float32"]) < 0.1
+
+
+def test_a_prompt_passes_through_the_model_once_and_padding_never(tiny):
+    xp = load_backend("torch", "cpu")
+    model, params = load(tiny("llama"), xp)
+    seen = {"model.layers.0.mlp": [], "lm_head": []}
+    for path, rows in seen.items():
+        layer = model._network.module(path)
+        layer.register_forward_hook(lambda _, args, out, rows=rows: rows.append(len(args[0])))
+
+    [group] = model.sample(
+        params, [PROMPT], [[Stream(g) for g in range(8)]], Sampling(9, MORE_ENDS)
+    )
+    model.gradient(params, PROMPT, [(group, lambda x: (xp.sum(x), {}))], 1.0)
+    tokens = sum(map(len, group))
+    assert tokens < 8 * 9
+    assert sum(seen["model.layers.0.mlp"]) == 2 * (len(PROMPT) - 1 + tokens)
+    assert sum(seen["lm_head"]) == 2 * tokens
+
+
+def test_a_variant_that_the_fast_path_gets_wrong_takes_the_general_one(tmp_path):
+    folder = tiny_models.build("gpt2", tmp_path, scale_attn_weights=False)
+    model, params = load(folder, load_backend("torch", "cpu"))
+    expected = torch_log_probs(with_transformers(folder)).detach()
+    np.testing.assert_allclose(our_log_probs(model, params), expected, atol=1e-4)
+
+
+def test_a_sliding_window_holds_beyond_the_probe(tmp_path):
+    window = {"use_sliding_window": True, "sliding_window": 32, "max_window_layers": 0}
+    folder, prompt = tiny_models.build("qwen2", tmp_path, **window), list(range(40, 120))
+    model, params = load(folder, load_backend("torch", "cpu"))
+    expected = torch_log_probs(with_transformers(folder), prompt).detach()
+    np.testing.assert_allclose(our_log_probs(model, params, prompt), expected, atol=1e-4)
+
+
+@needs_mlx
+def test_a_mixed_fleet_refuses_a_model_that_its_frameworks_disagree_on(tiny, tmp_path):
+    def check(folder):
+        def work(group):
+            model, params = load(folder, load_backend(["mlx", "torch"][group.rank], "cpu"))
+            model.check_fleet(params, group)
+
+        return on_ranks(2, work, raises=True)
+
+    assert check(tiny("gemma2")) == [None, None]
+    # mlx-lm does not read this option.
+    for error in check(tiny_models.build("gpt2", tmp_path, scale_attn_weights=False)):
+        assert isinstance(error, InputError)
+        assert "other logits on rank 1" in str(error)

@@ -1,0 +1,135 @@
+"""The transformers side of `Network`."""
+
+import inspect
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.errors import InputError
+from mlxcluster.lm import spelling
+from mlxcluster.lm.network import Layer, Network
+from mlxcluster.lm.source import ModelSource
+
+# The name depends on the architecture and on the release of transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+def load(source: ModelSource, xp: Backend, dtype: str) -> Network:
+    if source.is_mlx_quantized:
+        raise InputError(
+            f"{source.name} is quantized for MLX, so a torch rank cannot load it. "
+            "Use MLX ranks only, or an unquantized model."
+        )
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{source.name} ({source.model_type}) is not a causal language model.")
+    converted = _weights_from_mlx(source)
+    model, info = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None if converted else source.folder,
+        config=config,
+        state_dict=converted,
+        dtype=getattr(torch, dtype),
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    if missing := sorted(info["missing_keys"]):  # transformers would fill them at random.
+        raise InputError(f"{source.name} lacks {len(missing)} tensors, such as {missing[0]}.")
+    return TorchNetwork(model.to(xp.device).eval().requires_grad_(False))
+
+
+def _weights_from_mlx(source: ModelSource) -> Params | None:
+    """The weights respelled, if mlx-lm wrote them in a way that transformers does not read."""
+    kind = source.model_type
+    with safe_open(source.weight_files[0], "pt") as file:
+        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    renamed = any(spelling.from_mlx(kind, name) != name for name in shapes)
+    # torch keeps a depthwise convolution's single input channel in the middle, and MLX last.
+    swapped = any(s[2:] == [1] and spelling.swapped_axes(kind, n) for n, s in shapes.items())
+    if not (renamed or swapped):
+        return None
+    weights = {}
+    for path in source.weight_files:
+        for name, weight in load_file(path).items():
+            axes = spelling.swapped_axes(kind, name)
+            weights[spelling.from_mlx(kind, name)] = (
+                weight.permute(axes).contiguous() if axes else weight
+            )
+    return weights
+
+
+def _add_lora(layer: Any, inputs: tuple[Array, ...], output: Array) -> Array:
+    down_ri, up_or = layer.lora
+    return output + functional.linear(functional.linear(inputs[0], down_ri), up_or)
+
+
+class TorchNetwork:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._modules = dict(model.named_modules())
+        arguments = inspect.signature(model.forward).parameters
+        self._cache_argument = next((name for name in _CACHE_NAMES if name in arguments), "cache")
+        self.linears: dict[str, Any] = {
+            path: (layer.nx, layer.nf) if isinstance(layer, Conv1D) else tuple(layer.weight.T.shape)
+            for path, layer in self._modules.items()
+            if isinstance(layer, torch.nn.Linear | Conv1D)
+        }
+        # Every place where a weight is used, under the first of its names.
+        first_name = {id(weight): name for name, weight in model.named_parameters()}
+        self._uses: dict[str, list[tuple[Any, str]]] = {name: [] for name in first_name.values()}
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            path, _, leaf = name.rpartition(".")
+            self._uses[first_name[id(weight)]].append((self._modules[path], leaf))
+
+    def weights(self) -> Params:
+        return {name: getattr(*uses[0]).detach() for name, uses in self._uses.items()}
+
+    def set_weights(self, weights: Params) -> None:
+        for name, weight in weights.items():
+            for layer, leaf in self._uses[name]:
+                layer._parameters[leaf] = weight  # As torch.func.functional_call does.
+
+    def set_lora(self, path: str, down_ri: Array, up_or: Array) -> None:
+        layer = self._modules[path]
+        if not hasattr(layer, "lora"):
+            layer.register_forward_hook(_add_lora)
+        layer.lora = down_ri, up_or
+
+    def forward(self, tokens_bt: Array, last: int) -> Array:
+        output = self._model(tokens_bt.long(), use_cache=False, logits_to_keep=last)
+        return output.logits[:, -last:]
+
+    def advance(self, tokens_bt: Array, cache: Any) -> tuple[Array, Any]:
+        past = {} if cache is None else {self._cache_argument: cache}
+        output = self._model(tokens_bt.long(), use_cache=True, logits_to_keep=1, **past)
+        if not (caches := [output[name] for name in _CACHE_NAMES if name in output]):
+            raise InputError(f"{type(self._model).__name__} keeps no cache, so it cannot sample.")
+        return output.logits[:, -1], caches[0]
+
+    def module(self, path: str) -> Any:
+        return self._modules.get(path)
+
+    def weight(self, name: str) -> Array | None:
+        return getattr(*self._uses[name][0]) if name in self._uses else None
+
+    def head(self, hidden_nd: Array) -> Array:
+        return self._model.lm_head(hidden_nd)
+
+    def rotation(self, attention_path: str, positions_n: Array) -> Layer:
+        rotary = self._modules.get("model.rotary_emb") or self._modules["model.pos_emb"]
+        like = self._model.get_input_embeddings().weight
+        cos_n1d, sin_n1d = (x[0, :, None] for x in rotary(like, positions_n[None].long()))
+        half = cos_n1d.shape[-1] // 2
+        signed_sin_n1d = torch.cat([-sin_n1d[..., :half], sin_n1d[..., half:]], -1)
+        return lambda x_nhd: torch.addcmul(x_nhd * cos_n1d, x_nhd.roll(half, -1), signed_sin_n1d)
+
+    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        repeats = q_bhtd.shape[1] // k_bhtd.shape[1]
+        k_bhtd, v_bhtd = (x.repeat_interleave(repeats, 1) for x in (k_bhtd, v_bhtd))
+        return functional.scaled_dot_product_attention(q_bhtd, k_bhtd, v_bhtd, is_causal=True)
