@@ -1,0 +1,1 @@
+"""What users run. Each application registers itself by entry point, as a user's own could."""

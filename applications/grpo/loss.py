@@ -1,0 +1,58 @@
+"""The GRPO objective (Shao et al., 2024), with TRL's conventions.
+
+Completions of one prompt are each other's baseline, so there is no value model. The three
+losses differ only in what a token weighs, which keeps each a sum over ranks, divided once:
+
+    dapo     (Yu et al., 2025)    every token alike
+    grpo                          every completion alike
+    dr_grpo  (Liu et al., 2025)   every token alike, over a fixed length
+
+Unlike TRL, a masked completion leaves the denominator under all three, not only under dapo.
+"""
+
+import statistics
+from collections.abc import Sequence
+
+from mlxcluster.arrays import Array, Backend, Params
+
+STD_EPSILON = 1e-4
+
+
+def advantages(rewards: Sequence[float | None]) -> list[float]:
+    """Standard scores within a group. A completion that no reward applies to gets 0."""
+    scored = [reward for reward in rewards if reward is not None]
+    if len(set(scored)) < 2:
+        return [0.0] * len(rewards)
+    mean, spread = statistics.fmean(scored), statistics.stdev(scored) + STD_EPSILON
+    return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]
+
+
+def weigh(loss: str, tokens: int, max_tokens: int) -> tuple[float, float]:
+    """The weight of each of a completion's tokens, and what it adds to the denominator."""
+    return {"dapo": (1, tokens), "grpo": (1 / tokens, 1), "dr_grpo": (1, max_tokens)}[loss]
+
+
+def token_losses(
+    xp: Backend,
+    log_probs: Array,
+    old_log_probs: Array,
+    reference_log_probs: Array | None,
+    advantage: Array,
+    *,
+    clip: float,
+    kl_beta: float,
+) -> Params:
+    """For each token: its `loss`, whether it was `clipped`, and with a reference its `kl`."""
+    ratio = xp.exp(log_probs - old_log_probs)
+    gain, clipped_gain = ratio * advantage, xp.clip(ratio, 1 - clip, 1 + clip) * advantage
+    terms = {
+        "loss": -xp.minimum(gain, clipped_gain),
+        "clipped": xp.astype(clipped_gain < gain, "float32"),
+    }
+    if reference_log_probs is not None:
+        # Schulman's k3 estimator. The ratio corrects for sampling from the old policy, and
+        # makes the gradient that of the KL itself.
+        gap = reference_log_probs - log_probs
+        terms["kl"] = (xp.exp(gap) - gap - 1) * ratio
+        terms["loss"] = terms["loss"] + kl_beta * terms["kl"]
+    return terms

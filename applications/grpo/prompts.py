@@ -1,0 +1,59 @@
+"""Examples as the tokens that the model will see."""
+
+import array
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from mlxcluster.data import Example, Message
+from mlxcluster.errors import InputError
+from mlxcluster.lm import Tokenizer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    example: Example
+    tokens: Sequence[int]
+
+
+@dataclass
+class PromptEncoder:
+    """Counts the prompts that did not fit in `limit` tokens."""
+
+    tokenizer: Tokenizer
+    system_prompt: str
+    limit: int
+    may_cut: bool
+    cut: int = 0
+    skipped: int = 0
+
+    def encode(self, examples: Iterable[Example], most: int | None = None) -> list[Prompt]:
+        prompts: list[Prompt] = []
+        for example in examples:
+            if len(prompts) == most:
+                break
+            try:
+                tokens, was_cut = self.tokenizer.encode_within(self._chat(example), self.limit)
+            except InputError as error:
+                raise InputError(f"{example.row.where}: {error}. Check its roles.") from error
+            if tokens and (self.may_cut or not was_cut):
+                prompts.append(Prompt(example, array.array("i", tokens)))
+                self.cut += was_cut
+            else:
+                self.skipped += 1
+        return prompts
+
+    def _chat(self, example: Example) -> list[Message]:
+        """A chat that brings its own system message keeps it."""
+        prompt = example.prompt
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self.system_prompt and chat[0]["role"] != "system":
+            return [{"role": "system", "content": self.system_prompt}, *chat]
+        return chat
+
+
+def fingerprint(prompts: Iterable[Prompt]) -> str:
+    digest = hashlib.sha256()
+    for prompt in prompts:
+        digest.update(repr((list(prompt.tokens), prompt.example.reference)).encode())
+    return digest.hexdigest()[:16]

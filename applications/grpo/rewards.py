@@ -1,0 +1,166 @@
+"""Rewards: the built-in ones and users' own, called as TRL calls them."""
+
+import asyncio
+import functools
+import importlib.util
+import inspect
+import math
+import re
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from applications.grpo.tasks import BUILT_IN_REWARDS, NEED_A_REFERENCE, Attempt
+from mlxcluster.data import Example
+from mlxcluster.errors import ClusterError, InputError, did_you_mean
+
+
+class RewardError(ClusterError):
+    pass
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]
+    text: str
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    spec: str  # What finds it again, from any working folder.
+    weight: float
+    # For one prompt's completions. None means that the reward does not apply.
+    score: Callable[[Example, Sequence[Completion]], list[float | None]]
+
+
+def split_spec(spec: str) -> tuple[str, float]:
+    """`NAME[:WEIGHT]`, where the name may itself hold colons."""
+    name, _, tail = spec.strip().rpartition(":")
+    if not name or (name.lower().endswith(".py") and tail.isidentifier()):
+        return spec.strip(), 1.0
+    try:
+        if math.isfinite(weight := float(tail)):
+            return name, weight
+    except ValueError:
+        pass
+    raise InputError(f"--reward {spec}: write NAME:WEIGHT, as in length:0.5, or file.py:function.")
+
+
+def names_a_file(spec: str) -> bool:
+    return bool(re.search(r"\.py(:|$)", spec, re.IGNORECASE))
+
+
+def load_reward(spec: str, target_tokens: int, columns: Sequence[str]) -> Reward:
+    name, weight = split_spec(spec)
+    suffix = "" if weight == 1 else f":{weight}"
+    if names_a_file(name):
+        file, _, function = name.rpartition(":")
+        if not names_a_file(file):
+            raise InputError(f"--reward {spec} names no function. Write {name}:function.")
+        path = Path(file).expanduser().resolve()
+        score = _UserReward(path, function, columns)
+        return Reward(function, f"{path}:{function}{suffix}", weight, score)
+    if (name := name.lower().replace("-", "_")) not in BUILT_IN_REWARDS:
+        raise InputError(
+            f"There is no reward {name!r}.{did_you_mean(name, BUILT_IN_REWARDS)} "
+            f"Pass {', '.join(BUILT_IN_REWARDS)} or file.py:function."
+        )
+
+    def built_in(example: Example, completions: Sequence[Completion]) -> list[float | None]:
+        if name in NEED_A_REFERENCE and not example.reference:
+            return [None] * len(completions)
+        rule, reference = BUILT_IN_REWARDS[name], example.reference or ""
+        return [rule(Attempt(c.text, len(c.tokens), target_tokens, reference)) for c in completions]
+
+    return Reward(name, name + suffix, weight, built_in)
+
+
+def total(rewards: Sequence[Reward], scores: Sequence[float | None]) -> float | None:
+    """The weighted sum of those that apply."""
+    terms = [
+        r.weight * score for r, score in zip(rewards, scores, strict=True) if score is not None
+    ]
+    return math.fsum(terms) if terms else None
+
+
+class _UserReward:
+    """`f(prompts, completions, completion_ids, **columns)`, once for each prompt's group."""
+
+    def __init__(self, path: Path, name: str, columns: Sequence[str]) -> None:
+        self._path = path
+        self._label = f"The reward {path.name}:{name}"
+        self._columns = [column for column in columns if column != "prompt"]
+        functions = {k: v for k, v in vars(_import(path)).items() if callable(v) and k[0] != "_"}
+        self._function: Any = getattr(_import(path), name, None)
+        if not callable(self._function):
+            raise InputError(f"{path} has no function {name}.{did_you_mean(name, functions)}")
+        offered = [*self._columns, "prompts", "completions", "completion_ids"]
+        parameters = inspect.signature(self._function).parameters.values()
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._wanted = offered if takes_all else [p.name for p in parameters if p.name in offered]
+        for p in parameters:
+            is_required = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+            if is_required and p.name not in offered:
+                raise InputError(
+                    f"{self._label} needs {p.name}, but can have: {', '.join(offered)}."
+                )
+
+    def __call__(self, example: Example, completions: Sequence[Completion]) -> list[float | None]:
+        count, where, texts = len(completions), example.row.where, [c.text for c in completions]
+        is_chat = isinstance(example.prompt, list)
+        arguments: dict[str, Any] = {c: [example.row.get(c)] * count for c in self._columns} | {
+            "prompts": [example.prompt] * count,
+            "completions": [[{"role": "assistant", "content": t}] if is_chat else t for t in texts],
+            "completion_ids": [list(c.tokens) for c in completions],
+        }
+        try:
+            result = self._function(**{name: arguments[name] for name in self._wanted})
+            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        except (Exception, SystemExit) as error:
+            raise RewardError(
+                f"{self._label} failed on {where}: {_blame(error, self._path)}"
+            ) from error
+
+        scores = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(scores, list | tuple) or len(scores) != count:
+            got = f"{len(scores)} values" if isinstance(scores, list | tuple) else repr(scores)[:60]
+            raise RewardError(
+                f"{self._label} returned {got} for the {count} completions of {where}. "
+                "Return a list with one number, or None, for each."
+            )
+        for score in scores:
+            if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
+                raise RewardError(
+                    f"{self._label} returned {repr(score)[:60]} for {where}. "
+                    "Return a finite number, or None where it does not apply."
+                )
+        return [None if score is None else float(score) for score in scores]
+
+
+@functools.cache
+def _import(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"mlxcluster_reward_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"The reward file {path} does not exist. Check --reward.")
+    # Last, so that the file finds its neighbours and they shadow nothing of ours.
+    sys.path.append(str(path.parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"The reward file {path} does not load: {_blame(error, path)}") from error
+    return module
+
+
+def _blame(error: BaseException, path: Path) -> str:
+    """The exception, and the last line of the user's file that it passed through."""
+    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+    return f"{type(error).__name__}: {error}" + (
+        f" ({path.name}, line {lines[-1]})" if lines else ""
+    )

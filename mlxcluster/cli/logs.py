@@ -1,0 +1,41 @@
+"""Where log records go: all to the rank's file, and notes and warnings to the terminal."""
+
+import logging
+import logging.handlers
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from mlxcluster.tui.progress import harmless
+
+_PACKAGES = ("mlxcluster", "applications", "evaluation", "torch_compat")
+# Other messages are the same on every rank, so only the leader shows them.
+_ABOUT_THIS_RANK = "mlxcluster.arrays"
+
+
+class Logs(logging.Handler):
+    def __init__(self, rank: int) -> None:
+        super().__init__(logging.INFO)
+        self._rank = rank
+        self._console = Console(stderr=True, highlight=False)
+        # Holds what is logged before the run folder exists.
+        self._to_file = logging.handlers.MemoryHandler(capacity=1)
+        logging.raiseExceptions = False  # A full disk is reported once, by whoever saves.
+        for name in _PACKAGES:
+            logger = logging.getLogger(name)
+            logger.setLevel(logging.DEBUG)
+            logger.handlers = [self, self._to_file]
+            logger.propagate = False
+
+    def write_to(self, path: Path) -> None:
+        target = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        target.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._to_file.setTarget(target)
+        self._to_file.flush()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._rank == 0 or record.name.startswith(_ABOUT_THIS_RANK):
+            label = "warning: " if record.levelno >= logging.WARNING else ""
+            text = Text.assemble((label, "yellow"), harmless(record.getMessage()))
+            self._console.print(text, soft_wrap=True)

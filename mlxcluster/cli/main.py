@@ -1,0 +1,70 @@
+"""The `mlxcluster` command."""
+
+import argparse
+import importlib
+import io
+import sys
+import traceback
+from collections.abc import Sequence
+
+from mlxcluster import __version__
+from mlxcluster.cluster.interrupts import already_stopping, stop_on_signals
+from mlxcluster.cluster.local import INTERRUPTED, Report
+from mlxcluster.cluster.rendezvous import Ticket
+from mlxcluster.errors import ClusterError, PeerLost
+from mlxcluster.tui.progress import harmless
+
+# Each is a module of this package with `run(arguments, ticket)`.
+COMMANDS = {"train": "train a model, on one rank or several"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A completion may hold any character.
+            stream.reconfigure(errors="backslashreplace")
+    ticket = Ticket.take()
+    stop_on_signals(ticket)
+    try:
+        command = _parser().parse_args(arguments[:1] or ["--help"]).command
+        importlib.import_module(f"mlxcluster.cli.{command}").run(arguments[1:], ticket)
+    except (Exception, KeyboardInterrupt) as error:
+        already_stopping()
+        report = _explain(error, ticket)
+        if ticket:
+            report.post(ticket)
+        else:
+            prefix = "" if report.exit_code == INTERRUPTED else "error: "
+            print(prefix + harmless(report.message), file=sys.stderr)
+        return report.exit_code
+    already_stopping()
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mlxcluster",
+        description="Train language models on the computers you own, MLX and torch in one job.",
+        epilog="Start with: mlxcluster train --algo grpo",
+    )
+    parser.add_argument("--version", action="version", version=f"mlxcluster {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    return parser
+
+
+def _explain(error: BaseException, ticket: Ticket | None) -> Report:
+    if isinstance(error, KeyboardInterrupt):
+        return Report("Interrupted.", INTERRUPTED)
+    if isinstance(error, ClusterError):
+        return Report(
+            str(error), error.exit_code, error.rank if isinstance(error, PeerLost) else None
+        )
+    who = f"rank {ticket.rank}" if ticket else "mlxcluster"
+    out_of_memory = ("out of memory", "allocate memory", "unable to allocate", "metal::malloc")
+    if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in out_of_memory):
+        advice = "Lower --micro-batch, --max-tokens or --max-prompt-tokens."
+        return Report(f"{who} ran out of memory. {advice}", 1)
+    details = "".join(traceback.format_exception(error)).rstrip()
+    return Report(f"{who} failed unexpectedly. Please report this:\n{details}", 1)

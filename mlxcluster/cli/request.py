@@ -1,0 +1,107 @@
+"""What `mlxcluster train` was asked: flags over a YAML file over a checkpoint over defaults."""
+
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from mlxcluster.cli.flags import Parser
+from mlxcluster.errors import InputError, did_you_mean
+from mlxcluster.settings import options, read_yaml
+from mlxcluster.training.application import Application
+from mlxcluster.training.checkpoints import Checkpoint, find_checkpoint
+from mlxcluster.training.settings import TrainSettings
+
+PROG = "mlxcluster train"
+
+
+@dataclass(frozen=True)
+class Request:
+    application: Application
+    settings: TrainSettings
+    resume: Checkpoint | None
+    dry_run: bool
+
+
+def parse_request(arguments: list[str]) -> Request:
+    # The application decides which flags there are, and may itself be named in a file.
+    early = _parser(add_help=False)
+    early.add_argument("--algo")
+    found = vars(early.parse_known_args(arguments)[0])
+    resume_path = Path(found["resume_checkpoint"]) if "resume_checkpoint" in found else None
+    resume = find_checkpoint(resume_path) if resume_path else None
+    applications = {
+        point.name: point.load() for point in entry_points(group="mlxcluster.applications")
+    }
+    file = _find_config(found["config"], applications) if "config" in found else None
+    from_file = read_yaml(file) if file else {}
+    saved = resume.manifest.settings if resume else {}
+
+    algo = found.get("algo") or from_file.get("algo") or saved.get("algo") or TrainSettings.algo
+    if (algo := str(algo).lower()) not in applications:
+        raise InputError(f"--algo must be one of {', '.join(sorted(applications))}, not {algo!r}.")
+    application: Application = applications[algo]
+    schema = application.settings
+
+    parser = _parser(usage=f"{PROG} --algo {algo} [flags]", description=_description(application))
+    parser.add_settings(schema)
+    flags = {name: raw for name, raw in parser.given(arguments).items() if name in options(schema)}
+    layers = [schema.check(from_file, str(file)), schema.check(flags), {"algo": algo}]
+    if resume and resume_path:
+        home = _home(resume, resume_path)
+        layers.insert(0, schema.check(saved, str(resume.path)) | {"out": home})
+    elif all(layer.get("data") is None for layer in layers):
+        recipe = application.recipes / f"{application.first_run}.yaml"
+        layers.insert(0, schema.check(read_yaml(recipe), str(recipe)))
+    settings = schema.merge(*layers)
+
+    for name in ("algo", "optimizer", *application.fixed) if resume else ():
+        if (now := getattr(settings, name)) != saved.get(name, now):
+            raise InputError(
+                f"A resume cannot change {options(schema)[name].flag} from {saved[name]} to {now}. "
+                "To start a new run from these weights, pass the checkpoint as --model."
+            )
+    return Request(application, settings, resume, "dry_run" in found)
+
+
+def _parser(**details: Any) -> Parser:
+    parser = Parser(PROG, **details)
+    parser.add_argument(
+        "--config", metavar="FILE", help="A YAML file of settings, or a recipe's name. Flags win."
+    )
+    parser.add_argument(
+        "-r",
+        "--resume-checkpoint",
+        metavar="DIR",
+        help="Go on from a run folder or a checkpoint, with its settings where none are given.",
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="Show the plan and one prompt, and train nothing."
+    )
+    return parser
+
+
+def _recipes(application: Application) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(application.recipes.glob("*.yaml"))}
+
+
+def _description(application: Application) -> str:
+    return f"Train a model. Recipes for --config: {', '.join(_recipes(application))}."
+
+
+def _find_config(name: str, applications: dict[str, Application]) -> Path:
+    recipes = {k: path for app in applications.values() for k, path in _recipes(app).items()}
+    if (path := Path(name).expanduser()).exists():
+        return path
+    if (stem := name.lower().removesuffix(".yaml")) in recipes:
+        return recipes[stem]
+    raise InputError(
+        f"--config {name} is neither a file nor a recipe ({', '.join(recipes)})."
+        + did_you_mean(stem, recipes)
+    )
+
+
+def _home(resume: Checkpoint, typed: Path) -> str:
+    """A resume goes on in its own run folder, spelled as the user spelled it if they did."""
+    run = resume.path.parent
+    return str(next((p for p in (typed, typed.parent) if p.resolve() == run), run))

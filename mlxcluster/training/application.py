@@ -1,0 +1,70 @@
+"""What an application gives the loop. It is found by the `mlxcluster.applications` entry point."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from mlxcluster.algorithms.objective import Objective
+from mlxcluster.arrays import Backend, Params
+from mlxcluster.collectives import Group
+from mlxcluster.training.run_folder import RunFolder
+from mlxcluster.training.sampler import Draw
+from mlxcluster.training.settings import TrainSettings
+
+Batch = TypeVar("Batch")
+Record: TypeAlias = dict[str, Any]
+# What to show a person: paragraphs of plain text, by heading.
+Summary: TypeAlias = dict[str, str]
+
+
+class Workload(Objective[Batch], Protocol[Batch]):
+    """One rank's means to train. No result may depend on which rank did which example."""
+
+    def initial_params(self) -> Params: ...
+
+    def collect(
+        self, params: Params, step: int, draws: Sequence[Draw]
+    ) -> tuple[Batch, list[list[Record]]]:
+        """This rank's batch, and for each draw what the run folder should keep of it."""
+
+    def validate(self, params: Params, examples: Sequence[int]) -> list[list[Record]]: ...
+
+    def measure(self, records: Sequence[Sequence[Record]], *, validation: bool) -> Record:
+        """Metrics from all ranks' records. Only the leader is asked."""
+
+    def save(self, params: Params, folder: Path) -> None: ...
+    def load(self, folder: Path) -> Params: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A run with its inputs read and checked, before any weights are loaded."""
+
+    settings: TrainSettings  # With every default filled in.
+    model_name: str
+    examples: int
+    examples_per_step: int
+    updates_per_step: int
+    validation_examples: int
+    # Hashes of the model and the data, which every rank must share.
+    fingerprints: Mapping[str, str]
+    summary: Summary
+    preview: Summary
+    build: Callable[[Backend, str, Group], Workload[Any]]  # The string is the dtype.
+
+    @property
+    def total_steps(self) -> int:
+        return self.settings.total_steps(self.examples, self.examples_per_step)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Application:
+    settings: type[TrainSettings]
+    # Settings that a resume cannot change, because the saved tensors depend on them.
+    fixed: tuple[str, ...]
+    recipes: Path
+    # The recipe that stands in when no data is named.
+    first_run: str
+    plan: Callable[[Any], Plan]
+    outcome: Callable[[RunFolder], Summary]

@@ -1,0 +1,126 @@
+"""A run's folder: its settings, its journals of JSON lines, and who may write there."""
+
+import contextlib
+import itertools
+import json
+import math
+import shlex
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from mlxcluster.errors import InputError
+from mlxcluster.settings import to_yaml
+from mlxcluster.training.checkpoints import (
+    LATEST,
+    Checkpoint,
+    link_latest,
+    saved_steps,
+    whole_after,
+)
+
+CONFIG = "config.yaml"
+METRICS, ROLLOUTS, VALIDATION = JOURNALS = ("metrics.jsonl", "rollouts.jsonl", "validation.jsonl")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def unused(cls, model_name: str, algo: str) -> "RunFolder":
+        base = Path("checkpoints", Path(model_name).name, time.strftime(f"{algo}-%Y%m%d-%H%M%S"))
+        names = itertools.chain([base], (Path(f"{base}-{n}") for n in itertools.count(2)))
+        return cls(next(path for path in names if not path.exists()))
+
+    @property
+    def resume_command(self) -> str:
+        return f"mlxcluster train -r {shlex.quote(str(self.path))}"
+
+    def log_file(self, rank: int) -> Path:
+        return self.path / "logs" / f"rank-{rank}.log"
+
+    def holds(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.path.parent == self.path.resolve()
+
+    def check_free(self, resume: Checkpoint | None) -> None:
+        """Refuse a folder in which this run would overwrite anything of worth."""
+        if resume and self.holds(resume):
+            if newer := whole_after(resume):
+                raise InputError(
+                    f"{self.path} has gone on to {newer.name}. To branch off from "
+                    f"{resume.path.name}, pass a new --out."
+                )
+            return
+        has_steps = any("loss" in line for line in self.read(METRICS))
+        if saved_steps(self.path) or has_steps:
+            resume_it = f", or continue it with: {self.resume_command}" * bool(
+                saved_steps(self.path)
+            )
+            raise InputError(f"{self.path} holds another run. Pass a new --out{resume_it}")
+        if not self.log_file(0).exists():  # With it, they are of a run that never took a step.
+            for name in (CONFIG, LATEST, *JOURNALS):
+                if (self.path / name).exists():
+                    raise InputError(f"{self.path / name} would be overwritten. Pass a new --out.")
+
+    @contextlib.contextmanager
+    def claim(self, settings: Mapping[str, Any], resume: Checkpoint | None) -> Iterator[None]:
+        """Hold the folder as its only writer, with the journals ending where the run starts."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+                self.check_free(resume)
+                self.log_file(0).parent.mkdir(exist_ok=True)
+                self.log_file(0).touch()
+                self._replace(CONFIG, [to_yaml(settings)])
+                self._take_history(resume)
+            except filelock.Timeout:
+                raise InputError(f"A run is writing to {self.path}. Pass a new --out.") from None
+            except OSError as error:
+                problem = error.strerror or error
+                raise InputError(f"Cannot write to {self.path}: {problem}. Check --out.") from error
+            yield
+
+    def append(self, journal: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        with (self.path / journal).open("a", encoding="utf-8") as file:
+            file.write("".join(map(_json_line, lines)))
+
+    def read(self, journal: str) -> Iterator[dict[str, Any]]:
+        """A journal's lines, without one that a kill cut short."""
+        if not (self.path / journal).is_file():
+            return
+        with (self.path / journal).open("rb") as file:
+            for raw in file:
+                with contextlib.suppress(ValueError):
+                    if isinstance(line := json.loads(raw), dict) and "step" in line:
+                        yield line
+
+    def _take_history(self, resume: Checkpoint | None) -> None:
+        """Lines past the checkpoint are dropped, since those steps are about to be redone."""
+        for journal in JOURNALS:
+            if resume is None:
+                (self.path / journal).unlink(missing_ok=True)
+                continue
+            history = RunFolder(resume.path.parent).read(journal)
+            kept = (line for line in history if line["step"] <= resume.manifest.step)
+            self._replace(journal, map(_json_line, kept))
+        if resume and self.holds(resume):
+            link_latest(resume.path)
+
+    def _replace(self, name: str, lines: Iterable[str]) -> None:
+        draft = self.path / f".{name}"
+        with draft.open("w", encoding="utf-8") as file:
+            file.writelines(lines)
+        draft.replace(self.path / name)
+
+
+def _json_line(line: Mapping[str, Any]) -> str:
+    """Strict JSON, which has no NaN, in ASCII, which every reader splits at the same places."""
+    finite = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()
+    }
+    return json.dumps(finite) + "\n"

@@ -1,0 +1,49 @@
+"""The settings that every `mlxcluster train` takes."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from mlxcluster.cluster.placement import PlacementSettings
+from mlxcluster.errors import InputError
+from mlxcluster.optim import OptimizerSettings
+from mlxcluster.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(OptimizerSettings, PlacementSettings):
+    """Run."""
+
+    algo: str = setting("grpo", "What to train.", metavar="NAME")
+    steps: int | None = setting(
+        None, "The run's total, on a resume too.", at_least=1, replaces=("epochs",)
+    )
+    epochs: float | None = setting(
+        None,
+        "Passes over the data, instead of --steps. By default 1.",
+        above=0,
+        replaces=("steps",),
+    )
+    seed: int = setting(0, "Decides the data order, LoRA's start and all sampling.")
+    dtype: Literal["auto", "fp32", "bf16"] = setting(
+        "auto",
+        "For compute and frozen weights; what trains stays fp32. auto is bf16 when that is "
+        "faster on every rank.",
+    )
+    val_steps: int = setting(
+        50, "Validate this often, and at the start and the end; 0 for only those.", at_least=0
+    )
+    checkpoint_steps: int = setting(
+        10, "Save this often, and at the end; 0 for only the end.", at_least=0
+    )
+    keep_checkpoints: int = setting(3, "How many checkpoints to keep; 0 for all.", at_least=0)
+    out: str | None = setting(
+        None, "The run folder. By default checkpoints/MODEL/ALGO-TIME.", metavar="DIR"
+    )
+
+    def __post_init__(self) -> None:
+        if self.steps and self.epochs:
+            raise InputError("--steps and --epochs exclude each other. Pass one.")
+
+    def total_steps(self, examples: int, per_step: int) -> int:
+        return self.steps or math.ceil((self.epochs or 1) * examples / per_step)

@@ -1,0 +1,128 @@
+"""A run's progress: a line per step, under which a terminal also gets a live bar."""
+
+import re
+import time
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from types import TracebackType
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from mlxcluster.training.application import Record, Summary
+
+_COLUMNS = {
+    "reward": "reward {:+.3f}",
+    "completion_tokens": "tokens {:5.1f}",
+    "loss": "loss {:+.4f}",
+    "grad_norm": "grad {:.3f}",
+    "step_seconds": "{:.1f} s",
+}
+_BLOCKS = "▁▂▃▄▅▆▇█"
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def harmless(text: str) -> str:
+    """Text from data or a model, with what a terminal would obey spelled out instead."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def sparkline(values: Sequence[float]) -> str:
+    low, high = min(values, default=0.0), max(values, default=0.0)
+    return "".join(_BLOCKS[round((v - low) / (high - low or 1) * 7)] for v in values)
+
+
+class Progress:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._spinner = Spinner("dots", style="cyan")
+        self._live = Live(console=console, transient=True, refresh_per_second=4)
+        self._phase = "reading the data"
+        self._step = self._total_steps = 0
+        self._seconds: deque[float] = deque(maxlen=10)
+        self._rewards: deque[float] = deque(maxlen=20)
+        self._began = time.monotonic()
+
+    def __enter__(self) -> "Progress":
+        if self._console.is_interactive:
+            self._live.update(self)
+            self._live.start()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._live.stop()
+
+    def summary(self, summary: Summary) -> None:
+        width = max(map(len, summary), default=0) + 2
+        if not self._console.is_terminal:  # Unwrapped, for grep and for copying commands.
+            for heading, text in summary.items():
+                indented = harmless(text).replace("\n", "\n" + " " * width)
+                self._print(Text(heading.ljust(width) + indented))
+            return
+        table = Table.grid()
+        table.add_column(style="bold", width=width)
+        table.add_column(overflow="fold")
+        for heading, text in summary.items():
+            table.add_row(Text(heading), Text(harmless(text)))
+        self._console.print(table)
+
+    def gap(self) -> None:
+        self._print(Text())
+
+    def start(self, step: int, total_steps: int) -> None:
+        self._step, self._total_steps = step, total_steps
+        self.gap()
+
+    def phase(self, what: str) -> None:
+        self._phase = what
+
+    def metrics(self, line: Record) -> None:
+        self._step = line["step"]
+        where = f"step {self._step:>{len(str(self._total_steps))}}/{self._total_steps}"
+        if "loss" not in line:
+            held_out = [
+                f"{k} {v:+.3f}"
+                for k, v in line.items()
+                if re.fullmatch("val_[a-z]+", k) and v is not None
+            ]
+            self._print(Text("  ".join([where, *held_out]), style="cyan"))
+            return
+        self._seconds.append(line["step_seconds"])
+        if line.get("reward") is not None:
+            self._rewards.append(line["reward"])
+        cells = [form.format(line[k]) for k, form in _COLUMNS.items() if line.get(k) is not None]
+        self._print(Text("  ".join([where, *cells])))
+
+    def __rich__(self) -> RenderableType:
+        cells: list[RenderableType] = [self._spinner, Text(self._phase.ljust(10))]
+        clock = _duration(time.monotonic() - self._began)
+        if seconds := list(self._seconds):
+            left_s = (self._total_steps - self._step) * sum(seconds) / len(seconds)
+            clock += f", {_duration(left_s)} left"
+        if self._total_steps:
+            cells.append(
+                ProgressBar(self._total_steps, self._step, width=16, complete_style="cyan")
+            )
+        cells.append(Text(clock))
+        if len(rewards := list(self._rewards)) > 1 and not self._console.options.ascii_only:
+            cells.append(Text.assemble("reward ", (sparkline(rewards), "green")))
+        row = Table.grid(padding=(0, 1))
+        row.add_row(*cells)
+        return row
+
+    def _print(self, text: Text) -> None:
+        self._console.print(text, soft_wrap=True)
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")

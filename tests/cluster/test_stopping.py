@@ -1,0 +1,91 @@
+"""However a run ends, it says why, keeps its work, and leaves no process behind."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from mlxcluster.training.checkpoints import find_checkpoint
+from tests.support import needs_posix
+from tests.support.runs import all_gone, column, steps
+
+pytestmark = needs_posix
+
+TWO_RANKS = "--local torch,torch --checkpoint-steps 0"
+
+
+def saved_step():
+    return find_checkpoint(Path("run/latest")).manifest.step
+
+
+@pytest.mark.parametrize("ranks", ["--checkpoint-steps 0", TWO_RANKS])
+def test_ctrl_c_saves_a_checkpoint_that_continues_the_unbroken_run(cli, ranks):
+    process, children = cli.start(f"{ranks} --backend torch")
+    os.killpg(process.pid, signal.SIGINT)
+    cli.finish(process, 30).fails(130, "is saved. To go on: mlxcluster train -r run")
+    assert all_gone(children)
+
+    total = saved_step() + 1
+    assert total > 2
+    cli.resume(f"run --steps {total} --backend torch").ok()
+    cli.train(f"--steps {total} --backend torch --out unbroken").ok()
+    expected = column(steps("unbroken"), "grad_norm")
+    assert column(steps("run"), "grad_norm") == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("victim", "how", "message"),
+    [
+        (1, "SIGKILL", "was ended by signal 9"),
+        (1, "SIGSTOP", "sent nothing for 5 s during"),
+        (0, "SIGKILL", "was ended by signal 9"),
+        (0, "SIGSTOP", "sent nothing for 5 s during"),
+    ],
+)
+def test_a_rank_that_dies_or_freezes_ends_the_run_with_its_name(cli, victim, how, message):
+    process, children = cli.start("--local torch,torch --timeout 5 --checkpoint-steps 2")
+    children[victim].send_signal(getattr(signal, how))
+    result = cli.finish(process, 40).fails(1, f"error: rank {victim} (", message)
+    assert result.err.count("error:") == 1
+    assert all_gone(children)
+    assert saved_step() >= 2 if victim == 0 else saved_step() == steps("run")[-1]["step"]
+
+
+def test_sigterm_frees_a_rank_that_is_blocked_on_a_frozen_one(cli):
+    process, children = cli.start(f"{TWO_RANKS} --timeout 500")
+    children[1].suspend()
+    process.terminate()
+    cli.finish(process, 30).fails(130, "is saved")
+    assert all_gone(children)
+
+
+def test_ranks_do_not_outlive_a_killed_launcher_and_listen_nowhere(cli):
+    process, children = cli.start(TWO_RANKS)
+    links = [link for child in children for link in child.net_connections()]
+    assert {(link.laddr.ip, link.status) for link in links} == {
+        ("127.0.0.1", psutil.CONN_ESTABLISHED)
+    }
+    process.kill()
+    process.wait()
+    assert all_gone(children)
+    assert saved_step() >= 2
+
+
+def test_a_reward_that_raises_on_one_rank_stops_all_after_saving(cli):
+    Path("rewards.py").write_text("""
+calls = []
+
+def tired(completions, prompts, **_):
+    calls.append(prompts[0])
+    # Rank 0 has two of a step's three prompts, and rank 1 has one.
+    if len(calls) == 3 and len(open("run/metrics.jsonl").readlines()) == 2:
+        raise KeyError("score")
+    return [len(text) for text in completions]
+""")
+    result = cli.train(f"{TWO_RANKS} --steps 9 --val-examples 0 --reward rewards.py:tired")
+    result.fails(
+        1, "rewards.py:tired failed on posts.jsonl, line", "KeyError", "rewards.py, line 8"
+    )
+    assert saved_step() == 2

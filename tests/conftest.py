@@ -1,0 +1,42 @@
+import functools
+import os
+import signal
+
+import pytest
+
+from mlxcluster.arrays import load_backend
+from tests.support import BACKENDS, tiny_models
+from tests.support.runs import Cli
+
+# The models here are tiny and tests run side by side, so threads only get in each other's way.
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
+os.environ.pop("MLXCLUSTER_BACKEND", None)
+
+
+@pytest.fixture(params=BACKENDS)
+def xp(request):
+    return load_backend(request.param, "cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny("llama")` is the folder of a small random model of that family."""
+
+    @functools.cache
+    def folder(family):
+        return tiny_models.build(family, tmp_path_factory.mktemp(family))
+
+    return folder
+
+
+@pytest.fixture
+def cli(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = [name for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    handlers = {name: signal.getsignal(getattr(signal, name)) for name in names}
+    runner = Cli(tiny("llama"), capsys)
+    yield runner
+    runner.close()
+    for name, handler in handlers.items():
+        signal.signal(getattr(signal, name), handler)

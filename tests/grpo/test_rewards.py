@@ -1,0 +1,129 @@
+import textwrap
+
+import pytest
+
+from applications.grpo.rewards import Completion, RewardError, load_reward, split_spec, total
+from mlxcluster.data import Example
+from mlxcluster.data.rows import Row
+from mlxcluster.errors import InputError
+
+ROW = Row("posts.csv, line 7", {"prompt": "Why?", "topic": "cats"})
+EXAMPLE = Example("Why?", "So #### 1,200", ROW)
+GROUP = [Completion([1, 2, 3], "one", False), Completion([4] * 12, "two", True)]
+
+
+@pytest.fixture
+def own(tmp_path):
+    def load(source, name="f"):
+        (tmp_path / "my rewards.py").write_text(textwrap.dedent(source))
+        return load_reward(f"{tmp_path / 'my rewards.py'}:{name}", 8, list(ROW.values))
+
+    return load
+
+
+def score(name, text, example=EXAMPLE):
+    return load_reward(name, 8, []).score(example, [Completion([0], text, False)])[0]
+
+
+def test_length_is_the_relative_distance_from_the_target():
+    assert load_reward("length", 8, []).score(EXAMPLE, GROUP) == [-5 / 8, -4 / 8]
+
+
+@pytest.mark.parametrize(
+    ("text", "correct", "tags"),
+    [
+        ("<think>3 x 400</think>\n<answer>$1200.00</answer>", 1, 1),
+        ("<think>1200?</think><answer>12</answer>", 0, 1),
+        ("<answer>1200</answer> or 5", 1, 0.25),
+        ("<answer>1200</answer><think>x</think>", 1, 0.5),
+        ("It is 1,200.", 1, 0),
+        ("no idea", 0, 0),
+    ],
+)
+def test_the_gsm8k_rewards(text, correct, tags):
+    assert (score("correct", text), score("format", text)) == (correct, tags)
+
+
+def test_a_row_without_a_reference_gets_no_overlap_reward():
+    assert score("rouge_l", "text", Example("Why?", None, ROW)) is None
+
+
+def test_rewards_are_weighted_and_none_does_not_apply():
+    rewards = [load_reward(spec, 8, []) for spec in ("length:2", "ROUGE-L:-0.5")]
+    assert [total(rewards, s) for s in ([1, 4], [None, 4], [None, None])] == [0, -2, None]
+
+
+@pytest.mark.parametrize(
+    ("spec", "parts"),
+    [
+        ("r.py:f", ("r.py:f", 1)),
+        ("r.py:f:1e-1", ("r.py:f", 0.1)),
+        (r"C:\r.py:inf", (r"C:\r.py:inf", 1)),
+    ],
+)
+def test_a_weight_is_told_from_a_function(spec, parts):
+    assert split_spec(spec) == parts
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("lenght", "Did you mean length"),
+        ("length:lots", "NAME:WEIGHT"),
+        ("length:nan", "NAME:WEIGHT"),
+        ("r.py", "names no function"),
+        ("absent.py:f", "does not exist"),
+    ],
+)
+def test_a_bad_name_is_explained(spec, message):
+    with pytest.raises(InputError, match=message):
+        load_reward(spec, 8, [])
+
+
+def test_a_reward_is_called_as_trl_calls_it(own):
+    reward = own("""
+        import numpy
+
+        def f(prompts, completions, completion_ids, **columns):
+            assert (prompts, completions) == (["Why?"] * 2, ["one", "two"])
+            assert columns == {"topic": ["cats"] * 2}
+            return numpy.array([len(ids) for ids in completion_ids])
+    """)
+    assert reward.score(EXAMPLE, GROUP) == [3, 12]
+
+
+def test_a_chats_completions_are_messages_and_a_reward_may_be_async(own):
+    reward = own("async def f(completions): return [c[0]['content'] == 'two' for c in completions]")
+    assert reward.score(Example([{"role": "user", "content": "Why?"}], None, ROW), GROUP) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return [1.0, float('nan')]", "returned nan"),
+        ("return [1.0, 'high']", "returned 'high'"),
+        ("return [1.0]", "returned 1 values for the 2 completions"),
+        ("return 0.5", "returned 0.5 for the 2 completions"),
+        ("return 1 / 0", "ZeroDivisionError: division by zero (my rewards.py, line 2)"),
+        ("raise SystemExit(0)", "SystemExit"),
+    ],
+)
+def test_a_bad_result_names_the_reward_and_the_row(own, body, message):
+    with pytest.raises(RewardError) as error:
+        own(f"def f(**_):\n    {body}").score(EXAMPLE, GROUP)
+    for phrase in (message, "my rewards.py:f", "posts.csv, line 7"):
+        assert phrase in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def f(completions, answer): ...", "needs answer, but can have: topic"),
+        ("def ff(): ...", "Did you mean ff"),
+        ("import no_such_package", "no_such_package.* line 1"),
+        ("def f(:", "SyntaxError"),
+    ],
+)
+def test_a_bad_file_is_refused_before_the_run(own, source, message):
+    with pytest.raises(InputError, match=message):
+        own(source)

@@ -1,0 +1,25 @@
+"""What several test files share."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+TLDR = ROOT.parent / "shared/data/tldr"
+
+
+def needs(package):
+    absent = importlib.util.find_spec(package) is None
+    return pytest.mark.skipif(absent, reason=f"{package} is not installed")
+
+
+needs_mlx = needs("mlx")
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
+needs_tldr = pytest.mark.skipif(not TLDR.exists(), reason="the TL;DR data set is absent")
+BACKENDS = [pytest.param("mlx", marks=needs_mlx), "torch"]
+
+
+def fleets(*names):
+    return [pytest.param(name, marks=[needs_mlx] if "mlx" in name else []) for name in names]

@@ -1,0 +1,140 @@
+"""Running `mlxcluster train` on a tiny model, in this process or as a user would."""
+
+import contextlib
+import json
+import logging
+import shlex
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from mlxcluster.cli.main import main
+
+SMALL = (
+    "--steps 3 --group-size 4 --prompts-per-step 3 --max-tokens 12 --target-tokens 5 "
+    "--val-examples 3 --dtype fp32 --device cpu --lr 0.01 --out run"
+)
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.err
+        return self
+
+    def fails(self, code, *phrases):
+        assert self.code == code, self.out + self.err
+        assert "Traceback" not in self.err
+        for phrase in phrases:
+            assert phrase in self.err
+        return self
+
+
+class Cli:
+    """Works in the current folder, where it puts `posts.jsonl`."""
+
+    def __init__(self, model, capsys):
+        self._base = ["--algo", "grpo", "--model", str(model), "--data", "posts.jsonl"]
+        self._capsys = capsys
+        self._started = []
+        rows = [
+            {"prompt": f"Post {i}: " + "la " * (i % 7), "completion": f"A {i}"} for i in range(60)
+        ]
+        write_rows("posts.jsonl", rows)
+
+    def train(self, flags=""):
+        """A small run. Later flags override earlier ones."""
+        return self.run(["train", *self._base, *shlex.split(f"{SMALL} {flags}")])
+
+    def resume(self, flags):
+        return self.run(["train", "-r", *shlex.split(flags)])
+
+    def run(self, arguments):
+        if "--local" in arguments:
+            return self.finish(self.spawn(arguments))
+        self._capsys.readouterr()
+        try:
+            code = main(arguments)
+        except SystemExit as stop:
+            code = stop.code
+        return Result(code, *self._capsys.readouterr())
+
+    def start(self, flags):
+        """A run that goes on until it is stopped, once it has a few steps behind it."""
+        endless = f"{SMALL} --steps 1000000 --val-examples 0 {flags}"
+        process = self.spawn(["train", *self._base, *shlex.split(endless)])
+        deadline = time.monotonic() + 180
+        while len(lines("run/metrics.jsonl")) < 3:
+            assert process.poll() is None, self.finish(process).err
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        ranks = sorted(psutil.Process(process.pid).children(), key=lambda child: child.pid)
+        self._started += ranks
+        return process, ranks
+
+    def spawn(self, arguments, **options):
+        with Path("out.txt").open("w") as out, Path("err.txt").open("w") as err:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "mlxcluster", *arguments],
+                **{"stdout": out, "stderr": err, "start_new_session": True, **options},
+            )
+        self._started.append(psutil.Process(process.pid))
+        return process
+
+    def finish(self, process, timeout_s=500):
+        code = process.wait(timeout_s)
+        return Result(code, *(Path(name).read_text("utf-8") for name in ("out.txt", "err.txt")))
+
+    def close(self):
+        for process in self._started:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        for name in ("mlxcluster", "applications", "evaluation", "torch_compat"):
+            logging.getLogger(name).handlers = []
+            logging.getLogger(name).propagate = True
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+
+def lines(path):
+    text = Path(path).read_text("utf-8") if Path(path).exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def steps(run):
+    return [line for line in lines(f"{run}/metrics.jsonl") if "loss" in line]
+
+
+def validations(run):
+    return [line for line in lines(f"{run}/metrics.jsonl") if "val_reward" in line]
+
+
+def completions(run):
+    return [(line["step"], line["completion"]) for line in lines(f"{run}/rollouts.jsonl")]
+
+
+def column(rows, name):
+    return [row[name] for row in rows]
+
+
+def all_gone(processes, timeout_s=30):
+    def is_gone(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    deadline = time.monotonic() + timeout_s
+    while not all(map(is_gone, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return all(map(is_gone, processes))

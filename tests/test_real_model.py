@@ -1,0 +1,56 @@
+"""SmolLM2-135M-Instruct, downloaded from the hub."""
+
+import numpy as np
+import pytest
+
+from mlxcluster.errors import InputError
+from mlxcluster.lm import ModelSettings, find_model
+from tests.support import TLDR, needs, needs_mlx, needs_tldr
+from tests.support.language_models import (
+    load,
+    mlx_log_probs,
+    our_log_probs,
+    torch_log_probs,
+    with_transformers,
+)
+from tests.support.runs import completions, steps
+
+pytestmark = pytest.mark.real_model
+
+
+def downloaded(name):
+    try:
+        return find_model(name).folder
+    except InputError as error:
+        pytest.skip(str(error))
+
+
+def test_distilgpt2_as_published(xp):
+    folder = downloaded("distilbert/distilgpt2")
+    expected = torch_log_probs(with_transformers(folder)).detach()
+    np.testing.assert_allclose(our_log_probs(*load(folder, xp)), expected, atol=1e-3)
+
+
+@needs_mlx
+@needs("peft")
+@pytest.mark.parametrize(
+    "data", ["", pytest.param(f"--data={TLDR}", marks=needs_tldr)], ids=["sample", "tldr"]
+)
+def test_a_mixed_fleet_equals_one_process_and_both_libraries_load_its_adapter(cli, data):
+    import mlx_lm
+
+    from mlxcluster.arrays import load_backend
+
+    folder = downloaded(ModelSettings.model)
+    flags = f"train --steps 1 --group-size 4 --max-tokens 12 --val-examples 0 --dtype fp32 {data}"
+    cli.run(f"{flags} --backend torch --out alone".split()).ok()
+    cli.run(f"{flags} --local mlx,torch --out mixed".split()).ok()
+    assert completions("mixed") == completions("alone")
+    assert steps("mixed")[0]["grad_norm"] == pytest.approx(steps("alone")[0]["grad_norm"], rel=1e-3)
+
+    xp, adapter = load_backend("torch", "cpu"), "mixed/latest/adapters"
+    ours = our_log_probs(*load("mixed/latest", xp))
+    assert abs(ours - our_log_probs(*load(folder, xp))).max() > 0.02
+    with_peft = torch_log_probs(with_transformers(folder, adapter)).detach()
+    with_mlx_lm = mlx_log_probs(mlx_lm.load(str(folder), adapter_path=adapter)[0])
+    np.testing.assert_allclose([with_peft, with_mlx_lm], [ours, ours], atol=2e-3)
