@@ -16,7 +16,7 @@ from mlxcluster.lm.network import Layer, Network
 from mlxcluster.lm.source import ModelSource
 
 
-def load(source: ModelSource, xp: Backend, dtype: str) -> Network:
+def load(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Network:
     config = spelling.config_for_both(source.config)
     added = {key: config[key] for key in config.keys() - source.config.keys()}
     is_gpt2 = source.model_type == "gpt2"
@@ -42,7 +42,7 @@ class _Adapted(nn.Module):  # type: ignore[misc]
         self.base = base
 
     def __call__(self, x: Array) -> Array:
-        return mx.addmm(self.base(x), x @ self.down_ri.T, self.up_or.T)
+        return mx.addmm(self.base(x), x @ self.down_ir, self.up_ro)
 
 
 class MlxNetwork:
@@ -74,7 +74,7 @@ class MlxNetwork:
             self._modules[path] = _Adapted(self._modules[path])
             native = [(spelling.to_mlx(self._type, path), self._modules[path])]
             self._model.update_modules(tree_unflatten(native))
-        self._modules[path].down_ri, self._modules[path].up_or = down_ri, up_or
+        self._modules[path].down_ir, self._modules[path].up_ro = down_ri.T, up_or.T
 
     def forward(self, tokens_bt: Array, last: int) -> Array:
         return self._model(tokens_bt)[:, -last:]

@@ -37,12 +37,12 @@ class LanguageModel:
         self._dtype = dtype
         self.tuning: Tuning
         if rank := settings.lora_rank:
-            self._network = load_network(source, xp, dtype)
+            self._network = load_network(source, xp, dtype, frozen=True)
             self.tuning = Lora(self._network, xp, source, dtype, rank, settings.lora_alpha)
         elif source.is_mlx_quantized:
             raise InputError(f"{source.name} is quantized, so it needs a --lora-rank above 0.")
         else:
-            self._network = load_network(source, xp, "float32")
+            self._network = load_network(source, xp, "float32", frozen=False)
             self.tuning = AllWeights(self._network, xp, source, dtype)
         self.decoder = self._fastest_decoder()
 

@@ -56,14 +56,15 @@ def adaptable(network: Network) -> dict[str, tuple[int, int]]:
     return {path: shape for path, shape in network.linears.items() if _ADAPTABLE.match(path)}
 
 
-def load_network(source: ModelSource, xp: Backend, dtype: str) -> Network:
+def load_network(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Network:
+    """A `frozen` network takes LoRA, but may keep its own weights where they cannot be set."""
     try:
         module = importlib.import_module(_MODULES[xp.name])
     except ModuleNotFoundError as error:
         package = (error.name or "").replace("_", "-")
         raise InputError(f"{xp.name} ranks need {package}. Run: pip install {package}") from error
     try:
-        return module.load(source, xp, dtype)
+        return module.load(source, xp, dtype, frozen=frozen)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # The libraries raise every kind of error for a bad folder.

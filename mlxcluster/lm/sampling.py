@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlxcluster.arrays import Array, Arrays, Host
+from mlxcluster.arrays import NUMPY, Array, Arrays, Host
 from mlxcluster.arrays.random import Stream
 from mlxcluster.lm.decoder import Decoder, Tokens
 
@@ -43,7 +43,9 @@ def generate(
     live = {row: prompts[row // group_size][-1] for row in range(len(noise))}
     for _ in range(sampling.max_tokens):
         logits = generation.next_logits(list(live), list(live.values()))
-        drawn = draw(xp, logits, [noise[row] for row in live], sampling).tolist()
+        # On a CPU, NumPy reads the same memory, and exponentiates and sorts far faster than MLX.
+        on = (NUMPY, xp.to_host(logits)) if xp.device == "cpu" else (xp, logits)
+        drawn = draw(*on, [noise[row] for row in live], sampling).tolist()
         for row, token in zip(live, drawn, strict=True):
             completions[row].append(token)
         live = {row: t for row, t in zip(live, drawn, strict=True) if t not in sampling.end_tokens}

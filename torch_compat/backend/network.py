@@ -13,14 +13,16 @@ from transformers.pytorch_utils import Conv1D
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
+from mlxcluster.lm.families import family_of
 from mlxcluster.lm.network import Layer, Network
 from mlxcluster.lm.source import ModelSource
+from torch_compat.backend.packed_linear import pack
 
 # The name depends on the architecture and on the release of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-def load(source: ModelSource, xp: Backend, dtype: str) -> Network:
+def load(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Network:
     if source.is_mlx_quantized:
         raise InputError(
             f"{source.name} is quantized for MLX, so a torch rank cannot load it. "
@@ -41,7 +43,14 @@ def load(source: ModelSource, xp: Backend, dtype: str) -> Network:
     )
     if missing := sorted(info["missing_keys"]):  # transformers would fill them at random.
         raise InputError(f"{source.name} lacks {len(missing)} tensors, such as {missing[0]}.")
-    return TorchNetwork(model.to(xp.device).eval().requires_grad_(False))
+    network = TorchNetwork(model.to(xp.device).eval().requires_grad_(False))
+    # Other architectures may read a layer's weight instead of calling the layer.
+    if frozen and family_of(source.config):
+        embedding = model.get_input_embeddings().weight
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear):
+                pack(layer, tied=layer.weight is embedding)
+    return network
 
 
 def _weights_from_mlx(source: ModelSource) -> Params | None:
