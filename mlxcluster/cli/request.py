@@ -13,6 +13,21 @@ from mlxcluster.training.checkpoints import Checkpoint, find_checkpoint
 from mlxcluster.training.settings import TrainSettings
 
 PROG = "mlxcluster train"
+# These are about the command, not the run, so no file holds them.
+OWN_FLAGS: dict[tuple[str, ...], dict[str, Any]] = {
+    ("--config",): {
+        "metavar": "FILE",
+        "help": "A YAML file of settings, or a recipe's name. Flags win.",
+    },
+    ("-r", "--resume-checkpoint"): {
+        "metavar": "DIR",
+        "help": "Go on from a run folder or a checkpoint, with its settings where none are given.",
+    },
+    ("--dry-run",): {
+        "action": "store_true",
+        "help": "Show the plan and one prompt, and train nothing.",
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -66,18 +81,8 @@ def parse_request(arguments: list[str]) -> Request:
 
 def _parser(**details: Any) -> Parser:
     parser = Parser(PROG, **details)
-    parser.add_argument(
-        "--config", metavar="FILE", help="A YAML file of settings, or a recipe's name. Flags win."
-    )
-    parser.add_argument(
-        "-r",
-        "--resume-checkpoint",
-        metavar="DIR",
-        help="Go on from a run folder or a checkpoint, with its settings where none are given.",
-    )
-    parser.add_argument(
-        "--dry-run", action="store_true", help="Show the plan and one prompt, and train nothing."
-    )
+    for names, flag in OWN_FLAGS.items():
+        parser.add_argument(*names, **flag)
     return parser
 
 

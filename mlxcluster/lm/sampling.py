@@ -43,9 +43,7 @@ def generate(
     live = {row: prompts[row // group_size][-1] for row in range(len(noise))}
     for _ in range(sampling.max_tokens):
         logits = generation.next_logits(list(live), list(live.values()))
-        # On a CPU, NumPy reads the same memory, and exponentiates and sorts far faster than MLX.
-        on = (NUMPY, xp.to_host(logits)) if xp.device == "cpu" else (xp, logits)
-        drawn = draw(*on, [noise[row] for row in live], sampling).tolist()
+        drawn = draw(xp, logits, [noise[row] for row in live], sampling).tolist()
         for row, token in zip(live, drawn, strict=True):
             completions[row].append(token)
         live = {row: t for row, t in zip(live, drawn, strict=True) if t not in sampling.end_tokens}
@@ -56,6 +54,14 @@ def generate(
 
 def draw(xp: Arrays, logits_rv: Array, streams: Sequence[Stream], sampling: Sampling) -> Host:
     """One token for each row."""
+    if xp.device == "cpu":  # NumPy reads the same memory, and is far faster here than MLX.
+        xp, logits_rv = NUMPY, xp.to_host(logits_rv)
+    return draw_on_device(xp, logits_rv, streams, sampling)
+
+
+def draw_on_device(
+    xp: Arrays, logits_rv: Array, streams: Sequence[Stream], sampling: Sampling
+) -> Host:
     rows, vocabulary = logits_rv.shape
     logits_rv = xp.astype(logits_rv, "float32") / sampling.temperature
     if sampling.top_p < 1:

@@ -5,7 +5,7 @@ from transformers import TopPLogitsWarper
 
 from mlxcluster.arrays import NUMPY
 from mlxcluster.arrays.random import Stream
-from mlxcluster.lm.sampling import Sampling, draw
+from mlxcluster.lm.sampling import Sampling, draw_on_device
 
 ROWS = 6000
 # Likely tokens in three blocks, the last of which is short.
@@ -16,7 +16,9 @@ LOGITS[LIKELY] = [2.0, 1.0, 0.0, 1.5, 0.5]
 
 def draws(xp, logits, **options):
     rows = xp.asarray(np.broadcast_to(logits, (ROWS, logits.shape[-1])).copy())
-    return draw(xp, rows, [Stream(row) for row in range(ROWS)], Sampling(1, (), **options))
+    return draw_on_device(
+        xp, rows, [Stream(row) for row in range(ROWS)], Sampling(1, (), **options)
+    )
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def pack(layer: torch.nn.Linear, *, tied: bool = False) -> None:
         weight, bias = layer.weight if tied else _reorder(layer.weight), layer.bias
         layer.register_parameter("weight", None)
         layer.forward = lambda x: (  # type: ignore[method-assign,assignment]
-            _Product.apply(x, weight, bias) if x.requires_grad else _multiply(x, weight, bias)
+            _differentiable(x, weight, bias) if x.requires_grad else _multiply(x, weight, bias)
         )
 
 
@@ -44,6 +44,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Array) -> tuple[Array, None, None]:
         return _multiply(grad.contiguous(), ctx.weight.to_dense().T, None), None, None
+
+
+_differentiable: Any = _Product.apply
 
 
 @functools.cache
