@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from mlxcluster.arrays import load_backend
-from tests.support import BACKENDS, tiny_models
+from tests.support import BACKENDS, needs_mlx, tiny_models
 from tests.support.runs import Cli
 
 # The models here are tiny and tests run side by side, so threads only get in each other's way.
@@ -14,8 +14,13 @@ for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
 os.environ.pop("MLXCLUSTER_BACKEND", None)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[*BACKENDS, pytest.param("mlx-as-on-metal", marks=needs_mlx)])
 def xp(request):
+    if request.param == "mlx-as-on-metal":  # The fused kernels, which a Linux CPU avoids.
+        from mlxcluster.arrays.mlx_backend import MlxBackend
+
+        load_backend("mlx", "cpu")
+        return MlxBackend()
     return load_backend(request.param, "cpu")
 
 

@@ -1,5 +1,6 @@
 """The MLX side of the array protocol."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,10 @@ def create(device: str) -> Backend:
     if device != "auto":
         mx.set_default_device(getattr(mx, device))
     mx.set_cache_limit(CACHE_BYTES)
+    if sys.platform == "linux" and mx.default_device() == mx.cpu:
+        from mlxcluster.arrays.mlx_cpu import MlxCpuBackend
+
+        return MlxCpuBackend()
     return MlxBackend()
 
 

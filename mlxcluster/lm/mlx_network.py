@@ -1,8 +1,10 @@
 """The mlx-lm side of `Network`."""
 
+import functools
 from typing import Any
 
 from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.arrays.mlx_cpu import MlxCpuBackend
 from mlxcluster.arrays.mlx_setup import mx, nn
 
 # isort: split
@@ -24,6 +26,8 @@ def load(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Netwo
     model, _ = utils.load_model(source.folder, lazy=True, model_config=added, **classes)
     model.set_dtype(getattr(mx, dtype))
     mx.eval(model.parameters())
+    if isinstance(xp, MlxCpuBackend):
+        return MlxCpuNetwork(model, source.model_type, xp)
     return MlxNetwork(model, source.model_type)
 
 
@@ -112,3 +116,43 @@ class MlxNetwork:
     def _relayout(self, name: str, weight: Array) -> Array:
         axes = spelling.swapped_axes(self._type, name)
         return mx.transpose(weight, axes) if axes else weight
+
+
+class MlxCpuNetwork(MlxNetwork):
+    """Without the work that MLX's fallbacks for its fused kernels waste on a CPU."""
+
+    QUERIES_AT_ONCE = 64
+
+    def __init__(self, model: Any, model_type: str, xp: Backend) -> None:
+        super().__init__(model, model_type)
+        self._xp = xp
+
+    def rotation(self, attention_path: str, positions_n: Array) -> Layer:
+        """Sines and cosines once for all layers, read off the rotation of (1, ..., 0, ...)."""
+        rotate = super().rotation(attention_path, positions_n)
+
+        @functools.cache
+        def tables(half: int, dtype: Any) -> tuple[Array, Array]:
+            unit = mx.broadcast_to(mx.arange(2 * half) < half, (positions_n.size, 1, 2 * half))
+            cos, sin = mx.split(rotate(unit.astype(mx.float32)).astype(dtype), 2, -1)
+            return mx.concatenate([cos, cos], -1), mx.concatenate([-sin, sin], -1)
+
+        def apply(x_nhd: Array) -> Array:
+            half = x_nhd.shape[-1] // 2
+            cos, signed_sin = tables(half, x_nhd.dtype)
+            return x_nhd * cos + mx.concatenate(mx.split(x_nhd, 2, -1)[::-1], -1) * signed_sin
+
+        return apply
+
+    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        """A block of queries at a time, so that most of the masked half is never computed."""
+        b, h, t, d = q_bhtd.shape
+        q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, t, d)
+        parts = []
+        for start in range(0, t, self.QUERIES_AT_ONCE):
+            end = min(start + self.QUERIES_AT_ONCE, t)
+            keys, values = k_bhtd[:, :, None, :end], v_bhtd[:, :, None, :end]
+            future = mx.triu(mx.full((end - start, end), -mx.inf, q.dtype), start + 1)
+            scores = q[..., start:end, :] @ keys.swapaxes(-1, -2) + future
+            parts.append(self._xp.softmax(scores) @ values)
+        return mx.concatenate(parts, -2).reshape(b, h, t, d)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,10 +116,14 @@ def _find_folder(name: str) -> tuple[str, Path]:
         raise InputError(
             f"The model {name!r} is not a folder. Pass one, or a hub name, as --model."
         )
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         patterns = [*SIDE_FILES, WEIGHT_FILES, "adapter*.safetensors"]
+        is_cached = isinstance(try_to_load_from_cache(name, "model.safetensors"), str)
+        if is_cached and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+            disable_progress_bars()  # They would only count to zero.
         return name, Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         raise InputError(

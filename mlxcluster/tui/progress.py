@@ -1,6 +1,8 @@
 """A run's progress: a line per step, under which a terminal also gets a live bar."""
 
 import re
+import sys
+import textwrap
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -23,6 +25,8 @@ _COLUMNS = {
     "grad_norm": "grad {:.3f}",
     "step_seconds": "{:.1f} s",
 }
+_HELD_OUT = ("val_reward", "val_loss")
+_TO_COPY = ("Out", "Saved", "Report", "Plot", "Next")
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -64,17 +68,18 @@ class Progress:
 
     def summary(self, summary: Summary) -> None:
         width = max(map(len, summary), default=0) + 2
-        if not self._console.is_terminal:  # Unwrapped, for grep and for copying commands.
-            for heading, text in summary.items():
-                indented = harmless(text).replace("\n", "\n" + " " * width)
-                self._print(Text(heading.ljust(width) + indented))
-            return
-        table = Table.grid()
-        table.add_column(style="bold", width=width)
-        table.add_column(overflow="fold")
         for heading, text in summary.items():
-            table.add_row(Text(heading), Text(harmless(text)))
-        self._console.print(table)
+            # Paths and commands get copied, and a pipe gets searched, so those are not wrapped.
+            wraps = self._console.is_terminal and heading not in _TO_COPY
+            room = max(20, self._console.width - width) if wraps else sys.maxsize
+            lines = [
+                part
+                for line in harmless(text).split("\n")
+                for part in textwrap.wrap(line, room, break_on_hyphens=False) or [""]
+            ]
+            self._print(
+                Text.assemble((heading.ljust(width), "bold"), ("\n" + " " * width).join(lines))
+            )
 
     def gap(self) -> None:
         self._print(Text())
@@ -90,11 +95,7 @@ class Progress:
         self._step = line["step"]
         where = f"step {self._step:>{len(str(self._total_steps))}}/{self._total_steps}"
         if "loss" not in line:
-            held_out = [
-                f"{k} {v:+.3f}"
-                for k, v in line.items()
-                if re.fullmatch("val_[a-z]+", k) and v is not None
-            ]
+            held_out = [f"{k} {line[k]:+.3f}" for k in _HELD_OUT if line.get(k) is not None]
             self._print(Text("  ".join([where, *held_out]), style="cyan"))
             return
         self._seconds.append(line["step_seconds"])

@@ -29,7 +29,7 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
 @every_family
-@pytest.mark.parametrize("prompt", [PROMPT, PROMPT[:2], PROMPT[:1]])
+@pytest.mark.parametrize("prompt", [PROMPT * 20, PROMPT[:2], PROMPT[:1]])
 def test_log_probabilities(tiny, xp, family, prompt):
     model, params = load(tiny(family), xp)
     assert isinstance(model.decoder, SharedPromptDecoder) == (family in SHARED_PROMPT_FAMILIES)
