@@ -62,6 +62,8 @@ def plan(given: GrpoSettings) -> Plan:
         validation_examples=len(held_out),
         fingerprints={"the model": source.fingerprint, "the data": fingerprint(train)},
         summary=_summary(given, inputs, data, task_name + why),
+        step_summary=f"{given.prompts_per_step} prompts x {given.group_size} completions "
+        f"of up to {max_tokens} tokens",
         preview=_preview(inputs),
         build=functools.partial(GrpoWorkload, inputs),
     )
@@ -123,7 +125,7 @@ def _absolute(data: str | None) -> str | None:
 
 
 def _summary(given: GrpoSettings, inputs: Inputs, data: Dataset, task: str) -> Summary:
-    rank, steps = given.lora_rank, given.total_steps(len(inputs.train), given.prompts_per_step)
+    rank = given.lora_rank
     held_out = f"{len(inputs.held_out)} {'validation' if data.validation else 'test'}"
     rewards = [
         (f"{r.weight:g} x " if r.weight != 1 else "")
@@ -136,8 +138,6 @@ def _summary(given: GrpoSettings, inputs: Inputs, data: Dataset, task: str) -> S
         f"{len(inputs.train)} training and {held_out} prompts",
         "Task": task,
         "Reward": " + ".join(rewards),
-        "Steps": f"{steps}, each {given.prompts_per_step} prompts x {given.group_size} "
-        f"completions of up to {inputs.sampling.max_tokens} tokens",
     }
 
 

@@ -1,6 +1,7 @@
 """Rewards: the built-in ones and users' own, called as TRL calls them."""
 
 import asyncio
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -8,7 +9,7 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -121,7 +122,8 @@ class _UserReward:
         }
         try:
             result = self._function(**{name: arguments[name] for name in self._wanted})
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            if inspect.isawaitable(result):
+                result = _event_loop().run_until_complete(result)
         except (Exception, SystemExit) as error:
             raise RewardError(
                 f"{self._label} failed on {where}: {_blame(error, self._path)}"
@@ -144,15 +146,40 @@ class _UserReward:
 
 
 @functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a reward's clients and semaphores belong to their first."""
+    return asyncio.new_event_loop()
+
+
+@contextlib.contextmanager
+def _neighbours_first(folder: Path) -> Iterator[None]:
+    """While a reward file loads, an `evaluation.py` beside it wins over our package."""
+    clashes = [
+        n
+        for n in ("applications", "evaluation")
+        if any(folder.glob(f"{n}.py")) or any(folder.glob(f"{n}/__init__.py"))
+    ]
+    ours = {
+        name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in clashes
+    }
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.path.append(str(folder))
+        sys.modules.update(ours)
+
+
+@functools.cache
 def _import(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"mlxcluster_reward_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"The reward file {path} does not exist. Check --reward.")
-    # Last, so that the file finds its neighbours and they shadow nothing of ours.
-    sys.path.append(str(path.parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        with _neighbours_first(path.parent):
+            spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise InputError(f"The reward file {path} does not load: {_blame(error, path)}") from error
     return module

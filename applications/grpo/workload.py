@@ -47,7 +47,8 @@ class GrpoWorkload:
         self._settings = settings = inputs.settings
         self._model = LanguageModel(inputs.source, settings, xp, dtype)
         self._initial = self._model.tuning.initial(settings.seed)
-        self._model.check_fleet(self._initial, group)
+        longest = max(len(prompt.tokens) for prompt in inputs.train) + inputs.sampling.max_tokens
+        self._model.check_fleet(self._initial, group, longest)
         reference = dict(self._initial) if settings.kl_beta else None
         self._objective = GrpoObjective(
             self._model, settings, inputs.sampling.max_tokens, reference

@@ -1,5 +1,6 @@
 """Host arrays to and from safetensors files."""
 
+import contextlib
 import errno
 import hashlib
 from collections.abc import Mapping
@@ -19,6 +20,8 @@ def save_tensors(path: Path, tensors: Mapping[str, Host]) -> None:
         save_file(contiguous, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise OSError(errno.EIO, first_line(error), str(path)) from error
+    with contextlib.suppress(OSError):  # safetensors leaves it readable by its owner alone.
+        path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def load_tensors(path: Path) -> dict[str, Host]:

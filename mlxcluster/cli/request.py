@@ -1,6 +1,6 @@
 """What `mlxcluster train` was asked: flags over a YAML file over a checkpoint over defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from mlxcluster.cli.flags import Parser
 from mlxcluster.errors import InputError, did_you_mean
 from mlxcluster.settings import options, read_yaml
-from mlxcluster.training.application import Application
+from mlxcluster.training.application import Application, Plan
 from mlxcluster.training.checkpoints import Checkpoint, find_checkpoint
 from mlxcluster.training.settings import TrainSettings
 
@@ -36,6 +36,9 @@ class Request:
     settings: TrainSettings
     resume: Checkpoint | None
     dry_run: bool
+
+    def plan(self) -> Plan:
+        return replace(self.application.plan(self.settings), resume=self.resume)
 
 
 def parse_request(arguments: list[str]) -> Request:
@@ -106,7 +109,7 @@ def _find_config(name: str, applications: dict[str, Application]) -> Path:
     )
 
 
-def _home(resume: Checkpoint, typed: Path) -> str:
+def _home(resume: Checkpoint, typed: Path) -> str | None:
     """A resume goes on in its own run folder, spelled as the user spelled it if they did."""
-    run = resume.path.parent
-    return str(next((p for p in (typed, typed.parent) if p.resolve() == run), run))
+    spellings = (path for path in (typed, typed.parent) if path.resolve() == resume.run)
+    return str(next(spellings, resume.run)) if resume.run else None

@@ -32,9 +32,9 @@ def run(arguments: list[str], ticket: Ticket | None) -> None:
 
     xp = load_backend(slots[rank].backend, slots[rank].device)
     with join(ticket, request.settings) as group:
-        plan = request.application.plan(request.settings)
+        plan = request.plan()
         with Progress(console) as display:
-            folder = train(plan, request.resume, xp, group, display, logs.write_to)
+            folder = train(plan, xp, group, display, logs.write_to)
     if rank == 0:
         display.gap()
         more = f"{folder.resume_command} --steps {2 * plan.total_steps}"
@@ -43,10 +43,8 @@ def run(arguments: list[str], ticket: Ticket | None) -> None:
 
 
 def _show_plan(request: Request, display: Progress) -> None:
-    plan = request.application.plan(request.settings)
+    plan = request.plan()
     ranks = ", ".join(slot.backend for slot in request.settings.slots())
-    display.summary(
-        plan.summary | {"Ranks": ranks, "Out": str(check_start(plan, request.resume).path)}
-    )
+    display.summary(plan.overview(ranks, check_start(plan)))
     display.gap()
     display.summary(plan.preview)

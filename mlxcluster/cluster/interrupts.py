@@ -43,6 +43,9 @@ def already_stopping() -> None:
 def _follow_launcher(ticket: Ticket) -> None:
     with contextlib.suppress(OSError), ticket.launcher_lock():
         pass
-    _thread.interrupt_main()
+    if hasattr(signal, "pthread_kill"):  # A real signal also wakes a sleep or a blocked read.
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    else:
+        _thread.interrupt_main()
     time.sleep(ORPHAN_S)
     os._exit(1)

@@ -82,7 +82,7 @@ def _read_strictly(path: Path, text: str, separator: str) -> list[Record]:
 
 
 def _find_header(text: str, separators: str, expected: set[str]) -> tuple[str, Record]:
-    """The row that names most expected columns; failing that, the first of the table's width."""
+    """The first row to name most expected columns, or else the first of the table's width."""
     best: tuple[tuple[int, bool, int], str, Record] = (-1, False, 0), separators[0], (0, [])
     for separator in separators:
         top: list[Record] = []
@@ -93,7 +93,7 @@ def _find_header(text: str, separators: str, expected: set[str]) -> tuple[str, R
         widths = [sum(bool(cell.strip()) for cell in cells) for _, cells in top]
         for record, width in zip(top, widths, strict=True):
             named = len(expected & {fold(cell) for cell in record[1]})
-            score = named, width > 1, sum(other == width for other in widths)
+            score = named, width > 1, 0 if named else sum(other == width for other in widths)
             if score > best[0]:
                 best = score, separator, record
     return best[1], best[2]

@@ -88,7 +88,10 @@ def load_adapter(folder: Path, source: ModelSource, linears: Linears) -> Adapter
     for path in paths:
         names = _peft_names(path) if is_peft else _mlx_names(source, path)
         if missing := [name for name in names if name not in tensors]:
-            raise InputError(f"{file} lacks {missing[0]}. Save or download the adapter again.")
+            raise InputError(
+                f"{file} lacks {missing[0]}. It is incomplete, or is for a model that mlx-lm "
+                "and transformers name differently: then use the --backend that trained it."
+            )
         down, up = (tensors.pop(name).astype(np.float32) for name in names)
         pairs[path] = down, up = (down, up) if is_peft else (down.T, up.T)
         if (down.shape, up.shape) != ((rank, linears[path][0]), (linears[path][1], rank)):

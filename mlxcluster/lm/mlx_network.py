@@ -13,6 +13,7 @@ from mlx_lm import utils
 from mlx_lm.models import gpt2
 from mlx_lm.models.cache import make_prompt_cache
 
+from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
 from mlxcluster.lm.network import Layer, Network
 from mlxcluster.lm.source import ModelSource
@@ -22,6 +23,11 @@ def load(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Netwo
     config = spelling.config_for_both(source.config)
     added = {key: config[key] for key in config.keys() - source.config.keys()}
     is_gpt2 = source.model_type == "gpt2"
+    if is_gpt2 and not source.config.get("tie_word_embeddings", True):
+        raise InputError(
+            f"mlx-lm has no GPT-2 with a head of its own, as {source.name} has. "
+            "Pass --backend torch."
+        )
     classes = {"get_model_classes": lambda config: (_Gpt2, gpt2.ModelArgs)} if is_gpt2 else {}
     model, _ = utils.load_model(source.folder, lazy=True, model_config=added, **classes)
     model.set_dtype(getattr(mx, dtype))
@@ -81,7 +87,14 @@ class MlxNetwork:
         self._modules[path].down_ir, self._modules[path].up_ro = down_ri.T, up_or.T
 
     def forward(self, tokens_bt: Array, last: int) -> Array:
-        return self._model(tokens_bt)[:, -last:]
+        # Outside training mode, some models pick Metal kernels that have no gradient.
+        self._model.train()
+        for layer in self._modules.values():
+            if isinstance(layer, nn.Dropout):
+                layer.eval()
+        logits = self._model(tokens_bt)[:, -last:]
+        self._model.eval()
+        return logits
 
     def advance(self, tokens_bt: Array, cache: Any) -> tuple[Array, Any]:
         cache = cache or make_prompt_cache(self._model)

@@ -11,7 +11,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.lm.decoder import Decoder, PlainDecoder, Tokens, indices
 from mlxcluster.lm.families import family_of, head_features
-from mlxcluster.lm.network import load_network
+from mlxcluster.lm.network import adaptable, load_network
 from mlxcluster.lm.sampling import Sampling, generate
 from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.shared_prompt import SharedPromptDecoder
@@ -25,7 +25,7 @@ Loss = Callable[[Array], tuple[Array, Params]]
 
 # How far two ways to compute one model's logits may differ, relative to the logits' spread.
 _TOLERANCE = {"float32": 2e-3, "bfloat16": 0.2}
-_PROBE_PROMPT, _PROBE_COMPLETION = range(20, 36), range(36, 44)
+_PROBE_COMPLETION = range(36, 44)
 
 
 class LanguageModel:
@@ -112,12 +112,20 @@ class LanguageModel:
         differentiate(params, *batches[-1])
         return totals, results
 
-    def check_fleet(self, params: Params, group: Group) -> None:
-        """Refuse a job whose ranks do not compute the same model."""
+    def check_fleet(self, params: Params, group: Group, longest_tokens: int = 0) -> None:
+        """Refuse a job whose ranks do not compute the same model, up to that many tokens."""
         if group.size == 1:
             return
         self.tuning.bind(params)
-        mine = self._probe(self.decoder)
+        names = group.gather_json((sorted(adaptable(self._network)), self.xp.name))
+        for rank, (paths, backend) in enumerate(names):
+            if paths != names[0][0]:
+                raise InputError(
+                    f"{backend} on {group.name(rank)} and {names[0][1]} on {group.name(0)} name "
+                    f"the layers of {self._source.name} differently. Train this model on one backend."
+                )
+        # A window or a change of RoPE only shows on long inputs. Known families have neither.
+        mine = self._probe(self.decoder, 0 if family_of(self._source.config) else longest_tokens)
         gaps = group.gather_json((_gap(mine, group.broadcast(mine)), self.xp.name))
         for rank, (gap, backend) in enumerate(gaps):
             if not gap <= _TOLERANCE[self._dtype]:
@@ -149,8 +157,9 @@ class LanguageModel:
         )
         return plain
 
-    def _probe(self, decoder: Decoder) -> Host:
-        logits = decoder.logits(_PROBE_PROMPT, decoder.prefill(_PROBE_PROMPT), [_PROBE_COMPLETION])
+    def _probe(self, decoder: Decoder, tokens: int = 0) -> Host:
+        prompt = [20 + i * 7 % 61 for i in range(max(16, tokens - len(_PROBE_COMPLETION)))]
+        logits = decoder.logits(prompt, decoder.prefill(prompt), [_PROBE_COMPLETION])
         return self.xp.to_host(self.xp.astype(logits, "float32"))
 
 

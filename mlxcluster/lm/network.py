@@ -12,8 +12,8 @@ from mlxcluster.lm.source import ModelSource
 Layer = Callable[[Array], Array]
 
 _MODULES = {"mlx": "mlxcluster.lm.mlx_network", "torch": "torch_compat.backend.network"}
-# A projection inside a numbered block. Routers of experts are left alone, as is usual.
-_ADAPTABLE = re.compile(r".*\.\d+\.(?!(.*\.)?(gate|router)(\.|$))")
+# A projection inside a numbered block of the text model, other than a router of experts.
+_ADAPTABLE = re.compile(r"(?!.*(vision|visual|audio)).*\.\d+\.(?!(.*\.)?(gate|router)(\.|$))")
 
 
 class Network(Protocol):

@@ -45,6 +45,11 @@ def config_for_both(config: dict[str, Any]) -> dict[str, Any]:
             extra["rope_scaling"] = rope
     if config["model_type"] == "gpt2":
         extra["n_ctx"] = config.get("n_positions")
+    if config["model_type"] == "gpt_neox" and rope:
+        extra["rotary_emb_base"] = rope["rope_theta"]
+        extra["rotary_pct"] = rope.get("partial_rotary_factor", 1.0)
+    if config["model_type"] == "qwen3_moe":
+        extra["num_experts"] = config.get("num_local_experts")
     if config["model_type"] == "lfm2":
         extra["block_dim"] = config.get("hidden_size")
     if config["model_type"] in ("llama", "qwen2"):

@@ -1,5 +1,6 @@
 """What an application gives the loop. It is found by the `mlxcluster.applications` entry point."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from mlxcluster.algorithms.objective import Objective
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
+from mlxcluster.training.checkpoints import Checkpoint
 from mlxcluster.training.run_folder import RunFolder
 from mlxcluster.training.sampler import Draw
 from mlxcluster.training.settings import TrainSettings
@@ -50,12 +52,22 @@ class Plan:
     # Hashes of the model and the data, which every rank must share.
     fingerprints: Mapping[str, str]
     summary: Summary
+    step_summary: str
     preview: Summary
     build: Callable[[Backend, str, Group], Workload[Any]]  # The string is the dtype.
+    resume: Checkpoint | None = None
 
     @property
     def total_steps(self) -> int:
-        return self.settings.total_steps(self.examples, self.examples_per_step)
+        """Epochs count examples, and the steps before a resume may have taken more or fewer."""
+        saved = self.resume and self.resume.manifest
+        done, position = (saved.step, saved.data_position) if saved else (0, 0)
+        left = max(0.0, (self.settings.epochs or 1) * self.examples - position)
+        return self.settings.steps or done + math.ceil(left / self.examples_per_step)
+
+    def overview(self, ranks: str, folder: RunFolder) -> Summary:
+        steps = f"{self.total_steps}, each {self.step_summary}"
+        return self.summary | {"Steps": steps, "Ranks": ranks, "Out": str(folder.path)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,6 +40,18 @@ class Checkpoint:
     path: Path
     manifest: Manifest
 
+    @property
+    def run(self) -> Path | None:
+        """Its run folder. One that was copied out has none, whatever lies beside it."""
+        folder = self.path.parent
+        has_history = (folder / "metrics.jsonl").is_file() or (folder / "logs/rank-0.log").is_file()
+        is_run = has_history and (folder / "config.yaml").is_file()
+        return folder if is_run and self.path.name == _name(self.manifest.step) else None
+
+
+def _name(step: int) -> str:
+    return f"step-{step:06d}"
+
 
 class _Damaged(Exception):
     pass
@@ -56,7 +68,7 @@ def find_checkpoint(path: Path) -> Checkpoint:
     path = path.expanduser().resolve()
     newest_first = [*reversed(saved_steps(path).values())]
     if not newest_first and (path / MANIFEST).exists():
-        newest_first = [path]
+        newest_first = [_original_of(path) or path]
     problems = []
     for candidate in newest_first:
         try:
@@ -85,7 +97,7 @@ def write_checkpoint(
     run: Path, manifest: Manifest, fill: Callable[[Path], None], keep: int
 ) -> Path:
     """`fill` writes the tensors. Older checkpoints go only once this one is on disk."""
-    final, draft, trash = run / f"step-{manifest.step:06d}", run / ".draft", run / ".trash"
+    final, draft, trash = run / _name(manifest.step), run / ".draft", run / ".trash"
     for leftover in (draft, trash):
         shutil.rmtree(leftover, ignore_errors=True)
     try:
@@ -115,8 +127,8 @@ def write_checkpoint(
 def link_latest(checkpoint: Path) -> None:
     latest, draft = checkpoint.with_name(LATEST), checkpoint.with_name(".latest")
     try:
-        if latest.is_dir() and not latest.is_symlink() and sys.platform != "win32":
-            shutil.rmtree(latest)  # A tool that follows links made a copy of a checkpoint.
+        if _original_of(latest):
+            shutil.rmtree(latest)
         if sys.platform == "win32":  # Symbolic links need a privilege there; junctions do not.
             import _winapi
 
@@ -129,6 +141,16 @@ def link_latest(checkpoint: Path) -> None:
             draft.replace(latest)
     except OSError as error:
         log.warning(f"Cannot link {latest} ({error.strerror}). The newest is {checkpoint.name}.")
+
+
+def _original_of(path: Path) -> Path | None:
+    """Where `latest` is a copy, made by a tool that follows links: the checkpoint it repeats."""
+    if path.name == LATEST and path.resolve().name == LATEST:
+        with contextlib.suppress(_Damaged):
+            manifest = _verify(path)
+            if _verify(original := path.with_name(_name(manifest.step))) == manifest:
+                return original
+    return None
 
 
 def _verify(path: Path) -> Manifest:

@@ -15,7 +15,6 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.optim import make_optimizer
 from mlxcluster.training.application import Plan
-from mlxcluster.training.checkpoints import Checkpoint
 from mlxcluster.training.loop import Loop
 from mlxcluster.training.recorder import Commit, Display, Recorder, restore
 from mlxcluster.training.replicas import adopt_leader
@@ -28,7 +27,6 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 
 def train(
     plan: Plan,
-    resume: Checkpoint | None,
     xp: Backend,
     group: Group,
     display: Display,
@@ -36,13 +34,11 @@ def train(
 ) -> RunFolder:
     group.agree({"mlxcluster's version": __version__, **plan.fingerprints})
     plan = replace(plan, settings=replace(plan.settings, dtype=_settle_dtype(plan, xp, group)))
-    settings, is_leader = plan.settings, group.rank == 0
-    folder = RunFolder(Path(group.gather_json(str(check_start(plan, resume).path))[0]))
+    settings, resume, is_leader = plan.settings, plan.resume, group.rank == 0
+    folder = RunFolder(Path(group.gather_json(str(check_start(plan).path))[0]))
     fleet = Counter(group.gather_json(f"{xp.name}:{xp.device}"))
     ranks = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in fleet.items())
-    display.summary(
-        plan.summary | {"Ranks": f"{ranks}, in {settings.dtype}", "Out": str(folder.path)}
-    )
+    display.summary(plan.overview(f"{ranks}, in {settings.dtype}", folder))
     if group.size > plan.examples_per_step:
         log.warning(
             f"With {plan.examples_per_step} prompts a step, some of the {group.size} ranks have "
@@ -74,9 +70,9 @@ def train(
     return folder
 
 
-def check_start(plan: Plan, resume: Checkpoint | None) -> RunFolder:
+def check_start(plan: Plan) -> RunFolder:
     """The folder that this run would write to, if it can start. Nothing is written."""
-    settings = plan.settings
+    settings, resume = plan.settings, plan.resume
     if settings.out:
         folder = RunFolder(Path(settings.out).expanduser())
     else:

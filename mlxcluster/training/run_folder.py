@@ -44,7 +44,7 @@ class RunFolder:
         return self.path / "logs" / f"rank-{rank}.log"
 
     def holds(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.path.parent == self.path.resolve()
+        return checkpoint.run == self.path.resolve()
 
     def check_free(self, resume: Checkpoint | None) -> None:
         """Refuse a folder in which this run would overwrite anything of worth."""
@@ -102,10 +102,10 @@ class RunFolder:
     def _take_history(self, resume: Checkpoint | None) -> None:
         """Lines past the checkpoint are dropped, since those steps are about to be redone."""
         for journal in JOURNALS:
-            if resume is None:
+            if resume is None or resume.run is None:
                 (self.path / journal).unlink(missing_ok=True)
                 continue
-            history = RunFolder(resume.path.parent).read(journal)
+            history = RunFolder(resume.run).read(journal)
             kept = (line for line in history if line["step"] <= resume.manifest.step)
             self._replace(journal, map(_json_line, kept))
         if resume and self.holds(resume):

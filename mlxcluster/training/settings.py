@@ -1,6 +1,5 @@
 """The settings that every `mlxcluster train` takes."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,6 +43,3 @@ class TrainSettings(OptimizerSettings, PlacementSettings):
     def __post_init__(self) -> None:
         if self.steps and self.epochs:
             raise InputError("--steps and --epochs exclude each other. Pass one.")
-
-    def total_steps(self, examples: int, per_step: int) -> int:
-        return self.steps or math.ceil((self.epochs or 1) * examples / per_step)

@@ -51,16 +51,17 @@ class Liveness:
     def _watch(self) -> None:
         beat_s = min(self._timeout_s / 4, 1.0)
         heard = dict.fromkeys(self._peers, time.monotonic())
-        next_beat = 0.0
+        next_beat = now = time.monotonic()
         with selectors.DefaultSelector() as selector:
             for peer in self._peers:
                 selector.register(
                     peer.control, selectors.EVENT_READ, (peer, frames.Decoder(self._epoch))
                 )
             while heard and not self._stop.is_set():
-                # Taken before reading: if this process was the one suspended, what the
-                # others sent meanwhile is counted before anyone is blamed.
-                now = time.monotonic()
+                # Time that this process spent suspended, as after Ctrl-Z, is nobody's silence.
+                away_s, now = time.monotonic() - now, time.monotonic()
+                if away_s > 2 * beat_s:
+                    heard = {peer: last + away_s for peer, last in heard.items()}
                 if now >= next_beat:
                     self._tell_all(Kind.HEARTBEAT, b"")
                     next_beat = now + beat_s

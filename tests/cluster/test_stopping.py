@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -89,3 +90,21 @@ def tired(completions, prompts, **_):
         1, "rewards.py:tired failed on posts.jsonl, line", "KeyError", "rewards.py, line 8"
     )
     assert saved_step() == 2
+
+
+def test_sigterm_reaches_a_leader_that_is_blocked_in_a_reward(cli):
+    Path("rewards.py").write_text("""
+import os, time
+
+def stuck(completions):
+    while os.path.exists("block"):
+        open("blocked", "w").close()
+        time.sleep(600)
+    return [len(text) for text in completions]
+""")
+    process, _ = cli.start(f"{TWO_RANKS} --prompts-per-step 1 --reward rewards.py:stuck")
+    Path("block").touch()
+    while not Path("blocked").exists():
+        time.sleep(0.05)
+    process.terminate()
+    cli.finish(process, 30).fails(130, "is saved")

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from mlxcluster import PeerLost
@@ -91,3 +92,28 @@ def test_a_rank_that_leaves_early_is_named():
     errors = on_ranks(2, lambda group: group.rank or group.barrier(), raises=True)
     assert errors[0].rank == 1
     assert "left the job during barrier" in str(errors[0])
+
+
+@needs_posix
+def test_a_job_that_is_suspended_as_a_whole_goes_on():
+    script = """
+import time
+from tests.support.ranks import on_ranks
+
+def work(group):
+    group.barrier()
+    print(end=".", flush=True)
+    for _ in range(20):  # Rank 0 waits, so it acts on any failure that it has noted.
+        time.sleep(0.1 * bool(group.rank))
+        group.barrier()
+
+on_ranks(4, work, timeout_s=1)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stdout=subprocess.PIPE) as job:
+        job.stdout.read(4)
+        for _ in range(2):
+            psutil.Process(job.pid).suspend()
+            time.sleep(1.5)
+            psutil.Process(job.pid).resume()
+            time.sleep(0.3)
+        assert job.wait(30) == 0

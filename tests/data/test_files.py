@@ -141,3 +141,8 @@ def test_a_row_with_no_prompt_is_skipped_and_counted(read, caplog):
     assert read("p.csv", "prompt,completion\na,b\n,c\n") == [("a", "b")]
     assert "skipped: 1, the first at" in caplog.text
     assert "p.csv, line 3" in caplog.text
+
+
+def test_a_cell_that_looks_like_a_column_name_does_not_move_the_header(read):
+    text = "prompt,kind,notes\nWhy?,question,\nWrite,task,\nSing,task,\n"
+    assert [prompt for prompt, _ in read("p.csv", text)] == ["Sing", "Why?", "Write"]

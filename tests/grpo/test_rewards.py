@@ -1,3 +1,4 @@
+import sys
 import textwrap
 
 import pytest
@@ -127,3 +128,24 @@ def test_a_bad_result_names_the_reward_and_the_row(own, body, message):
 def test_a_bad_file_is_refused_before_the_run(own, source, message):
     with pytest.raises(InputError, match=message):
         own(source)
+
+
+def test_an_async_reward_keeps_its_event_loop(own):
+    reward = own("""
+        import asyncio
+
+        async def f(completions):
+            LOOPS.add(asyncio.get_running_loop())
+            return [len(LOOPS)] * 2
+
+        LOOPS = set()
+    """)
+    assert [reward.score(EXAMPLE, GROUP) for _ in range(2)] == [[1, 1]] * 2
+
+
+def test_a_reward_can_import_the_users_own_evaluation_module(own, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    (tmp_path / "evaluation.py").write_text("SCORE = 7")
+    reward = own("from evaluation import SCORE\ndef f(): return [SCORE] * 2")
+    assert reward.score(EXAMPLE, GROUP) == [7, 7]
+    assert hasattr(sys.modules["evaluation"], "overlap")

@@ -130,12 +130,13 @@ def test_a_mixed_fleet_refuses_a_model_that_its_frameworks_disagree_on(tiny, tmp
     def check(folder):
         def work(group):
             model, params = load(folder, load_backend(["mlx", "torch"][group.rank], "cpu"))
-            model.check_fleet(params, group)
+            model.check_fleet(params, group, 100)
 
         return on_ranks(2, work, raises=True)
 
     assert check(tiny("gemma2")) == [None, None]
-    # mlx-lm does not read this option.
-    for error in check(tiny_models.build("gpt2", tmp_path, scale_attn_weights=False)):
+    # mlx-lm reads neither this option nor Mistral's window, which only long inputs reach.
+    unscaled = tiny_models.build("gpt2", tmp_path, scale_attn_weights=False)
+    for error in check(unscaled) + check(tiny("mistral")):
         assert isinstance(error, InputError)
         assert "other logits on rank 1" in str(error)

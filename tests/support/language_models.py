@@ -5,7 +5,7 @@ import numpy as np
 from mlxcluster.arrays.random import Stream
 from mlxcluster.lm import LanguageModel, ModelSettings, find_model
 
-PROMPT = [40, 77, 91, 120, 65, 83, 200]
+PROMPT = [40, 77, 91, 257, 65, 83, 200]
 COMPLETIONS = [[50, 60, 70, 257], [99], [31, 32, 33, 34, 35, 36], [257]]
 
 
@@ -52,6 +52,7 @@ def with_transformers(folder, adapter=None):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    model.get_input_embeddings().padding_idx = None  # The pad token is a real token here.
     if adapter:
         from peft import PeftModel
 

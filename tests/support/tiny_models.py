@@ -30,6 +30,7 @@ _CONFIGS = {
         "conv_bias": True,
     },
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    "mistral": {**_SIZES, "sliding_window": 32},
     "gemma2": {**_SIZES, "head_dim": 8, "query_pre_attn_scalar": 8},
 }
 SHARED_PROMPT_FAMILIES = ["llama", "qwen2", "qwen3", "lfm2", "gpt2"]

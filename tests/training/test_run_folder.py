@@ -75,6 +75,8 @@ def test_a_resume_goes_back_past_a_damaged_checkpoint(cli):
 def test_a_copied_run_whose_link_became_a_folder_resumes(cli):
     cli.train().ok()
     shutil.copytree("run", "copy")
+    cli.resume("copy/latest").ok()
+    assert find_checkpoint(Path("copy/latest")).path.name == "step-000003"
     cli.resume("copy/latest --steps 4").ok()
     assert column(steps("copy"), "step") == [1, 2, 3, 4]
     assert Path("copy/latest").resolve().name == "step-000004"
@@ -150,3 +152,24 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(cli):
     cli.finish(process).fails(1, "Cannot write the checkpoint of step 4", "File too large")
     assert find_checkpoint(Path("run/latest")).manifest.step == 3
     assert saved("run") == ["step-000003"]
+
+
+@pytest.mark.parametrize("name", ["latest", "step-000003", "mine"])
+def test_a_checkpoint_that_was_copied_out_resumes_in_a_new_folder(cli, name):
+    cli.train().ok()
+    shutil.copytree("run/latest", f"home/{name}")
+    for own in ("config.yaml", "validation.jsonl"):
+        Path("home", own).write_text("mine")
+    before = contents("home")
+    cli.resume(f"home/{name} --steps 4").ok()
+    assert contents("home") == before
+    [new] = Path("checkpoints").glob("*/*")
+    assert column(steps(new), "step") == [4]
+
+
+def test_an_epoch_stays_one_pass_when_a_resume_changes_the_step_size(cli, tiny):
+    flags = "--prompts-per-step 2 --max-tokens 2 --group-size 2 --val-examples 0 --steps 5"
+    cli.run(["train", "--model", str(tiny("llama")), *flags.split(), "--out", "run"]).ok()
+    cli.resume("run --epochs 1 --prompts-per-step 11").ok()
+    assert len({line["prompt"] for line in lines("run/rollouts.jsonl")}) == 32
+    assert len(steps("run")) == 5 + 2

@@ -22,6 +22,10 @@ def create(device: str) -> Backend:
             f"torch cannot use the device {device!r} ({first_line(error)}). "
             "Pass --device cpu, mps, cuda or cuda:N."
         ) from error
+    try:
+        torch.from_numpy(np.zeros(1))
+    except RuntimeError as error:  # As with some of NVIDIA's builds for Jetson.
+        raise InputError("This torch was built for NumPy 1. Run: pip install 'numpy<2'") from error
     # TF32 products would make a float32 rank drift from the others.
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False

@@ -43,6 +43,9 @@ def load(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Netwo
     )
     if missing := sorted(info["missing_keys"]):  # transformers would fill them at random.
         raise InputError(f"{source.name} lacks {len(missing)} tensors, such as {missing[0]}.")
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Embedding):
+            layer.padding_idx = None  # Or that row gets no gradient, though it may end every turn.
     network = TorchNetwork(model.to(xp.device).eval().requires_grad_(False))
     # Other architectures may read a layer's weight instead of calling the layer.
     if frozen and family_of(source.config):
