@@ -1,1 +1,1 @@
-"""Measures of a model's text against a reference."""
+"""Measuring a model: rewards, G-Eval, GSM8K, and whether one result beats another."""

@@ -14,9 +14,13 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.lower())
 
 
+def rouge(kind: str, text: str, reference: str) -> float:
+    """The F-measure of `rouge1`, `rouge2` or `rougeL` on stemmed words (Lin, 2004)."""
+    return float(_rouge_scorer(kind).score(reference, text)[kind].fmeasure)
+
+
 def rouge_l(text: str, reference: str) -> float:
-    """The F-measure of the longest common subsequence of stemmed words (Lin, 2004)."""
-    return float(_rouge_scorer().score(reference, text)["rougeL"].fmeasure)
+    return rouge("rougeL", text, reference)
 
 
 def bleu(text: str, reference: str) -> float:
@@ -52,7 +56,7 @@ class _StemmedWords:
 
 
 @functools.cache
-def _rouge_scorer() -> Any:
+def _rouge_scorer(kind: str) -> Any:
     from rouge_score.rouge_scorer import RougeScorer
 
-    return RougeScorer(["rougeL"], tokenizer=_StemmedWords())
+    return RougeScorer([kind], tokenizer=_StemmedWords())

@@ -3,47 +3,25 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mlxcluster.data import DataSettings
-from mlxcluster.lm import ModelSettings
-from mlxcluster.settings import Settings, setting
-from mlxcluster.training.settings import TrainSettings
+from applications.inputs import TextSettings
+from mlxcluster.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskSettings(Settings):
-    """Task."""
+class GrpoSettings(TextSettings):
+    """GRPO."""
 
-    task: Literal["summarize", "gsm8k", "custom"] | None = setting(
-        None,
-        "Supplies a system prompt and rewards. By default custom if a reward file is named, "
-        "or else inferred from the columns.",
-    )
     reward: tuple[str, ...] = setting(
         (),
-        "length, rouge_l, meteor, bleu, correct, format or file.py:function. Repeat it for "
-        "several; they replace the task's.",
+        "length, rouge_l, meteor, bleu, exact_match, correct, format or file.py:function. "
+        "Repeat it for several; they replace the task's.",
         metavar="NAME[:WEIGHT]",
     )
     target_tokens: int = setting(64, "The length that the length reward aims at.", at_least=1)
-    system_prompt: str | None = setting(None, "Replaces the task's; '' for none.")
-    max_prompt_tokens: int = setting(1024, "The limit on a prompt, template included.", at_least=1)
-    long_prompts: Literal["cut", "skip"] = setting(
-        "cut", "Cut the middle out of a prompt that is over the limit, or leave the prompt out."
-    )
-    val_examples: int = setting(32, "Held-out prompts for val_reward; 0 for none.", at_least=0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GrpoSettings(ModelSettings, DataSettings, TaskSettings, TrainSettings):
-    """GRPO."""
-
     prompts_per_step: int = setting(
         2, "Prompts in a step, over all ranks together.", at_least=1, at_most=65536
     )
     group_size: int = setting(8, "Completions sampled for each prompt.", at_least=2, at_most=4096)
-    max_tokens: int | None = setting(
-        None, "The limit on a completion. By default 128, or 256 for gsm8k.", at_least=1
-    )
     temperature: float = setting(1.0, "Divides the logits, to sample and to score.", at_least=0.01)
     top_p: float = setting(
         1.0, "Sample only from the likeliest tokens that add up to this.", above=0, at_most=1

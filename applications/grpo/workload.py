@@ -5,22 +5,21 @@ nothing but gradients travels.
 """
 
 import logging
-import statistics
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 from applications.grpo.loss import advantages
 from applications.grpo.objective import GrpoObjective, Rollouts
-from applications.grpo.prompts import Prompt
-from applications.grpo.rewards import Completion, Reward, total
 from applications.grpo.settings import GrpoSettings
+from applications.inputs import Inputs, TextWorkload
+from evaluation.intervals import mean
+from evaluation.rewards import Completion, Reward, total
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.arrays.random import Key, Stream
 from mlxcluster.collectives import Group
-from mlxcluster.lm import LanguageModel, ModelSource, Sampling, Tokenizer
+from mlxcluster.lm import Sampling
 from mlxcluster.training.application import Record
+from mlxcluster.training.prompts import Prompt
 from mlxcluster.training.sampler import Draw
 
 log = logging.getLogger(__name__)
@@ -30,34 +29,24 @@ SAMPLING_ROWS_PER_MICRO_BATCH = 4
 WARN_AFTER_TIED_STEPS = 3
 
 
-@dataclass(frozen=True)
-class Inputs:
-    settings: GrpoSettings
-    source: ModelSource
-    tokenizer: Tokenizer
-    sampling: Sampling
-    rewards: Sequence[Reward]
-    train: Sequence[Prompt]
-    held_out: Sequence[Prompt]
-
-
-class GrpoWorkload:
-    def __init__(self, inputs: Inputs, xp: Backend, dtype: str, group: Group) -> None:
-        self._inputs = inputs
+class GrpoWorkload(TextWorkload):
+    def __init__(
+        self,
+        inputs: Inputs[GrpoSettings],
+        rewards: Sequence[Reward],
+        xp: Backend,
+        dtype: str,
+        group: Group,
+    ) -> None:
+        super().__init__(inputs, xp, dtype, group)
+        self._rewards = rewards
         self._settings = settings = inputs.settings
-        self._model = LanguageModel(inputs.source, settings, xp, dtype)
-        self._initial = self._model.tuning.initial(settings.seed)
-        longest = max(len(prompt.tokens) for prompt in inputs.train) + inputs.sampling.max_tokens
-        self._model.check_fleet(self._initial, group, longest)
-        reference = dict(self._initial) if settings.kl_beta else None
-        self._objective = GrpoObjective(
-            self._model, settings, inputs.sampling.max_tokens, reference
+        self._sampling = Sampling(
+            inputs.max_tokens, inputs.tokenizer.end_tokens, settings.temperature, settings.top_p
         )
+        reference = dict(self._initial) if settings.kl_beta else None
+        self._objective = GrpoObjective(self._model, settings, inputs.max_tokens, reference)
         self._tied_steps = 0
-
-    def initial_params(self) -> Params:
-        params, self._initial = self._initial, {}  # Only a KL penalty needs them kept.
-        return params
 
     def collect(
         self, params: Params, step: int, draws: Sequence[Draw]
@@ -90,28 +79,22 @@ class GrpoWorkload:
     def measure(self, records: Sequence[Sequence[Record]], *, validation: bool) -> Record:
         lines = [line for group in records for line in group]
         metrics = {
-            "reward": _mean(line["reward"] for line in lines),
-            "completion_tokens": _mean(line["tokens"] for line in lines),
-            "truncated": _mean(line["truncated"] for line in lines),
+            "reward": mean(line["reward"] for line in lines),
+            "completion_tokens": mean(line["tokens"] for line in lines),
+            "truncated": mean(line["truncated"] for line in lines),
         }
         for name in lines[0]["rewards"]:
-            metrics[f"reward_{name}"] = _mean(line["rewards"][name] for line in lines)
+            metrics[f"reward_{name}"] = mean(line["rewards"][name] for line in lines)
         if validation:
             return {f"val_{name}": value for name, value in metrics.items()}
-        metrics["tied_groups"] = _mean(not any(x["advantage"] for x in group) for group in records)
+        metrics["tied_groups"] = mean(not any(x["advantage"] for x in group) for group in records)
         self._warn_if_stuck(metrics)
         return metrics
-
-    def save(self, params: Params, folder: Path) -> None:
-        self._model.tuning.save(params, folder)
-
-    def load(self, folder: Path) -> Params:
-        return self._model.tuning.load(folder)
 
     def _sample(
         self, params: Params, prompts: Sequence[Prompt], keys: Sequence[Key], group_size: int
     ) -> Iterator[tuple[Prompt, list[Completion]]]:
-        tokenizer, sampling = self._inputs.tokenizer, self._inputs.sampling
+        tokenizer, sampling = self._inputs.tokenizer, self._sampling
         seed, micro_batch = self._settings.seed, self._settings.micro_batch
         at_once = max(
             1, min(micro_batch, SAMPLING_ROWS_PER_MICRO_BATCH * micro_batch // group_size)
@@ -119,13 +102,13 @@ class GrpoWorkload:
         for start in range(0, len(prompts), at_once):
             some, their_keys = prompts[start : start + at_once], keys[start : start + at_once]
             streams = [[Stream(seed, *key, g) for g in range(group_size)] for key in their_keys]
-            groups = self._model.sample(params, [p.tokens for p in some], streams, sampling)
+            groups = self._model.at(params).sample([p.tokens for p in some], streams, sampling)
             for prompt, group in zip(some, groups, strict=True):
                 ends = sampling.end_tokens
                 yield prompt, [Completion(c, tokenizer.decode(c), c[-1] not in ends) for c in group]
 
     def _reward(self, prompt: Prompt, completions: Sequence[Completion]) -> list[Record]:
-        rewards = self._inputs.rewards
+        rewards = self._rewards
         by_reward = [reward.score(prompt.example, completions) for reward in rewards]
         return [
             {
@@ -149,8 +132,3 @@ class GrpoWorkload:
                 f"For {WARN_AFTER_TIED_STEPS} steps, all rewards within each group were equal, "
                 f"so nothing is being learned. {advice}"
             )
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return statistics.fmean(present) if present else None

@@ -11,6 +11,7 @@ from mlxcluster.arrays.protocol import Array, Arrays, Backend, Host, Params
 from mlxcluster.errors import InputError
 
 __all__ = [
+    "DTYPES",
     "NUMPY",
     "Array",
     "Arrays",
@@ -22,6 +23,7 @@ __all__ = [
     "load_backend",
 ]
 
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 NUMPY: Arrays = NumpyArrays()
 
 _MODULES = {"mlx": "mlxcluster.arrays.mlx_backend", "torch": "torch_compat.backend.arrays"}

@@ -64,10 +64,10 @@ def launch(command: Sequence[str], size: int) -> None:
                     env = {**threads, **os.environ, **ticket.environment()}
                     process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL)
                     children.append(_Child(ticket, process))
-                while not any(child.exited() for child in children):
+                # The others may finish early, and leave the rest of the work to the leader.
+                while not (children[0].exited() or any(c.process.poll() for c in children)):
                     time.sleep(0.05)
-                if not any(child.process.poll() for child in children):
-                    # The job is done, and the others are on their way out.
+                if children[0].process.poll() == 0:
                     _wait(lambda: all(child.exited() for child in children), SAVE_S)
                 failed = [child for child in children if child.process.poll()]
         finally:

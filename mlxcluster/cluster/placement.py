@@ -19,15 +19,9 @@ class Slot:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlacementSettings(Settings):
+class DeviceSettings(Settings):
     """Ranks."""
 
-    local: str | None = setting(
-        None,
-        "Start one process per entry on this machine: mlx,torch or torch:cuda:0,torch:cuda:1, "
-        "or a count. Without it there is one rank, in this process.",
-        metavar="RANKS",
-    )
     backend: Literal["auto", "mlx", "torch"] = setting(
         "auto",
         "The framework of a rank that names none. auto reads MLXCLUSTER_BACKEND, then prefers "
@@ -36,6 +30,18 @@ class PlacementSettings(Settings):
     )
     device: str = setting(
         "auto", "The device of a rank that names none: cpu, gpu, mps or cuda:N.", metavar="NAME"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlacementSettings(DeviceSettings):
+    """Ranks."""
+
+    local: str | None = setting(
+        None,
+        "Start one process per entry on this machine: mlx,torch or torch:cuda:0,torch:cuda:1, "
+        "or a count. Without it there is one rank, in this process.",
+        metavar="RANKS",
     )
     transport: Literal["auto", "socket"] = setting("auto", "What carries tensors between ranks.")
     timeout: float = setting(

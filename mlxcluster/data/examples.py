@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from mlxcluster.data.locate import LONE, locate
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 Message: TypeAlias = dict[str, str]
 
+SAMPLE = Path(__file__).parent / "sample"
 PROMPT_COLUMNS = ("prompt", "question", "messages")
 COMPLETION_COLUMNS = ("completion", "answer")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -58,13 +60,44 @@ class Dataset:
     train: list[Example]
     validation: list[Example]
     test: list[Example]
+    everything: list[Example]  # In the order of the files.
     columns: list[str]
-    prompt_column: str | None
-    completion_column: str | None
+    name: str
+
+    def require_references(self, who: str, other_way: str = "") -> None:
+        if not any(example.reference for example in self.everything):
+            raise InputError(
+                f"{who} needs reference answers, and {self.name} has none (found: "
+                f"{', '.join(self.columns[:20])}). Name their column with "
+                f"--completion-column{other_way}."
+            )
 
 
 def load_dataset(settings: DataSettings) -> Dataset:
-    if not settings.data:
+    splits, columns = _read_splits(settings, PROMPT_COLUMNS, COMPLETION_COLUMNS)
+    everything = [example for examples in splits.values() for example in examples]
+    if len(splits) == 1:
+        splits = _split_by_hash(everything)
+    validation, test = splits.get("validation", []), splits.get("test", [])
+    name = settings.data or "the bundled sample (model-written)"
+    return Dataset(splits["train"], validation, test, everything, columns, name)
+
+
+def read_examples(settings: DataSettings, also: str) -> list[Example]:
+    """Every row in its order, unsplit, of a table that must `also` have that column.
+
+    It may be an evaluation's own rollouts, which say `document` and `reference`.
+    """
+    prompts, references = (*PROMPT_COLUMNS, "document"), ("reference", *COMPLETION_COLUMNS)
+    splits, columns = _read_splits(settings, prompts, references)
+    _require(columns, also, settings.data or "", "Rename the column that holds it.")
+    return [example for examples in splits.values() for example in examples]
+
+
+def _read_splits(
+    settings: DataSettings, prompt_names: tuple[str, ...], completion_names: tuple[str, ...]
+) -> tuple[dict[str, list[Example]], list[str]]:
+    if settings.data == "":
         raise InputError("--data is empty. Pass a file, a folder or a hub data set.")
     if settings.prompt_column and settings.prompt_template:
         raise InputError("--prompt-column and --prompt-template exclude each other. Pass one.")
@@ -72,15 +105,23 @@ def load_dataset(settings: DataSettings) -> Dataset:
     if settings.prompt_template and not in_template:
         raise InputError('--prompt-template names no column. Write it like "{subject}: {body}".')
     named = [name for name in (settings.prompt_column, settings.completion_column) if name]
-    expected = [*PROMPT_COLUMNS, *COMPLETION_COLUMNS, *named, *in_template]
+    expected = [*prompt_names, *completion_names, *named, *in_template]
 
-    files = locate(settings.data)
+    files = locate(settings.data or str(SAMPLE))
     tables = {s: [r for f in paths for r in read_table(f, expected)] for s, paths in files.items()}
     main = LONE if LONE in tables else "train"
     if not tables[main]:
         raise InputError(f"{files[main][0]} has no rows. It needs at least one prompt.")
     columns = _columns(tables[main])
-    prompt_column, completion_column = _choose_columns(settings, columns, str(files[main][0]))
+    file, prompt_column = str(files[main][0]), None
+    if not in_template:
+        prompt_column = _choose_column(
+            columns, settings.prompt_column, prompt_names, file, "--prompt-column"
+        )
+        _require(columns, prompt_column or "prompt", file, "Name it with --prompt-column.")
+    completion_column = _choose_column(
+        columns, settings.completion_column, completion_names, file, "--completion-column"
+    )
 
     splits = {}
     for split, rows in tables.items():
@@ -89,10 +130,7 @@ def load_dataset(settings: DataSettings) -> Dataset:
         splits[split] = _examples(rows, settings, prompt_column, completion_column)
     if not splits[main]:
         raise InputError(f"Every prompt in {files[main][0]} is empty. Check --prompt-column.")
-    if len(splits) == 1:
-        splits = _split_by_hash(splits[main])
-    validation, test = splits.get("validation", []), splits.get("test", [])
-    return Dataset(splits["train"], validation, test, columns, prompt_column, completion_column)
+    return splits, columns
 
 
 def _columns(rows: list[Row]) -> list[str]:
@@ -106,21 +144,12 @@ def _require(columns: list[str], wanted: str, file: str, advice: str) -> str:
     return found
 
 
-def _choose_columns(
-    settings: DataSettings, columns: list[str], file: str
-) -> tuple[str | None, str | None]:
-    def first_of(names: tuple[str, ...]) -> str | None:
-        return next((found for name in names if (found := find_column(columns, name))), None)
-
-    prompt, completion = None, first_of(COMPLETION_COLUMNS)
-    if not settings.prompt_template:
-        wanted = settings.prompt_column or first_of(PROMPT_COLUMNS) or "prompt"
-        prompt = _require(columns, wanted, file, "Name the one to use with --prompt-column.")
-    if settings.completion_column:
-        completion = _require(
-            columns, settings.completion_column, file, "Check --completion-column."
-        )
-    return prompt, completion
+def _choose_column(
+    columns: list[str], given: str | None, usual: tuple[str, ...], file: str, flag: str
+) -> str | None:
+    if given:
+        return _require(columns, given, file, f"Check {flag}.")
+    return next((found for name in usual if (found := find_column(columns, name))), None)
 
 
 def _examples(
@@ -133,7 +162,7 @@ def _examples(
     for row in rows:
         cell = row.get(prompt_column) if prompt_column else _fill(settings.prompt_template, row)
         prompt = _prompt(cell, row.where, is_chat=fold(prompt_column or "") == "messages")
-        reference = _text(row.get(completion_column)) if completion_column else ""
+        reference = text_of(row.get(completion_column)) if completion_column else ""
         if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
             prompt, reference = prompt[:-1], reference or prompt[-1]["content"]
         if prompt:
@@ -150,7 +179,7 @@ def _fill(template: str | None, row: Row) -> str:
     template = template or ""
     if all(is_blank(row.get(name)) for name in _PLACEHOLDER.findall(template) if name):
         return ""
-    return _PLACEHOLDER.sub(lambda m: _text(row.get(m[1])) if m[1] else m[0][0], template)
+    return _PLACEHOLDER.sub(lambda m: text_of(row.get(m[1])) if m[1] else m[0][0], template)
 
 
 def _prompt(cell: Any, where: str, *, is_chat: bool) -> str | list[Message]:
@@ -158,9 +187,9 @@ def _prompt(cell: Any, where: str, *, is_chat: bool) -> str | list[Message]:
         try:  # A chat in a CSV cell is JSON text.
             cell = json.loads(cell)
         except (ValueError, RecursionError):
-            return _text(cell)
+            return text_of(cell)
     if not isinstance(cell, list | dict):
-        return _text(cell)
+        return text_of(cell)
     messages = [Row(where, item if isinstance(item, dict) else {}) for item in cell]
     if any(m.get("role") is None or m.get("content") is None for m in messages):
         raise InputError(
@@ -168,16 +197,17 @@ def _prompt(cell: Any, where: str, *, is_chat: bool) -> str | list[Message]:
             '[{"role": "user", "content": "..."}].'
         )
     return [
-        {"role": _text(m.get("role")).lower(), "content": _text(m.get("content"))} for m in messages
+        {"role": text_of(m.get("role")).lower(), "content": text_of(m.get("content"))}
+        for m in messages
     ]
 
 
-def _text(cell: Any) -> str:
+def text_of(cell: Any) -> str:
     """A cell as text. Of chat messages or content parts, that is their text."""
     if isinstance(cell, list):
-        return "\n".join(_text(item) for item in cell)
+        return "\n".join(text_of(item) for item in cell)
     if isinstance(cell, dict) and (cell.keys() & {"content", "text"}):
-        return _text(cell.get("content", cell.get("text")))
+        return text_of(cell.get("content", cell.get("text")))
     if cell is None or cell != cell:  # pandas writes an empty cell as NaN.
         return ""
     # A JSON escape can leave half of a surrogate pair, which no tokenizer accepts.
@@ -192,7 +222,7 @@ def _split_by_hash(examples: list[Example]) -> dict[str, list[Example]]:
     """
     splits: dict[str, list[Example]] = {"train": [], "validation": [], "test": []}
     for example in examples:
-        digest = hashlib.sha256(" ".join(_text(example.prompt).split()).encode()).digest()
+        digest = hashlib.sha256(" ".join(text_of(example.prompt).split()).encode()).digest()
         tenth = int.from_bytes(digest[:8], "big") % 10
         splits[{8: "validation", 9: "test"}.get(tenth, "train")].append(example)
     return splits if splits["train"] else {"train": examples}

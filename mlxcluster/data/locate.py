@@ -67,9 +67,9 @@ def _choose(source: str, names: Iterable[str], subset: str | None) -> dict[str, 
     for path in sorted(map(PurePosixPath, names)):
         hidden = any(part.startswith((".", "~$", "__")) for part in path.parts)
         if path.suffix.lower() in SUFFIXES and not hidden and path.name not in _NOT_DATA:
-            by_folder = _split_of(path.parent.name)
+            by_folder = split_of(path.parent.name)
             folder = path.parent.parent if by_folder else path.parent
-            split = by_folder or _split_of(path.stem) or LONE
+            split = by_folder or split_of(path.stem) or LONE
             subsets.setdefault(str(folder), {}).setdefault(split, []).append(str(path))
     if not subsets:
         raise InputError(f"{source} holds no JSONL, JSON, CSV, TSV or Parquet file.")
@@ -95,7 +95,7 @@ def _choose(source: str, names: Iterable[str], subset: str | None) -> dict[str, 
     return {LONE: files}
 
 
-def _split_of(name: str) -> str | None:
+def split_of(name: str) -> str | None:
     words = re.split(r"[^a-z]+", name.lower())
     return next((s for word in words for s, known in _SPLIT_WORDS.items() if word in known), None)
 

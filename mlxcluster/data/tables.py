@@ -78,7 +78,10 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             # In JSON Lines, an unclosed row is only noticed on a later line.
             at = line if path.suffix.lower() != ".json" else error.lineno
-            raise InputError(f"{path}, line {at}, is not valid JSON: {error.msg}.") from error
+            near = text[max(start, error.pos - 20) : error.pos + 20]
+            raise InputError(
+                f"{path}, line {at}, is not valid JSON: {error.msg}, near {near!r}."
+            ) from error
         except (RecursionError, ValueError) as error:
             raise InputError(f"{path}, line {line}, cannot be read: {first_line(error)}.") from None
         yield line, value

@@ -15,6 +15,7 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_FENCED = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
 _UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 
 
@@ -23,7 +24,9 @@ def read_text(path: Path) -> str:
     text = _decode(path, path.read_bytes())
     if "\0" in text:
         raise InputError(f"{path} is not text, or is UTF-16 with no mark. Save it as UTF-8.")
-    return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+    text = re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+    fenced = _FENCED.fullmatch(text)  # As pasted from a chat. Its lines keep their numbers.
+    return fenced[1] + fenced[2] if fenced else text
 
 
 def _decode(path: Path, raw: bytes) -> str:

@@ -1,9 +1,19 @@
 """Causal language models on any backend: load, prompt, sample, score, tune and save."""
 
 from mlxcluster.lm.model import LanguageModel
+from mlxcluster.lm.predictor import Predictor, load_predictor
 from mlxcluster.lm.sampling import Sampling
 from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.source import ModelSource, find_model
 from mlxcluster.lm.tokenizer import Tokenizer
 
-__all__ = ["LanguageModel", "ModelSettings", "ModelSource", "Sampling", "Tokenizer", "find_model"]
+__all__ = [
+    "LanguageModel",
+    "ModelSettings",
+    "ModelSource",
+    "Predictor",
+    "Sampling",
+    "Tokenizer",
+    "find_model",
+    "load_predictor",
+]

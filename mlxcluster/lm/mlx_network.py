@@ -30,6 +30,8 @@ def load(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Netwo
         )
     classes = {"get_model_classes": lambda config: (_Gpt2, gpt2.ModelArgs)} if is_gpt2 else {}
     model, _ = utils.load_model(source.folder, lazy=True, model_config=added, **classes)
+    if source.is_mlx_quantized and not frozen:
+        model = utils.dequantize_model(model)
     model.set_dtype(getattr(mx, dtype))
     mx.eval(model.parameters())
     if isinstance(xp, MlxCpuBackend):

@@ -24,7 +24,7 @@ _IMPOSSIBLE = -1e30  # Finite, so that a block with no candidate gives no NaN.
 class Sampling:
     max_tokens: int
     end_tokens: Collection[int]
-    temperature: float = 1.0
+    temperature: float = 1.0  # 0 always takes the likeliest token.
     top_p: float = 1.0
 
 
@@ -54,6 +54,8 @@ def generate(
 
 def draw(xp: Arrays, logits_rv: Array, streams: Sequence[Stream], sampling: Sampling) -> Host:
     """One token for each row."""
+    if sampling.temperature == 0:
+        return xp.to_host(xp.astype(xp.argmax(logits_rv), "int32"))
     if xp.device == "cpu":  # NumPy reads the same memory, and is far faster here than MLX.
         xp, logits_rv = NUMPY, xp.to_host(logits_rv)
     return draw_on_device(xp, logits_rv, streams, sampling)

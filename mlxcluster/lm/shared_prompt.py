@@ -93,8 +93,8 @@ class _SharedGeneration:
         self, decoder: SharedPromptDecoder, prompts: Sequence[Tokens], group_size: int
     ) -> None:
         self._decoder = decoder
-        self._shape = (len(prompts), group_size, 1)
-        self._lengths = [len(prompt) - 1 for prompt in prompts]
+        self._group_size = group_size
+        self._lengths = {p: len(prompt) - 1 for p, prompt in enumerate(prompts)}
         self._written = 0
         self._own: Params = {}
         memories = []
@@ -107,11 +107,24 @@ class _SharedGeneration:
         }
 
     def next_logits(self, rows: Sequence[int], tokens: Tokens) -> Array:
-        grid = Grid(self._decoder.xp, self._shape, rows, self._lengths)
-        positions = [self._lengths[row // self._shape[1]] + self._written for row in rows]
+        xp, size = self._decoder.xp, self._group_size
+        self._drop_ended({row // size for row in rows})
+        place = {prompt: i for i, prompt in enumerate(self._lengths)}
+        cells = [place[row // size] * size + row % size for row in rows]
+        grid = Grid(xp, (len(place), size, 1), cells, list(self._lengths.values()))
+        positions = [self._lengths[row // size] + self._written for row in rows]
         logits, self._own = self._decoder.extend(tokens, positions, grid, self._shared, self._own)
         self._written += 1
         return logits
+
+    def _drop_ended(self, live: set[int]) -> None:
+        """Stop attending for prompts whose rows have all ended, once that is worth a copy."""
+        if len(live) <= 0.8 * len(self._lengths):
+            xp = self._decoder.xp
+            kept = indices(xp, [i for i, prompt in enumerate(self._lengths) if prompt in live])
+            self._lengths = {p: length for p, length in self._lengths.items() if p in live}
+            for memory in (self._shared, self._own):
+                memory.update((name, xp.take(x, kept)) for name, x in memory.items())
 
 
 def _unrotated(x: Array) -> Array:

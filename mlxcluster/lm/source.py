@@ -70,8 +70,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
-def find_model(name: str) -> ModelSource:
-    """A full model, or an adapter together with the base model that it names."""
+def find_model(name: str, base: str | None = None) -> ModelSource:
+    """A full model, or an adapter together with `base`, or else the model that it names."""
     name, folder = _find_folder(name)
     if (folder / "latest").is_dir():  # A run folder stands for its newest checkpoint.
         folder = (folder / "latest").resolve()
@@ -81,7 +81,7 @@ def find_model(name: str) -> ModelSource:
     )
     if adapter and not any(folder.glob(WEIGHT_FILES)):
         config = read_json(adapter / ADAPTER_CONFIG)
-        if not (base := config.get("base_model_name_or_path") or config.get("model")):
+        if not (base := base or config.get("base_model_name_or_path") or config.get("model")):
             raise InputError(
                 f"{adapter / ADAPTER_CONFIG} names no base model. Add base_model_name_or_path."
             )

@@ -1,5 +1,6 @@
 """Between users' text and a model's tokens."""
 
+import functools
 import logging
 import os
 import re
@@ -81,6 +82,24 @@ class Tokenizer:
                 (tokens, kept, too_long) if len(tokens) <= limit else (best, fits, kept)
             )
         return best, True
+
+    def encode_reply(self, text: str) -> list[int]:
+        """The tokens that follow `encode_chat`'s when the assistant says this and stops."""
+        text = text if self._inner.chat_template else f" {text}"
+        return [*self._encode(text, controls=False), self._end_of_turn]
+
+    def encode_text(self, text: str) -> list[int]:
+        return self._encode(text, controls=False)
+
+    @functools.cached_property
+    def _end_of_turn(self) -> int:
+        """The template's, which need not be the tokenizer's end token."""
+        if self._inner.chat_template:
+            chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+            closing = self._encode(self._render(chat).partition(_MARK)[2])
+            if ends := [token for token in closing if token in self.end_tokens]:
+                return ends[0]
+        return self._inner.eos_token_id or min(self.end_tokens)
 
     def _encode(self, text: str, *, controls: bool = True) -> list[int]:
         return self._inner.encode(text, add_special_tokens=False, split_special_tokens=not controls)

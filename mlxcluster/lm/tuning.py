@@ -6,6 +6,7 @@ compute dtype, before each use. The reference policy is then just another set of
 
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -131,15 +132,7 @@ class AllWeights:
         self._network.set_weights({n: self._xp.astype(w, self._dtype) for n, w in params.items()})
 
     def save(self, params: Params, folder: Path) -> None:
-        source = self._source
-        for path in {path for pattern in SIDE_FILES for path in source.folder.glob(pattern)}:
-            if not path.name.endswith((".index.json", "manifest.json")):
-                shutil.copyfile(path, folder / path.name)
-        config = spelling.config_for_both(source.config) | {"dtype": "float32"}
-        config.pop("torch_dtype", None)
-        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-        tensors = {self._in_file(name): self._xp.to_host(w) for name, w in params.items()}
-        save_tensors(folder / "model.safetensors", tensors)
+        save_model({name: self._xp.to_host(w) for name, w in params.items()}, self._source, folder)
 
     def load(self, folder: Path) -> Params:
         tensors = load_tensors(folder / "model.safetensors")
@@ -152,3 +145,16 @@ class AllWeights:
 
     def _in_file(self, name: str) -> str:
         return spelling.in_files(self._source.model_type, name)
+
+
+def save_model(weights: Mapping[str, Host], source: ModelSource, folder: Path) -> None:
+    """A folder that mlx-lm and transformers both load, with `source`'s config and tokenizer."""
+    for path in {path for pattern in SIDE_FILES for path in source.folder.glob(pattern)}:
+        if not path.name.endswith((".index.json", "manifest.json")):
+            shutil.copyfile(path, folder / path.name)
+    stale = ("torch_dtype", "quantization", "quantization_config")
+    config = {k: v for k, v in spelling.config_for_both(source.config).items() if k not in stale}
+    config["dtype"] = next(iter(weights.values())).dtype.name
+    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    tensors = {spelling.in_files(source.model_type, name): w for name, w in weights.items()}
+    save_tensors(folder / "model.safetensors", tensors)

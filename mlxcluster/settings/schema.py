@@ -36,6 +36,9 @@ class Option:
     at_most: float = math.inf
     # Setting this one in a layer discards what lower layers said of these.
     replaces: tuple[str, ...] = ()
+    # The value may also be given without its flag.
+    positional: bool = False
+    aliases: tuple[str, ...] = ()
 
     @property
     def flag(self) -> str:

@@ -1,12 +1,14 @@
 """Settings files: a flat YAML mapping whose keys are the flags' names."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from mlxcluster.errors import InputError, first_line
+
+T = TypeVar("T")
 
 FORMAT = 1
 MAX_BYTES = 1 << 20
@@ -18,7 +20,7 @@ def to_yaml(values: Mapping[str, Any]) -> str:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Unchecked values by setting name. `max-tokens` and `Max_Tokens` both mean `max_tokens`."""
-    root = _compose(path)
+    root = parse_yaml(path, lambda raw: yaml.compose(raw, yaml.SafeLoader))
     if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):
@@ -47,15 +49,17 @@ def _scalar(node: yaml.ScalarNode) -> str | None:
     return None if node.tag.endswith(":null") else node.value
 
 
-def _compose(path: Path) -> yaml.Node | None:
+def parse_yaml(path: Path, parse: Callable[[bytes], T]) -> T:
+    """`parse` applied to a small file, with whatever goes wrong explained."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over 1 MiB, so it is not a settings file.")
-        return yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        return parse(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line} is not valid YAML: {error.problem}.") from error
+        hint = " It holds no-break spaces: retype them." * (b"\xc2\xa0" in path.read_bytes())
+        raise InputError(f"{path}{line} is not valid YAML: {error.problem}.{hint}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"Cannot read {path} ({first_line(error)}). Save it as UTF-8.") from error

@@ -47,6 +47,7 @@ class Plan:
     model_name: str
     examples: int
     examples_per_step: int
+    per_step_flag: str
     updates_per_step: int
     validation_examples: int
     # Hashes of the model and the data, which every rank must share.

@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+MOMENTS_FILE = "optimizer.safetensors"
 LATEST = "latest"
+PINNED = ".pinned"
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,14 @@ def find_checkpoint(path: Path) -> Checkpoint:
     raise InputError(f"{problem} Pass a run folder, or one of its step-NNNNNN folders.")
 
 
+def trained_with(path: Path) -> dict[str, Any]:
+    """The settings of the checkpoint that `path` is, holds or lies in. Empty for a plain model."""
+    path = path.expanduser().resolve()
+    folder = path.parent if path.name == "adapters" else path
+    is_ours = saved_steps(folder) or (folder / MOMENTS_FILE).exists()
+    return find_checkpoint(folder).manifest.settings if is_ours else {}
+
+
 def whole_after(checkpoint: Checkpoint) -> Path | None:
     """A later checkpoint of the same run that is not damaged."""
     for step, path in reversed(saved_steps(checkpoint.path.parent).items()):
@@ -117,11 +127,20 @@ def write_checkpoint(
         _flush(run)
         older = [path for step, path in saved_steps(run).items() if step <= manifest.step]
         for path in older[:-keep] if keep else ():
-            path.rename(trash / path.name)
+            if not (path / PINNED).exists():
+                path.rename(trash / path.name)
     finally:
         for leftover in (draft, trash):
             shutil.rmtree(leftover, ignore_errors=True)
     return final
+
+
+def pin(path: Path) -> None:
+    """If `path` is a checkpoint, keep its run from pruning it: another run builds on it."""
+    folder = path.parent if path.name == "adapters" else path
+    if (folder / MOMENTS_FILE).exists():
+        with contextlib.suppress(OSError):
+            (folder / PINNED).touch()
 
 
 def link_latest(checkpoint: Path) -> None:

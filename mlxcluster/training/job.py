@@ -10,7 +10,7 @@ from typing import Any
 
 from mlxcluster import __version__
 from mlxcluster.algorithms.dp import DataParallel
-from mlxcluster.arrays import Backend
+from mlxcluster.arrays import DTYPES, Backend
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.optim import make_optimizer
@@ -21,8 +21,6 @@ from mlxcluster.training.replicas import adopt_leader
 from mlxcluster.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
-
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 
 
 def train(
@@ -41,12 +39,12 @@ def train(
     display.summary(plan.overview(f"{ranks}, in {settings.dtype}", folder))
     if group.size > plan.examples_per_step:
         log.warning(
-            f"With {plan.examples_per_step} prompts a step, some of the {group.size} ranks have "
-            "no work. Raise --prompts-per-step."
+            f"With {plan.examples_per_step} examples a step, some of the {group.size} ranks have "
+            f"no work. Raise {plan.per_step_flag}."
         )
 
     display.phase("loading the model")
-    workload = plan.build(xp, _DTYPES[settings.dtype], group)
+    workload = plan.build(xp, DTYPES[settings.dtype], group)
     optimizer = make_optimizer(settings, xp)
     start = Commit(0, 0, optimizer.init(workload.initial_params()))
     if resume:

@@ -12,12 +12,10 @@ from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.errors import ClusterError
 from mlxcluster.optim import State
 from mlxcluster.training.application import Record, Summary, Workload
-from mlxcluster.training.checkpoints import Checkpoint, Manifest, write_checkpoint
+from mlxcluster.training.checkpoints import MOMENTS_FILE, Checkpoint, Manifest, write_checkpoint
 from mlxcluster.training.run_folder import METRICS, ROLLOUTS, VALIDATION, RunFolder
 
 log = logging.getLogger(__name__)
-
-MOMENTS_FILE = "optimizer.safetensors"
 
 
 class Display(Protocol):

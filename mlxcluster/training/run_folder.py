@@ -86,8 +86,9 @@ class RunFolder:
             yield
 
     def append(self, journal: str, lines: Iterable[Mapping[str, Any]]) -> None:
-        with (self.path / journal).open("a", encoding="utf-8") as file:
-            file.write("".join(map(_json_line, lines)))
+        if text := "".join(map(_json_line, lines)):
+            with (self.path / journal).open("a", encoding="utf-8") as file:
+                file.write(text)
 
     def read(self, journal: str) -> Iterator[dict[str, Any]]:
         """A journal's lines, without one that a kill cut short."""

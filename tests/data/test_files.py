@@ -41,6 +41,7 @@ ORDINARY = {
     "lines.json": JSONL,
     "list.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "pasted.csv": f"```csv\n{table()}```\n",
     "clean.csv": table(),
     "clean.tsv": table("\t"),
     "semicolons.csv": table(";"),

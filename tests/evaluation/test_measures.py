@@ -3,9 +3,9 @@ from fractions import Fraction
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
-from applications.grpo.plan import SAMPLE
 from evaluation import overlap
 from evaluation.answers import final_number
+from mlxcluster.data.examples import SAMPLE
 from tests.support.runs import lines
 
 
@@ -45,6 +45,10 @@ def test_an_empty_text_scores_zero(measure):
         ("so x = -3", -3),
         ("a loss of -$5", -5),
         ("10-3", 3),
+        ("1 1/2 cups", Fraction(3, 2)),
+        (r"\boxed{\$70,\!000} in 1 day", 70000),
+        (r"\boxed{1{,}200}", 1200),
+        (r"\boxed{-\frac{3}{4}}", Fraction(-3, 4)),
         ("about 3/4 of it", Fraction(3, 4)),
         ("1,2,3", 3),
         (".5", Fraction(1, 2)),

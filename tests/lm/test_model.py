@@ -32,7 +32,9 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("prompt", [PROMPT * 20, PROMPT[:2], PROMPT[:1]])
 def test_log_probabilities(tiny, xp, family, prompt):
     model, params = load(tiny(family), xp)
-    assert isinstance(model.decoder, SharedPromptDecoder) == (family in SHARED_PROMPT_FAMILIES)
+    assert isinstance(model.predictor.decoder, SharedPromptDecoder) == (
+        family in SHARED_PROMPT_FAMILIES
+    )
     expected = torch_log_probs(with_transformers(tiny(family)), prompt, temperature=0.7).detach()
     np.testing.assert_allclose(
         our_log_probs(model, params, prompt, temperature=0.7), expected, atol=1e-4
@@ -64,7 +66,7 @@ def test_batched_sampling_equals_a_plain_loop_without_a_cache(tiny, xp, family):
     model, params = load(tiny(family), xp)
     prompts, sampling = [PROMPT, PROMPT[3:], PROMPT[:1]], Sampling(10, set(MORE_ENDS), 0.8)
     streams = [[Stream(p, g) for g in range(3)] for p in range(3)]
-    groups = model.sample(params, prompts, streams, sampling)
+    groups = model.at(params).sample(prompts, streams, sampling)
 
     reference, cpu = with_transformers(tiny(family)), load_backend("torch", "cpu")
     for p, g in np.ndindex(3, 3):
@@ -87,7 +89,9 @@ def test_bfloat16_computes_nearly_the_same_and_trains_in_float32(tiny, xp, famil
         assert {xp.dtype(x) for x in [*params.values(), *grads.values(), *extras.values()]} == {
             "float32"
         }
-        assert isinstance(model.decoder, SharedPromptDecoder) == (family in SHARED_PROMPT_FAMILIES)
+        assert isinstance(model.predictor.decoder, SharedPromptDecoder) == (
+            family in SHARED_PROMPT_FAMILIES
+        )
         results[dtype] = {name: xp.to_host(grad) for name, grad in grads.items()}
     assert 1e-4 < relative_error(results["bfloat16"], results["float32"]) < 0.1
 
@@ -97,11 +101,11 @@ def test_a_prompt_passes_through_the_model_once_and_padding_never(tiny):
     model, params = load(tiny("llama"), xp)
     seen = {"model.layers.0.mlp": [], "lm_head": []}
     for path, rows in seen.items():
-        layer = model._network.module(path)
+        layer = model.predictor.network.module(path)
         layer.register_forward_hook(lambda _, args, out, rows=rows: rows.append(len(args[0])))
 
-    [group] = model.sample(
-        params, [PROMPT], [[Stream(g) for g in range(8)]], Sampling(9, MORE_ENDS)
+    [group] = model.at(params).sample(
+        [PROMPT], [[Stream(g) for g in range(8)]], Sampling(9, MORE_ENDS)
     )
     model.gradient(params, PROMPT, [(group, lambda x: (xp.sum(x), {}))], 1.0)
     tokens = sum(map(len, group))
@@ -130,7 +134,7 @@ def test_a_mixed_fleet_refuses_a_model_that_its_frameworks_disagree_on(tiny, tmp
     def check(folder):
         def work(group):
             model, params = load(folder, load_backend(["mlx", "torch"][group.rank], "cpu"))
-            model.check_fleet(params, group, 100)
+            model.at(params).check_fleet(group, 100)
 
         return on_ranks(2, work, raises=True)
 

@@ -57,6 +57,9 @@ class Cli:
     def resume(self, flags):
         return self.run(["train", "-r", *shlex.split(flags)])
 
+    def command(self, line):
+        return self.run(shlex.split(line.replace("\\", "/")))
+
     def run(self, arguments):
         if "--local" in arguments:
             return self.finish(self.spawn(arguments))
@@ -109,6 +112,10 @@ def write_rows(path, rows):
 def lines(path):
     text = Path(path).read_text("utf-8") if Path(path).exists() else ""
     return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def read(path):
+    return json.loads(Path(path).read_text("utf-8"))
 
 
 def steps(run):

@@ -65,7 +65,9 @@ def _tokenizer(chat):
     from transformers import PreTrainedTokenizerFast
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    inner = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    # llama.cpp insists on a merge, so there is one, of two bytes that no text holds.
+    pieces = [*alphabet, "<|im_start|>", "<|im_end|>", "ÿþ"]
+    inner = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("ÿ", "þ")]))
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = decoders.ByteLevel()
     inner.add_special_tokens(["<|im_start|>", "<|im_end|>"])

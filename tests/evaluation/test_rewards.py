@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from applications.grpo.rewards import Completion, RewardError, load_reward, split_spec, total
+from evaluation.rewards import Completion, RewardError, load_reward, split_spec, total
 from mlxcluster.data import Example
 from mlxcluster.data.rows import Row
 from mlxcluster.errors import InputError

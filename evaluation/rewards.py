@@ -10,13 +10,13 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from applications.grpo.tasks import BUILT_IN_REWARDS, NEED_A_REFERENCE, Attempt
-from mlxcluster.data import Example
+from evaluation.tasks import BUILT_IN_REWARDS, NEED_A_REFERENCE, Attempt
+from mlxcluster.data import Dataset, Example
 from mlxcluster.errors import ClusterError, InputError, did_you_mean
 
 
@@ -80,6 +80,17 @@ def load_reward(spec: str, target_tokens: int, columns: Sequence[str]) -> Reward
         return [rule(Attempt(c.text, len(c.tokens), target_tokens, reference)) for c in completions]
 
     return Reward(name, name + suffix, weight, built_in)
+
+
+def load_rewards(specs: Sequence[str], target_tokens: int, data: Dataset) -> list[Reward]:
+    rewards: dict[str, Reward] = {}
+    for spec in specs:
+        reward = load_reward(spec, target_tokens, data.columns)
+        if reward.name in NEED_A_REFERENCE and not names_a_file(spec):
+            data.require_references(f"The reward {reward.name}", ", or pass another --reward")
+        name = f"{reward.name}_{len(rewards) + 1}" if reward.name in rewards else reward.name
+        rewards[name] = replace(reward, name=name)
+    return list(rewards.values())
 
 
 def total(rewards: Sequence[Reward], scores: Sequence[float | None]) -> float | None:

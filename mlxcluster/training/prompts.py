@@ -2,12 +2,15 @@
 
 import array
 import hashlib
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from mlxcluster.data import Example, Message
 from mlxcluster.errors import InputError
-from mlxcluster.lm import Tokenizer
+from mlxcluster.lm import ModelSource, Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,16 @@ class PromptEncoder:
                 self.skipped += 1
         return prompts
 
+    def report(self, *, has_prompts: bool) -> None:
+        if not has_prompts:
+            raise InputError(
+                f"No prompt fits in {self.limit} tokens. Raise --max-prompt-tokens, or shorten "
+                "--system-prompt or --max-tokens."
+            )
+        for count, fate in ((self.cut, "cut in the middle"), (self.skipped, "skipped")):
+            if count:
+                log.warning(f"Prompts over {self.limit} tokens are {fate}: {count} of them.")
+
     def _chat(self, example: Example) -> list[Message]:
         """A chat that brings its own system message keeps it."""
         prompt = example.prompt
@@ -50,6 +63,17 @@ class PromptEncoder:
         if self.system_prompt and chat[0]["role"] != "system":
             return [{"role": "system", "content": self.system_prompt}, *chat]
         return chat
+
+
+def prompt_limit(source: ModelSource, max_prompt_tokens: int, max_tokens: int) -> int:
+    if source.context_tokens is None:
+        return max_prompt_tokens
+    if max_tokens >= source.context_tokens:
+        raise InputError(
+            f"--max-tokens {max_tokens} leaves no room for a prompt in the {source.context_tokens} "
+            f"tokens that {source.name} can hold. Lower it."
+        )
+    return min(max_prompt_tokens, source.context_tokens - max_tokens)
 
 
 def fingerprint(prompts: Iterable[Prompt]) -> str:

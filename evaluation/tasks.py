@@ -60,12 +60,17 @@ def tagged(attempt: Attempt) -> float:
     )
 
 
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split()).rstrip(".")
+
+
 BUILT_IN_REWARDS: dict[str, Callable[[Attempt], float | None]] = {
     "length": length,
+    "exact_match": lambda attempt: float(_plain(attempt.text) == _plain(attempt.reference)),
     "rouge_l": lambda attempt: overlap.rouge_l(attempt.text, attempt.reference),
     "meteor": lambda attempt: overlap.meteor(attempt.text, attempt.reference),
     "bleu": lambda attempt: overlap.bleu(attempt.text, attempt.reference),
     "correct": correct,
     "format": tagged,
 }
-NEED_A_REFERENCE = ("rouge_l", "meteor", "bleu", "correct")
+NEED_A_REFERENCE = ("rouge_l", "meteor", "bleu", "correct", "exact_match")
