@@ -1,0 +1,16 @@
+"""`mlxcluster train --algo sft`: supervised fine-tuning, the usual stage before GRPO."""
+
+from pathlib import Path
+
+from applications.inputs import FIXED
+from applications.sft.workload import SftSettings, outcome, plan
+from mlxcluster.training.application import Application
+
+APPLICATION = Application(
+    settings=SftSettings,
+    fixed=FIXED,
+    recipes=Path(__file__).parent / "recipes",
+    first_run="first-sft",
+    plan=plan,
+    outcome=outcome,
+)
