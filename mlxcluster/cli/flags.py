@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 from mlxcluster.errors import InputError, did_you_mean
 from mlxcluster.settings import Option, Settings, options
 
+_BARE = "bare "
+
 
 class Parser(argparse.ArgumentParser):
     """Yields only the flags that were typed, since only those may override a file."""
@@ -21,13 +23,19 @@ class Parser(argparse.ArgumentParser):
                 sections[option.section] = self.add_argument_group(option.section)
             details: dict[str, Any] = {"help": describe(option).replace("%", "%%")}
             if option.kind is bool:
-                details["action"] = argparse.BooleanOptionalAction
+                negative = option.name.startswith("no_")
+                details["action"] = "store_true" if negative else argparse.BooleanOptionalAction
             else:
                 details |= {
                     "action": "append" if option.repeats else "store",
                     "metavar": metavar(option),
                 }
-            sections[option.section].add_argument(option.flag, **details)
+            sections[option.section].add_argument(option.flag, *option.aliases, **details)
+            if option.positional:
+                count, text = "*" if option.repeats else "?", f"The same as {option.flag}."
+                self.add_argument(
+                    f"{_BARE}{option.name}", nargs=count, metavar=metavar(option), help=text
+                )
             self._flags.append(option.flag)
 
     def given(self, arguments: list[str]) -> dict[str, Any]:
@@ -38,7 +46,7 @@ class Parser(argparse.ArgumentParser):
                 f"{self.prog} does not take {word}."
                 f"{did_you_mean(word, self._flags) or f' See {self.prog} --help.'}"
             )
-        return vars(typed)
+        return {name.removeprefix(_BARE): raw for name, raw in vars(typed).items()}
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")

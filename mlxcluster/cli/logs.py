@@ -2,6 +2,7 @@
 
 import logging
 import logging.handlers
+import os
 from pathlib import Path
 
 from rich.console import Console
@@ -12,6 +13,14 @@ from mlxcluster.tui.progress import harmless
 _PACKAGES = ("mlxcluster", "applications", "evaluation", "torch_compat")
 # Other messages are the same on every rank, so only the leader shows them.
 _ABOUT_THIS_RANK = "mlxcluster.arrays"
+
+
+def open_console(rank: int) -> Console:
+    """Silent on all ranks but the leader, as are the hub's download bars."""
+    console = Console(quiet=rank > 0, highlight=False)
+    if rank > 0 or not console.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    return console
 
 
 class Logs(logging.Handler):

@@ -8,14 +8,21 @@ import traceback
 from collections.abc import Sequence
 
 from mlxcluster import __version__
+from mlxcluster.cli.run_command import run_command
 from mlxcluster.cluster.interrupts import already_stopping, stop_on_signals
 from mlxcluster.cluster.local import INTERRUPTED, Report
 from mlxcluster.cluster.rendezvous import Ticket
 from mlxcluster.errors import ClusterError, PeerLost
 from mlxcluster.tui.progress import harmless
 
-# Each is a module of this package with `run(arguments, ticket)`.
-COMMANDS = {"train": "train a model, on one rank or several"}
+# Each is a module of this package, with a `COMMAND` or its own `run(arguments, ticket)`.
+COMMANDS = {
+    "train": "train a model, on one rank or several",
+    "eval": "measure a model, or compare two measurements",
+    "generate": "try a model or a checkpoint on a prompt",
+    "export": "turn a checkpoint into a model folder or a GGUF file",
+    "plot": "draw the curves of runs",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     stop_on_signals(ticket)
     try:
         command = _parser().parse_args(arguments[:1] or ["--help"]).command
-        importlib.import_module(f"mlxcluster.cli.{command}").run(arguments[1:], ticket)
+        module = importlib.import_module(f"mlxcluster.cli.{command}")
+        if hasattr(module, "COMMAND"):
+            run_command(module.COMMAND, [command], arguments[1:], ticket)
+        else:
+            module.run(arguments[1:], ticket)
     except (Exception, KeyboardInterrupt) as error:
         already_stopping()
         report = _explain(error, ticket)
@@ -39,6 +50,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return report.exit_code
     already_stopping()
     return 0
+
+
+def evaluate_summarization() -> int:
+    return main(["eval", "summarization", *sys.argv[1:]])
+
+
+def evaluate_gsm8k() -> int:
+    return main(["eval", "gsm8k", *sys.argv[1:]])
+
+
+def compare_eval_runs() -> int:
+    return main(["eval", "compare", *sys.argv[1:]])
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,12 +1,10 @@
 """`mlxcluster train`: as a lone rank, as the launcher of several, or as one of those."""
 
-import os
+import shlex
 import sys
 
-from rich.console import Console
-
 from mlxcluster.arrays import load_backend
-from mlxcluster.cli.logs import Logs
+from mlxcluster.cli.logs import Logs, open_console
 from mlxcluster.cli.request import Request, parse_request
 from mlxcluster.cluster.local import launch
 from mlxcluster.cluster.rendezvous import Ticket, join
@@ -23,9 +21,7 @@ def run(arguments: list[str], ticket: Ticket | None) -> None:
 
     rank = ticket.rank if ticket else 0
     logs = Logs(rank)
-    console = Console(quiet=rank > 0, highlight=False)
-    if rank > 0 or not console.is_terminal:
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    console = open_console(rank)
     if request.dry_run:
         _show_plan(request, Progress(console))
         return
@@ -37,9 +33,13 @@ def run(arguments: list[str], ticket: Ticket | None) -> None:
             folder = train(plan, xp, group, display, logs.write_to)
     if rank == 0:
         display.gap()
-        more = f"{folder.resume_command} --steps {2 * plan.total_steps}"
+        latest = str(folder.path / "latest")
+        commands = [
+            f"mlxcluster generate --model {shlex.quote(latest)}",
+            f"{folder.resume_command} --steps {2 * plan.total_steps}",
+        ]
         outcome = request.application.outcome(folder)
-        display.summary(outcome | {"Saved": str(folder.path / "latest"), "Next": more})
+        display.summary(outcome | {"Saved": latest, "Next": "\n".join(commands)})
 
 
 def _show_plan(request: Request, display: Progress) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from types import TracebackType
 
+from rich import box
 from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -51,6 +52,7 @@ class Progress:
         self._seconds: deque[float] = deque(maxlen=10)
         self._rewards: deque[float] = deque(maxlen=20)
         self._began = time.monotonic()
+        self._tenth = "", 0
 
     def __enter__(self) -> "Progress":
         if self._console.is_interactive:
@@ -67,7 +69,7 @@ class Progress:
         self._live.stop()
 
     def summary(self, summary: Summary) -> None:
-        width = max(map(len, summary), default=0) + 2
+        width = max([6, *map(len, summary)]) + 2
         for heading, text in summary.items():
             # Paths and commands get copied, and a pipe gets searched, so those are not wrapped.
             wraps = self._console.is_terminal and heading not in _TO_COPY
@@ -80,6 +82,22 @@ class Progress:
             self._print(
                 Text.assemble((heading.ljust(width), "bold"), ("\n" + " " * width).join(lines))
             )
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        for i, name in enumerate(header):
+            table.add_column(Text(name), justify="right" if i else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*(Text(harmless(cell)) for cell in row))
+        self._console.print(table)
+
+    def count(self, what: str, done: int, total: int) -> None:
+        """Progress through work that has no steps. A pipe gets a line for each tenth."""
+        tenth = what, 10 * done // max(total, 1)
+        if not self._console.is_interactive and tenth != self._tenth:
+            self._print(Text(f"{what} {done}/{total}"))
+        self._tenth, self._phase = tenth, f"{what} {done}/{total}"
+        self._step, self._total_steps = done, total
 
     def gap(self) -> None:
         self._print(Text())

@@ -20,17 +20,14 @@ def test_it_learns_and_tells_how_much(cli, backend):
     before, after = column(validations("run"), "val_reward")
     assert after > before / 2 > -10
     assert f"{before:+.3f} before, {after:+.3f} after" in result.out
-    assert result.out.splitlines()[-1].split(None, 1) == [
-        "Next",
-        "mlxcluster train -r run --steps 30",
-    ]
+    assert "mlxcluster train -r run --steps 30" in result.out.splitlines()[-1]
     assert "\x1b" not in result.out
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--algo ppo", "--algo must be one of grpo"),
+        ("--algo ppo", "--algo must be one of grpo, sft"),
         ("--group-sise 4", "Did you mean --group-size?"),
         ("--group-size 1", "--group-size must be at least 2"),
         ("--steps ten", "--steps must be a whole number"),

@@ -1,0 +1,192 @@
+"""`mlxcluster export`: a checkpoint as a model to ship, and what that cost in loss."""
+
+import logging
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from mlxcluster.arrays import DTYPES, Backend, Host
+from mlxcluster.cluster.placement import DeviceSettings
+from mlxcluster.command import Command, Session
+from mlxcluster.data import DataSettings, load_dataset
+from mlxcluster.errors import ClusterError, InputError
+from mlxcluster.lm import ModelSource, Predictor, Tokenizer, find_model, load_predictor
+from mlxcluster.lm.network import load_network
+from mlxcluster.lm.tuning import AllWeights, save_model
+from mlxcluster.settings import options, setting
+from mlxcluster.training.checkpoints import trained_with
+from mlxcluster.training.prompts import PromptEncoder, prompt_limit
+
+log = logging.getLogger(__name__)
+
+PROBES, PROBE_PROMPT_TOKENS, PROBE_ANSWER_TOKENS = 8, 512, 64
+
+Probe = tuple[Sequence[int], list[int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(DeviceSettings):
+    """Export."""
+
+    model: str | None = setting(
+        None,
+        "A checkpoint, a run folder, an adapter or a model.",
+        metavar="NAME",
+        positional=True,
+        aliases=("--checkpoint-dir",),
+    )
+    out: str | None = setting(
+        None, "A new folder, or for GGUF also a file name. By default exports/NAME.", metavar="PATH"
+    )
+    format: Literal["safetensors", "gguf"] = setting(
+        "safetensors", "A folder for transformers and mlx-lm, or a file for llama.cpp."
+    )
+    dtype: Literal["fp32", "fp16", "bf16"] = setting(
+        "fp32", "Of the weights. Rounding to bf16 can erase much of a small update."
+    )
+    quantize: Literal["q8_0"] | None = setting(None, "For GGUF: 8 bits a weight.")
+
+
+def run(settings: ExportSettings, session: Session) -> None:
+    if not settings.model:
+        raise InputError("Name what to export: mlxcluster export runs/NAME/latest --out DIR")
+    if settings.quantize and settings.format != "gguf":
+        raise InputError("--quantize is for GGUF. Add --format gguf.")
+    source, trained = find_model(settings.model), trained_with(Path(settings.model))
+    folder, names = _destination(settings, source, trained)
+    xp, probes = session.xp, _probes(source, trained)
+
+    with session.display:
+        session.display.phase("measuring")
+        losses = {"unfused": _loss(load_predictor(source, xp, "float32"), probes)}
+        if source.adapter:
+            losses["base"] = _loss(
+                load_predictor(replace(source, adapter=None), xp, "float32"), probes
+            )
+        session.display.phase("writing")
+        draft = folder / ".draft"
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            losses["exported"] = _loss(_write(settings, source, trained, xp, draft, names), probes)
+            for path in list(draft.iterdir()):
+                path.rename(folder / path.name)
+        except OSError as error:
+            raise ClusterError(
+                f"Cannot write to {folder}: {error.strerror}. Check --out."
+            ) from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    saved = folder / names[0] if names else folder
+    command = "llama-cli -m" if names else "mlxcluster generate --model"
+    report = _compare(losses, len(probes))
+    session.display.summary(
+        report | {"Saved": str(saved), "Next": f"{command} {shlex.quote(str(saved))}"}
+    )
+
+
+def _destination(
+    settings: ExportSettings, source: ModelSource, trained: dict[str, Any]
+) -> tuple[Path, list[str]]:
+    """The folder, and for GGUF the names of the file and of its Modelfile."""
+    path = Path(source.reference)
+    name = re.sub(r"[^\w.-]+", "-", f"{path.parent.name}-{path.name}" if trained else path.name)
+    out = Path(settings.out).expanduser() if settings.out else Path("exports", name)
+    if settings.format != "gguf":
+        if out.suffix.lower() == ".gguf":
+            raise InputError(f"--out {out} is a GGUF file's name. Add --format gguf.")
+        if out.exists() and (out.is_file() or any(p.name != ".draft" for p in out.iterdir())):
+            raise InputError(f"{out} is not empty. Pass a new --out.")
+        return out, []
+    from mlxcluster.lm.gguf_file import check_supported
+
+    check_supported(source)
+    file = (
+        out
+        if out.suffix.lower() == ".gguf"
+        else out / f"{name}-{settings.quantize or settings.dtype}.gguf"
+    )
+    modelfile = f"{file.stem}.Modelfile" if file.with_name("Modelfile").exists() else "Modelfile"
+    for taken in (path for path in (file, file.with_name(modelfile)) if path.exists()):
+        raise InputError(f"{taken} exists. Pass a new --out.")
+    return file.parent, [file.name, modelfile]
+
+
+def _write(
+    settings: ExportSettings,
+    source: ModelSource,
+    trained: dict[str, Any],
+    xp: Backend,
+    folder: Path,
+    names: list[str],
+) -> Predictor:
+    """Fuse in float32 and round once. Returns the model as it was written."""
+    network = load_network(source, xp, "float32", frozen=False)
+    fused = AllWeights(network, xp, source, "float32").initial(seed=0)
+    weights: dict[str, Host] = {name: xp.to_host(weight) for name, weight in fused.items()}
+    if not names:
+        dtype = DTYPES[settings.dtype]
+        save_model({n: w.astype(dtype, copy=False) for n, w in weights.items()}, source, folder)
+        del network, fused, weights
+        return load_predictor(find_model(str(folder)), xp, "float32")
+    from mlxcluster.lm.gguf_file import modelfile, write_gguf
+
+    rounded = write_gguf(folder / names[0], weights, source, settings.quantize or settings.dtype)
+    text = modelfile(names[0], source, trained.get("system_prompt", ""))
+    (folder / names[1]).write_text(text, encoding="utf-8")
+    network.set_weights({name: xp.asarray(weight) for name, weight in rounded.items()})
+    return Predictor(network, source, xp, "float32")
+
+
+def _probes(source: ModelSource, trained: dict[str, Any]) -> list[Probe]:
+    """Held-out answers of the checkpoint's data, or of the sample where those are not at hand."""
+    examples = []
+    try:
+        data = load_dataset(
+            DataSettings(**{name: trained.get(name) for name in options(DataSettings)})
+        )
+        examples = [e for e in data.test or data.validation or data.train if e.reference]
+    except InputError as error:
+        log.info(f"The loss is measured on the bundled sample, since: {error}")
+    tokenizer = Tokenizer(source)
+    limit = prompt_limit(source, PROBE_PROMPT_TOKENS, PROBE_ANSWER_TOKENS)
+    encoder = PromptEncoder(tokenizer, trained.get("system_prompt", ""), limit, may_cut=True)
+    prompts = encoder.encode(examples or load_dataset(DataSettings()).validation, most=PROBES)
+    if not prompts:
+        encoder.report(has_prompts=False)
+    return [
+        (p.tokens, tokenizer.encode_reply(p.example.reference or "")[:PROBE_ANSWER_TOKENS])
+        for p in prompts
+    ]
+
+
+def _loss(predictor: Predictor, probes: list[Probe]) -> Host:
+    """Of each answer token."""
+    scores = [predictor.score(prompt, [answer]) for prompt, answer in probes]
+    return -np.concatenate([predictor.xp.to_host(score) for score in scores])
+
+
+def _compare(losses: dict[str, Host], answers: int) -> dict[str, str]:
+    exported, unfused = losses["exported"], losses["unfused"]
+    error = float(abs(exported - unfused).mean())
+    report = {
+        "Loss": f"{exported.mean():.5f} exported, {unfused.mean():.5f} unfused "
+        f"({exported.mean() - unfused.mean():+.5f}, on {answers} answers)"
+    }
+    if "base" in losses and (effect := float(abs(unfused - losses["base"]).mean())):
+        report["Error"] = f"{error:.2g} a token, against the adapter's own effect of {effect:.2g}"
+        if error > effect / 4:
+            log.warning(
+                "Rounding changes this model by over a quarter as much as training did. "
+                "Try --dtype fp32 or fp16."
+            )
+    return report
+
+
+COMMAND = Command("Fuse a checkpoint into a model folder or a GGUF file.", ExportSettings, run)

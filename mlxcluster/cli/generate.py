@@ -1,0 +1,77 @@
+"""`mlxcluster generate`: try a model on one prompt."""
+
+import logging
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from mlxcluster.arrays import DTYPES
+from mlxcluster.arrays.random import Stream
+from mlxcluster.cluster.placement import DeviceSettings
+from mlxcluster.command import Command, Session
+from mlxcluster.data import Example
+from mlxcluster.data.examples import text_of
+from mlxcluster.data.rows import Row
+from mlxcluster.errors import InputError
+from mlxcluster.lm import ModelSettings, Sampling, Tokenizer, find_model, load_predictor
+from mlxcluster.settings import setting
+from mlxcluster.training.checkpoints import trained_with
+from mlxcluster.training.prompts import PromptEncoder, prompt_limit
+from mlxcluster.tui.progress import harmless
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(DeviceSettings):
+    """Generation."""
+
+    model: str = setting(
+        ModelSettings.model,
+        "A checkpoint, a run folder, an adapter, a model folder or a hub name.",
+        metavar="NAME",
+        positional=True,
+        aliases=("--checkpoint-dir",),
+    )
+    prompt: str | None = setting(None, "By default read from standard input.")
+    system_prompt: str | None = setting(
+        None, "By default the one that a checkpoint was trained with."
+    )
+    max_tokens: int = setting(256, "The limit on the completion.", at_least=1)
+    temperature: float = setting(0.0, "0 always takes the likeliest token.", at_least=0)
+    top_p: float = setting(
+        1.0, "Sample only from the likeliest tokens that add up to this.", above=0, at_most=1
+    )
+    seed: int = setting(0, "For sampling.")
+    dtype: Literal["fp32", "bf16"] = setting("fp32", "For compute and weights.")
+
+
+def run(settings: GenerateSettings, session: Session) -> None:
+    source, trained = find_model(settings.model), trained_with(Path(settings.model))
+    if not (text := text_of(_ask() if settings.prompt is None else settings.prompt)):
+        raise InputError("The prompt is empty. Pass --prompt TEXT, or pipe it in.")
+    tokenizer, system = Tokenizer(source), settings.system_prompt
+    limit = prompt_limit(source, source.context_tokens or 32768, settings.max_tokens)
+    system = trained.get("system_prompt", "") if system is None else system
+    encoder = PromptEncoder(tokenizer, system, limit, may_cut=True)
+    prompts = encoder.encode([Example(text, None, Row("The prompt", {}))])
+    encoder.report(has_prompts=bool(prompts))
+
+    predictor = load_predictor(source, session.xp, DTYPES[settings.dtype])
+    sampling = Sampling(
+        settings.max_tokens, tokenizer.end_tokens, settings.temperature, settings.top_p
+    )
+    [[tokens]] = predictor.sample([prompts[0].tokens], [[Stream(settings.seed)]], sampling)
+    print(harmless(tokenizer.decode(tokens).strip()))
+    if tokens[-1] not in tokenizer.end_tokens:
+        log.warning(f"The completion was cut off at --max-tokens {settings.max_tokens}.")
+
+
+def _ask() -> str:
+    if sys.stdin.isatty():
+        print("Type or paste a prompt, then press Enter and Ctrl-D.", file=sys.stderr)
+    return sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+
+
+COMMAND = Command("Try a model or a checkpoint on a prompt.", GenerateSettings, run)

@@ -1,0 +1,34 @@
+"""A command other than `train`: its settings, and a function that each of its ranks runs."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mlxcluster.arrays import Backend, load_backend
+from mlxcluster.cluster.placement import Slot
+from mlxcluster.collectives import Group
+from mlxcluster.settings import Settings
+from mlxcluster.tui.progress import Progress
+
+
+@dataclass
+class Session:
+    """What a rank works with. Only the leader's display shows anything."""
+
+    group: Group
+    display: Progress
+    slot: Callable[[], Slot]
+
+    @functools.cached_property
+    def xp(self) -> Backend:
+        """Loaded on first use, since some commands need no framework."""
+        slot = self.slot()
+        return load_backend(slot.backend, slot.device)
+
+
+@dataclass(frozen=True)
+class Command:
+    description: str
+    settings: type[Settings]
+    run: Callable[[Any, Session], None]

@@ -1,0 +1,174 @@
+"""A model as one GGUF file, written with llama.cpp's own `gguf` library.
+
+The library knows the container, the tensors' names and the quantization. What is left is each
+architecture's hyperparameters and the few layouts in which llama.cpp differs.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from mlxcluster.arrays import Host
+from mlxcluster.errors import InputError
+from mlxcluster.lm import spelling
+from mlxcluster.lm.families import family_of, head_features
+from mlxcluster.lm.source import ModelSource, read_json
+
+KINDS = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0"}
+_OTHER_WAY = "Export a model folder, and pass it to llama.cpp's convert_hf_to_gguf.py."
+
+
+def check_supported(source: ModelSource) -> None:
+    if not family_of(source.config) or _rope(source)["rope_type"] not in ("default", "llama3"):
+        raise InputError(f"There is no GGUF export for {source.name}'s architecture. {_OTHER_WAY}")
+    _pre_tokenizer(source)
+
+
+def write_gguf(
+    path: Path, weights: Mapping[str, Host], source: ModelSource, kind: str
+) -> dict[str, Host]:
+    """Returns the weights as llama.cpp will read them, so that their rounding can be measured."""
+    architecture = gguf.MODEL_ARCH[source.model_type.upper()]
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    writer.add_name(Path(source.name).name)
+    writer.add_file_type(
+        gguf.LlamaFileType["ALL_F32" if kind == "fp32" else f"MOSTLY_{KINDS[kind]}"]
+    )
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    blocks = _add_hyperparameters(writer, source, weights)
+    _add_tokenizer(writer, source)
+
+    names, rounded = gguf.get_tensor_name_map(architecture, blocks), {}
+    for name, weight in weights.items():
+        into, back = _layouts(source, name, weight)
+        stored_as = _precision(name, into, kind)
+        data = gguf.quants.quantize(np.ascontiguousarray(into), stored_as)
+        theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if theirs is None or (
+            source.model_type == "lfm2" and ".conv." in name and name.endswith("bias")
+        ):
+            raise InputError(f"llama.cpp has no place for {name}. {_OTHER_WAY}")
+        writer.add_tensor(theirs, data, raw_dtype=stored_as)
+        rounded[name] = back(gguf.quants.dequantize(data, stored_as))
+    for name, tensor in _rope_factors(source):
+        writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return rounded
+
+
+def modelfile(gguf_name: str, source: ModelSource, system_prompt: str) -> str:
+    """For Ollama, whose templates are Go's. It recognizes the common others by itself."""
+    lines = [f"FROM ./{gguf_name}"]
+    if "<|im_start|>" in str(gguf.SpecialVocab(source.folder).chat_template):
+        turns = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
+        lines += [f'TEMPLATE """{turns}<|im_start|>assistant\n"""', 'PARAMETER stop "<|im_end|>"']
+    if system_prompt:  # The format has no escape for a quote that would end the string.
+        text = system_prompt.replace('"""', "'''")
+        lines.append(f'SYSTEM """{text + " " * text.endswith(chr(34))}"""')
+    return "\n".join(lines) + "\n"
+
+
+def _layouts(source: ModelSource, name: str, weight: Host) -> tuple[Host, Any]:
+    """The tensor in llama.cpp's layout, and the way back."""
+    if source.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):
+        # llama.cpp rotates neighbouring features, and transformers the two halves of a head.
+        features = head_features(source.config)
+        order = np.arange(len(weight)).reshape(-1, 2, features // 2).swapaxes(1, 2).ravel()
+        return weight[order], lambda x: x[np.argsort(order)]
+    if source.model_type == "gpt2" and spelling.swapped_axes("gpt2", name):
+        return weight.T, np.transpose
+    return weight.squeeze(1) if weight.ndim == 3 else weight, lambda x: x.reshape(weight.shape)
+
+
+def _precision(name: str, tensor: Host, kind: str) -> Any:
+    if tensor.ndim < 2 or name.endswith(("wpe.weight", "conv.conv.weight")):
+        kind = "fp32"
+    elif kind == "q8_0" and tensor.shape[-1] % 32:
+        kind = "fp16"
+    return gguf.GGMLQuantizationType[KINDS[kind]]
+
+
+def _add_hyperparameters(writer: Any, source: ModelSource, weights: Mapping[str, Host]) -> int:
+    config = source.config
+    blocks = config.get("num_hidden_layers") or config["n_layer"]
+    heads = config.get("num_attention_heads") or config["n_head"]
+    first_mlp = next(
+        w for n, w in weights.items() if n.endswith(("up_proj.weight", "w1.weight", "c_fc.bias"))
+    )
+    writer.add_block_count(blocks)
+    writer.add_context_length(source.context_tokens)
+    writer.add_embedding_length(config.get("hidden_size") or config["n_embd"])
+    writer.add_feed_forward_length(len(first_mlp))
+    writer.add_head_count(heads)
+    if source.model_type == "gpt2":
+        writer.add_layer_norm_eps(config["layer_norm_epsilon"])
+        return blocks
+    kv_heads = config.get("num_key_value_heads") or heads
+    if source.model_type == "lfm2":  # No heads marks a convolution.
+        kv_heads = [
+            kv_heads * (f"model.layers.{i}.self_attn.q_proj.weight" in weights)
+            for i in range(blocks)
+        ]
+        writer.add_shortconv_l_cache(config["conv_L_cache"])
+    writer.add_head_count_kv(kv_heads)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps") or config["norm_eps"])
+    writer.add_rope_freq_base(_rope(source)["rope_theta"])
+    for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
+        add(head_features(config))
+    return blocks
+
+
+def _rope(source: ModelSource) -> dict[str, Any]:
+    config = spelling.config_for_both(source.config)
+    scaling = config.get("rope_scaling") or {}
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    return {**scaling, "rope_type": kind, "rope_theta": config.get("rope_theta", 10000.0)}
+
+
+def _rope_factors(source: ModelSource) -> Iterator[tuple[str, Host]]:
+    """Llama 3 slows its long wavelengths down. llama.cpp takes that as a divisor for each."""
+    if (rope := _rope(source))["rope_type"] == "llama3":
+        features = head_features(source.config)
+        wavelengths = 2 * math.pi * rope["rope_theta"] ** (np.arange(0, features, 2) / features)
+        turns = rope["original_max_position_embeddings"] / wavelengths
+        kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+        yield "rope_freqs.weight", (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)
+
+
+def _pre_tokenizer(source: ModelSource) -> str:
+    """llama.cpp's name for the way that this tokenizer splits text before its merges."""
+    path = source.folder / "tokenizer.json"
+    tokenizer = read_json(path) if path.exists() else {}
+    steps = json.dumps(tokenizer.get("pre_tokenizer"))
+    if tokenizer.get("model", {}).get("type") == "BPE" and '"ByteLevel"' in steps:
+        if '"Split"' not in steps:
+            return "smollm" if '"Digits"' in steps else "gpt-2"
+        for digits, name in ((r"\\p{N}{1,3}", "llama-bpe"), (r"\\p{N}", "qwen2")):
+            if steps.count('"Split"') == 1 and rf"\\p{{L}}+|{digits}| ?" in steps:
+                return "lfm2" if source.model_type == "lfm2" else name
+    raise InputError(f"There is no GGUF export for {source.name}'s tokenizer. {_OTHER_WAY}")
+
+
+def _add_tokenizer(writer: Any, source: ModelSource) -> None:
+    tokenizer, types = read_json(source.folder / "tokenizer.json"), gguf.TokenType
+    known = {id_: (text, types.NORMAL) for text, id_ in tokenizer["model"]["vocab"].items()}
+    for token in tokenizer["added_tokens"]:
+        known[token["id"]] = (
+            token["content"],
+            types.CONTROL if token["special"] else types.USER_DEFINED,
+        )
+    tokens = [known.get(i, (f"[PAD{i}]", types.UNUSED)) for i in range(source.config["vocab_size"])]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_pre_tokenizer(source))
+    writer.add_token_list([text for text, _ in tokens])
+    writer.add_token_types([kind for _, kind in tokens])
+    gguf.SpecialVocab(source.folder, load_merges=True).add_to_gguf(writer, quiet=True)
