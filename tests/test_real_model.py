@@ -13,7 +13,8 @@ from tests.support.language_models import (
     torch_log_probs,
     with_transformers,
 )
-from tests.support.runs import completions, steps
+from tests.support.llama_cpp import llama_server, needs_llama_cpp
+from tests.support.runs import completions, read, steps, write_rows
 
 pytestmark = pytest.mark.real_model
 
@@ -54,3 +55,20 @@ def test_a_mixed_fleet_equals_one_process_and_both_libraries_load_its_adapter(cl
     with_peft = torch_log_probs(with_transformers(folder, adapter)).detach()
     with_mlx_lm = mlx_log_probs(mlx_lm.load(str(folder), adapter_path=adapter)[0])
     np.testing.assert_allclose([with_peft, with_mlx_lm], [ours, ours], atol=2e-3)
+
+
+@needs_llama_cpp
+def test_our_export_in_llama_cpps_server_is_a_judge(cli):
+    cli.command(
+        f"export {downloaded(ModelSettings.model)} --format gguf --quantize q8_0 --out m.gguf"
+    ).ok()
+    write_rows(
+        "given.jsonl", [{"prompt": "The cat sat on the mat all day.", "generated": "A cat sat."}]
+    )
+    with llama_server("m.gguf") as url:
+        cli.command(
+            f"eval summarization --summaries given.jsonl --judge-base-url {url}/v1 --out out"
+        ).ok()
+    summary = read("out/summary.json")
+    assert summary["judge_methods"] == {"logprobs": 4}
+    assert 0 < summary["composite"] < 4

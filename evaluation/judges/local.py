@@ -1,0 +1,47 @@
+"""A judge that the ranks run themselves. Its reply is begun for it, so it cannot ramble, and
+the probability of each rating is computed rather than read from a list of the likeliest."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from evaluation.geval import SCALE, SCORE_LABEL, expectation
+from mlxcluster.data import Message
+from mlxcluster.lm import ModelSource, Predictor, Tokenizer
+
+
+class LocalJudge:
+    def __init__(self, source: ModelSource, predictor: Predictor) -> None:
+        self._predictor = predictor
+        self._tokenizer = Tokenizer(source)
+        self._context_tokens = source.context_tokens or math.inf
+        self._opening = self._tokenizer.encode_text(SCORE_LABEL)
+        # " 4" is one token in some vocabularies and two in others, and "4" is the same rating.
+        spellings = [(digit, f"{space}{digit}") for digit in SCALE for space in ("", " ")]
+        self._ratings = {tuple(self._after_opening(text)): digit for digit, text in spellings}
+
+    def rate(self, chats: Sequence[list[Message]]) -> list[dict[str, Any] | None]:
+        return [self._rate(chat) for chat in chats]
+
+    def _rate(self, chat: list[Message]) -> dict[str, Any] | None:
+        prompt = self._tokenizer.encode_chat(chat) + self._opening
+        if len(prompt) + max(map(len, self._ratings)) > self._context_tokens:
+            return None
+        log_probs = self._predictor.xp.to_host(self._predictor.score(prompt, list(self._ratings)))
+        starts = np.cumsum([0, *map(len, self._ratings)])[:-1]
+        totals = np.add.reduceat(log_probs.astype(np.float64), starts)
+        weights = dict.fromkeys(SCALE, 0.0)
+        for digit, weight in zip(
+            self._ratings.values(), np.exp(totals - totals.max()), strict=True
+        ):
+            weights[digit] += float(weight)
+        return {"score": expectation(weights), "method": "exact"}
+
+    def _after_opening(self, text: str) -> list[int]:
+        """Encoded in place, since some tokenizers put a space before a text's first word."""
+        whole, count = self._tokenizer.encode_text(SCORE_LABEL + text), len(self._opening)
+        return (
+            whole[count:] if whole[:count] == self._opening else self._tokenizer.encode_text(text)
+        )

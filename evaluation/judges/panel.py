@@ -1,0 +1,146 @@
+"""Every criterion's score for every summary, from whichever judge was chosen."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from evaluation.geval import Criterion, question
+from evaluation.intervals import mean
+from evaluation.judges.cost import Usage
+from evaluation.judges.local import LocalJudge
+from evaluation.judges.settings import JudgeSettings
+from evaluation.store import Store, key_of
+from mlxcluster.arrays import DTYPES
+from mlxcluster.command import Session
+from mlxcluster.data import Message
+from mlxcluster.lm import find_model, load_predictor
+
+log = logging.getLogger(__name__)
+
+Pair = tuple[str, str]  # A document and its summary.
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    scores: list[dict[str, float | None]]  # By summary and criterion. None is missing.
+    facts: dict[str, Any]  # For summary.json.
+    cost: str
+
+
+class Panel:
+    def __init__(self, settings: JudgeSettings, criteria: Sequence[Criterion], dtype: str) -> None:
+        self._settings = settings
+        self._criteria = criteria
+        self._dtype = dtype
+        name = settings.local_judge
+        self._source = None if name is None else find_model(name)
+        self._rounds = 1 if self._source else settings.num_eval_rounds  # Exact needs no repeats.
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Scores can be compared only where this is the same."""
+        questions = [question(criterion, "", "") for criterion in self._criteria]
+        model = f"local:{self._source.fingerprint}" if self._source else self._settings.judge_model
+        return {"model": model, "questions": key_of(questions)}
+
+    def judge(self, session: Session, store: Store, pairs: Sequence[Pair]) -> Verdicts | None:
+        """The leader passes the pairs and gets the verdicts. A local judge uses all ranks."""
+        pairs = session.group.gather_json(pairs)[0]
+        asked = [{c.name: self._questions(c, *pair) for c in self._criteria} for pair in pairs]
+        by_pair = [
+            {k: q for questions in row.values() for k, q in questions.items()} for row in asked
+        ]
+        if self._source:
+            work = {key: chat for questions in by_pair for key, chat in questions.items()}
+            store.share_out(
+                "judging", work, len(self._criteria), lambda: self._start_local(session)
+            )
+        if session.group.rank > 0:
+            return None
+        if not self._source:
+            self._ask_server(session, store, by_pair)
+
+        def score(keys: dict[str, Any]) -> float | None:
+            return mean(store.values[key]["score"] for key in keys if key in store.values)
+
+        scores = [{name: score(keys) for name, keys in row.items()} for row in asked]
+        keys = [key for questions in by_pair for key in questions]
+        return self._account(store, scores, keys)
+
+    def _questions(
+        self, criterion: Criterion, document: str, summary: str
+    ) -> dict[str, list[Message]]:
+        chat = question(criterion, document, summary)
+        judge = self._source.fingerprint if self._source else self._settings.judge_model
+        return {key_of("judgement", judge, chat, round_): chat for round_ in range(self._rounds)}
+
+    def _start_local(self, session: Session) -> Callable[[Sequence[list[Message]]], Sequence[Any]]:
+        assert self._source
+        predictor = load_predictor(self._source, session.xp, DTYPES[self._dtype])
+        predictor.check_fleet(session.group)
+        return LocalJudge(self._source, predictor).rate
+
+    def _ask_server(
+        self, session: Session, store: Store, by_pair: list[dict[str, list[Message]]]
+    ) -> None:
+        from evaluation.judges.remote import RemoteJudge  # The openai package is slow to import.
+
+        seen, size = set(store.values), self._settings.eval_batch_size
+        batches = []
+        for first in range(0, len(by_pair), size):
+            batch = {
+                k: q
+                for row in by_pair[first : first + size]
+                for k, q in row.items()
+                if k not in seen
+            }
+            seen.update(batch)
+            batches += [batch] if batch else []
+        if not batches:
+            return
+        estimate = Usage.estimate(chat for batch in batches for chat in batch.values())
+        session.display.summary({"Budget": f"about {estimate.describe(self._settings)}"})
+        done = itertools.count()
+
+        def advance() -> None:
+            session.display.count("judging", next(done), estimate.calls)
+
+        advance()
+        RemoteJudge(self._settings, store, advance).ask_all(batches)
+
+    def _account(
+        self, store: Store, scores: list[dict[str, float | None]], keys: list[str]
+    ) -> Verdicts:
+        methods = Counter(store.values[key]["method"] for key in keys if key in store.values)
+        missing = {c.name: sum(row[c.name] is None for row in scores) for c in self._criteria}
+        usage = Usage.total(entry["usage"] for entry in store.entries if "usage" in entry)
+        if methods["sampled"]:
+            log.warning(
+                f"The judge gave no token probabilities for {methods['sampled']} questions, "
+                "so their scores are means of sampled replies."
+            )
+        if failed := len(keys) - methods.total():
+            problems = [entry["problem"] for entry in store.entries if "problem" in entry]
+            why = problems[-1] if problems else "the texts do not fit in the judge's context"
+            log.warning(
+                f"{failed} of {len(keys)} judgements are missing, and left out of the means "
+                f"({why}). The same command asks only for those."
+            )
+        served = sorted({store.values.get(key, {}).get("served", "") for key in keys} - {""})
+        if len(served) > 1:
+            log.warning(f"These scores mix several models: {', '.join(served)}. Use a new --out.")
+        facts = {
+            "judge_model": self._settings.judge_model,
+            "judge": self.identity | ({"served": served} if served else {}),
+            "judge_methods": dict(methods),
+            "judge_usage": asdict(usage),
+            "missing_judgements": missing,
+            "incomplete": failed > 0,
+            "evaluation_cost_usd": usage.dollars(self._settings),
+        }
+        return Verdicts(
+            scores, facts, "nothing" if self._source else usage.describe(self._settings)
+        )

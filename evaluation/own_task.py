@@ -1,0 +1,62 @@
+"""`mlxcluster eval reward`: a model's greedy completions under a user's own rewards."""
+
+import time
+from dataclasses import dataclass
+
+from evaluation.results import finish, new_row
+from evaluation.rewards import load_rewards, total
+from evaluation.store import open_store
+from evaluation.subject import Subject, SubjectSettings, with_defaults
+from mlxcluster.command import Command, Session
+from mlxcluster.settings import setting
+from mlxcluster.training.application import Record
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardSettings(SubjectSettings):
+    """Rewards."""
+
+    reward: tuple[str, ...] = setting(
+        (),
+        "As in training. By default those that the checkpoint was trained on, or exact_match.",
+        metavar="NAME[:WEIGHT]",
+    )
+    target_tokens: int | None = setting(
+        None, "For the length reward. By default the checkpoint's, or 64.", at_least=1
+    )
+
+
+def run(settings: RewardSettings, session: Session) -> None:
+    began = time.monotonic()
+    settings, trained = with_defaults(settings, "custom", None)
+    subject = Subject(settings, trained)
+    target_tokens = settings.target_tokens or trained.get("target_tokens", 64)
+    specs = settings.reward or trained.get("reward") or ["exact_match"]
+    rewards = load_rewards(specs, target_tokens, subject.data)
+    # Rewards of one name and weight are taken to be the same, wherever their file lies.
+    scoring = [[r.name, r.weight, *[target_tokens] * (r.name == "length")] for r in rewards]
+    about = subject.summary | {"Reward": ", ".join(reward.spec for reward in rewards)}
+    identity = subject.identity | {"command": "reward", "reward": scoring}
+
+    with open_store(session, settings.out, subject.tag, identity) as store:
+        session.display.summary(about)
+        with session.display:
+            greedy = subject.generate(session, store)
+        if session.group.rank > 0:
+            return
+        rows = []
+        for idx, (prompt, [completion]) in enumerate(zip(subject.prompts, greedy, strict=True)):
+            found = [reward.score(prompt.example, [completion])[0] for reward in rewards]
+            scores: Record = {"reward": total(rewards, found)}
+            if len(rewards) > 1:
+                scores |= {f"reward_{r.name}": x for r, x in zip(rewards, found, strict=True)}
+            rows.append(new_row(idx, prompt.example, completion, scores))
+        if all(row["scores"]["reward"] in (0, 1) for row in rows):  # Right or wrong: a share.
+            for row in rows:
+                row["scores"]["reward"] = bool(row["scores"]["reward"])
+        finish(session, store, rows, {"rewards": scoring}, about, {}, began)
+
+
+COMMAND = Command(
+    "Score a model on your own task, by a reward or exact match.", RewardSettings, run
+)

@@ -1,0 +1,60 @@
+"""report.html: one file that needs no network, in which users' text stays text."""
+
+import base64
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from evaluation.intervals import mean
+from mlxcluster.training.application import Record, Summary
+from mlxcluster.tui import figures
+
+EXAMPLES = 3
+
+
+def write_report(
+    title: str,
+    about: Summary,
+    table: Sequence[Sequence[str]],
+    metrics: Mapping[str, Sequence[Any]],
+    rows: Sequence[Record],
+) -> str:
+    present = {name: values for name, values in metrics.items() if mean(values) is not None}
+    by, values = next(iter(present.items()))
+    ranked = sorted(
+        (i for i in range(len(rows)) if values[i] is not None), key=lambda i: -values[i]
+    )
+    count = min(EXAMPLES, math.ceil(len(ranked) / 2))
+
+    def examples(indices: Sequence[int]) -> list[Record]:
+        return [
+            rows[i] | {"scores": {name: v[i] for name, v in present.items() if v[i] is not None}}
+            for i in indices
+        ]
+
+    text = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+    return jinja2.Template(text, autoescape=True).render(
+        title=title,
+        about=about,
+        table=table,
+        plot=base64.b64encode(_histograms(present)).decode(),
+        groups={
+            f"Best by {by}": examples(ranked[:count]),
+            f"Worst by {by}": examples(ranked[count:][::-1][:count]),
+        },
+    )
+
+
+def _histograms(metrics: Mapping[str, Sequence[Any]]) -> bytes:
+    figure, panels = figures.grid(len(metrics), columns=4, panel_inches=(2.5, 1.9))
+    for axes, (name, values) in zip(panels, metrics.items(), strict=True):
+        numbers = [float(value) for value in values if value is not None]
+        is_share = min(numbers) >= 0 and max(numbers) <= 1 and name != "composite"
+        axes.hist(numbers, bins=20, range=(0, 1) if is_share else None, color=figures.BLUE)
+        axes.axvline(mean(numbers), color=figures.ORANGE)
+        axes.yaxis.get_major_locator().set_params(integer=True, nbins=4)
+        axes.set_title(name, parse_math=False)
+    return figures.render(figure, "svg")

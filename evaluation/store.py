@@ -1,0 +1,160 @@
+"""An evaluation's folder, and its journal of everything that has been paid for.
+
+A generation or a judgement is appended as it arrives, under a hash of what was asked. So the
+same command, run again, finds its unfinished folder and asks only for what is missing.
+"""
+
+import contextlib
+import glob
+import hashlib
+import itertools
+import json
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+
+from mlxcluster.command import Session
+from mlxcluster.errors import ClusterError, InputError
+from mlxcluster.lm.source import read_json
+
+T = TypeVar("T")
+
+FORMAT = 1
+ROOT = Path("eval-rollouts")
+IDENTITY, JOURNAL = "evaluation.json", "journal.jsonl"
+SUMMARY, ROLLOUTS, REPORT = "summary.json", "rollouts.json", "report.html"
+
+
+def key_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+class Store:
+    """On every rank it knows what is done. Only the leader's has a folder, and the values."""
+
+    def __init__(
+        self, session: Session, folder: Path | None, entries: list[dict[str, Any]]
+    ) -> None:
+        self.folder = folder or Path()
+        self.entries = entries
+        self.values = {e["key"]: e["value"] for e in entries if e["value"] is not None}
+        self._session = session
+
+    def put(self, key: str, value: Any, **details: Any) -> None:
+        """A value of None records an attempt that failed, and will be made again."""
+        self.entries.append({"key": key, "value": value, **details})
+        if value is not None:
+            self.values[key] = value
+        self.write(JOURNAL, json.dumps(self.entries[-1]) + "\n", mode="a")
+
+    def write(self, name: str, text: str, mode: str = "w") -> None:
+        target = self.folder / (name if mode == "a" else f".{name}")
+        try:
+            with target.open(mode, encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+            target.replace(self.folder / name)
+        except OSError as error:
+            raise ClusterError(
+                f"Cannot write {self.folder / name}: {error.strerror}. Free some space, and run "
+                "the same command again."
+            ) from error
+
+    def share_out(
+        self,
+        what: str,
+        work: Mapping[str, T],
+        batch_size: int,
+        start: Callable[[], Callable[[Sequence[T]], Sequence[Any]]],
+    ) -> None:
+        """Do the missing work on all ranks, a batch each at a time. `start` loads the model.
+
+        The batches are the same for any number of ranks.
+        """
+        group, display = self._session.group, self._session.display
+        missing = group.gather_json([key for key in work if key not in self.values])[0]
+        if not missing:
+            return
+        display.phase("loading the model")
+        compute = start()
+        for first in range(0, len(missing), batch_size * group.size):
+            display.count(what, len(work) - len(missing) + first, len(work))
+            mine = missing[first + group.rank * batch_size :][:batch_size]
+            values = compute([work[key] for key in mine]) if mine else []
+            for done in group.gather_json(dict(zip(mine, values, strict=True))):
+                for key, value in done.items() if group.rank == 0 else ():
+                    self.put(key, value)
+        display.count(what, len(work), len(work))
+
+
+@contextlib.contextmanager
+def open_store(
+    session: Session, out: str | None, tag: str, identity: dict[str, Any]
+) -> Iterator[Store]:
+    """`identity` says what is evaluated. A folder that holds something else is refused."""
+    session.group.agree(identity)
+    if session.group.rank > 0:
+        yield Store(session, None, [])
+        return
+    identity = json.loads(json.dumps({"format": FORMAT, **identity}))
+    folder = Path(out).expanduser() if out else _default_folder(tag, identity)
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        except filelock.Timeout:
+            raise InputError(f"An evaluation is writing to {folder}. Pass a new --out.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {folder}: {error.strerror}. Check --out.") from error
+        _check_free(folder, identity)
+        store = Store(session, folder, _read_journal(folder / JOURNAL))
+        store.write(IDENTITY, json.dumps(identity, indent=2))
+        store.write(JOURNAL, "".join(json.dumps(entry) + "\n" for entry in store.entries))
+        yield store
+
+
+def _default_folder(tag: str, identity: dict[str, Any]) -> Path:
+    tag = re.sub(r"[^\w.-]+", "-", tag)
+    for folder in sorted(ROOT.glob(f"{glob.escape(tag)}__*"), reverse=True):
+        with contextlib.suppress(InputError):
+            is_done = (folder / SUMMARY).exists() and not read_json(folder / SUMMARY).get(
+                "incomplete"
+            )
+            if not is_done and not _difference(folder, identity):
+                return folder
+    base = ROOT / f"{tag}__{time.strftime('%Y%m%d-%H%M%S')}"
+    names = itertools.chain([base], (Path(f"{base}-{n}") for n in itertools.count(2)))
+    return next(path for path in names if not path.exists())
+
+
+def _difference(folder: Path, identity: dict[str, Any]) -> str | None:
+    """What is not set yet, or has produced nothing yet, such as the judge, may still change."""
+    there = read_json(folder / IDENTITY)
+    values = (entry["value"] for entry in _read_journal(folder / JOURNAL))
+    if not any(isinstance(value, dict) and "score" in value for value in values):
+        there["judge"] = None
+    return next((k for k, v in there.items() if v is not None and identity.get(k) != v), None)
+
+
+def _check_free(folder: Path, identity: dict[str, Any]) -> None:
+    if (folder / IDENTITY).exists():
+        if differs := _difference(folder, identity):
+            raise InputError(
+                f"{folder} holds an evaluation with another {differs}. Pass a new --out."
+            )
+    elif taken := [
+        name for name in (SUMMARY, ROLLOUTS, REPORT, JOURNAL) if (folder / name).exists()
+    ]:
+        raise InputError(f"{folder / taken[0]} would be overwritten. Pass a new --out.")
+
+
+def _read_journal(path: Path) -> list[dict[str, Any]]:
+    """Without a line that a kill cut short."""
+    entries = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            entries.append(json.loads(line))
+    return entries
