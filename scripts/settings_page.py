@@ -1,20 +1,20 @@
 """Writes docs/settings.md from the settings' own declarations."""
 
-import itertools
+from importlib.metadata import entry_points
 from pathlib import Path
 
-from applications.grpo import APPLICATION
+from mlxcluster.cli import export, generate, plot
 from mlxcluster.cli.flags import describe, metavar
 from mlxcluster.cli.request import OWN_FLAGS
-from mlxcluster.settings import options
+from mlxcluster.settings import Option, options
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 INTRODUCTION = """\
 <!-- Written by scripts/settings_page.py. -->
 # Settings
 
-The flags of `mlxcluster train --algo grpo`. All but the first three are also keys of a
-[settings file](runs.md#settings-files): `--max-tokens 96` is `max_tokens: 96`.
+Every command takes `--config FILE`, a [settings file](runs.md#settings-files) whose keys are
+the flags' names: `--max-tokens 96` is `max_tokens: 96`.
 """
 
 
@@ -24,17 +24,38 @@ def table(rows: list[tuple[str, str]]) -> str:
     return "\n| Flag | Meaning |\n|---|---|\n" + "".join(f"| {line} |\n" for line in lines)
 
 
+def rows(some: list[Option]) -> list[tuple[str, str]]:
+    return [(f"{', '.join([o.flag, *o.aliases])} {metavar(o)}", describe(o)) for o in some]
+
+
+def section(title: str, commands: dict[str, type], first: list[tuple[str, str]]) -> str:
+    """What all the commands share, and then each one's own."""
+    by_command = {name: list(options(cls).values()) for name, cls in commands.items()}
+    common = [
+        o for o in next(iter(by_command.values())) if all(o in own for own in by_command.values())
+    ]
+    text = f"\n## {title}\n" + table(first + rows(common))
+    for name, every in by_command.items():
+        if own := [option for option in every if option not in common]:
+            text += f"\n### {name}\n" + table(rows(own))
+    return text
+
+
 def page() -> str:
+    def installed(group: str, *names: str) -> dict[str, type]:
+        points = entry_points(group=f"mlxcluster.{group}")
+        return {name: points[name].load().settings for name in names}
+
     own = [
         (f"{', '.join(names)} {d.get('metavar', '')}", d["help"]) for names, d in OWN_FLAGS.items()
     ]
-    text = INTRODUCTION + table(own)
-    for section, group in itertools.groupby(
-        options(APPLICATION.settings).values(), lambda o: o.section
-    ):
-        text += f"\n## {section}\n" + table(
-            [(f"{o.flag} {metavar(o)}", describe(o)) for o in group]
-        )
+    text = INTRODUCTION + section("train", installed("applications", "grpo", "sft"), own)
+    text += section("eval", installed("evaluators", "summarization", "gsm8k", "reward"), [])
+    for name in ("judge-check", "compare"):
+        text += section(f"eval {name}", installed("evaluators", name), [])
+    for module in (generate, export, plot):
+        name = module.__name__.rpartition(".")[2]
+        text += section(name, {name: module.COMMAND.settings}, [])
     return text
 
 
