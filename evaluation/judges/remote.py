@@ -136,7 +136,7 @@ class RemoteJudge:
             self._samples = True
             log.warning(
                 f"The judge gives no probabilities, so it is asked for {SAMPLES} replies a "
-                "question. That may cost more than the estimate."
+                "question. That may cost more than the budget."
             )
         choices: list[Any] = []
         while len(choices) < SAMPLES:  # Some servers give one choice, whatever n is.
