@@ -38,12 +38,14 @@ def test_distilgpt2_as_published(xp):
     "data", ["", pytest.param(f"--data={TLDR}", marks=needs_tldr)], ids=["sample", "tldr"]
 )
 def test_a_mixed_fleet_equals_one_process_and_both_libraries_load_its_adapter(cli, data):
+    import mlx.core as mx
     import mlx_lm
 
     from mlxcluster.arrays import load_backend
 
     folder = downloaded(ModelSettings.model)
     flags = f"train --steps 1 --group-size 4 --max-tokens 12 --val-examples 0 --dtype fp32 {data}"
+    flags += " --lr 0.003"  # So that one step changes far more than the tolerance below.
     cli.run(f"{flags} --backend torch --out alone".split()).ok()
     cli.run(f"{flags} --local mlx,torch --out mixed".split()).ok()
     assert completions("mixed") == completions("alone")
@@ -53,8 +55,9 @@ def test_a_mixed_fleet_equals_one_process_and_both_libraries_load_its_adapter(cl
     ours = our_log_probs(*load("mixed/latest", xp))
     assert abs(ours - our_log_probs(*load(folder, xp))).max() > 0.02
     with_peft = torch_log_probs(with_transformers(folder, adapter)).detach()
-    with_mlx_lm = mlx_log_probs(mlx_lm.load(str(folder), adapter_path=adapter)[0])
-    np.testing.assert_allclose([with_peft, with_mlx_lm], [ours, ours], atol=2e-3)
+    model = mlx_lm.load(str(folder), adapter_path=adapter)[0]
+    model.set_dtype(mx.float32)
+    np.testing.assert_allclose([with_peft, mlx_log_probs(model)], [ours, ours], atol=2e-3)
 
 
 @needs_llama_cpp
