@@ -74,7 +74,7 @@ class SubjectSettings(DataSettings, ResultSettings):
     max_prompt_tokens: int | None = setting(
         None, "Longer prompts lose their middle. By default the checkpoint's, or 1024.", at_least=1
     )
-    batch_size: int = setting(16, "Prompts that a rank generates for at once.", at_least=1)
+    batch_size: int = setting(32, "Prompts that a rank generates for at once.", at_least=1)
 
     def __post_init__(self) -> None:
         if self.num_examples == 0:

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 
+from mlxcluster.arrays.heap import keep_freed_memory
 from mlxcluster.arrays.numpy_backend import NumpyArrays
 from mlxcluster.arrays.protocol import Array, Arrays, Backend, Host, Params
 from mlxcluster.errors import InputError
@@ -55,7 +56,10 @@ def load_backend(name: str = "auto", device: str = "auto") -> Backend:
         module = importlib.import_module(_MODULES[name])
     except ImportError as error:
         raise InputError(f"{name} does not import ({error}). Run: {_INSTALL[name]}") from error
-    return module.create(device)
+    backend: Backend = module.create(device)
+    if backend.device == "cpu":
+        keep_freed_memory()
+    return backend
 
 
 def arrays_of(x: Array) -> Arrays:

@@ -1,5 +1,6 @@
 """The MLX side of the array protocol."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -108,6 +109,16 @@ class MlxBackend:
 
     def softmax(self, x: Array) -> Array:
         return mx.softmax(x, -1, precise=True)
+
+    def inference(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def joint_softmax(self, x: Array, y: Array) -> tuple[Array, Array]:
+        first, second = mx.split(self.softmax(self.concat([x, y], -1)), [x.shape[-1]], -1)
+        return first, second
+
+    def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
+        return self.take_along(x_nv, indices_n1)[:, 0] - self.logsumexp(x_nv)
 
     def stop_gradient(self, x: Array) -> Array:
         return mx.stop_gradient(x)

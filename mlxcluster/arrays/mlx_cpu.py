@@ -4,10 +4,14 @@
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from mlxcluster.arrays.mlx_backend import MlxBackend
 from mlxcluster.arrays.mlx_setup import mx
 from mlxcluster.arrays.protocol import Array
+
+Pair = tuple[Array, Array]
 
 
 def _shifted_exp(x: Array) -> tuple[Array, Array]:
@@ -18,37 +22,77 @@ def _shifted_exp(x: Array) -> tuple[Array, Array]:
 
 def _softmax(x: Array) -> Array:
     weights, _ = _shifted_exp(x)
-    return (weights / weights.sum(-1, keepdims=True)).astype(x.dtype)
+    return (weights * (1 / weights.sum(-1, keepdims=True))).astype(x.dtype)
 
 
 def _softmax_vjp(x: Array, cotangent: Array, output: Array) -> Array:
-    weighted = cotangent * output
-    return weighted - output * weighted.sum(-1, keepdims=True)
+    return output * (cotangent - _row_dots(cotangent, output))
 
 
-def _logsumexp(x: Array) -> tuple[Array, Array]:
-    """With its terms, which the gradient needs again."""
-    weights, peak = _shifted_exp(x)
-    return (mx.log(weights.sum(-1, keepdims=True)) + peak)[..., 0].astype(x.dtype), weights
+def _joint_softmax(x: Array, y: Array) -> tuple[Array, Array]:
+    """Never joined, because MLX copies slices one element at a time."""
+    peak = mx.maximum(x.max(-1, keepdims=True), y.max(-1, keepdims=True)).astype(mx.float32)
+    first, second = (mx.power(math.e, part - peak) for part in (x, y))
+    scale = 1 / (first.sum(-1, keepdims=True) + second.sum(-1, keepdims=True))
+    return (first * scale).astype(x.dtype), (second * scale).astype(x.dtype)
 
 
-def _logsumexp_vjp(x: Array, cotangents: list[Array], outputs: list[Array]) -> Array:
-    weights = outputs[1]
-    return (weights * (cotangents[0] / weights.sum(-1))[..., None]).astype(x.dtype)
+def _joint_softmax_vjp(_: Pair, cotangents: Pair, outputs: Pair) -> Pair:
+    mean = sum(_row_dots(c, p) for c, p in zip(cotangents, outputs, strict=True))
+    return outputs[0] * (cotangents[0] - mean), outputs[1] * (cotangents[1] - mean)
+
+
+def _row_dots(x: Array, y: Array) -> Array:
+    return (x * y).sum(-1, keepdims=True)
+
+
+def _log_softmax_at(x_nv: Array, indices_n1: Array) -> tuple[Array, Array, Array]:
+    """With the softmax's terms and their sum, which the gradient needs again."""
+    weights, peak = _shifted_exp(x_nv)
+    total = weights.sum(-1, keepdims=True)
+    chosen = mx.take_along_axis(x_nv, indices_n1, -1)
+    return (chosen - peak - mx.log(total))[:, 0].astype(x_nv.dtype), weights, total
+
+
+def _log_softmax_at_vjp(inputs: Pair, cotangents: list[Array], outputs: list[Array]) -> Pair:
+    (x_nv, indices_n1), cotangent, (_, weights, total) = inputs, cotangents[0], outputs
+    spread = weights * (-cotangent[:, None] / total)
+    gradient = spread.at[mx.arange(x_nv.shape[0]), indices_n1[:, 0]].add(cotangent)
+    return gradient.astype(x_nv.dtype), mx.zeros_like(indices_n1)
+
+
+def _swiglu(gate: Array, x: Array) -> Pair:
+    sigmoid = 1 / (1 + mx.power(1 / math.e, gate.astype(mx.float32)))
+    return (gate * sigmoid * x).astype(x.dtype), sigmoid.astype(x.dtype)
+
+
+def _swiglu_vjp(inputs: Pair, cotangents: Pair, outputs: Pair) -> Pair:
+    (gate, x), (output, sigmoid) = inputs, outputs
+    return cotangents[0] * (sigmoid * (x - output) + output), cotangents[0] * gate * sigmoid
+
+
+def _differentiable(f: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[..., Any]:
+    function = mx.custom_function(f)
+    function.vjp(vjp)
+    return function
 
 
 class MlxCpuBackend(MlxBackend):
     def __init__(self) -> None:
         super().__init__()
-        self._softmax, self._logsumexp = (
-            mx.custom_function(_softmax),
-            mx.custom_function(_logsumexp),
-        )
-        self._softmax.vjp(_softmax_vjp)
-        self._logsumexp.vjp(_logsumexp_vjp)
+        self._softmax = _differentiable(_softmax, _softmax_vjp)
+        self._joint_softmax = _differentiable(_joint_softmax, _joint_softmax_vjp)
+        self._log_softmax_at = _differentiable(_log_softmax_at, _log_softmax_at_vjp)
+        self._swiglu = _differentiable(_swiglu, _swiglu_vjp)
 
     def softmax(self, x: Array) -> Array:
         return self._softmax(x)
 
-    def logsumexp(self, x: Array) -> Array:
-        return self._logsumexp(x)[0]
+    def joint_softmax(self, x: Array, y: Array) -> tuple[Array, Array]:
+        return self._joint_softmax(x, y)
+
+    def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
+        return self._log_softmax_at(x_nv, indices_n1)[0]
+
+    def swiglu(self, gate: Array, x: Array) -> Array:
+        return self._swiglu(gate, x)[0]

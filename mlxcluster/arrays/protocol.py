@@ -6,6 +6,7 @@ Nothing is changed in place. Dtypes are named as in NumPy, with "bfloat16" from 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
 import numpy.typing as npt
@@ -62,6 +63,15 @@ class Backend(Arrays, Protocol):
 
     def fast_bfloat16(self) -> bool:
         """Whether this device multiplies faster in bfloat16 than in float32."""
+
+    def inference(self) -> AbstractContextManager[object]:
+        """Spares the bookkeeping for gradients. Arrays made inside must never need any."""
+
+    def joint_softmax(self, x: Array, y: Array) -> tuple[Array, Array]:
+        """One softmax over the last axes of both."""
+
+    def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
+        """Each row's log-probability of one index."""
 
     def stop_gradient(self, x: Array) -> Array: ...
 

@@ -118,9 +118,9 @@ class Attention:
         on_prompt = q.reshape(p, h, -1, d) @ xp.transpose(shared["keys"], (0, 1, 3, 2))
         on_prompt = grid.hide_padding(on_prompt).reshape(p, h, g, -1, length)
         on_own = grid.hide_future(q @ xp.transpose(k, (0, 1, 2, 4, 3)))
-        weights = xp.softmax(xp.concat([on_prompt, on_own], 4))
-        from_prompt = weights[..., :length].reshape(p, h, -1, length) @ shared["values"]
-        mixed = from_prompt.reshape(q.shape) + weights[..., length:] @ v
+        on_prompt, on_own = xp.joint_softmax(on_prompt, on_own)
+        from_prompt = on_prompt.reshape(p, h, -1, length) @ shared["values"]
+        mixed = from_prompt.reshape(q.shape) + on_own @ v
 
         mixed_pgthd = xp.transpose(mixed.reshape(p, h, g, t, -1), (0, 2, 3, 1, 4))
         return self._part(self._family.out)(grid.pack(mixed_pgthd)), {"keys": k, "values": v}

@@ -138,9 +138,39 @@ class MlxCpuNetwork(MlxNetwork):
 
     QUERIES_AT_ONCE = 64
 
-    def __init__(self, model: Any, model_type: str, xp: Backend) -> None:
+    # Up to here, OpenBLAS is faster with the weight on the left.
+    FEW_ROWS = 12
+
+    def __init__(self, model: Any, model_type: str, xp: MlxCpuBackend) -> None:
         super().__init__(model, model_type)
         self._xp = xp
+
+    def module(self, path: str) -> Any:
+        found = super().module(path)
+        if path in self.linears:
+            return functools.partial(self._linear, found)
+        return functools.partial(self._mlp, path) if f"{path}.gate_proj" in self.linears else found
+
+    def head(self, hidden_nd: Array) -> Array:
+        layer = self._modules.get("lm_head") or self._modules.get("model.embed_tokens")
+        if type(layer) in (nn.Linear, nn.Embedding):
+            return self._product(layer, hidden_nd)
+        return super().head(hidden_nd)
+
+    def _mlp(self, path: str, x_nd: Array) -> Array:
+        gate, up, down = (self.module(f"{path}.{name}_proj") for name in ("gate", "up", "down"))
+        return down(self._xp.swiglu(gate(x_nd), up(x_nd)))
+
+    def _linear(self, layer: Any, x_nd: Array) -> Array:
+        if isinstance(layer, _Adapted):
+            base = self._linear(layer["base"], x_nd)
+            return mx.addmm(base, x_nd @ layer["down_ir"], layer["up_ro"])
+        return self._product(layer, x_nd) if type(layer) is nn.Linear else layer(x_nd)
+
+    def _product(self, layer: Any, x_nd: Array) -> Array:
+        weight, few = layer["weight"], x_nd.shape[0] <= self.FEW_ROWS
+        product = (weight @ x_nd.T).T if few else x_nd @ weight.T
+        return product + layer["bias"] if "bias" in layer else product
 
     def rotation(self, attention_path: str, positions_n: Array) -> Layer:
         """Sines and cosines once for all layers, read off the rotation of (1, ..., 0, ...)."""

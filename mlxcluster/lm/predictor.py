@@ -46,7 +46,8 @@ class Predictor:
     def sample(
         self, prompts: Sequence[Tokens], streams: Sequence[Sequence[Stream]], sampling: Sampling
     ) -> list[list[list[int]]]:
-        return generate(self.decoder, self.xp, prompts, streams, sampling)
+        with self.xp.inference():
+            return generate(self.decoder, self.xp, prompts, streams, sampling)
 
     def score(
         self,
@@ -61,7 +62,7 @@ class Predictor:
         if temperature != 1:
             logits_nv = logits_nv / temperature
         targets_n1 = indices(xp, [[token] for completion in completions for token in completion])
-        return xp.take_along(logits_nv, targets_n1)[:, 0] - xp.logsumexp(logits_nv)
+        return xp.log_softmax_at(logits_nv, targets_n1)
 
     def check_fleet(self, group: Group, longest_tokens: int = 0) -> None:
         """Refuse a job whose ranks do not compute the same model, up to that many tokens."""

@@ -43,7 +43,7 @@ class SharedPromptDecoder:
         def mix(mixer: Mixer, block: str, x_nd: Array, rotate: Layer) -> tuple[Array, Params]:
             return mixer.prefill(x_nd, rotate, length)
 
-        return self._run(tokens, range(len(tokens)), mix)[1]
+        return self._run(tokens, range(len(tokens)), mix, memory_only=True)[1]
 
     def logits(self, prompt: Tokens, shared: Params, completions: Sequence[Tokens]) -> Array:
         width, length = max(map(len, completions)), len(prompt) - 1
@@ -69,7 +69,9 @@ class SharedPromptDecoder:
         hidden_nd, own = self._run(tokens, positions, mix)
         return self._network.head(self._network.module(self._family.final_norm)(hidden_nd)), own
 
-    def _run(self, tokens: Tokens, positions: Sequence[int], mix: Mix) -> tuple[Array, Params]:
+    def _run(
+        self, tokens: Tokens, positions: Sequence[int], mix: Mix, *, memory_only: bool = False
+    ) -> tuple[Array, Params]:
         family, module = self._family, self._network.module
         positions_n = indices(self.xp, positions)
         hidden = module(family.embedding)(indices(self.xp, tokens))
@@ -82,6 +84,8 @@ class SharedPromptDecoder:
         for block, mixer in self._mixers.items():
             mixed, kept = mix(mixer, block, module(f"{block}.{family.mixer_norm}")(hidden), rotate)
             memory.update({f"{block}/{name}": x for name, x in kept.items()})
+            if memory_only and block == next(reversed(self._mixers)):
+                break
             hidden = hidden + mixed
             normed = module(f"{block}.{family.mlp_norm}")(hidden)
             hidden = hidden + module(f"{block}.{family.mlp}")(normed)

@@ -1,6 +1,7 @@
 """The torch side of the array protocol, on CUDA, MPS or the CPU."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -112,6 +113,16 @@ class TorchBackend:
 
     def softmax(self, x: Array) -> Array:
         return torch.softmax(x, -1)
+
+    def inference(self) -> AbstractContextManager[object]:
+        return torch.inference_mode()
+
+    def joint_softmax(self, x: Array, y: Array) -> tuple[Array, Array]:
+        first, second = torch.cat([x, y], -1).softmax(-1).split([x.shape[-1], y.shape[-1]], -1)
+        return first, second
+
+    def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
+        return self.take_along(x_nv.log_softmax(-1), indices_n1)[:, 0]
 
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()

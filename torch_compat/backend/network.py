@@ -1,5 +1,6 @@
 """The transformers side of `Network`."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -76,9 +77,11 @@ def _weights_from_mlx(source: ModelSource) -> Params | None:
     return weights
 
 
-def _add_lora(layer: Any, inputs: tuple[Array, ...], output: Array) -> Array:
-    down_ri, up_or = layer.lora
-    return output + functional.linear(functional.linear(inputs[0], down_ri), up_or)
+def _with_lora(layer: Any, base: Layer, x: Array) -> Array:
+    down_ir, up_ro = layer.lora
+    if x.ndim == 2:
+        return base(x).addmm_(x.mm(down_ir), up_ro)
+    return base(x) + x @ down_ir @ up_ro
 
 
 class TorchNetwork:
@@ -110,8 +113,8 @@ class TorchNetwork:
     def set_lora(self, path: str, down_ri: Array, up_or: Array) -> None:
         layer = self._modules[path]
         if not hasattr(layer, "lora"):
-            layer.register_forward_hook(_add_lora)
-        layer.lora = down_ri, up_or
+            layer.forward = functools.partial(_with_lora, layer, layer.forward)
+        layer.lora = down_ri.T, up_or.T
 
     def forward(self, tokens_bt: Array, last: int) -> Array:
         output = self._model(tokens_bt.long(), use_cache=False, logits_to_keep=last)
