@@ -172,7 +172,8 @@ def _plot(found: dict[str, Paired], significant: dict[str, bool], settings: Comp
     axes.set_yticks(range(len(found)), list(found), parse_math=False)
     axes.set_ylim(len(found) - 0.5, -0.5)
     axes.set_xlabel(
-        f"Candidate minus baseline, with {1 - settings.alpha:.0%} interval (grey: not significant)"
+        f"Candidate minus baseline, with {1 - settings.alpha:.0%} interval "
+        f"(grey: not shown to {'differ' if settings.two_sided else 'be better'})"
     )
     return figure
 

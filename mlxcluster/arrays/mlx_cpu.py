@@ -1,8 +1,9 @@
 """The MLX backend on Linux CPUs, where `exp` is a scalar loop and the fused kernels are not fused.
 
-`power` goes to the C library and takes half as long as `exp`, and nothing is computed twice.
+Here `exp` is a polynomial that the compiler can vectorize, and nothing is computed twice.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +15,27 @@ from mlxcluster.arrays.protocol import Array
 Pair = tuple[Array, Array]
 
 
+@functools.partial(mx.compile, shapeless=True)
+def _exp_parts(x: Array) -> Pair:
+    """e^x is 2^r times 2^n, with r within 1/2. The second comes as a float32's bits."""
+    y = mx.minimum(mx.maximum(x * math.log2(math.e), -127.0), 127.0)
+    biased_n = (y + 127.5).astype(mx.int32)
+    r, series = y - (biased_n - 127).astype(mx.float32), 0.0
+    for k in reversed(range(7)):
+        series = series * r + math.log(2) ** k / math.factorial(k)
+    return series, biased_n * (1 << 23)
+
+
+def _exp(x: Array) -> Array:
+    """To about 1e-6, and exactly 0 below -88."""
+    fraction, bits = _exp_parts(x.astype(mx.float32))
+    return fraction * bits.view(mx.float32)
+
+
 def _shifted_exp(x: Array) -> tuple[Array, Array]:
     x = x.astype(mx.float32)
     peak = x.max(-1, keepdims=True)
-    return mx.power(math.e, x - peak), peak
+    return _exp(x - peak), peak
 
 
 def _softmax(x: Array) -> Array:
@@ -32,7 +50,7 @@ def _softmax_vjp(x: Array, cotangent: Array, output: Array) -> Array:
 def _joint_softmax(x: Array, y: Array) -> tuple[Array, Array]:
     """Never joined, because MLX copies slices one element at a time."""
     peak = mx.maximum(x.max(-1, keepdims=True), y.max(-1, keepdims=True)).astype(mx.float32)
-    first, second = (mx.power(math.e, part - peak) for part in (x, y))
+    first, second = (_exp(part - peak) for part in (x, y))
     scale = 1 / (first.sum(-1, keepdims=True) + second.sum(-1, keepdims=True))
     return (first * scale).astype(x.dtype), (second * scale).astype(x.dtype)
 
@@ -62,7 +80,7 @@ def _log_softmax_at_vjp(inputs: Pair, cotangents: list[Array], outputs: list[Arr
 
 
 def _swiglu(gate: Array, x: Array) -> Pair:
-    sigmoid = 1 / (1 + mx.power(1 / math.e, gate.astype(mx.float32)))
+    sigmoid = 1 / (1 + _exp(-gate))
     return (gate * sigmoid * x).astype(x.dtype), sigmoid.astype(x.dtype)
 
 

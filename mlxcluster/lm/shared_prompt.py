@@ -127,6 +127,9 @@ class _SharedGeneration:
             xp = self._decoder.xp
             kept = indices(xp, [i for i, prompt in enumerate(self._lengths) if prompt in live])
             self._lengths = {p: length for p, length in self._lengths.items() if p in live}
+            longest = max(1, *self._lengths.values())
+            for name in (name for name in self._shared if not name.endswith("/window")):
+                self._shared[name] = self._shared[name][:, :, :longest]
             for memory in (self._shared, self._own):
                 memory.update((name, xp.take(x, kept)) for name, x in memory.items())
 
@@ -149,6 +152,7 @@ def _stack(xp: Backend, parts: list[Array]) -> Array:
 
     def padded(x: Array) -> Array:
         p, h, own_length, d = x.shape
-        return xp.concat([x, xp.zeros((p, h, length - own_length, d), xp.dtype(x))], 2)
+        padding = xp.zeros((p, h, length - own_length, d), xp.dtype(x))
+        return xp.concat([x, padding], 2) if own_length < length else x
 
     return xp.concat([padded(part) for part in parts])

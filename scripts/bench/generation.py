@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", required=True)
     parser.add_argument("--backend", choices=["torch", "mlx"], required=True)
-    parser.add_argument("--num-examples", type=int, default=SubjectSettings.batch_size)
+    parser.add_argument("--num-examples", type=int, default=50)
     args = parser.parse_args()
 
     xp = load_backend(args.backend, "cpu")
