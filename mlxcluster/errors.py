@@ -16,6 +16,14 @@ class InputError(ClusterError):
     exit_code = 2
 
 
+class Misuse(ClusterError, ValueError, TypeError):
+    """A program called the library with something that it cannot take."""
+
+
+class Timeout(ClusterError, TimeoutError):
+    """What a program waited for did not come in the time that it allowed."""
+
+
 class Mismatch(ClusterError):
     """Ranks disagree on something that they must share."""
 

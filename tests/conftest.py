@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import signal
@@ -6,12 +7,21 @@ import pytest
 
 from mlxcluster.arrays import load_backend
 from tests.support import BACKENDS, needs_mlx, tiny_models
+from tests.support.hosts import Lab
+from tests.support.jobs import Jobs
 from tests.support.runs import Cli
 
 # The models here are tiny and tests run side by side, so threads only get in each other's way.
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
-os.environ.pop("MLXCLUSTER_BACKEND", None)
+for variable in [name for name in os.environ if name.startswith("MLXCLUSTER_")]:
+    del os.environ[variable]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "lab" in item.fixturenames:
+            item.add_marker("hosts")
 
 
 @pytest.fixture(params=[*BACKENDS, pytest.param("mlx-as-on-metal", marks=needs_mlx)])
@@ -33,6 +43,21 @@ def tiny(tmp_path_factory):
         return tiny_models.build(family, tmp_path_factory.mktemp(family))
 
     return folder
+
+
+@pytest.fixture
+def jobs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLXCLUSTER_HOME", str(tmp_path / "home"))
+    with contextlib.closing(Jobs()) as started:
+        yield started
+
+
+@pytest.fixture
+def lab(jobs):
+    with Lab() as hosts:
+        yield hosts
+        jobs.close()
 
 
 @pytest.fixture

@@ -29,7 +29,8 @@ class DataParallel(Generic[Batch]):
 
     def step(self, state: State, batch: Batch, lr: float) -> tuple[State, Update]:
         mine = self.objective.gradient_sums(state.params, batch)
-        grads, scalars, weight = self.group.all_reduce(mine._replace(weight=float(mine.weight)))
+        sums = mine._replace(weight=float(mine.weight))
+        grads, scalars, weight = self.group.all_reduce(sums) if self.group.size > 1 else sums
         if weight == 0:
             nothing = dict.fromkeys([*scalars, "grad_norm"], 0.0)
             return state, Update(nothing, skipped="it has no token to train on")

@@ -6,6 +6,8 @@ import importlib.util
 import os
 import sys
 
+import numpy as np
+
 from mlxcluster.arrays.heap import keep_freed_memory
 from mlxcluster.arrays.numpy_backend import NumpyArrays
 from mlxcluster.arrays.protocol import Array, Arrays, Backend, Host, Params
@@ -20,6 +22,7 @@ __all__ = [
     "Host",
     "Params",
     "arrays_of",
+    "attach",
     "choose_backend",
     "load_backend",
 ]
@@ -62,9 +65,18 @@ def load_backend(name: str = "auto", device: str = "auto") -> Backend:
     return backend
 
 
+@functools.cache
+def attach(name: str, device: object = "auto") -> Arrays:
+    """A backend for a program's own arrays, which leaves the framework's settings alone."""
+    return importlib.import_module(_MODULES[name]).attach(str(device))
+
+
 def arrays_of(x: Array) -> Arrays:
     """The backend that `x` belongs to. Python numbers count as NumPy's."""
-    for name, array_type in (("torch", "Tensor"), ("mlx.core", "array")):
-        if name in sys.modules and isinstance(x, getattr(sys.modules[name], array_type)):
-            return load_backend("torch", str(x.device)) if name == "torch" else load_backend("mlx")
+    if isinstance(x, np.ndarray):
+        return NUMPY
+    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+        return attach("torch", x.device)
+    if "mlx.core" in sys.modules and isinstance(x, sys.modules["mlx.core"].array):
+        return attach("mlx")
     return NUMPY

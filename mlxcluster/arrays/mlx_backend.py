@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mlxcluster.arrays.mlx_setup import mx
+from mlxcluster.arrays.mlx_setup import mx, nn
 from mlxcluster.arrays.protocol import Array, Backend, Host, Params
 from mlxcluster.errors import InputError
 
 # Every batch has new shapes, so an unbounded cache of freed buffers only grows.
 CACHE_BYTES = 1 << 30
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def create(device: str) -> Backend:
@@ -27,6 +29,10 @@ def create(device: str) -> Backend:
         from mlxcluster.arrays.mlx_cpu import MlxCpuBackend
 
         return MlxCpuBackend()
+    return MlxBackend()
+
+
+def attach(device: str) -> Backend:
     return MlxBackend()
 
 
@@ -47,6 +53,29 @@ class MlxBackend:
         if host.dtype.name == "bfloat16":
             return mx.array(host.view(np.uint16)).view(mx.bfloat16)
         return mx.array(host, mx.float32 if host.dtype == np.float64 else None)
+
+    def adopt(self, host: Host) -> Array:
+        if host.dtype == np.float64 and self.device == "cpu":
+            return mx.array(host, mx.float64)
+        return self.asarray(host)
+
+    def staging(self, elements: int, dtype: str) -> tuple[Host, Callable[[], Array]]:
+        if dtype == "float64" or (self.device == "gpu" and sys.platform != "darwin"):
+            host = np.empty(elements, dtype)
+            return host, lambda: self.adopt(host)
+        # MLX copies whatever it is given, but NumPy may write to memory that MLX already owns.
+        bits = mx.contiguous(self.zeros([elements], "uint16" if dtype == "bfloat16" else dtype))
+        mx.eval(bits)
+        return np.asarray(bits).view(dtype), lambda: bits.view(_mlx_dtype(dtype))
+
+    def channels_first(self, model: Any) -> dict[str, tuple[int, ...]]:
+        axes = {}
+        for path, module in model.named_modules():
+            if isinstance(module, _CONVOLUTIONS + _TRANSPOSED):
+                last = module.weight.ndim - 1
+                channels = (last, 0) if isinstance(module, _TRANSPOSED) else (0, last)
+                axes[f"{path}.weight".lstrip(".")] = (*channels, *range(1, last))
+        return axes
 
     def to_host(self, x: Array) -> Host:
         if x.dtype == mx.bfloat16:

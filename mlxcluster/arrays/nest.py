@@ -3,14 +3,20 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from mlxcluster.errors import Misuse
+
+_NESTS = (dict, list, tuple, Mapping)
+
 
 def flatten(nest: Any) -> dict[str, Any]:
     """The leaves by sorted path, so that insertion order does not matter."""
+    if not isinstance(nest, _NESTS):
+        return {"": nest}
     leaves: dict[str, Any] = {}
 
     def collect(path: str, leaf: Any) -> None:
         if path in leaves:
-            raise ValueError(f"Two leaves have the path {path!r}. Rename one.")
+            raise Misuse(f"Two leaves have the path {path!r}. Rename one.")
         leaves[path] = leaf
 
     _map(nest, collect, ())

@@ -1,12 +1,17 @@
 """The NumPy side of the array protocol, and the reference for the other two."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (registers the dtype name "bfloat16")
 import numpy as np
 
+from mlxcluster.arrays import spares
 from mlxcluster.arrays.protocol import Array, Host
+
+# NumPy works a dtype's name out anew each time, which a small collective would notice.
+_name_of = functools.cache(lambda dtype: str(dtype.name))
 
 
 class NumpyArrays:
@@ -16,14 +21,25 @@ class NumpyArrays:
     def asarray(self, host: Host) -> Array:
         return host.astype(np.float32) if host.dtype == np.float64 else host
 
+    def adopt(self, host: Host) -> Array:
+        return host
+
+    def staging(self, elements: int, dtype: str) -> tuple[Host, Callable[[], Array]]:
+        host = spares.empty(elements, dtype)
+        return host, lambda: host
+
     def to_host(self, x: Array) -> Host:
-        return np.asarray(x, order="C")
+        host = np.asarray(x, order="C")
+        return host if host.dtype.isnative else host.astype(host.dtype.newbyteorder())
+
+    def channels_first(self, model: Any) -> dict[str, tuple[int, ...]]:
+        return {}
 
     def eval(self, *nests: Any) -> None:
         pass
 
     def dtype(self, x: Array) -> str:
-        return np.asarray(x).dtype.name
+        return _name_of(np.asarray(x).dtype)
 
     def astype(self, x: Array, dtype: str) -> Array:
         return x.astype(dtype, copy=False)

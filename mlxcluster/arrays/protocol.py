@@ -25,11 +25,20 @@ class Arrays(Protocol):
     def asarray(self, host: Host) -> Array:
         """Put host data on the device, perhaps sharing its memory. float64 becomes float32."""
 
+    def adopt(self, host: Host) -> Array:
+        """As `asarray`, but float64 is kept where the device has it."""
+
+    def staging(self, elements: int, dtype: str) -> tuple[Host, Callable[[], Array]]:
+        """Host memory to fill, and a function that then gives it as an array, best uncopied."""
+
     def to_host(self, x: Array) -> Host:
         """The evaluated, contiguous bytes of `x`: a view where `x` already is in host memory."""
 
     def eval(self, *nests: Any) -> None:
         """Finish the computations behind these arrays, where the framework defers them."""
+
+    def channels_first(self, model: Any) -> dict[str, tuple[int, ...]]:
+        """The axes that bring a module's parameters to torch's layouts, for those that differ."""
 
     def dtype(self, x: Array) -> str: ...
     def astype(self, x: Array, dtype: str) -> Array: ...

@@ -1,5 +1,7 @@
 """Collectives over nests of arrays, whichever framework each rank's arrays belong to."""
 
 from mlxcluster.collectives.group import Group
+from mlxcluster.collectives.sampler import Sampler
+from mlxcluster.collectives.worker import Handle
 
-__all__ = ["Group"]
+__all__ = ["Group", "Handle", "Sampler"]

@@ -1,1 +1,1 @@
-"""Bytes between ranks: frames, the handshake, liveness, and a mesh of sockets."""
+"""Bytes between ranks: frames, the secure channel, routes, a mesh of sockets, and engines."""

@@ -1,120 +1,75 @@
-"""Opening a control and a data connection to every other rank."""
+"""Opening the connections that each pair of ranks keeps."""
 
-import logging
-import queue
-import selectors
-import socket
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mlxcluster.errors import PeerLost
+from mlxcluster.transport.door import Door
 from mlxcluster.transport.frames import FrameError
-from mlxcluster.transport.handshake import Hello, handshake
+from mlxcluster.transport.handshake import Caller, plain_address
+from mlxcluster.transport.link import Link
+from mlxcluster.transport.routes import Route, dial
+from mlxcluster.transport.shared_memory import share
 
-log = logging.getLogger(__name__)
-
-CHANNELS = ("control", "data")
-STRANGER_TIMEOUT_S = 10.0
-
-Address = tuple[str, int]
-Link = tuple[Hello, socket.socket]
+CHANNELS = ("control", "data", "mail", "returns")
+# Each pair's rings take 2 MiB, so larger jobs stay with sockets.
+MOST_RANKS_SHARING = 16
 
 
 @dataclass(frozen=True)
 class Peer:
+    """Apart, so that a heartbeat or a message never queues behind a collective's tensor."""
+
     rank: int
     host: str
-    control: socket.socket
-    data: socket.socket
+    control: Link
+    data: Link
+    mail: Link
 
     def __str__(self) -> str:
         return f"rank {self.rank} ({self.host})"
 
 
-@dataclass(frozen=True)
-class Membership:
-    """One rank's place in a job."""
-
-    rank: int
-    size: int
-    secret: bytes
-    epoch: int = 0
-
-
-def connect(
-    me: Membership,
-    listener: socket.socket,
-    address_of: Callable[[int], Address | None],
-    timeout_s: float,
-) -> dict[int, Peer]:
-    """Dial the lower ranks and accept the higher ones. `address_of` is None until a rank is up."""
-    deadline = time.monotonic() + timeout_s
-    due = {(rank, channel) for rank in range(me.size) if rank != me.rank for channel in CHANNELS}
-    links: dict[tuple[int, str], Link] = {}
-    admitted: queue.SimpleQueue[Link] = queue.SimpleQueue()
-    with selectors.DefaultSelector() as selector:
-        selector.register(listener, selectors.EVENT_READ)
-        while missing := sorted(due - links.keys()):
-            rank, channel = missing[0]
-            if time.monotonic() > deadline:
-                for _, sock in links.values():
-                    sock.close()
-                raise PeerLost(rank, f"rank {rank} did not connect within {timeout_s:g} s")
-            if rank < me.rank and (address := address_of(rank)):
-                links[rank, channel] = _dial(me, rank, channel, address, timeout_s)
-            elif rank < me.rank:
-                time.sleep(0.01)
-            elif selector.select(0.01):
-                # A thread each, so that a stranger who says nothing holds nobody up.
-                arguments = (me, listener.accept()[0], admitted)
-                threading.Thread(target=_admit, args=arguments, daemon=True).start()
-            while not admitted.empty():
-                hello, sock = admitted.get()
-                if (hello.rank, hello.channel) in due - links.keys():
-                    links[hello.rank, hello.channel] = hello, sock
-                else:
-                    sock.close()
-    for _, sock in links.values():
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.setblocking(False)
-    return {
-        rank: Peer(rank, hello.host, sock, links[rank, "data"][1])
-        for (rank, channel), (hello, sock) in sorted(links.items())
-        if channel == "control"
-    }
-
-
-def _greet(me: Membership, sock: socket.socket, channel: str, timeout_s: float) -> Hello:
-    """Only the side that dials names the channel."""
-    hello = Hello(me.rank, socket.gethostname(), channel)
+def connect(door: Door, routes: Mapping[int, Route], timeout_s: float) -> dict[int, Peer]:
+    """Dial the ranks that have a route, and wait for the others to call."""
+    me, deadline = door.me, time.monotonic() + timeout_s
+    others = [rank for rank in range(me.size) if rank != me.rank]
+    callers: dict[tuple[int, str], Caller] = {}
     try:
-        return handshake(
-            sock, hello, me.secret, dialled=bool(channel), epoch=me.epoch, timeout_s=timeout_s
-        )
+        for rank, route in routes.items():
+            for channel in CHANNELS:
+                try:
+                    callers[rank, channel] = dial(me, rank, channel, route)
+                except (OSError, FrameError) as error:
+                    message = f"rank {rank} ({route.host}) went away while connecting: {error}"
+                    raise PeerLost(rank, message) from error
+        for channel in CHANNELS:
+            while missing := [rank for rank in others if (rank, channel) not in callers]:
+                if time.monotonic() > deadline:
+                    late = missing[0]
+                    raise PeerLost(late, f"rank {late} did not connect within {timeout_s:g} s")
+                if (caller := door.admit(channel, 0.1)) and caller.rank in missing:
+                    callers[caller.rank, channel] = caller
+                elif caller:
+                    caller.link.close()
+        return {
+            rank: _peer([callers[rank, channel] for channel in CHANNELS], me.size, timeout_s)
+            for rank in others
+        }
     except BaseException:
-        sock.close()
+        for caller in callers.values():
+            caller.link.close()
         raise
 
 
-def _dial(me: Membership, rank: int, channel: str, address: Address, timeout_s: float) -> Link:
-    who = f"rank {rank} ({address[0]}:{address[1]})"
+def _peer(callers: list[Caller], size: int, timeout_s: float) -> Peer:
+    rank, host = callers[0].rank, callers[0].host
+    control, data, mail, returns = (caller.link for caller in callers)
     try:
-        sock = socket.create_connection(address, timeout_s)
-        hello = _greet(me, sock, channel, timeout_s)
-    except FrameError as error:
-        raise PeerLost(rank, f"{who} {error}") from error
-    except OSError as error:
-        raise PeerLost(rank, f"{who} cannot be reached: {error}") from error
-    if hello.rank != rank:
-        sock.close()
-        raise PeerLost(rank, f"{who} answered as rank {hello.rank}")
-    return hello, sock
-
-
-def _admit(me: Membership, sock: socket.socket, admitted: "queue.SimpleQueue[Link]") -> None:
-    try:
-        admitted.put((_greet(me, sock, "", STRANGER_TIMEOUT_S), sock))
-    except (FrameError, OSError) as error:
-        log.debug("Turned a connection away: %s", error)
+        is_here = plain_address(data.sock.getpeername()[0]).is_loopback
+        willing = is_here and not data.encrypted and size <= MOST_RANKS_SHARING
+        data = share(data, returns, control, timeout_s, willing=willing)
+    except (OSError, FrameError) as error:
+        raise PeerLost(rank, f"rank {rank} ({host}) went away while connecting: {error}") from error
+    return Peer(rank, host, control, data, mail)

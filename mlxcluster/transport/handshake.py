@@ -1,70 +1,125 @@
-"""Both ends of a new connection prove that they hold the job's secret.
+"""Both ends of a new connection prove that they hold the job's secret, and agree on keys.
 
-Each sends a hello with a fresh nonce, then an HMAC over its role and both hellos. The secret
-never travels, a recording is useless against a new nonce, and a proof cannot be reflected.
-The side that accepted answers last, so a stranger who connects is given no proof.
+Each sends a hello with a fresh X25519 key, then an HMAC over its role and both hellos. The
+secret never travels, a recording is useless against a new key, and a proof cannot be reflected.
+The side that accepted answers last, so a stranger who connects is given no proof. Traffic keys
+come from the key exchange and the secret together: a secret that leaks later opens no recording.
 """
 
 import hashlib
 import hmac
+import ipaddress
 import json
-import secrets
 import socket
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from mlxcluster.transport import frames
-from mlxcluster.transport.frames import FrameError, Kind
+from mlxcluster.transport.cipher import KEY_BYTES
+from mlxcluster.transport.frames import FrameError, Kind, Refusal
+from mlxcluster.transport.link import Link
+
+MAX_HELLO_BYTES = 1024
+# These carry little, so they are encrypted whatever the setting.
+_ALWAYS_ENCRYPTED = ("control", "meet")
+
+
+class WrongSecret(Refusal):
+    def __init__(self) -> None:
+        super().__init__("holds another secret than this rank")
 
 
 @dataclass(frozen=True)
-class Hello:
+class Membership:
+    """One rank's place in a job."""
+
+    rank: int
+    size: int
+    secret: bytes
+    # Tells apart jobs that share a secret.
+    job: str = ""
+    epoch: int = 0
+    # None is for links that leave the machine. A link is encrypted if either end wants that.
+    encrypt: bool | None = None
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who has proved to be at the other end of a link."""
+
     rank: int
     host: str
     channel: str
+    link: Link
 
 
-def handshake(
-    sock: socket.socket, me: Hello, secret: bytes, *, dialled: bool, epoch: int, timeout_s: float
-) -> Hello:
-    """Who is at the other end. Raises FrameError or OSError if they cannot prove it."""
-    deadline = time.monotonic() + timeout_s
+def handshake(sock: socket.socket, me: Membership, channel: str, timeout_s: float) -> Caller:
+    """Only the side that dials names the channel. On FrameError or OSError, `sock` is closed."""
+    link = Link(sock, me.epoch)
+    try:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return _shake(link, me, channel, time.monotonic() + timeout_s)
+    except BaseException:
+        sock.close()
+        raise
+
+
+def plain_address(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """Without the IPv6 wrapping that a dual-stack socket puts around IPv4."""
+    found = ipaddress.ip_address(address)
+    return getattr(found, "ipv4_mapped", None) or found
+
+
+def _shake(link: Link, me: Membership, channel: str, deadline: float) -> Caller:
+    def send(kind: Kind, payload: bytes = b"") -> None:
+        link.send(payload, deadline - time.monotonic(), kind)
 
     def receive(expected: Kind) -> bytes:
-        raw = _read(sock, frames.HEADER_BYTES, deadline)
-        kind, size = frames.parse_header(raw, epoch, frames.MAX_CONTROL_BYTES)
+        kind, payload = link.receive(MAX_HELLO_BYTES, deadline - time.monotonic())
+        if kind == Kind.GOODBYE and expected == Kind.PROOF:
+            raise WrongSecret
         if kind != expected:
             raise FrameError(f"sent {kind.name} where {expected.name} was due")
-        return _read(sock, size, deadline)
+        return bytes(payload)
 
-    mine = json.dumps({**asdict(me), "nonce": secrets.token_hex(32)}).encode()
-    sock.settimeout(timeout_s)
-    sock.sendall(frames.encode(Kind.HELLO, epoch, mine))
+    dialled, private = bool(channel), X25519PrivateKey.generate()
+    leaves_host = not plain_address(link.sock.getpeername()[0]).is_loopback
+    encrypt = channel in _ALWAYS_ENCRYPTED or (leaves_host if me.encrypt is None else me.encrypt)
+    key = private.public_key().public_bytes_raw().hex()
+    about = {"rank": me.rank, "host": socket.gethostname(), "job": me.job, "channel": channel}
+    mine = json.dumps({**about, "encrypt": encrypt, "key": key}).encode()
+    send(Kind.HELLO, mine)
     theirs = receive(Kind.HELLO)
+    hello = frames.parse_object(
+        theirs, rank=int, host=str, job=str, channel=str, encrypt=bool, key=str
+    )
+    if hello["job"] != me.job:
+        raise FrameError("belongs to another job")
 
-    my_proof = frames.encode(Kind.PROOF, epoch, _proof(secret, dialled, mine, theirs))
+    hellos = b"".join(hashlib.sha256(h).digest() for h in (mine, theirs)[:: 1 if dialled else -1])
+    roles = (b"dialled", b"accepted")[:: 1 if dialled else -1]
+    my_proof, their_proof = (hmac.digest(me.secret, role + hellos, "sha256") for role in roles)
     if dialled:
-        sock.sendall(my_proof)
-    if not hmac.compare_digest(receive(Kind.PROOF), _proof(secret, not dialled, theirs, mine)):
-        raise FrameError("does not hold this job's secret")
+        send(Kind.PROOF, my_proof)
+    if not hmac.compare_digest(receive(Kind.PROOF), their_proof):
+        send(Kind.GOODBYE)
+        raise WrongSecret
     if not dialled:
-        sock.sendall(my_proof)
-    hello = frames.parse_object(theirs, rank=int, host=str, channel=str)
-    return Hello(hello["rank"], hello["host"], hello["channel"])
+        send(Kind.PROOF, my_proof)
 
-
-def _proof(secret: bytes, dialled: bool, own_hello: bytes, other_hello: bytes) -> bytes:
-    hellos = hashlib.sha256(own_hello).digest() + hashlib.sha256(other_hello).digest()
-    return hmac.digest(secret, (b"dialled" if dialled else b"accepted") + hellos, "sha256")
-
-
-def _read(sock: socket.socket, size: int, deadline: float) -> bytes:
-    data = b""
-    while len(data) < size:
-        if (left_s := deadline - time.monotonic()) <= 0:
-            raise TimeoutError("timed out")
-        sock.settimeout(left_s)
-        if not (chunk := sock.recv(size - len(data))):
-            raise FrameError("hung up during the handshake, as it does when the secrets differ")
-        data += chunk
-    return data
+    if encrypt or hello["encrypt"]:
+        try:
+            shared = private.exchange(
+                X25519PublicKey.from_public_bytes(bytes.fromhex(hello["key"]))
+            )
+        except ValueError:
+            raise FrameError("sent a malformed key") from None
+        link.encrypt(
+            *(HKDF(SHA256(), KEY_BYTES, me.secret, r + hellos).derive(shared) for r in roles)
+        )
+    link.bytes_sent = 0
+    return Caller(hello["rank"], hello["host"], channel or hello["channel"], link)

@@ -13,9 +13,11 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from mlxcluster.errors import PeerLost
 from mlxcluster.transport import frames
 from mlxcluster.transport.connect import Peer
 from mlxcluster.transport.frames import FrameError, Kind
+from mlxcluster.transport.link import READ, Steps
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,17 @@ class Failure:
     # A relayed message already says what its sender was doing.
     relayed: bool = False
 
+    def error(self, during: str) -> PeerLost:
+        return PeerLost(self.rank, self.message + ("" if self.relayed else f" during {during}"))
+
 
 class Liveness:
-    def __init__(self, peers: Iterable[Peer], epoch: int, timeout_s: float) -> None:
+    def __init__(self, peers: Iterable[Peer], timeout_s: float) -> None:
         self.failure: Failure | None = None
         self._peers = list(peers)
-        self._epoch = epoch
         self._timeout_s = timeout_s
         self._gone = {peer.rank: threading.Event() for peer in self._peers}
-        self._stop = threading.Event()
+        self._stop, self._telling = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._watch, name="liveness", daemon=True)
         self._thread.start()
 
@@ -42,11 +46,19 @@ class Liveness:
         self._gone[peer.rank].wait(min(self._timeout_s, 2.0))
         return self.failure or Failure(peer.rank, f"{peer} left the job")
 
+    def fail(self, rank: int, message: str, relayed: bool = False) -> None:
+        self.failure = self.failure or Failure(rank, message, relayed)
+
     def leave(self, failure: Failure | None) -> None:
+        note = {"rank": failure.rank, "message": failure.message[:4000]} if failure else None
+        with self._telling:
+            self._tell_all(Kind.GOODBYE, json.dumps(note).encode() if note else b"")
+            for peer in self._peers:
+                peer.control.stop_writing()
+        # Peers answer by hanging up. To close before that could reset the goodbye away.
+        self._thread.join(0.5)
         self._stop.set()
         self._thread.join(5.0)
-        note = {"rank": failure.rank, "message": failure.message[:4000]} if failure else None
-        self._tell_all(Kind.GOODBYE, json.dumps(note).encode() if note else b"")
 
     def _watch(self) -> None:
         beat_s = min(self._timeout_s / 4, 1.0)
@@ -54,53 +66,42 @@ class Liveness:
         next_beat = now = time.monotonic()
         with selectors.DefaultSelector() as selector:
             for peer in self._peers:
-                selector.register(
-                    peer.control, selectors.EVENT_READ, (peer, frames.Decoder(self._epoch))
-                )
+                selector.register(peer.control.sock, READ, (peer, self._listen(peer)))
             while heard and not self._stop.is_set():
                 # Time that this process spent suspended, as after Ctrl-Z, is nobody's silence.
                 away_s, now = time.monotonic() - now, time.monotonic()
                 if away_s > 2 * beat_s:
                     heard = {peer: last + away_s for peer, last in heard.items()}
                 if now >= next_beat:
-                    self._tell_all(Kind.HEARTBEAT, b"")
+                    with self._telling:
+                        self._tell_all(Kind.HEARTBEAT, b"")
                     next_beat = now + beat_s
                 for key, _ in selector.select(min(beat_s, 0.1)):
-                    peer, decoder = key.data
+                    peer, listening = key.data
                     heard[peer] = time.monotonic()
-                    if not self._read(peer, decoder):
-                        selector.unregister(peer.control)
+                    if all(listening):  # It ended, rather than running out of bytes.
+                        selector.unregister(peer.control.sock)
+                        peer.control.stop_writing()
                         del heard[peer]
                         self._gone[peer.rank].set()
                 for peer, last in heard.items():
                     if now - last > self._timeout_s:
-                        self._fail(peer.rank, f"{peer} sent nothing for {self._timeout_s:g} s")
+                        self.fail(peer.rank, f"{peer} sent nothing for {self._timeout_s:g} s")
 
-    def _read(self, peer: Peer, decoder: frames.Decoder) -> bool:
-        """Whether the peer is still there."""
+    def _listen(self, peer: Peer) -> Steps[None]:
         try:
-            if not (data := peer.control.recv(frames.MAX_CONTROL_BYTES)):
-                raise ConnectionResetError
-            for kind, payload in decoder.feed(data):
-                if kind == Kind.GOODBYE:
-                    if payload:
-                        note = frames.parse_object(payload, rank=int, message=str)
-                        self._fail(note["rank"], note["message"], relayed=True)
-                    return False
-        except BlockingIOError:
-            pass
+            kind = Kind.HEARTBEAT
+            while kind != Kind.GOODBYE:
+                kind, payload = yield from peer.control.read(frames.MAX_CONTROL_BYTES)
+            if payload:
+                note = frames.parse_object(payload, rank=int, message=str)
+                self.fail(note["rank"], note["message"], relayed=True)
         except FrameError as error:
-            self._fail(peer.rank, f"{peer} {error}")
-            return False
+            self.fail(peer.rank, f"{peer} {error}")
         except OSError:
-            self._fail(peer.rank, f"{peer} died or lost its connection")
-            return False
-        return True
-
-    def _fail(self, rank: int, message: str, relayed: bool = False) -> None:
-        self.failure = self.failure or Failure(rank, message, relayed)
+            self.fail(peer.rank, f"{peer} died or lost its connection")
 
     def _tell_all(self, kind: Kind, payload: bytes) -> None:
         for peer in self._peers:
             with contextlib.suppress(OSError):  # Reading is what notices a lost peer.
-                peer.control.sendall(frames.encode(kind, self._epoch, payload))
+                peer.control.send(payload, 0.1, kind)

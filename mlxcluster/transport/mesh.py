@@ -1,58 +1,33 @@
 """Moving payloads between connected ranks, several at once, without ever blocking for good."""
 
-import selectors
+import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 from mlxcluster.errors import PeerLost
-from mlxcluster.transport import frames
-from mlxcluster.transport.connect import Membership, Peer
-from mlxcluster.transport.frames import FrameError, Kind
+from mlxcluster.transport.connect import Peer
+from mlxcluster.transport.frames import FrameError
+from mlxcluster.transport.handshake import Membership
+from mlxcluster.transport.link import READ, WRITE, Bytes, Link, Steps, wait_for
 from mlxcluster.transport.liveness import Failure, Liveness
 
-MAX_MESSAGE_BYTES = 1 << 28
 POLL_S = 0.05
+MAX_SWAP_BYTES = 1 << 28
+QUICK_BYTES = 1 << 14
+# Waking from a sleep costs more than a small collective does, so a rank first tries again.
+SPIN_S = 300e-6
+_let_others_run = getattr(os, "sched_yield", lambda: None)
 
 
-class _Outgoing:
-    def __init__(self, payload: memoryview, epoch: int) -> None:
-        self._parts = [memoryview(frames.header(Kind.DATA, epoch, len(payload))), payload]
+class Transfer(NamedTuple):
+    """One read or write that is under way."""
 
-    def advance(self, sock: socket.socket) -> bool:
-        """Send what the socket takes now, and say whether that was all."""
-        while self._parts:
-            if unsent := self._parts[0][sock.send(self._parts[0]) :]:
-                self._parts[0] = unsent
-                return False
-            self._parts.pop(0)
-        return True
-
-
-class _Incoming:
-    def __init__(self, into: memoryview | None, epoch: int) -> None:
-        self.payload = into
-        self._epoch = epoch
-        self._header: bytearray | None = bytearray(frames.HEADER_BYTES)
-        self._unfilled = memoryview(self._header)
-
-    def advance(self, sock: socket.socket) -> bool:
-        """Read what has arrived, and say whether that was all."""
-        while self._unfilled:
-            if not (count := sock.recv_into(self._unfilled)):
-                raise ConnectionResetError
-            self._unfilled = self._unfilled[count:]
-            if not self._unfilled and self._header is not None:
-                self._unfilled = self.payload = self._payload_for(self._header)
-                self._header = None
-        return True
-
-    def _payload_for(self, header: bytearray) -> memoryview:
-        limit = MAX_MESSAGE_BYTES if self.payload is None else len(self.payload)
-        kind, size = frames.parse_header(header, self._epoch, limit)
-        if kind != Kind.DATA or (self.payload is not None and size != limit):
-            raise FrameError(f"sent {size} bytes of {kind.name} where {limit} of DATA were due")
-        return memoryview(bytearray(size)) if self.payload is None else self.payload
+    peer: Peer
+    link: Link
+    event: int
+    steps: Steps[Any]
 
 
 class Mesh:
@@ -64,67 +39,95 @@ class Mesh:
     ) -> None:
         self.me = me
         self.peers = peers
-        self.bytes_sent = 0
-        self._stall_timeout_s = stall_timeout_s
-        self._liveness = Liveness(peers.values(), me.epoch, timeout_s)
+        self.timeout_s = timeout_s
+        self.stall_timeout_s = stall_timeout_s
+        self.liveness = Liveness(peers.values(), timeout_s)
 
-    def exchange(
-        self, send: Mapping[int, memoryview], receive: Mapping[int, memoryview | None], during: str
-    ) -> dict[int, memoryview]:
-        """Send and receive by rank, all at once, so that full socket buffers cannot deadlock.
+    @property
+    def bytes_sent(self) -> int:
+        return sum(peer.data.bytes_sent + peer.mail.bytes_sent for peer in self.peers.values())
 
-        A payload fills the buffer given for it, or a new one where its size is not known.
-        """
-        incoming = {rank: _Incoming(into, self.me.epoch) for rank, into in receive.items()}
-        pending: dict[tuple[int, int], _Outgoing | _Incoming] = {
-            (rank, selectors.EVENT_WRITE): _Outgoing(payload, self.me.epoch)
-            for rank, payload in send.items()
-        }
-        pending.update({(rank, selectors.EVENT_READ): part for rank, part in incoming.items()})
-        while True:
-            for (rank, event), part in list(pending.items()):
-                if self._advance(self.peers[rank], part, during):
-                    del pending[rank, event]
-            if not pending:
-                break
-            self._wait(list(pending), during)
-        self.bytes_sent += sum(frames.HEADER_BYTES + len(payload) for payload in send.values())
-        return {rank: part.payload for rank, part in incoming.items() if part.payload is not None}
+    def exchange(self, transfers: list[Transfer], during: str, *, spin: bool = True) -> list[Any]:
+        """Advance all the transfers in turn, so that full socket buffers cannot deadlock."""
+        results: list[Any] = [None] * len(transfers)
+        pending, idle_since = dict(enumerate(transfers)), 0.0
+        while pending:
+            moved = False
+            for i, transfer in list(pending.items()):
+                try:
+                    moved |= next(transfer.steps)
+                except StopIteration as end:
+                    results[i], moved = end.value, True
+                    del pending[i]
+                except (FrameError, OSError) as error:
+                    raise self.blame(transfer.peer, error).error(during) from None
+            if moved:
+                idle_since = 0.0
+            elif not idle_since:
+                idle_since = time.perf_counter()
+            elif spin and time.perf_counter() - idle_since < SPIN_S:
+                _let_others_run()
+            else:
+                self._wait(pending.values(), during)
+        return results
+
+    def swap(
+        self, peers: Collection[Peer], payload: Bytes, during: str, *, spin: bool
+    ) -> list[memoryview]:
+        """Send each peer the payload, and give theirs. Every collective opens with this, so what
+        can be done at once is, and only the rest pays for `exchange`."""
+        unsent, payloads = [], []
+        try:
+            for peer in peers:
+                if rest := peer.data.write_now(payload):
+                    unsent.append(Transfer(peer, peer.data, WRITE, rest))
+            give_up_at = time.perf_counter() + SPIN_S * spin
+            for peer in () if unsent or len(payload) > QUICK_BYTES else peers:
+                if peer.data.encrypted:
+                    break
+                while (theirs := peer.data.read_now()) is None and time.perf_counter() < give_up_at:
+                    _let_others_run()
+                if theirs is None:
+                    break
+                payloads.append(theirs)
+        except (FrameError, OSError) as error:
+            raise self.blame(peer, error).error(during) from None
+        if len(payloads) == len(peers):
+            return payloads
+        late = list(peers)[len(payloads) :]
+        reads = [Transfer(peer, peer.data, READ, peer.data.read(MAX_SWAP_BYTES)) for peer in late]
+        frames = self.exchange(reads + unsent, during, spin=spin)
+        return payloads + [theirs for _, theirs in frames[: len(reads)]]
+
+    def check(self, waiting_for: Peer, since: float, during: str) -> None:
+        """Raise if any rank has failed, or this one has made no progress for too long."""
+        if self.liveness.failure:
+            raise self.liveness.failure.error(during)
+        if time.monotonic() - since > self.stall_timeout_s:
+            limit = f"{self.stall_timeout_s:g} s (--stall-timeout)"
+            stall = f"{waiting_for} is alive but made no progress for {limit} during {during}"
+            raise PeerLost(waiting_for.rank, stall)
+
+    def blame(self, peer: Peer, error: Exception) -> Failure:
+        """What lies behind an error on one of this peer's links."""
+        if isinstance(error, OSError):
+            return self.liveness.why_closed(peer)
+        return Failure(peer.rank, f"{peer} {error}")
 
     def close(self, failure: Failure | None = None) -> None:
-        self._liveness.leave(failure)
+        self.liveness.leave(failure)
         for peer in self.peers.values():
-            peer.control.close()
-            peer.data.close()
+            for link in (peer.control, peer.data, peer.mail):
+                link.close()
 
-    def _advance(self, peer: Peer, part: _Outgoing | _Incoming, during: str) -> bool:
+    def _wait(self, transfers: Iterable[Transfer], during: str) -> None:
+        events: dict[socket.socket, int] = {}
+        for transfer in transfers:
+            sock, event = transfer.link.blocked_on(transfer.event)
+            events[sock] = events.get(sock, 0) | event
+        since = time.monotonic()
         try:
-            return part.advance(peer.data)
-        except BlockingIOError:
-            return False
-        except FrameError as error:
-            raise _lost(Failure(peer.rank, f"{peer} {error}"), during) from error
-        except OSError as error:
-            raise _lost(self._liveness.why_closed(peer), during) from error
-
-    def _wait(self, wanted: list[tuple[int, int]], during: str) -> None:
-        events: dict[int, int] = {}
-        for rank, event in wanted:
-            events[rank] = events.get(rank, 0) | event
-        deadline = time.monotonic() + self._stall_timeout_s
-        with selectors.DefaultSelector() as selector:
-            for rank, mask in events.items():
-                selector.register(self.peers[rank].data, mask)
-            while not selector.select(POLL_S):
-                if self._liveness.failure:
-                    raise _lost(self._liveness.failure, during)
-                if time.monotonic() > deadline:
-                    peer, limit = self.peers[min(events)], f"{self._stall_timeout_s:g} s"
-                    stall = f"{peer} is alive but made no progress for {limit} (--stall-timeout)"
-                    raise _lost(Failure(peer.rank, stall), during)
-
-
-def _lost(failure: Failure, during: str) -> PeerLost:
-    return PeerLost(
-        failure.rank, failure.message + ("" if failure.relayed else f" during {during}")
-    )
+            while not wait_for(events, POLL_S):
+                self.check(transfer.peer, since, during)
+        except ConnectionResetError:
+            pass  # Another thread closed the mesh, which the transfer's next step reports.

@@ -6,38 +6,10 @@ import numpy as np
 import pytest
 
 from mlxcluster.arrays import NUMPY, arrays_of, load_backend
+from mlxcluster.arrays.conformance import TOLERANCES, X, wrong_operations
 from mlxcluster.errors import InputError
 
 DEVICES = ["mlx:cpu", "mlx:gpu", "torch:cpu", "torch:cuda", "torch:mps"]
-X = np.random.default_rng(0).normal(size=(3, 4, 5)).astype("bfloat16").astype(np.float64)
-ROWS = np.int32([2, 0, 2, 1])
-PICKS = np.arange(12, dtype=np.int32).reshape(3, 4, 1) % 5
-
-OPERATIONS = {
-    "arithmetic": (lambda xp, x: (2 * x - x / 4 + 1) * x, (2 * X - X / 4 + 1) * X),
-    "matmul": (lambda xp, x: x @ x[0].T, X @ X[0].T),
-    "slice": (lambda xp, x: x[1:, None, ..., -2:].reshape(-1), X[1:, :, -2:].ravel()),
-    "concat": (lambda xp, x: xp.concat([x, x[:, :1]], 1), np.hstack([X, X[:, :1]])),
-    "transpose": (lambda xp, x: xp.transpose(x, (2, 0, 1)), np.einsum("abc->cab", X)),
-    "take": (lambda xp, x: xp.take(x, xp.asarray(ROWS), 1), X[:, ROWS]),
-    "take_along": (
-        lambda xp, x: xp.take_along(x, xp.asarray(PICKS)),
-        (X * (np.arange(5) == PICKS)).sum(-1, keepdims=True),
-    ),
-    "where": (lambda xp, x: xp.where(x > 0, x, -1.0), X * (X > 0) - (X <= 0)),
-    "minimum": (lambda xp, x: xp.minimum(x, -x), -abs(X)),
-    "clip": (lambda xp, x: xp.clip(x, -0.5, 0.25), np.median([X, X * 0 - 0.5, X * 0 + 0.25], 0)),
-    "exp": (lambda xp, x: xp.exp(x), np.e**X),
-    "sqrt": (lambda xp, x: xp.sqrt(x * x), abs(X)),
-    "sum": (lambda xp, x: xp.sum(x[0, 0]), X[0, 0].sum()),
-    "sum_axis": (lambda xp, x: xp.sum(x, 1), X.sum(1)),
-    "argmax": (lambda xp, x: xp.argmax(x), X.argsort(-1)[..., -1]),
-    "sort": (lambda xp, x: xp.sort(x), np.sort(X)),
-    "cumsum": (lambda xp, x: xp.cumsum(x), X @ np.triu(np.ones((5, 5)))),
-    "logsumexp": (lambda xp, x: xp.logsumexp(x * 64), np.logaddexp.reduce(X * 64, -1)),
-    "softmax": (lambda xp, x: xp.softmax(x), np.e**X / (np.e**X).sum(-1, keepdims=True)),
-    "zeros": (lambda xp, x: xp.zeros((2, 0, 3), xp.dtype(x)), np.zeros((2, 0, 3))),
-}
 
 
 @pytest.fixture(params=["numpy", *DEVICES])
@@ -56,15 +28,17 @@ def arrays(request):
 differentiable = pytest.mark.parametrize("arrays", DEVICES, indirect=True)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-2)])
-def test_operations(arrays, dtype, tolerance):
-    x = arrays.astype(arrays.asarray(X), dtype)
-    for name, (operation, expected) in OPERATIONS.items():
-        found = arrays.to_host(operation(arrays, x))
-        assert found.shape == np.shape(expected), name
-        np.testing.assert_allclose(
-            found.astype(float), expected, tolerance, tolerance, err_msg=name
-        )
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_operations(arrays, dtype):
+    assert wrong_operations(arrays, dtype) == []
+
+
+def test_a_wrong_operation_is_found():
+    class Biased(type(NUMPY)):
+        def sqrt(self, x):
+            return np.sqrt(x + 1e-3)
+
+    assert wrong_operations(Biased(), "float32") == ["sqrt"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int32", "int64", "bool"])
@@ -103,6 +77,17 @@ def test_gradient_by_hand(arrays):
     assert arrays.to_host(extras["double"]).tolist() == [2, 4]
     assert arrays.to_host(grads["w"]).tolist() == [2, 8]
     assert arrays.to_host(grads["unused"]).tolist() == [0, 0, 0]
+
+
+@differentiable
+def test_the_softmaxes_of_attention_and_scoring_over_a_wide_range(arrays):
+    x = np.float32([[0, -1e30, -100, -20.3], [90, 3.5, 89.25, -np.inf]])
+    expected = x - np.logaddexp.reduce(x.astype(float), 1, keepdims=True)
+    parts = arrays.joint_softmax(arrays.asarray(x[:, :1]), arrays.asarray(x[:, 1:]))
+    found = np.hstack([arrays.to_host(part) for part in parts])
+    np.testing.assert_allclose(found, np.exp(expected), rtol=1e-5, atol=1e-37)
+    chosen = arrays.log_softmax_at(arrays.asarray(x), arrays.asarray(np.int32([[3], [2]])))
+    np.testing.assert_allclose(arrays.to_host(chosen), expected[[0, 1], [3, 2]], rtol=1e-5)
 
 
 @differentiable

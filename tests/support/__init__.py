@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import importlib.util
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +14,11 @@ TLDR = ROOT.parent / "shared/data/tldr"
 def needs(package):
     absent = importlib.util.find_spec(package) is None
     return pytest.mark.skipif(absent, reason=f"{package} is not installed")
+
+
+def needs_program(*names):
+    absent = [name for name in names if not shutil.which(name)]
+    return pytest.mark.skipif(bool(absent), reason=f"{', '.join(absent)} is not on the PATH")
 
 
 needs_mlx = needs("mlx")

@@ -1,37 +1,48 @@
 """Ranks as threads of one process, joined by real sockets on loopback."""
 
-import socket
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+from mlxcluster.cluster.placement import LinkSettings, Slot
+from mlxcluster.cluster.rendezvous import assemble
+from mlxcluster.cluster.seat import Seat
 from mlxcluster.collectives import Group
-from mlxcluster.transport.connect import Membership, connect
-from mlxcluster.transport.mesh import Mesh
+from mlxcluster.transport.door import Door
+from mlxcluster.transport.handshake import Membership
 
 SECRET = b"the job's secret"
 
 
-def listen():
-    return socket.create_server(("127.0.0.1", 0))
+def open_door(rank, size, encrypt=None, secret=SECRET):
+    return Door(Membership(rank, size, secret, encrypt=encrypt), [0], loopback_only=True)
 
 
-def open_group(rank, size, listener, address_of, timeout_s=20, stall_timeout_s=60):
-    me = Membership(rank, size, SECRET)
-    with listener:
-        peers = connect(me, listener, address_of, 30)
-    return Group(Mesh(me, peers, timeout_s=timeout_s, stall_timeout_s=stall_timeout_s))
+def open_group(door, leader_port, backend="numpy", **settings):
+    rank, size = door.me.rank, door.me.size
+    seat = Seat(rank=rank, size=size, one_host=True, hosts=("127.0.0.1",), ports=(leader_port,))
+    settings = {"timeout": 20, "stall_timeout": 60, "startup_timeout": 30, **settings}
+    with contextlib.closing(door):
+        if size == 1:
+            return Group(None, backend, "cpu")
+        return assemble(door, seat, LinkSettings(**settings), Slot(backend, "cpu"))
 
 
-def on_ranks(size, work, *, before=None, raises=False, **timeouts):
+def on_ranks(size, work, *, before=None, raises=False, encrypt=None, backends=None, **settings):
     """`work(group)` on every rank: the results, or with `raises` the errors, by rank."""
-    listeners = [listen() for _ in range(size)]
-    addresses = [listener.getsockname() for listener in listeners]
+    doors = [open_door(rank, size, encrypt) for rank in range(size)]
     if before:
-        before(addresses)
+        before([("127.0.0.1", door.port) for door in doors])
 
     def rank_main(rank):
-        with open_group(rank, size, listeners[rank], addresses.__getitem__, **timeouts) as group:
+        backend = backends[rank] if backends else "numpy"
+        with open_group(doors[rank], doors[0].port, backend, **settings) as group:
             return work(group)
 
     with ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(rank_main, rank) for rank in range(size)]
-        return [future.exception() if raises else future.result() for future in futures]
+        errors = [future.exception() for future in futures]
+    if raises:
+        return errors
+    for error in sorted(filter(None, errors), key=lambda error: hasattr(error, "rank")):
+        raise error  # The cause, rather than a rank that only lost its peer.
+    return [future.result() for future in futures]

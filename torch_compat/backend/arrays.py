@@ -1,21 +1,21 @@
 """The torch side of the array protocol, on CUDA, MPS or the CPU."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 
+from mlxcluster.arrays import spares
 from mlxcluster.arrays.protocol import Array, Backend, Host, Params
 from mlxcluster.errors import InputError, first_line
 
 
 def create(device: str) -> Backend:
-    if device in ("auto", "gpu"):
-        gpus = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-        fallback = "cpu" if device == "auto" else "cuda"
-        device = next((name for name, present in gpus.items() if present), fallback)
+    device = _resolve(device)
     try:
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -33,6 +33,20 @@ def create(device: str) -> Backend:
     return TorchBackend(device)
 
 
+def attach(device: str) -> Backend:
+    return TorchBackend(_resolve(device))
+
+
+def _resolve(device: str) -> str:
+    if device in ("auto", "gpu"):
+        gpus = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+        fallback = "cpu" if device == "auto" else "cuda"
+        device = next((name for name, present in gpus.items() if present), fallback)
+    if device == "cuda" and (count := torch.cuda.device_count()):  # A machine's ranks take turns.
+        return f"cuda:{int(os.environ.get('MLXCLUSTER_LOCAL_RANK') or 0) % count}"
+    return device
+
+
 class TorchBackend:
     name = "torch"
 
@@ -46,13 +60,26 @@ class TorchBackend:
         return self.device == "cpu" and has_avx512_bf16()
 
     def asarray(self, host: Host) -> Array:
-        if host.dtype.name == "bfloat16":
-            return self.asarray(host.view(np.int16)).view(torch.bfloat16)
-        dtype = np.float32 if host.dtype == np.float64 else host.dtype
-        return torch.from_numpy(np.require(host, dtype, ["C", "W"])).to(self.device)
+        return self.adopt(host.astype(np.float32) if host.dtype == np.float64 else host)
+
+    def adopt(self, host: Host) -> Array:
+        if host.dtype.type is ml_dtypes.bfloat16:
+            return self.adopt(host.view(np.int16)).view(torch.bfloat16)
+        if host.dtype == np.float64 and self.device.startswith("mps"):
+            return self.asarray(host)
+        x = torch.from_numpy(host if host.flags.carray else host.copy())
+        return x if self.device == "cpu" else x.to(self.device)
+
+    def staging(self, elements: int, dtype: str) -> tuple[Host, Callable[[], Array]]:
+        host = spares.empty(elements, dtype)
+        return host, lambda: self.adopt(host)
+
+    def channels_first(self, model: Any) -> dict[str, tuple[int, ...]]:
+        return {}
 
     def to_host(self, x: Array) -> Host:
-        x = x.detach().contiguous().cpu()
+        if x.requires_grad or self.device != "cpu" or x.is_sparse or not x.is_contiguous():
+            x = x.detach().to_dense().contiguous().cpu()
         if x.dtype == torch.bfloat16:
             return x.view(torch.int16).numpy().view("bfloat16")
         return x.numpy()

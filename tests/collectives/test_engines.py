@@ -1,0 +1,70 @@
+"""mx.distributed and torch.distributed when something goes wrong."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support import needs_mlx, needs_posix
+from tests.support.jobs import finish, said
+from tests.support.runs import all_gone
+
+pytestmark = needs_posix
+engines = pytest.mark.parametrize("engine", [pytest.param("mlx", marks=needs_mlx), "torch"])
+
+# The last rank does this once it is inside the engine's third call, where the others wait for it.
+IN_THE_THIRD_CALL = """
+engine, calls = group._operations.engine.engine, []
+reduce = engine.all_reduce
+
+def faulty(*arguments):
+    calls.append(1)
+    if len(calls) == 3 and group.rank == group.size - 1:
+        time.sleep(0.3)
+        print("now", flush=True)
+        {}
+    return reduce(*arguments)
+
+engine.all_reduce = faulty
+say([[float(group.all_reduce(np.full(1 << 18, i, "f")).mean()) for i in range(5)], group.transport])
+"""
+
+
+@engines
+@pytest.mark.parametrize("fault", ["engine.abort()", "time.sleep(4)"], ids=["cut", "stuck"])
+def test_after_the_engine_fails_the_call_is_redone_over_sockets(jobs, engine, fault):
+    script = IN_THE_THIRD_CALL.format(fault).replace("1 << 18", "1000")
+    result = jobs.run(script, f"--local {engine},{engine} --transport {engine} --timeout 3")
+    assert said(result) == [[[0, 2, 4, 6, 8], "socket"]] * 2
+    assert "The job goes on over sockets" in result.err
+
+
+@engines
+@pytest.mark.parametrize(("how", "words"), [("SIGKILL", "died"), ("SIGSTOP", "nothing for 5 s")])
+def test_every_survivor_is_freed_and_names_the_lost_rank(jobs, engine, how, words):
+    ranks = jobs.by_hand(
+        IN_THE_THIRD_CALL.format(f"os.kill(os.getpid(), signal.{how})"),
+        [[]] * 3,
+        MLXCLUSTER_TRANSPORT=engine,
+        MLXCLUSTER_TIMEOUT=5,
+    )
+    for result in finish(ranks[:2]):
+        assert result.code == 1
+        assert "PeerLost: rank 2 (" in result.err
+        assert words in result.err
+
+
+@engines
+def test_ctrl_c_frees_a_rank_that_is_blocked_in_the_engine(jobs, engine):
+    script = jobs.script(IN_THE_THIRD_CALL.format("os.kill(os.getpid(), signal.SIGSTOP)"))
+    job = jobs.mlxcluster(f"run {script} --local 2 --transport {engine} --timeout 500")
+    children = job.wait_for("now").process.children()
+    os.killpg(job.process.pid, signal.SIGINT)
+    job.finish(9).fails(130)  # Sooner than the launcher would kill rank 0.
+    assert all_gone(children)
+
+
+@needs_mlx
+def test_an_engine_is_refused_for_a_mixed_fleet(jobs):
+    result = jobs.run("", "--local mlx,torch --transport mlx")
+    assert "--transport mlx does not suit rank 1" in result.fails(2).err
