@@ -12,6 +12,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.data import Dataset, DataSettings
 from mlxcluster.data.rows import fold
 from mlxcluster.lm import LanguageModel, ModelSettings, ModelSource, Tokenizer, find_model
+from mlxcluster.paths import user_path
 from mlxcluster.settings import setting
 from mlxcluster.training.application import Plan, Summary
 from mlxcluster.training.checkpoints import pin
@@ -148,5 +149,5 @@ def prepare(given: S, data: Dataset, task_name: str, why: str, **resolved: Any) 
 
 def _absolute(data: str | None) -> str | None:
     """So that a resume finds local data from any working folder."""
-    path = Path(data or "").expanduser()
+    path = user_path(data or "")
     return str(path.resolve()) if data and path.exists() else data

@@ -10,12 +10,12 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import yaml
 
 from mlxcluster.data import Message
 from mlxcluster.errors import InputError, did_you_mean
+from mlxcluster.paths import user_path
 from mlxcluster.settings.yaml_file import parse_yaml
 
 SCALE = (1, 2, 3, 4, 5)
@@ -146,7 +146,7 @@ def load_criteria(file: str | None) -> list[Criterion]:
     criteria = {criterion.name.lower(): criterion for criterion in CRITERIA}
     if file is None:
         return list(criteria.values())
-    content = parse_yaml(Path(file).expanduser(), lambda raw: yaml.load(raw, yaml.BaseLoader))
+    content = parse_yaml(user_path(file), lambda raw: yaml.load(raw, yaml.BaseLoader))
     if isinstance(content, dict):
         content = next(iter(content.values())) if len(content) == 1 else [content]
     if not isinstance(content, list) or not all(isinstance(item, dict) for item in content):

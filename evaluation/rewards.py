@@ -18,6 +18,7 @@ from typing import Any
 from evaluation.tasks import BUILT_IN_REWARDS, NEED_A_REFERENCE, Attempt
 from mlxcluster.data import Dataset, Example
 from mlxcluster.errors import ClusterError, InputError, did_you_mean
+from mlxcluster.paths import user_path
 
 
 class RewardError(ClusterError):
@@ -64,7 +65,7 @@ def load_reward(spec: str, target_tokens: int, columns: Sequence[str]) -> Reward
         file, _, function = name.rpartition(":")
         if not names_a_file(file):
             raise InputError(f"--reward {spec} names no function. Write {name}:function.")
-        path = Path(file).expanduser().resolve()
+        path = user_path(file).resolve()
         score = _UserReward(path, function, columns)
         return Reward(function, f"{path}:{function}{suffix}", weight, score)
     if (name := name.lower().replace("-", "_")) not in BUILT_IN_REWARDS:

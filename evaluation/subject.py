@@ -25,6 +25,7 @@ from mlxcluster.lm import (
     find_model,
     load_predictor,
 )
+from mlxcluster.paths import user_path
 from mlxcluster.settings import options, setting
 from mlxcluster.training.application import Summary
 from mlxcluster.training.checkpoints import trained_with
@@ -74,7 +75,7 @@ class SubjectSettings(DataSettings, ResultSettings):
     max_prompt_tokens: int | None = setting(
         None, "Longer prompts lose their middle. By default the checkpoint's, or 1024.", at_least=1
     )
-    batch_size: int = setting(32, "Prompts that a rank generates for at once.", at_least=1)
+    batch_size: int = setting(64, "Prompts that a rank generates for at once.", at_least=1)
 
     def __post_init__(self) -> None:
         if self.num_examples == 0:
@@ -93,7 +94,7 @@ def with_defaults(given: S, task: str, public_data: str | None) -> tuple[S, dict
         raise InputError(
             "Name a model: --checkpoint-dir DIR, or --base-model-only --model-name NAME."
         )
-    if given.checkpoint_dir and not Path(given.checkpoint_dir).expanduser().is_dir():
+    if given.checkpoint_dir and not user_path(given.checkpoint_dir).is_dir():
         raise InputError(f"--checkpoint-dir {given.checkpoint_dir} is not a folder.")
     trained = trained_with(Path(given.checkpoint_dir)) if given.checkpoint_dir else {}
     fallback: dict[str, Any] = {
@@ -189,7 +190,7 @@ class Subject:
 
 
 def _is_same(data: str, other: str | None) -> bool:
-    return other in (data, str(Path(data).expanduser().resolve()))
+    return other is not None and user_path(other).resolve() == user_path(data).resolve()
 
 
 def _find(settings: SubjectSettings, trained: dict[str, Any]) -> tuple[ModelSource, str]:

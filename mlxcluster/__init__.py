@@ -1,9 +1,33 @@
-"""Train language models on the computers you already own, MLX and torch in one job.
+"""Train on the computers you already own, MLX and torch in one job.
 
 Importing this package loads neither framework. docs/api.md lists what is public.
 """
 
-from mlxcluster.errors import ClusterError, PeerLost
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mlxcluster.errors import ClusterError, Mismatch, PeerLost
+
+if TYPE_CHECKING:
+    from mlxcluster.cluster.program import init, report
+    from mlxcluster.collectives import Group, Handle, Sampler
 
 __version__ = "0.1.0"
-__all__ = ["ClusterError", "PeerLost", "__version__"]
+__all__ = [
+    "ClusterError",
+    "Group",
+    "Handle",
+    "Mismatch",
+    "PeerLost",
+    "Sampler",
+    "__version__",
+    "init",
+    "report",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'mlxcluster' has no attribute {name!r}")
+    home = "cluster.program" if name in ("init", "report") else "collectives"
+    return getattr(importlib.import_module(f"mlxcluster.{home}"), name)

@@ -4,14 +4,13 @@ import argparse
 from importlib.metadata import entry_points
 
 from mlxcluster.cli.run_command import run_command
-from mlxcluster.cluster.rendezvous import Ticket
 
 
-def run(arguments: list[str], ticket: Ticket | None) -> None:
+def run(arguments: list[str]) -> None:
     evaluators = {point.name: point.load() for point in entry_points(group="mlxcluster.evaluators")}
     parser = argparse.ArgumentParser("mlxcluster eval", description="Measure a model.")
     names = parser.add_subparsers(dest="name", required=True, metavar="NAME")
     for name, command in sorted(evaluators.items()):
         names.add_parser(name, help=command.description, add_help=False)
     name = parser.parse_args(arguments[:1] or ["--help"]).name
-    run_command(evaluators[name], ["eval", name], arguments[1:], ticket)
+    run_command(evaluators[name], ["eval", name], arguments[1:])

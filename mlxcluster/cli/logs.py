@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from mlxcluster.paths import works_on_copies
 from mlxcluster.tui.progress import harmless
 
 _PACKAGES = ("mlxcluster", "applications", "evaluation", "torch_compat")
@@ -38,6 +39,8 @@ class Logs(logging.Handler):
             logger.propagate = False
 
     def write_to(self, path: Path) -> None:
+        path = Path(path.name) if works_on_copies() else path  # --out is the first node's.
+        path.parent.mkdir(parents=True, exist_ok=True)  # On another host than the leader's.
         target = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
         target.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self._to_file.setTarget(target)

@@ -10,19 +10,27 @@ from collections.abc import Sequence
 from mlxcluster import __version__
 from mlxcluster.cli.run_command import run_command
 from mlxcluster.cluster.interrupts import already_stopping, stop_on_signals
-from mlxcluster.cluster.local import INTERRUPTED, Report
-from mlxcluster.cluster.rendezvous import Ticket
-from mlxcluster.errors import ClusterError, PeerLost
+from mlxcluster.cluster.supervisor import INTERRUPTED, Report
+from mlxcluster.cluster.ticket import Ticket
+from mlxcluster.errors import ClusterError
 from mlxcluster.tui.progress import harmless
 
-# Each is a module of this package, with a `COMMAND` or its own `run(arguments, ticket)`.
+# Each is a module of this package, with a `COMMAND` or its own `run(arguments)`.
 COMMANDS = {
     "train": "train a model, on one rank or several",
+    "run": "run a Python script of your own, on one rank or several",
+    "start": "the same, as in: start train.py -n 3",
+    "join": "work as a node of a cluster on the local network",
+    "status": "list the clusters nearby",
+    "peers": "list or forget the machines that this one has paired with",
     "eval": "measure a model, or compare two measurements",
     "generate": "try a model or a checkpoint on a prompt",
     "export": "turn a checkpoint into a model folder or a GGUF file",
     "plot": "draw the curves of runs",
+    "doctor": "check this machine's backends and networks",
+    "bench": "measure the links between ranks",
 }
+_SAME_AS = {"start": "run"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,11 +42,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     stop_on_signals(ticket)
     try:
         command = _parser().parse_args(arguments[:1] or ["--help"]).command
-        module = importlib.import_module(f"mlxcluster.cli.{command}")
+        module = importlib.import_module(f"mlxcluster.cli.{_SAME_AS.get(command, command)}")
         if hasattr(module, "COMMAND"):
-            run_command(module.COMMAND, [command], arguments[1:], ticket)
+            run_command(module.COMMAND, [command], arguments[1:])
         else:
-            module.run(arguments[1:], ticket)
+            module.run(arguments[1:])
     except (Exception, KeyboardInterrupt) as error:
         already_stopping()
         report = _explain(error, ticket)
@@ -48,7 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             prefix = "" if report.exit_code == INTERRUPTED else "error: "
             print(prefix + harmless(report.message), file=sys.stderr)
         return report.exit_code
-    already_stopping()
+    if arguments[0] not in ("run", "start"):  # A script's threads may still be at work.
+        already_stopping()
     return 0
 
 
@@ -78,12 +87,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _explain(error: BaseException, ticket: Ticket | None) -> Report:
-    if isinstance(error, KeyboardInterrupt):
-        return Report("Interrupted.", INTERRUPTED)
-    if isinstance(error, ClusterError):
-        return Report(
-            str(error), error.exit_code, error.rank if isinstance(error, PeerLost) else None
-        )
+    if isinstance(error, ClusterError | KeyboardInterrupt):
+        return Report.of(error)
     who = f"rank {ticket.rank}" if ticket else "mlxcluster"
     out_of_memory = ("out of memory", "allocate memory", "unable to allocate", "metal::malloc")
     if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in out_of_memory):

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mlxcluster.cli.flags import Parser
+from mlxcluster.cluster.placement import links_from_environment
 from mlxcluster.errors import InputError, did_you_mean
+from mlxcluster.paths import user_path
 from mlxcluster.settings import options, read_yaml
 from mlxcluster.training.application import Application, Plan
 from mlxcluster.training.checkpoints import Checkpoint, find_checkpoint
@@ -36,6 +38,8 @@ class Request:
     settings: TrainSettings
     resume: Checkpoint | None
     dry_run: bool
+    # What --config and --resume-checkpoint were given as.
+    typed: dict[str, str]
 
     def plan(self) -> Plan:
         return replace(self.application.plan(self.settings), resume=self.resume)
@@ -64,7 +68,8 @@ def parse_request(arguments: list[str]) -> Request:
     parser = _parser(usage=f"{PROG} --algo {algo} [flags]", description=_description(application))
     parser.add_settings(schema)
     flags = {name: raw for name, raw in parser.given(arguments).items() if name in options(schema)}
-    layers = [schema.check(from_file, str(file)), schema.check(flags), {"algo": algo}]
+    layers = [links_from_environment(), schema.check(from_file, str(file)), schema.check(flags)]
+    layers.append({"algo": algo})
     if resume and resume_path:
         home = _home(resume, resume_path)
         layers.insert(0, schema.check(saved, str(resume.path)) | {"out": home})
@@ -79,7 +84,7 @@ def parse_request(arguments: list[str]) -> Request:
                 f"A resume cannot change {options(schema)[name].flag} from {saved[name]} to {now}. "
                 "To start a new run from these weights, pass the checkpoint as --model."
             )
-    return Request(application, settings, resume, "dry_run" in found)
+    return Request(application, settings, resume, "dry_run" in found, found)
 
 
 def _parser(**details: Any) -> Parser:
@@ -99,7 +104,7 @@ def _description(application: Application) -> str:
 
 def _find_config(name: str, applications: dict[str, Application]) -> Path:
     recipes = {k: path for app in applications.values() for k, path in _recipes(app).items()}
-    if (path := Path(name).expanduser()).exists():
+    if (path := user_path(name)).exists():
         return path
     if (stem := name.lower().removesuffix(".yaml")) in recipes:
         return recipes[stem]

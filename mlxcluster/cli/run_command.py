@@ -1,21 +1,20 @@
 """Running a `Command`: alone, as the launcher of its ranks, or as one of them."""
 
-import sys
-from pathlib import Path
-
 from mlxcluster.cli.flags import Parser
+from mlxcluster.cli.inputs import pack
 from mlxcluster.cli.logs import Logs, open_console
-from mlxcluster.cluster.local import launch
-from mlxcluster.cluster.placement import PlacementSettings
-from mlxcluster.cluster.rendezvous import Ticket, join
+from mlxcluster.cluster.launch import launch
+from mlxcluster.cluster.placement import PlacementSettings, Slot, links_from_environment
+from mlxcluster.cluster.rendezvous import join
+from mlxcluster.cluster.seat import Seat, find_seat
+from mlxcluster.collectives import Group
 from mlxcluster.command import Command, Session
+from mlxcluster.paths import user_path
 from mlxcluster.settings import read_yaml
 from mlxcluster.tui.progress import Progress
 
 
-def run_command(
-    command: Command, name: list[str], arguments: list[str], ticket: Ticket | None
-) -> None:
+def run_command(command: Command, name: list[str], arguments: list[str]) -> None:
     """`name` is the words that lead to the command, such as `eval gsm8k`."""
     prog, schema = " ".join(["mlxcluster", *name]), command.settings
     parser = Parser(prog, usage=f"{prog} [flags]", description=command.description)
@@ -23,17 +22,24 @@ def run_command(
     parser.add_settings(schema)
     flags = parser.given(arguments)
     file = flags.pop("config", None)
-    from_file = schema.check(read_yaml(Path(file).expanduser()), file) if file else {}
-    settings = schema.merge(from_file, schema.check(flags))
+    from_file = schema.check(read_yaml(user_path(file)), file) if file else {}
+    takes_ranks = issubclass(schema, PlacementSettings)
+    links = links_from_environment() if takes_ranks else {}
+    settings = schema.merge(links, from_file, schema.check(flags))
 
     placed = {
         key: value for key, value in vars(settings).items() if hasattr(PlacementSettings, key)
     }
-    placement, rank = PlacementSettings(**placed), ticket.rank if ticket else 0
-    if placement.local and not ticket:
-        launch([sys.executable, "-m", "mlxcluster", *name, *arguments], len(placement.slots()))
+    placement, seat = PlacementSettings(**placed), find_seat() if takes_ranks else Seat()
+    Logs(seat.rank)
+    if launch(
+        placement, seat, [*name, *arguments], lambda: pack(vars(settings) | {"config": file})
+    ):
         return
-    Logs(rank)
-    with join(ticket, placement) as group:
-        display = Progress(open_console(rank))
-        command.run(settings, Session(group, display, lambda: placement.slots()[rank]))
+    display = Progress(open_console(seat.rank))
+
+    def slot() -> Slot:  # Alone, a command that needs no framework runs without one.
+        return placement.slot(seat.entry, seat.natural_backend)
+
+    with join(seat, placement, slot()) if seat.size > 1 else Group() as group:
+        command.run(settings, Session(group, display, slot))

@@ -1,37 +1,42 @@
 """`mlxcluster train`: as a lone rank, as the launcher of several, or as one of those."""
 
 import shlex
-import sys
+from pathlib import Path
 
 from mlxcluster.arrays import load_backend
+from mlxcluster.cli.inputs import pack
 from mlxcluster.cli.logs import Logs, open_console
 from mlxcluster.cli.request import Request, parse_request
-from mlxcluster.cluster.local import launch
-from mlxcluster.cluster.rendezvous import Ticket, join
+from mlxcluster.cluster.hostfile import read_hostfile
+from mlxcluster.cluster.launch import launch
+from mlxcluster.cluster.nearby.parcels import Parcel
+from mlxcluster.cluster.rendezvous import join
+from mlxcluster.cluster.seat import find_seat
 from mlxcluster.training.job import check_start, train
 from mlxcluster.tui.progress import Progress
 
 
-def run(arguments: list[str], ticket: Ticket | None) -> None:
-    request = parse_request(arguments)
-    slots = request.settings.slots()
-    if request.settings.local and not ticket and not request.dry_run:
-        launch([sys.executable, "-m", "mlxcluster", "train", *arguments], len(slots))
-        return
-
-    rank = ticket.rank if ticket else 0
-    logs = Logs(rank)
-    console = open_console(rank)
+def run(arguments: list[str]) -> None:
+    request, seat = parse_request(arguments), find_seat()
+    settings, logs = request.settings, Logs(seat.rank)
     if request.dry_run:
-        _show_plan(request, Progress(console))
+        _show_plan(request, Progress(open_console(seat.rank)))
         return
 
-    xp = load_backend(slots[rank].backend, slots[rank].device)
-    with join(ticket, request.settings) as group:
+    def checked_inputs() -> Parcel:
+        check_start(request.plan())  # Before anyone walks to the other machines.
+        return pack(request.typed | vars(settings))
+
+    if launch(settings, seat, ["train", *arguments], checked_inputs):
+        return
+
+    console, slot = open_console(seat.rank), settings.slot(seat.entry, seat.natural_backend)
+    xp = load_backend(slot.backend, slot.device)
+    with join(seat, settings, slot) as group:
         plan = request.plan()
         with Progress(console) as display:
             folder = train(plan, xp, group, display, logs.write_to)
-    if rank == 0:
+    if seat.rank == 0:
         display.gap()
         latest = str(folder.path / "latest")
         commands = [
@@ -43,8 +48,14 @@ def run(arguments: list[str], ticket: Ticket | None) -> None:
 
 
 def _show_plan(request: Request, display: Progress) -> None:
+    settings = request.settings
+    if settings.hostfile:
+        ranks = ", ".join(host.ssh for host in read_hostfile(Path(settings.hostfile).expanduser()))
+    elif (settings.nodes or 1) > 1:
+        ranks = f"{settings.slot().backend} here, and {(settings.nodes or 1) - 1} that join"
+    else:
+        ranks = ", ".join(settings.slot(entry).backend for entry in settings.entries())
     plan = request.plan()
-    ranks = ", ".join(slot.backend for slot in request.settings.slots())
     display.summary(plan.overview(ranks, check_start(plan)))
     display.gap()
     display.summary(plan.preview)

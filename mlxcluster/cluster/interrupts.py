@@ -2,13 +2,14 @@
 
 import _thread
 import contextlib
+import functools
 import os
 import signal
 import threading
 import time
 from types import FrameType
 
-from mlxcluster.cluster.rendezvous import Ticket
+from mlxcluster.cluster.ticket import Ticket
 
 # Signals this close together are one request, sent to the process and to its group.
 ECHO_S = 1.0
@@ -30,8 +31,18 @@ def stop_on_signals(ticket: Ticket | None) -> None:
     signal.signal(signal.SIGTERM, interrupt)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         signal.signal(signal.SIGHUP, interrupt)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=functools.partial(_restore_signals, interrupt))
     if ticket:
         threading.Thread(target=_follow_launcher, args=(ticket,), daemon=True).start()
+
+
+def _restore_signals(ours: object) -> None:
+    """A forked worker must die of `terminate()`, as it would in any Python program."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is ours:
+            usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+            signal.signal(number, usual)
 
 
 def already_stopping() -> None:

@@ -1,13 +1,14 @@
-"""The flags that place ranks, which every command that takes ranks shares."""
+"""The flags that place ranks and join them, which every command that takes ranks shares."""
 
+import os
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from mlxcluster.arrays import choose_backend
 from mlxcluster.errors import InputError
-from mlxcluster.settings import Settings, setting
+from mlxcluster.settings import Settings, options, setting
 
-MAX_LOCAL_RANKS = 64
+MAX_LOCAL_RANKS = MAX_NODES = 64
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class DeviceSettings(Settings):
         "auto",
         "The framework of a rank that names none. auto reads MLXCLUSTER_BACKEND, then prefers "
         "MLX on a Mac and torch elsewhere.",
-        replaces=("local", "device"),
+        replaces=("local", "hostfile", "nodes", "device"),
     )
     device: str = setting(
         "auto", "The device of a rank that names none: cpu, gpu, mps or cuda:N.", metavar="NAME"
@@ -34,7 +35,47 @@ class DeviceSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlacementSettings(DeviceSettings):
+class LinkSettings(Settings):
+    """Links. Each of these is also a variable, such as MLXCLUSTER_STALL_TIMEOUT."""
+
+    transport: Literal["auto", "socket", "mlx", "torch"] = setting(
+        "auto",
+        "What carries tensors: our sockets, mx.distributed or torch.distributed. auto takes an "
+        "engine only under its own launcher, or on Thunderbolt.",
+    )
+    encrypt: bool | None = setting(
+        None, "By default, links between hosts are encrypted. --no-encrypt suits a direct cable."
+    )
+    timeout: float = setting(
+        60.0, "A rank that is silent for this long is lost.", metavar="SECONDS", above=0
+    )
+    stall_timeout: float = setting(
+        3600.0, "The longest wait for a rank that is alive but busy.", metavar="SECONDS", above=0
+    )
+    startup_timeout: float = setting(
+        180.0, "The longest wait for all ranks to start.", metavar="SECONDS", above=0
+    )
+
+    def variables(self) -> dict[str, str]:
+        values = {name: getattr(self, name) for name in options(LinkSettings)}
+        return {_variable(name): str(x) for name, x in values.items() if x is not None}
+
+
+def links_from_environment() -> dict[str, Any]:
+    """A layer of settings."""
+    return {
+        name: option.parse(text, _variable(name))
+        for name, option in options(LinkSettings).items()
+        if (text := os.environ.get(_variable(name), "").strip())
+    }
+
+
+def _variable(name: str) -> str:
+    return f"MLXCLUSTER_{name.upper()}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlacementSettings(DeviceSettings, LinkSettings):
     """Ranks."""
 
     local: str | None = setting(
@@ -42,28 +83,57 @@ class PlacementSettings(DeviceSettings):
         "Start one process per entry on this machine: mlx,torch or torch:cuda:0,torch:cuda:1, "
         "or a count. Without it there is one rank, in this process.",
         metavar="RANKS",
+        replaces=("hostfile", "nodes"),
     )
-    transport: Literal["auto", "socket"] = setting("auto", "What carries tensors between ranks.")
-    timeout: float = setting(
-        60.0, "A rank that is silent for this long is lost.", metavar="SECONDS", above=0
+    hostfile: str | None = setting(
+        None,
+        "Start the ranks over SSH, on the hosts in an OpenMPI hostfile or MLX's JSON.",
+        metavar="FILE",
+        replaces=("local", "nodes"),
     )
-    stall_timeout: float = setting(
-        3600.0, "The longest wait for a rank that is alive but busy.", metavar="SECONDS", above=0
+    python: str | None = setting(
+        None,
+        "The Python on those hosts. By default this one's path if it is there, or else python3.",
+        metavar="PATH",
     )
 
-    def slots(self) -> list[Slot]:
+    nodes: int | None = setting(
+        None,
+        "Wait for this many nodes of the local network, this one included. The others run "
+        "`mlxcluster join`.",
+        at_least=1,
+        at_most=MAX_NODES,
+        aliases=("-n",),
+        replaces=("local", "hostfile"),
+    )
+    name: str | None = setting(
+        None, "The name that they join. By default this machine's.", metavar="NAME"
+    )
+    code: str | None = setting(
+        None, "The pairing code. By default MLXCLUSTER_CODE, or else a new one.", metavar="CODE"
+    )
+    join_timeout: float = setting(1800.0, "The longest wait for them.", metavar="SECONDS", above=0)
+
+    def entries(self) -> list[str]:
+        """For each rank of --local, a backend and perhaps a device."""
         local = "1" if self.local is None else self.local.strip().lower()
         count = int(local) if local.isdecimal() else local.count(",") + 1
         if not 1 <= count <= MAX_LOCAL_RANKS:
             raise InputError(f"--local takes 1 to {MAX_LOCAL_RANKS} ranks, not {count}.")
         entries = [self.backend] * count if local.isdecimal() else local.split(",")
-        return [self._slot(entry) for entry in entries]
+        for entry in entries:
+            if entry.strip().partition(":")[0] not in ("auto", "mlx", "torch"):
+                raise InputError(
+                    f"--local does not know {entry!r}. Pass a count, or a list such as "
+                    "mlx,torch or torch:cuda:0,torch:cuda:1."
+                )
+        return [entry.strip() for entry in entries]
 
-    def _slot(self, entry: str) -> Slot:
-        backend, _, device = entry.strip().partition(":")
-        if backend not in ("auto", "mlx", "torch"):
-            raise InputError(
-                f"--local does not know {entry!r}. Pass a count, or a list such as "
-                "mlx,torch or torch:cuda:0,torch:cuda:1."
-            )
+    def slot(self, entry: str = "", natural: str | None = None) -> Slot:
+        """`natural` is the backend that the circumstances suggest, if nothing names one."""
+        backend, _, device = entry.partition(":")
+        if backend in ("", "auto"):
+            backend = self.backend
+        if backend == "auto" and os.environ.get("MLXCLUSTER_BACKEND", "auto") in ("", "auto"):
+            backend = self.transport if self.transport in ("mlx", "torch") else natural or backend
         return Slot(choose_backend(backend), device or self.device)

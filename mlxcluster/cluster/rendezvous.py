@@ -1,72 +1,112 @@
-"""How the ranks that one launcher started meet, and report back to it.
+"""From a seat to a group: find rank 0, survey the network, connect, and choose a transport."""
 
-The launcher gives each child a ticket in its environment: its rank, the job's secret, and a
-private folder. There a rank leaves its port for the others and, if it fails, the reason.
-"""
-
+import contextlib
+import hashlib
+import importlib
+import itertools
 import json
-import os
-import socket
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-from filelock import FileLock
-
-from mlxcluster.cluster.placement import PlacementSettings
+from mlxcluster.cluster.keys import Secret, shared_secret
+from mlxcluster.cluster.meeting import Meeting
+from mlxcluster.cluster.placement import LinkSettings, Slot
+from mlxcluster.cluster.seat import Seat
+from mlxcluster.cluster.survey import Network, order_ring, survey
+from mlxcluster.cluster.transports import choose_transport
 from mlxcluster.collectives import Group
-from mlxcluster.transport.connect import Address, Membership, connect
+from mlxcluster.collectives.team import Team
+from mlxcluster.errors import InputError
+from mlxcluster.transport.connect import Peer, connect
+from mlxcluster.transport.door import Door
+from mlxcluster.transport.handshake import Membership
+from mlxcluster.transport.interfaces import Interface, interfaces
 from mlxcluster.transport.mesh import Mesh
+from mlxcluster.transport.routes import LOOPBACK, Route, candidates
 
-VARIABLE = "MLXCLUSTER_TICKET"
-LOOPBACK = "127.0.0.1"
-# Ranks connect after importing their framework, which from a cold disk can take a minute.
-STARTUP_S = 180.0
-
-
-@dataclass(frozen=True)
-class Ticket:
-    rank: int
-    size: int
-    secret: str
-    folder: str
-
-    @staticmethod
-    def take() -> "Ticket | None":
-        """This process's ticket, if a launcher started it. Its own children do not inherit it."""
-        text = os.environ.pop(VARIABLE, None)
-        return Ticket(**json.loads(text)) if text else None
-
-    def environment(self) -> dict[str, str]:
-        return {VARIABLE: json.dumps(asdict(self))}
-
-    def launcher_lock(self) -> FileLock:
-        """Held by the launcher for as long as it lives and wants the ranks to go on."""
-        return FileLock(Path(self.folder, "launcher.lock"))
-
-    def post(self, topic: str, value: Any) -> None:
-        draft = Path(self.folder, f"draft-{self.rank}")
-        draft.write_text(json.dumps(value), encoding="utf-8")
-        draft.replace(Path(self.folder, f"{topic}-{self.rank}"))
-
-    def read(self, topic: str, rank: int) -> Any:
-        path = Path(self.folder, f"{topic}-{rank}")
-        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+# A program may close its group and make another, which must not meet the first one's ranks.
+_meetings = itertools.count()
 
 
-def join(ticket: Ticket | None, settings: PlacementSettings) -> Group:
+class Board(Protocol):
+    """Where a launcher lets rank 0 leave its address."""
+
+    def post(self, topic: str, value: Any) -> None: ...
+    def read(self, topic: str) -> Any: ...
+
+
+def join(seat: Seat, settings: LinkSettings, slot: Slot) -> Group:
     """This process's group. A lone rank opens no port, and the others close theirs once met."""
-    if ticket is None or ticket.size == 1:
-        return Group()
+    if seat.size == 1:
+        return Group(None, slot.backend, slot.device)
+    seat.take()
+    given = seat.ticket and seat.ticket.secret
+    secret = Secret(given.encode()) if given else shared_secret()
+    job = hashlib.sha256(json.dumps([seat.job, next(_meetings)]).encode()).hexdigest()[:16]
+    me = Membership(seat.rank, seat.size, secret.value, job, encrypt=settings.encrypt)
+    with contextlib.closing(_open_door(me, seat)) as door:
+        return assemble(door, seat, settings, slot, key_is_new=secret.is_new)
 
-    def address_of(rank: int) -> Address | None:
-        port = ticket.read("port", rank)
-        return (LOOPBACK, port) if port else None
 
-    me = Membership(ticket.rank, ticket.size, ticket.secret.encode())
-    with socket.create_server((LOOPBACK, 0), backlog=256) as listener:
-        ticket.post("port", listener.getsockname()[1])
-        peers = connect(me, listener, address_of, max(settings.timeout, STARTUP_S))
-    return Group(
-        Mesh(me, peers, timeout_s=settings.timeout, stall_timeout_s=settings.stall_timeout)
-    )
+def assemble(
+    door: Door, seat: Seat, settings: LinkSettings, slot: Slot, *, key_is_new: bool = False
+) -> Group:
+    network, peers = _meet(door, seat, settings.startup_timeout, key_is_new)
+    door.close()
+    mesh = Mesh(door.me, peers, timeout_s=settings.timeout, stall_timeout_s=settings.stall_timeout)
+    ring, even_links = order_ring(network.speeds())
+    team = Team(mesh, range(seat.size), ring, even_links=even_links)
+    with contextlib.ExitStack() as on_error:
+        group = on_error.enter_context(Group(team, slot.backend, slot.device))
+        choose_transport(group, seat, network, ring, settings)
+        on_error.pop_all()
+    return group
+
+
+def _open_door(me: Membership, seat: Seat) -> Door:
+    ports = (seat.ports if seat.rank == 0 else ()) or (0,)
+    try:
+        return Door(me, ports, loopback_only=seat.one_host)
+    except OSError as error:
+        raise InputError(
+            f"rank {seat.rank} cannot listen on port {ports[-1]}: {error.strerror}. "
+            "Set MASTER_PORT, on every rank, to one that is free."
+        ) from error
+
+
+def _meet(
+    door: Door, seat: Seat, timeout_s: float, key_is_new: bool
+) -> tuple[Network, dict[int, Peer]]:
+    mine = [] if seat.one_host else interfaces()
+    board, topic = None if seat.ports else _board(seat, timeout_s), f"door-{door.me.job}"
+    meeting, failure = Meeting(door, timeout_s), None
+    try:
+        if seat.rank > 0:
+            meeting.attend(lambda: _routes_to_leader(seat, mine, board and board.read(topic)))
+        else:
+            if board:
+                board.post(topic, [door.port, [face.address for face in mine]])
+            meeting.host(key_is_new=key_is_new)
+        network = survey(door, meeting, mine)
+        return network, connect(door, network.routes_from(seat.rank), timeout_s)
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        meeting.close(failure)
+
+
+def _board(seat: Seat, timeout_s: float) -> Board:
+    if seat.ticket:
+        return seat.ticket
+    return importlib.import_module("torch_compat.backend.engine").LauncherStore(timeout_s)
+
+
+def _routes_to_leader(seat: Seat, mine: Sequence[Interface], posted: Any) -> list[Route]:
+    if not posted:
+        return [Route(host, port) for host in seat.hosts for port in seat.ports]
+    port, addresses = posted
+    if seat.one_host:
+        return [Route(LOOPBACK, port)]
+    here, beside, routed = candidates(mine, addresses, port, same_name=True)
+    return [*here, *(beside or routed), *(Route(host, port) for host in seat.hosts)]

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from mlxcluster.data.rows import Row, fold
-from mlxcluster.data.text import read_text
 from mlxcluster.errors import InputError
+from mlxcluster.text import read_text
 
 log = logging.getLogger(__name__)
 

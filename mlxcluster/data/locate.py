@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from mlxcluster.data.tables import SUFFIXES, check_size
 from mlxcluster.errors import InputError, first_line
+from mlxcluster.paths import user_path
 
 LONE = "all"
 _SPLIT_WORDS = {
@@ -20,7 +21,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 
 def locate(data: str) -> dict[str, list[Path]]:
     """Files by split, or under LONE where they name no split."""
-    path = Path(data).expanduser()
+    path = user_path(data)
     if path.is_dir():
         found = [file for depth in ("*", "*/*") for file in path.glob(depth) if file.is_file()]
         chosen = _choose(data, (file.relative_to(path).as_posix() for file in found), None)

@@ -8,8 +8,8 @@ from typing import Any
 
 from mlxcluster.data.delimited import read_delimited
 from mlxcluster.data.rows import Row, find_column
-from mlxcluster.data.text import read_text
 from mlxcluster.errors import InputError, first_line
+from mlxcluster.text import read_text
 
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 MAX_FILE_BYTES = 2 << 30

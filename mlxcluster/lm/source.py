@@ -10,6 +10,7 @@ from typing import Any
 
 from mlxcluster.arrays.files import sha256_of
 from mlxcluster.errors import InputError, first_line
+from mlxcluster.paths import user_path
 
 # Weights are read from safetensors only, and no code is fetched.
 SIDE_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
@@ -109,7 +110,7 @@ def _describe(reference: str, name: str, folder: Path, adapter: Path | None) -> 
 
 
 def _find_folder(name: str) -> tuple[str, Path]:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name and path.is_dir():
         return str(path.resolve()), path.resolve()
     if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):

@@ -13,6 +13,7 @@ from mlxcluster.errors import InputError, did_you_mean
 S = TypeVar("S", bound="Settings")
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TRUTH |= {"1": True, "0": False}
 
 
 def setting(default: Any, help: str, **details: Any) -> Any:

@@ -18,6 +18,7 @@ from typing import Any
 
 from mlxcluster.arrays.files import sha256_of
 from mlxcluster.errors import InputError
+from mlxcluster.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def saved_steps(run: Path) -> dict[int, Path]:
 
 def find_checkpoint(path: Path) -> Checkpoint:
     """The checkpoint at `path`, or the newest whole one in the run folder there."""
-    path = path.expanduser().resolve()
+    path = user_path(path).resolve()
     newest_first = [*reversed(saved_steps(path).values())]
     if not newest_first and (path / MANIFEST).exists():
         newest_first = [_original_of(path) or path]
@@ -87,7 +88,7 @@ def find_checkpoint(path: Path) -> Checkpoint:
 
 def trained_with(path: Path) -> dict[str, Any]:
     """The settings of the checkpoint that `path` is, holds or lies in. Empty for a plain model."""
-    path = path.expanduser().resolve()
+    path = user_path(path).resolve()
     folder = path.parent if path.name == "adapters" else path
     is_ours = saved_steps(folder) or (folder / MOMENTS_FILE).exists()
     return find_checkpoint(folder).manifest.settings if is_ours else {}

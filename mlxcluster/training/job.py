@@ -33,7 +33,8 @@ def train(
     group.agree({"mlxcluster's version": __version__, **plan.fingerprints})
     plan = replace(plan, settings=replace(plan.settings, dtype=_settle_dtype(plan, xp, group)))
     settings, resume, is_leader = plan.settings, plan.resume, group.rank == 0
-    folder = RunFolder(Path(group.gather_json(str(check_start(plan).path))[0]))
+    group.agree({"the step to resume from": resume and resume.manifest.step})
+    folder = RunFolder(Path(group.gather_json(is_leader and str(check_start(plan).path))[0]))
     fleet = Counter(group.gather_json(f"{xp.name}:{xp.device}"))
     ranks = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in fleet.items())
     display.summary(plan.overview(f"{ranks}, in {settings.dtype}", folder))
@@ -106,5 +107,6 @@ def _settle_dtype(plan: Plan, xp: Backend, group: Group) -> Any:
 
 
 def _stored_settings(plan: Plan) -> dict[str, Any]:
-    """Enough to repeat the run. Without `out`, so that the folder can be moved."""
-    return {name: value for name, value in plan.settings.to_dict().items() if name != "out"}
+    """Enough to repeat the run. Without `out`, so that the folder can be moved, the pairing
+    code, or `encrypt`, so that a resume on another network is not open by oversight."""
+    return {k: v for k, v in plan.settings.to_dict().items() if k not in ("out", "encrypt", "code")}

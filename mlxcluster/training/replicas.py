@@ -15,6 +15,8 @@ MAX_DRIFT = 1e-4
 
 
 def adopt_leader(state: State, group: Group) -> State:
+    if group.size == 1:
+        return state
     params, moments = group.broadcast((state.params, state.moments))
     return replace(state, params=params, moments=moments)
 

@@ -1,0 +1,84 @@
+"""`mlxcluster run SCRIPT`: a user's own program, as a lone rank, several, or one of those."""
+
+import importlib
+import logging
+import os
+import sys
+import types
+from pathlib import Path
+
+from mlxcluster.cli.flags import Parser
+from mlxcluster.cli.logs import Logs
+from mlxcluster.cluster.launch import launch
+from mlxcluster.cluster.nearby.parcels import Parcel
+from mlxcluster.cluster.placement import PlacementSettings, links_from_environment
+from mlxcluster.cluster.program import PROGRAM_STOP_S, run_program
+from mlxcluster.cluster.seat import find_seat
+from mlxcluster.cluster.supervisor import Patience
+from mlxcluster.errors import InputError
+from mlxcluster.paths import user_path
+from mlxcluster.settings import options
+
+log = logging.getLogger(__name__)
+
+PROG = "mlxcluster run"
+
+
+def run(arguments: list[str]) -> None:
+    parser = Parser(
+        PROG,
+        usage=f"{PROG} SCRIPT [flags] [-- the script's arguments]",
+        description="Run a script that calls mlxcluster.init(). Flags that are not listed here go "
+        "to the script, as does everything after --.",
+    )
+    parser.add_settings(PlacementSettings)
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    typed, rest = parser.parse_known_args(arguments[:cut])
+    if not rest or rest[0].startswith("-"):
+        raise InputError(f"Name the script before its flags, as in: {PROG} train.py --local 2")
+    given, seat = PlacementSettings.check(vars(typed)), find_seat()
+    settings = PlacementSettings.merge(links_from_environment(), given)
+    if not (script := user_path(rest[0])).is_file():
+        where = f" on rank {seat.rank}'s machine" if seat.size > 1 else ""
+        raise InputError(f"There is no script {script}{where}.")
+
+    def with_its_folder() -> Parcel:
+        (parcel := Parcel()).add_script(rest[0], script)
+        return parcel
+
+    if not seat.ticket and seat.rank == 0:
+        _warn_of_shared_flags(script, given)
+    if (settings.nodes or 1) > 1 and not seat.launcher:
+        Logs(0)
+    if launch(
+        settings,
+        seat,
+        ["run", *arguments],
+        with_its_folder,
+        Patience(PROGRAM_STOP_S, settings.stall_timeout),
+    ):
+        return
+
+    if (backend := seat.entry.partition(":")[0] or settings.backend) != "auto":
+        os.environ["MLXCLUSTER_BACKEND"] = backend
+    if os.environ.get("MLXCLUSTER_BACKEND") == "mlx":
+        settings.slot("mlx")
+        importlib.import_module("mlxcluster.arrays.mlx_setup")  # Before the script imports MLX.
+    sys.argv = [str(script), *rest[1:], *arguments[cut + 1 :]]
+    sys.path.insert(0, str(script.resolve().parent))
+    run_program(lambda: _execute(script), seat, given)
+
+
+def _execute(script: Path) -> None:
+    """As `python SCRIPT` would. Unlike runpy, this leaves it `__main__` until the process ends."""
+    main, path = types.ModuleType("__main__"), str(script.absolute())
+    main.__file__ = path
+    sys.modules["mlxcluster.__main__"], sys.modules["__main__"] = sys.modules["__main__"], main
+    exec(compile(script.read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
+def _warn_of_shared_flags(script: Path, given: dict[str, object]) -> None:
+    source = script.read_bytes().replace(b"'", b'"')
+    for flag in (options(PlacementSettings)[name].flag for name in given):
+        if f'"{flag}"'.encode() in source:
+            log.warning(f"{flag} went to mlxcluster. To give it to {script.name}, put it after --.")

@@ -1,0 +1,21 @@
+"""The paths that users type. On a node that joined, they lead to the copies that it was sent."""
+
+import json
+import os
+from pathlib import Path
+
+VARIABLE = "MLXCLUSTER_COPIES"
+
+
+def user_path(typed: str | Path) -> Path:
+    copies = json.loads(os.environ.get(VARIABLE) or "{}")
+    return Path(copies.get(spelling(typed), typed)).expanduser()
+
+
+def spelling(typed: str | Path) -> str:
+    """The same for `./data/` and `data`, and on every system."""
+    return Path(str(typed).replace("\\", "/")).as_posix()
+
+
+def works_on_copies() -> bool:
+    return VARIABLE in os.environ
