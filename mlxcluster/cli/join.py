@@ -1,0 +1,152 @@
+"""`mlxcluster join`: work as one node of a cluster nearby."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+import time
+from dataclasses import dataclass
+
+from mlxcluster.cluster.nearby import joiner, pairing
+from mlxcluster.cluster.nearby.discovery import NO_MULTICAST, Browser, Cluster
+from mlxcluster.cluster.placement import DeviceSettings, PlacementSettings
+from mlxcluster.command import Command, Session
+from mlxcluster.errors import ClusterError, InputError
+from mlxcluster.settings import setting
+
+log = logging.getLogger(__name__)
+
+# How long to listen for other clusters before taking the only one.
+SETTLE_S = 1.0
+RETRY_S = 3.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinSettings(DeviceSettings):
+    """Joining."""
+
+    cluster: str | None = setting(
+        None,
+        "A cluster's name, or HOST:PORT. Without it, a terminal shows a list to pick from, and "
+        "anything else takes the only cluster that has room.",
+        metavar="NAME",
+        positional=True,
+    )
+    code: str | None = setting(
+        None,
+        "The code that the first node shows, needed once. By default MLXCLUSTER_CODE, or else it "
+        "is asked for.",
+        metavar="CODE",
+    )
+    stay: bool = setting(False, "After a job, wait for the next one, until stopped.")
+    join_timeout: float = setting(
+        60.0, "How long to look for the cluster.", metavar="SECONDS", above=0
+    )
+
+
+def run(settings: JoinSettings, session: Session) -> None:
+    slot = PlacementSettings(backend=settings.backend, device=settings.device).slot()
+    code = settings.code or os.environ.get("MLXCLUSTER_CODE") or None
+    address = _address(settings.cluster or "")
+    with contextlib.nullcontext() if address else contextlib.closing(Browser()) as browser:
+        tried: set[tuple[tuple[str, ...], int, float]] = set()
+        while True:
+            try:
+                paired = _reach(address, settings, code) if address else None
+                if browser:
+                    cluster = _choose(browser, settings, tried)
+                    tried.add((cluster.addresses, cluster.port, cluster.started_at))
+                    paired = _pair(cluster.addresses, cluster.port, code, cluster.name, settings)
+                assert paired
+                joiner.take_part(paired, f"{slot.backend}:{slot.device}")
+            except ClusterError as error:
+                if not settings.stay or isinstance(error, InputError):
+                    raise
+                log.warning(error)
+            if not settings.stay:
+                return
+            log.info("Waiting for the next job.")
+            time.sleep(RETRY_S if address else 0)
+
+
+def _address(text: str) -> tuple[str, int] | None:
+    if ":" not in text:
+        return None
+    found = re.fullmatch(r"\[?([\w.:%-]+?)\]?:(\d{1,5})", text.strip(), re.ASCII)
+    if not found or not 0 < int(found[2]) < 1 << 16:
+        raise InputError(f"{text!r} is neither a cluster's name nor HOST:PORT.")
+    return found[1], int(found[2])
+
+
+def _reach(address: tuple[str, int], settings: JoinSettings, code: str | None) -> pairing.Paired:
+    deadline = time.monotonic() + settings.join_timeout
+    while True:
+        try:
+            return _pair(address[:1], address[1], code, address[0], settings)
+        except joiner.Unreachable:
+            if time.monotonic() > deadline and not settings.stay:
+                raise
+            time.sleep(0.5)
+
+
+def _choose(
+    browser: Browser, settings: JoinSettings, tried: set[tuple[tuple[str, ...], int, float]]
+) -> Cluster:
+    if not settings.cluster and not tried and not settings.stay and _can_ask():
+        from mlxcluster.tui.picker import Picker
+
+        if picked := Picker(browser.clusters).run():
+            return picked
+        raise KeyboardInterrupt
+    name, began = (settings.cluster or "").lower(), time.monotonic()
+    while True:
+        waited_s, nearby = time.monotonic() - began, browser.clusters()
+        named = [c for c in nearby if name in ("", c.name.lower())]
+        fits = [
+            c
+            for c in named
+            if c.nodes < c.wanted and (c.addresses, c.port, c.started_at) not in tried
+        ]
+        if len(fits) > 1 and not settings.stay:
+            options = ", ".join(f"{c.name} ({c.addresses[0]}:{c.port})" for c in fits)
+            raise InputError(f"Several clusters have room: {options}. Name one, or its address.")
+        if fits and (name or waited_s > SETTLE_S):
+            return fits[0]
+        if waited_s > settings.join_timeout and not settings.stay:
+            seen = ", ".join(f"{c.name} ({c.nodes} of {c.wanted} nodes)" for c in nearby)
+            raise ClusterError(
+                f"No cluster{f' named {settings.cluster}' * bool(name)} with room was found within "
+                f"{settings.join_timeout:g} s. {f'Nearby: {seen}.' if seen else NO_MULTICAST}"
+            )
+        time.sleep(0.05)
+
+
+def _pair(
+    addresses: tuple[str, ...], port: int, code: str | None, name: str, settings: JoinSettings
+) -> pairing.Paired:
+    """The connection is made anew after each question, so a person may take their time."""
+    while True:
+        try:
+            return joiner.pair(addresses, port, code)
+        except pairing.NeedsCode as error:
+            if not _can_ask() or (settings.stay and not settings.cluster):
+                raise pairing.NeedsCode(f"Cannot join {name}. {error}") from None
+            if code:
+                log.warning(error)
+        code = None
+        while code is None:
+            try:
+                pairing.plain_code(typed := input(f"The pairing code that {name} shows: "))
+                code = typed
+            except EOFError:
+                raise KeyboardInterrupt from None
+            except InputError as error:
+                log.warning(error)
+
+
+def _can_ask() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+COMMAND = Command("Work as a node of a cluster on the local network.", JoinSettings, run)

@@ -1,0 +1,143 @@
+"""Announcing a cluster on the local network, and listing those nearby, by multicast DNS.
+
+An announcement is a hint and no more: anyone can make one, and only pairing is trusted.
+"""
+
+import contextlib
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import zeroconf
+
+from mlxcluster.transport.interfaces import interfaces
+from mlxcluster.transport.routes import LOOPBACK
+
+log = logging.getLogger(__name__)
+
+SERVICE = "_mlxcluster._tcp.local."
+# How soon a new interface, or a new count of nodes, is noticed.
+REFRESH_S = 0.5
+NO_MULTICAST = (
+    "A VPN such as Tailscale carries no multicast, and macOS may deny this terminal Local Network "
+    "access. Then use the `mlxcluster join HOST:PORT` line that the first node shows."
+)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    host: str
+    nodes: int
+    wanted: int
+    started_at: float
+    port: int
+    addresses: tuple[str, ...] = ()
+
+    def cells(self) -> list[str]:
+        minutes = max(0, round(time.time() - self.started_at)) // 60
+        age = f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min"
+        return [self.name, self.host, f"{self.nodes} of {self.wanted}", age]
+
+
+COLUMNS = ["Name", "Host", "Nodes", "Age"]
+
+
+class _Watcher:
+    """Keeps zeroconf on whatever interfaces there are just now. It binds them only at its start."""
+
+    def __init__(self) -> None:
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="discovery", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join(5.0)
+
+    def _watch(self) -> None:
+        while not self._stop.is_set():
+            addresses = _ipv4_addresses()
+            try:
+                with zeroconf.Zeroconf([*addresses, LOOPBACK]) as network:
+                    tick = self._begin(network, addresses)
+                    while not self._stop.wait(REFRESH_S) and _ipv4_addresses() == addresses:
+                        tick()
+            except (OSError, RuntimeError, zeroconf.Error) as error:
+                log.debug(f"Discovery starts again, after: {error!r}")
+                self._stop.wait(1.0)
+
+    def _begin(self, network: zeroconf.Zeroconf, addresses: list[str]) -> Callable[[], None]:
+        raise NotImplementedError
+
+
+class Announcer(_Watcher):
+    def __init__(self, describe: Callable[[], Cluster]) -> None:
+        self._describe, self._id = describe, secrets.token_hex(6)
+        super().__init__()
+
+    def _begin(self, network: zeroconf.Zeroconf, addresses: list[str]) -> Callable[[], None]:
+        def record(cluster: Cluster) -> zeroconf.ServiceInfo:
+            fields = ("name", "host", "nodes", "wanted", "started_at")
+            return zeroconf.ServiceInfo(
+                SERVICE,
+                f"{self._id}.{SERVICE}",
+                port=cluster.port,
+                properties={field: str(getattr(cluster, field))[:100] for field in fields},
+                server=f"mlxcluster-{self._id}.local.",
+                parsed_addresses=addresses or [LOOPBACK],
+                other_ttl=120,  # So that a machine which was unplugged drops off the lists.
+            )
+
+        shown = self._describe()
+
+        def tick() -> None:
+            nonlocal shown
+            if (now := self._describe()) != shown:
+                network.update_service(record(shown := now))
+
+        # The id is random, so there is no need to spend a second probing for a clash.
+        network.register_service(record(shown), cooperating_responders=True)
+        return tick
+
+
+class Browser(_Watcher):
+    def __init__(self) -> None:
+        self._found: dict[str, Cluster] = {}
+        super().__init__()
+
+    def clusters(self) -> list[Cluster]:
+        return sorted(self._found.copy().values(), key=lambda c: (c.name, c.host, c.port))
+
+    def _begin(self, network: zeroconf.Zeroconf, addresses: list[str]) -> Callable[[], None]:
+        def changed(name: str, state_change: zeroconf.ServiceStateChange, **_: object) -> None:
+            gone = state_change is zeroconf.ServiceStateChange.Removed
+            info = None if gone else network.get_service_info(SERVICE, name, timeout=1500)
+            if cluster := info and _parse(info):
+                self._found[name] = cluster
+            elif gone:
+                self._found.pop(name, None)
+
+        self._found = {}
+        zeroconf.ServiceBrowser(network, SERVICE, [changed])
+        return lambda: None
+
+
+def _parse(info: zeroconf.ServiceInfo) -> Cluster | None:
+    text = {key: value or "" for key, value in info.decoded_properties.items()}
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        numbers = int(text["nodes"]), int(text["wanted"]), int(float(text["started_at"]))
+        name, host = (printable(text[field]) for field in ("name", "host"))
+        return Cluster(name, host, *numbers, info.port or 0, tuple(info.parsed_addresses()))
+    return None
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text[:64])
+
+
+def _ipv4_addresses() -> list[str]:
+    return [face.address for face in interfaces() if ":" not in face.address]

@@ -1,0 +1,170 @@
+"""Pairing and shipping, over loopback."""
+
+import asyncio
+import contextlib
+import shutil
+import socket
+import threading
+from pathlib import Path
+
+import pytest
+
+from mlxcluster.cluster import keys
+from mlxcluster.cluster.nearby import pairing, parcels, peers, shipping
+from mlxcluster.cluster.nearby.discovery import Cluster
+from mlxcluster.errors import ClusterError, InputError
+from mlxcluster.transport.door import Listener
+from mlxcluster.transport.frames import FrameError
+from mlxcluster.transport.link import READ, Link, wait_for
+from mlxcluster.tui.picker import Picker
+from tests.support import ROOT
+
+CODE = "1234-5678"
+
+
+@pytest.fixture
+def starter(tmp_path, monkeypatch):
+    """A first node that tells a secret to whoever pairs. The main thread is another machine."""
+    monkeypatch.setattr(keys, "home", lambda: tmp_path / str(threading.current_thread().daemon))
+    guesses, let_in = pairing.Guesses(), []
+
+    def greet(sock, address, trusted):
+        with sock, contextlib.suppress(FrameError, OSError):
+            link = pairing.receive_joiner(sock, address, CODE, guesses).link
+            let_in.append(address)
+            link.send(b"the script", 5)
+
+    with contextlib.closing(Listener([0], greet, loopback_only=True)) as listener:
+        yield ("127.0.0.1", listener.port), let_in
+
+
+def join(address, code):
+    with socket.create_connection(address) as sock:
+        return bytes(pairing.call_starter(sock, code).link.receive(99, 5)[1])
+
+
+@contextlib.contextmanager
+def wiretap(address, change_at=None):
+    """A relay's address, and what the caller and the callee have sent through it."""
+    recorded = [bytearray(), bytearray()]
+
+    def relay(caller, *_):
+        with caller, socket.create_connection(address) as callee, contextlib.suppress(OSError):
+            caller.setblocking(True)
+            while True:
+                for i, (source, target) in enumerate([(caller, callee), (callee, caller)]):
+                    if wait_for({source: READ}, 0.002):
+                        if not (data := bytearray(source.recv(4096))):
+                            return
+                        if (
+                            i
+                            and change_at is not None
+                            and 0 <= change_at - len(recorded[1]) < len(data)
+                        ):
+                            data[change_at - len(recorded[1])] ^= 1
+                        recorded[i] += data
+                        target.sendall(data)
+
+    with contextlib.closing(Listener([0], relay, loopback_only=True)) as listener:
+        yield ("127.0.0.1", listener.port), recorded
+
+
+def test_the_code_is_typed_once_and_neither_it_nor_the_job_shows_on_the_wire(starter):
+    with pytest.raises(pairing.NeedsCode):
+        join(starter[0], None)
+    with wiretap(starter[0]) as (address, recorded):
+        assert [join(address, code) for code in ("1234 5678", None)] == [b"the script"] * 2
+    for secret in (b"12345678", b"the script", peers.known()[0].key.encode()):
+        assert secret not in b"".join(recorded)
+
+
+def test_wrong_guesses_are_limited_and_a_paired_node_still_gets_in(starter, tmp_path):
+    address, let_in = starter
+    join(address, CODE)
+    (tmp_path / "False/peers.json").rename(tmp_path / "aside")
+    for guess in range(pairing.GUESSES_PER_ADDRESS):
+        with pytest.raises(pairing.NeedsCode, match="not the code"):
+            join(address, f"0000-000{guess}")
+    with pytest.raises(ClusterError, match="too many wrong codes"):
+        join(address, CODE)
+    assert len(let_in) == 1
+    (tmp_path / "aside").rename(tmp_path / "False/peers.json")
+    assert join(address, None) == b"the script"
+
+
+@pytest.mark.parametrize("times_before", [0, 1], ids=["by code", "by key"])
+def test_a_recorded_pairing_played_again_gets_nothing(starter, times_before):
+    for _ in range(times_before):
+        join(starter[0], CODE)
+    with wiretap(starter[0]) as (address, recorded):
+        join(address, CODE)
+    with socket.create_connection(starter[0]) as player, contextlib.suppress(ConnectionError):
+        player.sendall(recorded[0])
+        while player.recv(4096):
+            pass
+    assert len(starter[1]) == 1 + times_before
+
+
+def test_a_changed_byte_anywhere_gives_an_error_and_never_other_content(starter, monkeypatch):
+    monkeypatch.setattr(pairing, "TIMEOUT_S", 0.5)
+    join(starter[0], CODE)
+    with wiretap(starter[0]) as (address, recorded):
+        join(address, None)
+    for place in range(3, len(recorded[1]), 17):
+        with (
+            wiretap(starter[0], place) as (address, _),
+            pytest.raises((ClusterError, FrameError, OSError)),
+        ):
+            join(address, None)
+
+
+def test_peers_of_format_1_open(jobs):
+    shutil.copytree(ROOT / "tests/fixtures/key-1", "home")
+    assert [(peer.host, peer.key_id) for peer in peers.known()] == [("studio", "a732ea8eb9c48079")]
+    jobs.mlxcluster("peers --forget jetson").finish().fails(2, "No peer is named jetson")
+    jobs.mlxcluster("peers --forget STUDIO").finish().ok()
+    assert peers.known() == []
+
+
+@pytest.mark.parametrize("place", ["../x", "a/../../x", "/etc/x", "C:\\x", "a\\..\\..\\x", ""])
+def test_no_file_is_written_outside_the_jobs_folder(jobs, place):
+    with pytest.raises(ClusterError, match="outside the job's folder"):
+        shipping.unpack(None, {"files": {place: ["0" * 64, 0]}}, Path("job"), print)
+
+
+def test_a_file_that_differs_from_its_hash_is_refused_and_not_kept(jobs):
+    Path("data").write_text("before")
+    (parcel := parcels.Parcel()).add("data", Path("data"))
+    listing = parcel.listing()
+    Path("data").write_text("after!")
+    near, far = socket.socketpair()
+    with near, far, pytest.raises(ClusterError, match="data changed"):
+        shipping.send_file(Link(far, 0), Path("data"))
+        shipping.unpack(Link(near, 0), listing, Path("job"), print)
+    assert list(Path("home/cache").iterdir()) == []
+
+
+def test_a_scripts_folder_past_the_limit_is_refused_with_the_way_out(jobs):
+    with Path("weights.bin").open("wb") as file:
+        file.truncate(parcels.MAX_FOLDER_BYTES + 1)
+    with pytest.raises(InputError, match=r"weights\.bin.*\.mlxclusterignore"):
+        parcels.Parcel().add_script("script.py", Path(jobs.script("")))
+
+
+def test_the_picker_keeps_its_place_as_clusters_appear_and_skips_a_full_one():
+    full, lab, new = (
+        Cluster(name, "[b]host", nodes, 3, 0, port)
+        for port, (name, nodes) in enumerate([("full", 3), ("lab", 1), ("a", 1)])
+    )
+    nearby = [full, lab]
+
+    async def pick():
+        async with (app := Picker(nearby.copy)).run_test(size=(80, 24)) as pilot:
+            await pilot.pause(0.6)
+            await pilot.press("enter", "down")
+            nearby.insert(0, new)
+            await pilot.pause(0.6)
+            await pilot.press("enter")
+        return app.return_value
+
+    assert asyncio.run(pick()) == lab
