@@ -1,1 +1,28 @@
-"""Everything in mlxcluster that imports torch."""
+"""mlxcluster for people with torch habits. All of it is harmless in a process that runs alone.
+
+This is also the only package that imports torch: `backend/` holds the library's torch side.
+"""
+
+from torch_compat.distributed import (
+    DistributedSampler,
+    all_reduce,
+    barrier,
+    destroy_process_group,
+    get_rank,
+    get_world_size,
+    init_process_group,
+)
+from torch_compat.spawn import launch
+from torch_compat.wrapper import DistributedWrapper
+
+__all__ = [
+    "DistributedSampler",
+    "DistributedWrapper",
+    "all_reduce",
+    "barrier",
+    "destroy_process_group",
+    "get_rank",
+    "get_world_size",
+    "init_process_group",
+    "launch",
+]

@@ -1,0 +1,88 @@
+"""Starting a script's ranks from inside the script."""
+
+import multiprocessing
+import os
+import pickle
+import secrets
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mlxcluster.cluster.interrupts import stop_on_signals
+from mlxcluster.cluster.launch import local_tickets
+from mlxcluster.cluster.placement import MAX_LOCAL_RANKS, PlacementSettings, links_from_environment
+from mlxcluster.cluster.program import DEFAULTS, PROGRAM_STOP_S, current, run_program
+from mlxcluster.cluster.seat import OURS, TORCHRUN, find_seat
+from mlxcluster.cluster.supervisor import Child, Family, Patience, Report, private_folder, supervise
+from mlxcluster.cluster.ticket import Ticket
+from mlxcluster.errors import ClusterError, Misuse
+
+
+def launch(main: Callable[[], object], num_nodes: int = 1, num_gpus: int = 1) -> None:
+    """Call `main()` on `num_gpus` ranks of this machine, which need not have GPUs.
+
+    With several nodes, run the script on each, with NODE_RANK, MASTER_ADDR and MASTER_PORT set.
+    A process that a launcher has already made a rank just calls `main()`.
+    """
+    if num_nodes < 1 or not 0 <= num_gpus <= MAX_LOCAL_RANKS:
+        raise Misuse(f"Cannot launch {num_gpus} ranks on each of {num_nodes} nodes.")
+    seat = find_seat()
+    if seat.size > 1 or seat.launcher in (OURS, TORCHRUN) or num_nodes * max(num_gpus, 1) == 1:
+        main()
+        return
+    node = os.environ.get("NODE_RANK", "") if num_nodes > 1 else "0"
+    if not node.isdecimal() or int(node) >= num_nodes:
+        raise Misuse(
+            f"With {num_nodes} nodes, run this on each with NODE_RANK (0 to {num_nodes - 1}), "
+            "MASTER_ADDR and MASTER_PORT set. Or use: mlxcluster run --hostfile FILE"
+        )
+    try:
+        pickle.dumps(main)  # As a name, for a child of this process to import.
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise Misuse(f"launch needs a function at the top level of a file: {error}") from None
+    secret = secrets.token_hex(32) if num_nodes == 1 else None
+    patience = Patience(PROGRAM_STOP_S, PlacementSettings(**links_from_environment()).stall_timeout)
+
+    def start(ticket: Ticket) -> Child:
+        return Child(ticket, Family(process := _Spawned(main, ticket), process.pid))
+
+    with private_folder() as folder:
+        tickets = local_tickets(["torch"] * max(num_gpus, 1), secret, folder, int(node), num_nodes)
+        supervise(tickets, start, patience)
+
+
+class _Spawned:
+    def __init__(self, main: Callable[[], object], ticket: Ticket) -> None:
+        self._process: Any = multiprocessing.get_context("spawn").Process(
+            target=_rank, args=[main, DEFAULTS]
+        )
+        before = dict(os.environ)
+        try:  # A spawned process takes its environment from this one's.
+            os.environ.update(ticket.environment())
+            self._process.start()
+            self.pid = self._process.pid or 0
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def wait(self) -> None:
+        self._process.join()
+
+
+def _rank(main: Callable[[], object], defaults: dict[str, Any]) -> None:
+    ticket = Ticket.take()
+    assert ticket
+    stop_on_signals(ticket)
+    try:
+        run_program(main, find_seat(), defaults)
+        if group := current():  # A spawned process runs no exit handlers.
+            group.close()
+    except (ClusterError, KeyboardInterrupt) as error:
+        (report := Report.of(error)).post(ticket)
+        sys.exit(report.exit_code)
