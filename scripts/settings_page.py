@@ -3,9 +3,10 @@
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from mlxcluster.cli import export, generate, plot
+from mlxcluster.cli import bench, doctor, export, generate, join, peers, plot, status
 from mlxcluster.cli.flags import describe, metavar
 from mlxcluster.cli.request import OWN_FLAGS
+from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.settings import Option, options
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
@@ -13,8 +14,8 @@ INTRODUCTION = """\
 <!-- Written by scripts/settings_page.py. -->
 # Settings
 
-Every command takes `--config FILE`, a [settings file](runs.md#settings-files) whose keys are
-the flags' names: `--max-tokens 96` is `max_tokens: 96`.
+Every command but `run` takes `--config FILE`, a [settings file](runs.md#settings-files)
+whose keys are the flags' names: `--max-tokens 96` is `max_tokens: 96`.
 """
 
 
@@ -50,10 +51,11 @@ def page() -> str:
         (f"{', '.join(names)} {d.get('metavar', '')}", d["help"]) for names, d in OWN_FLAGS.items()
     ]
     text = INTRODUCTION + section("train", installed("applications", "grpo", "sft"), own)
+    text += section("run", {"run": PlacementSettings}, [])
     text += section("eval", installed("evaluators", "summarization", "gsm8k", "reward"), [])
     for name in ("judge-check", "compare"):
         text += section(f"eval {name}", installed("evaluators", name), [])
-    for module in (generate, export, plot):
+    for module in (generate, export, plot, join, status, peers, doctor, bench):
         name = module.__name__.rpartition(".")[2]
         text += section(name, {name: module.COMMAND.settings}, [])
     return text

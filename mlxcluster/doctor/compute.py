@@ -1,0 +1,113 @@
+"""The frameworks, their devices and their BLAS."""
+
+import importlib.metadata
+import importlib.util
+import platform
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from mlxcluster.arrays import Array, Backend, Params, choose_backend, load_backend
+from mlxcluster.arrays.conformance import TOLERANCES, wrong_operations
+from mlxcluster.doctor import Finding
+from mlxcluster.errors import InputError, first_line
+from mlxcluster.optim import OptimizerSettings, make_optimizer
+
+# A reference BLAS reaches about 4, and a tuned one over 10 on one core of a Raspberry Pi 5.
+SLOW_GFLOPS = 8.0
+
+
+def check_backends(device: str, *, self_test: bool) -> Iterator[Finding]:
+    installed = [name for name in ("mlx", "torch") if importlib.util.find_spec(name)]
+    for name in ("mlx", "torch"):
+        if name == "mlx" and device not in ("auto", "cpu", "gpu") and "torch" in installed:
+            continue  # The device is one of torch's.
+        try:
+            xp = load_backend(choose_backend(name), device)
+        except InputError as error:
+            needed = name in installed or not installed
+            yield Finding(
+                name, "not usable" if needed else "not installed", str(error) * needed, needed
+            )
+            continue
+        yield from _describe(xp)
+        if self_test:
+            yield from _self_test(xp)
+
+
+def _describe(xp: Backend) -> Iterator[Finding]:
+    version = importlib.metadata.version(xp.name)
+    dtype = "bf16" if xp.fast_bfloat16() else "fp32"
+    yield Finding(xp.name, f"{version} on {xp.device}, fastest in {dtype}", _device_advice(xp))
+    gflops, fix = _gflops(xp), ""
+    if gflops < SLOW_GFLOPS:
+        fix = "Close other programs, and check that OMP_NUM_THREADS is not set too low."
+        if xp.name == "mlx" and sys.platform == "linux":
+            fix = "MLX's own BLAS is slow. Run: apt install libopenblas0-pthread"
+    yield Finding("  BLAS", f"{gflops:.0f} GFLOP/s in fp32", fix)
+    if xp.name == "mlx" and not importlib.util.find_spec("mlx_lm"):
+        yield Finding("  models", "mlx-lm is missing", "Run: pip install mlx-lm")
+    if xp.name == "torch":
+        engine = importlib.import_module("torch_compat.backend.engine").offer(xp.device)
+        yield Finding("  engine", engine or "this build has no torch.distributed; sockets serve")
+
+
+def _device_advice(xp: Backend) -> str:
+    if sys.platform == "darwin" and platform.machine() != "arm64":
+        return (
+            "If this is an Apple Silicon Mac, this Python runs under Rosetta. Install an arm64 one."
+        )
+    has_gpu = shutil.which("nvidia-smi") or "tegra" in platform.release()
+    if xp.name == "torch" and has_gpu and not sys.modules["torch"].cuda.is_available():
+        return "This torch cannot use the NVIDIA GPU. Install a CUDA build (on a Jetson, NVIDIA's)."
+    return ""
+
+
+def _gflops(xp: Backend, n: int = 768) -> float:
+    x, times = xp.asarray(np.ones((n, n), np.float32)), []
+    for _ in range(4):
+        began = time.perf_counter()
+        xp.to_host((x @ x)[0])
+        times.append(time.perf_counter() - began)
+    return 2 * n**3 / min(times) / 1e9
+
+
+def _self_test(xp: Backend) -> Iterator[Finding]:
+    fix = f"Upgrade {xp.name} or pass --device cpu, and please report this."
+    try:
+        for dtype in TOLERANCES:
+            wrong = wrong_operations(xp, dtype)
+            text = f"{dtype} is wrong in {', '.join(wrong)}" if wrong else f"{dtype} is right"
+            yield Finding("  arrays", text, fix * bool(wrong), bool(wrong))
+        failed = not (error := _training_error(xp)) < 1e-4
+        text = f"a step of a tiny network is {error:.0e} from the same step in float64"
+        yield Finding("  training", text, fix * failed, failed)
+    except (RuntimeError, ValueError, TypeError) as raised:
+        yield Finding("  self-test", first_line(raised), fix, fatal=True)
+
+
+def _training_error(xp: Backend, lr: float = 0.1) -> float:
+    """One SGD step of a two-layer classifier, against its gradient worked out by hand."""
+    random = np.random.RandomState(0)
+    x, w1, w2 = (random.normal(size=shape) for shape in ((16, 8), (8, 12), (12, 3)))
+    labels = np.eye(3)[random.randint(3, size=16)]
+    hidden = np.maximum(x @ w1, 0)
+    odds = np.exp(hidden @ w2)
+    error = (odds / odds.sum(1, keepdims=True) - labels) / 16
+    expected = {
+        "w1": w1 - lr * x.T @ (error @ w2.T * (hidden > 0)),
+        "w2": w2 - lr * hidden.T @ error,
+    }
+
+    def loss(params: Params) -> tuple[Array, Params]:
+        before = xp.asarray(x) @ params["w1"]
+        logits = xp.where(before > 0, before, 0.0) @ params["w2"]
+        return (xp.sum(xp.logsumexp(logits)) - xp.sum(logits * xp.asarray(labels))) / 16, {}
+
+    optimizer = make_optimizer(OptimizerSettings(optimizer="sgd"), xp)
+    state = optimizer.init({"w1": xp.asarray(w1), "w2": xp.asarray(w2)})
+    found = optimizer.apply(state, xp.value_and_grad(loss, state.params)[1], lr).params
+    return float(np.max([abs(xp.to_host(found[name]) - w).max() for name, w in expected.items()]))
