@@ -53,7 +53,8 @@ class JudgeCheckSettings(JudgeSettings, ResultSettings):
 
 def run(settings: JudgeCheckSettings, session: Session) -> None:
     began = time.monotonic()
-    settings.check_reachable()
+    if session.group.rank == 0:  # Only it asks a server.
+        settings.check_reachable()
     articles = _read(settings)
     pairs = [(source, text) for source, summaries in articles for text, _ in summaries]
     panel = Panel(settings, CRITERIA, settings.dtype)

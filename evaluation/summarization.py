@@ -41,7 +41,8 @@ class SummarizationSettings(JudgeSettings, SubjectSettings):
 def run(settings: SummarizationSettings, session: Session) -> None:
     began, panel, subject = time.monotonic(), None, None
     if not settings.no_judge:
-        settings.check_reachable("; or pass --no-judge for ROUGE and length alone")
+        if session.group.rank == 0:  # Only it asks a server.
+            settings.check_reachable("; or pass --no-judge for ROUGE and length alone")
         panel = Panel(settings, load_criteria(settings.criteria), settings.dtype)
     if settings.summaries:
         examples, completions = _given_summaries(settings)

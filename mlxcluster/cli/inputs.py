@@ -1,7 +1,7 @@
 """The local files that a command's settings name, for the nodes that join it."""
 
-import contextlib
 import itertools
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,13 +10,14 @@ from typing import Any
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.data.locate import locate
 from mlxcluster.errors import InputError
-from mlxcluster.lm.source import ADAPTER_CONFIG, read_json
+from mlxcluster.lm.source import ADAPTER_CONFIG, SIDE_FILES, read_json
 from mlxcluster.paths import spelling
-from mlxcluster.training.checkpoints import find_checkpoint, saved_steps, trained_with
+from mlxcluster.training.checkpoints import MANIFEST, find_checkpoint, saved_steps, trained_with
 
 _FILES = ("config", "criteria", "summaries")
 _MODELS = ("model", "model_name", "checkpoint_dir", "resume_checkpoint", "judge_model")
-_MODEL_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja", ".tiktoken")
+_NEVER_ON_THE_HUB = ("checkpoint_dir", "criteria", "summaries", "reward")
+_MODEL_FILES = (*SIDE_FILES, "*.safetensors", "adapters/*")
 
 
 def pack(values: Mapping[str, Any], parcel: Parcel | None = None) -> Parcel:
@@ -27,9 +28,11 @@ def pack(values: Mapping[str, Any], parcel: Parcel | None = None) -> Parcel:
             typed = _path_in(name, str(text))
             if not typed or spelling(typed) in parcel.copies:
                 continue
-            with contextlib.suppress(OSError, RuntimeError):  # Not a path at all.
-                if (path := Path(typed).expanduser()).exists():
-                    _add(parcel, name, typed, path)
+            path = Path(os.path.expanduser(typed))  # noqa: PTH111  (Path's raises for ~nobody)
+            if os.path.exists(path):  # noqa: PTH110  (Path's raises for a name that is too long)
+                _add(parcel, name, typed, path, values)
+            elif name in _NEVER_ON_THE_HUB:
+                raise InputError(f"--{name.replace('_', '-')} {typed} does not exist.")
     return parcel
 
 
@@ -37,11 +40,11 @@ def _path_in(name: str, text: str) -> str | None:
     if name == "reward":
         return found[0] if (found := re.match(r".+\.py(?=:|$)", text, re.IGNORECASE)) else None
     if name == "judge_model":
-        return text[len("local:") :] if text.startswith("local:") else None
+        return text[len("local:") :] if text.lower().startswith("local:") else None
     return text if name in (*_FILES, *_MODELS, "data") else None
 
 
-def _add(parcel: Parcel, name: str, typed: str, path: Path) -> None:
+def _add(parcel: Parcel, name: str, typed: str, path: Path, given: Mapping[str, Any]) -> None:
     if name == "reward":
         parcel.add_module(typed, path)
     elif path.is_file():
@@ -49,12 +52,24 @@ def _add(parcel: Parcel, name: str, typed: str, path: Path) -> None:
     elif name == "data":
         parcel.add(typed, path, itertools.chain(*locate(typed).values()))
     elif name in _MODELS:
-        folder = find_checkpoint(path).path if saved_steps(path) else path
-        files = [*folder.glob("*"), *folder.glob("adapters/*")]
-        parcel.add(typed, folder, [f for f in files if f.suffix in _MODEL_SUFFIXES and f.is_file()])
-        for config in (file for file in files if file.name == ADAPTER_CONFIG):
-            about = read_json(config)
-            pack({"model": about.get("base_model_name_or_path") or about.get("model")}, parcel)
-        with contextlib.suppress(InputError):
-            trained = trained_with(folder) if name == "checkpoint_dir" else {}
-            pack({key: trained.get(key) for key in ("model", "data", "reward")}, parcel)
+        _add_model(parcel, typed, path)
+        if name == "checkpoint_dir":  # What an evaluation falls back on.
+            trained = trained_with(path)
+            unset = [key for key in ("data", "reward") if key in given and not given[key]]
+            pack({key: trained.get(key) for key in ("model", *unset)}, parcel)
+            # If --data is what it was trained on, the joiner must be able to tell.
+            if (data := trained.get("data")) and Path(data) == Path(
+                given.get("data") or ""
+            ).resolve():
+                pack({"data": data}, parcel)
+
+
+def _add_model(parcel: Parcel, typed: str, path: Path) -> None:
+    is_part = path.name == "adapters" and (path.parent / MANIFEST).exists()
+    folder = find_checkpoint(path).path if saved_steps(path) else path.parent if is_part else path
+    files = [file for pattern in _MODEL_FILES for file in folder.glob(pattern)]
+    parcel.add(typed, folder, [f for f in files if f.is_file() and not f.name.startswith(".")])
+    parcel.copies[spelling(typed)] += "/adapters" * is_part
+    for config in (file for file in files if file.name == ADAPTER_CONFIG):
+        about = read_json(config)
+        pack({"model": about.get("base_model_name_or_path") or about.get("model")}, parcel)

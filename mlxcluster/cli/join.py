@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 SETTLE_S = 1.0
 RETRY_S = 3.0
 
+Key = tuple[tuple[str, ...], int, float]  # Tells one job from the next.
+
 
 @dataclass(frozen=True, kw_only=True)
 class JoinSettings(DeviceSettings):
@@ -50,24 +52,34 @@ def run(settings: JoinSettings, session: Session) -> None:
     code = settings.code or os.environ.get("MLXCLUSTER_CODE") or None
     address = _address(settings.cluster or "")
     with contextlib.nullcontext() if address else contextlib.closing(Browser()) as browser:
-        tried: set[tuple[tuple[str, ...], int, float]] = set()
+        tried: set[Key] = set()
+        wrong_codes, key = 0, None
         while True:
             try:
                 paired = _reach(address, settings, code) if address else None
                 if browser:
                     cluster = _choose(browser, settings, tried)
-                    tried.add((cluster.addresses, cluster.port, cluster.started_at))
+                    tried.add(key := _key(cluster))
                     paired = _pair(cluster.addresses, cluster.port, code, cluster.name, settings)
                 assert paired
                 joiner.take_part(paired, f"{slot.backend}:{slot.device}")
             except ClusterError as error:
-                if not settings.stay or isinstance(error, InputError):
+                # Each try gives whoever answers a guess at our code, and costs one of theirs.
+                wrong_codes += isinstance(error, pairing.WrongCode)
+                gives_up = wrong_codes >= (1 if address else pairing.GUESSES_PER_ADDRESS)
+                if not settings.stay or gives_up or isinstance(error, InputError):
                     raise
                 log.warning(error)
+                if isinstance(error, joiner.Unreachable):
+                    tried -= {key}
             if not settings.stay:
                 return
             log.info("Waiting for the next job.")
-            time.sleep(RETRY_S if address else 0)
+            time.sleep(0 if key in tried else RETRY_S)
+
+
+def _key(cluster: Cluster) -> Key:
+    return cluster.addresses, cluster.port, cluster.started_at
 
 
 def _address(text: str) -> tuple[str, int] | None:
@@ -90,9 +102,7 @@ def _reach(address: tuple[str, int], settings: JoinSettings, code: str | None) -
             time.sleep(0.5)
 
 
-def _choose(
-    browser: Browser, settings: JoinSettings, tried: set[tuple[tuple[str, ...], int, float]]
-) -> Cluster:
+def _choose(browser: Browser, settings: JoinSettings, tried: set[Key]) -> Cluster:
     if not settings.cluster and not tried and not settings.stay and _can_ask():
         from mlxcluster.tui.picker import Picker
 
@@ -103,11 +113,7 @@ def _choose(
     while True:
         waited_s, nearby = time.monotonic() - began, browser.clusters()
         named = [c for c in nearby if name in ("", c.name.lower())]
-        fits = [
-            c
-            for c in named
-            if c.nodes < c.wanted and (c.addresses, c.port, c.started_at) not in tried
-        ]
+        fits = [c for c in named if c.nodes < c.wanted and _key(c) not in tried]
         if len(fits) > 1 and not settings.stay:
             options = ", ".join(f"{c.name} ({c.addresses[0]}:{c.port})" for c in fits)
             raise InputError(f"Several clusters have room: {options}. Name one, or its address.")
@@ -131,7 +137,7 @@ def _pair(
             return joiner.pair(addresses, port, code)
         except pairing.NeedsCode as error:
             if not _can_ask() or (settings.stay and not settings.cluster):
-                raise pairing.NeedsCode(f"Cannot join {name}. {error}") from None
+                raise type(error)(f"Cannot join {name}. {error}") from None
             if code:
                 log.warning(error)
         code = None

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from mlxcluster.cli.inputs import pack
 from mlxcluster.cluster import keys
 from mlxcluster.cluster.nearby import pairing, parcels, peers, shipping
 from mlxcluster.cluster.nearby.discovery import Cluster
@@ -142,6 +143,40 @@ def test_a_file_that_differs_from_its_hash_is_refused_and_not_kept(jobs):
         shipping.send_file(Link(far, 0), Path("data"))
         shipping.unpack(Link(near, 0), listing, Path("job"), print)
     assert list(Path("home/cache").iterdir()) == []
+
+
+def test_keys_stay_home_a_growing_log_is_no_harm_and_edited_code_is_refused(jobs, tmp_path_factory):
+    peers.this_node()
+    Path("lib").mkdir()
+    for name, text in {
+        ".gitignore": "!*.json\nbad\\",
+        ".hidden.json": "",
+        "log": "a",
+        "lib/own.py": "",
+    }.items():
+        Path(name).write_text(text)
+    (parcel := parcels.Parcel()).add_script("script.py", Path(jobs.script("import own")))
+    parcel.snapshot(tmp_path_factory.mktemp("snapshot"))
+    assert sorted(parcel.files) == ["work/lib/own.py", "work/log", "work/script.py"]
+    assert parcel.packages == {"numpy"}
+    Path("log").write_text("ab")
+    assert parcel.files["work/log"].read_text() == "a"
+    parcel.check_code_is_unchanged()
+    Path("lib/own.py").write_text("x = 1")
+    with pytest.raises(InputError, match=r"own\.py changed"):
+        parcel.check_code_is_unchanged()
+
+
+def test_an_evaluation_sends_the_checkpoint_and_only_the_data_that_it_uses(cli):
+    cli.train("--steps 1 --backend torch").ok()
+    Path("other.csv").write_text("prompt\nx")
+    parcel = pack({"checkpoint_dir": "run/latest/adapters", "data": "other.csv"})
+    names = {Path(place).name for place in parcel.files}
+    assert {"manifest.json", "optimizer.safetensors", "model.safetensors", "other.csv"} <= names
+    assert "posts.jsonl" not in names
+    assert parcel.copies["run/latest/adapters"].endswith("step-000001/adapters")
+    copies = pack({"checkpoint_dir": "run", "data": "posts.jsonl"}).copies
+    assert copies["posts.jsonl"] == copies[Path("posts.jsonl").resolve().as_posix()]
 
 
 def test_a_scripts_folder_past_the_limit_is_refused_with_the_way_out(jobs):

@@ -48,7 +48,9 @@ def pair(addresses: Sequence[str], port: int, code: str | None) -> pairing.Paire
         sock.close()
         if isinstance(error, ClusterError):
             raise
-        raise ClusterError(f"Cannot pair with {where}: it {error}.".replace("it [", "[")) from None
+        if isinstance(error, FrameError):
+            raise ClusterError(f"Cannot pair with {where}: it {error}.") from None
+        raise Unreachable(f"Cannot pair with {where}: {error}.") from None
 
 
 def take_part(paired: pairing.Paired, entry: str) -> None:
@@ -62,7 +64,7 @@ def take_part(paired: pairing.Paired, entry: str) -> None:
                 raise ClusterError(f"Cannot join the job on {host}: {job['ended']}.")
             _prepare(link, job, Path(folder))
         except (OSError, FrameError) as error:
-            raise ClusterError(f"Fetching the job from {host} failed: {error}.") from None
+            raise Unreachable(f"Fetching the job from {host} failed: {error}.") from None
         log.info(f"Joined {printable(job['name'])} on {host}.")
         if reason := _Rank(Joiner(link, host), job, Path(folder), entry).run():
             raise ClusterError(f"The job on {host} ended: {reason}")

@@ -29,9 +29,13 @@ _CONTEXT = {"idA": b"mlxcluster joiner", "idB": b"mlxcluster starter"}
 
 
 class NeedsCode(ClusterError):
-    """The two do not know each other, and no code or a wrong one was given."""
+    """The two do not know each other, and the right code was not given."""
 
     exit_code = 2
+
+
+class WrongCode(NeedsCode):
+    pass
 
 
 class Paired(NamedTuple):
@@ -116,7 +120,7 @@ def call_starter(sock: socket.socket, code: str | None) -> Paired:
     except WrongSecret:
         if peer:
             raise
-        raise NeedsCode("That is not the code that it shows.") from None
+        raise WrongCode("That is not the code that it shows.") from None
     if not peer:
         caller.link.send_object({"node": me.node}, TIMEOUT_S)
         peers.remember(_hear(caller.link, node=str)["node"], caller.host, _lasting(secret))

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import hashlib
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,12 +13,12 @@ from typing import Any
 
 import pathspec
 
+from mlxcluster.cluster import keys
 from mlxcluster.errors import InputError
 from mlxcluster.paths import spelling
 from mlxcluster.text import read_text
 
 MAX_FOLDER_BYTES, MAX_FOLDER_FILES = 100 << 20, 5000
-IGNORE_FILES = (".gitignore", ".mlxclusterignore")
 ALWAYS_IGNORED = [".*", "__pycache__/", "node_modules/", "checkpoints/", "runs/", "eval-rollouts/"]
 # A rank needs only its own framework, and a mixed job's script names both.
 _OPTIONAL = {"mlx", "mlx_lm", "torch", "torch_compat", "mlxcluster"}
@@ -32,17 +33,20 @@ class Parcel:
     copies: dict[str, str] = field(default_factory=dict)
     working_folder: str = "work"
     packages: set[str] = field(default_factory=set)
+    _places: dict[Path, str] = field(default_factory=dict)
+    _code: dict[Path, Path] = field(default_factory=dict)  # Each original, and its snapshot.
 
     def add(self, typed: str, path: Path, files: Iterable[Path] | None = None) -> None:
-        """A file, or those `files` of a folder."""
-        place = f"inputs/{len(self.copies)}/{path.resolve().name or 'folder'}"
+        """A file, or those `files` of a folder. Two spellings of one path share a copy."""
+        name = (path.name if files is None else path.resolve().name) or "folder"
+        place = self._places.setdefault(path.resolve(), f"inputs/{len(self.copies)}/{name}")
         self.copies[spelling(typed)] = place
         for file in [path] if files is None else files:
             self.files[f"{place}/{file.relative_to(path).as_posix()}".removesuffix("/.")] = file
 
     def add_module(self, typed: str, path: Path) -> None:
         """A Python file, and those beside it that it imports."""
-        folder = f"inputs/{len(self.copies)}"
+        path, folder = path.resolve(), f"inputs/{len(self.copies)}"
         self.copies[spelling(typed)] = f"{folder}/{path.name}"
         for file in self._follow_imports(path):
             self.files[f"{folder}/{file.relative_to(path.parent).as_posix()}"] = file
@@ -59,6 +63,28 @@ class Parcel:
         for file in (script, *_within_limits(folder, _unignored(folder))):
             self.files[(place / file.relative_to(folder)).as_posix()] = file
         self.copies[spelling(typed)] = (place / script.name).as_posix()
+        # The script may put a folder of its own on sys.path.
+        self.packages -= {
+            part.removesuffix(".py")
+            for x in self.files
+            if x.endswith(".py")
+            for part in x.split("/")
+        }
+
+    def snapshot(self, folder: Path) -> None:
+        """Serve code and the script's folder from copies, since a log there keeps growing."""
+        for i, (place, file) in enumerate(self.files.items()):
+            is_code = file.suffix in (".py", ".yaml", ".yml")
+            if is_code or place.startswith("work/"):
+                with contextlib.suppress(OSError):  # `listing` names a file that cannot be read.
+                    self.files[place] = Path(shutil.copy(file, folder / f"file-{i}"))
+                    self._code |= {file: self.files[place]} if is_code else {}
+
+    def check_code_is_unchanged(self) -> None:
+        """Rank 0 runs the originals."""
+        for file, copy in self._code.items():
+            if not file.is_file() or file.read_bytes() != copy.read_bytes():
+                raise InputError(f"{file} changed while the nodes joined. Start the job again.")
 
     def listing(self) -> dict[str, Any]:
         """For the joiner."""
@@ -66,7 +92,12 @@ class Parcel:
             files = {place: [digest_of(f), f.stat().st_size] for place, f in self.files.items()}
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-        needs = {"packages": sorted(self.packages), "working_folder": self.working_folder}
+        runnable = [place for place, file in self.files.items() if file.stat().st_mode & 0o100]
+        needs = {
+            "runnable": runnable,
+            "packages": sorted(self.packages),
+            "working_folder": self.working_folder,
+        }
         return {"files": files, "copies": self.copies, **needs}
 
     def _follow_imports(self, start: Path) -> list[Path]:
@@ -74,7 +105,10 @@ class Parcel:
         found = [start]
         for file in found:
             for name, is_certain in _imports(file):
-                local = [*start.parent.glob(f"{name}.py"), *(start.parent / name).rglob("*.py")]
+                package = start.parent / name
+                inside = package.rglob("*.py") if any(package.glob("*.py")) else ()
+                shown = (x for x in inside if "/." not in f"/{x.relative_to(package).as_posix()}")
+                local = [*start.parent.glob(f"{name}.py"), *shown]
                 found += [module for module in local if module not in found]
                 if is_certain and file == start and not local:
                     self.packages |= {name} - _OPTIONAL - set(sys.stdlib_module_names)
@@ -100,21 +134,36 @@ def _imports(file: Path) -> Iterator[tuple[str, bool]]:
 
 
 def _unignored(folder: Path) -> Iterator[Path]:
-    """Nothing that a link leads to outside the folder, and no virtual environment."""
-    rules = [read_text(folder / name) for name in IGNORE_FILES if (folder / name).is_file()]
-    ignored = pathspec.GitIgnoreSpec.from_lines([*ALWAYS_IGNORED, *"\n".join(rules).split("\n")])
+    """Never our keys, an environment, or what a link leads to outside the folder."""
+    rules = [*_rules(folder / ".gitignore"), *ALWAYS_IGNORED, *_rules(folder / ".mlxclusterignore")]
+    ignored, home = pathspec.GitIgnoreSpec.from_lines(rules), keys.home().resolve()
+    if folder.is_relative_to(home):
+        raise InputError(f"The script lies in {home}, which holds this machine's keys. Move it.")
     for parent, folders, names in os.walk(folder):
         inside = Path(parent).relative_to(folder)
         folders[:] = [
             name
             for name in sorted(folders)
             if not ignored.match_file(f"{(inside / name).as_posix()}/")
-            and not Path(parent, name, "pyvenv.cfg").exists()
+            and not any(Path(parent, name, x).exists() for x in ("pyvenv.cfg", "conda-meta"))
         ]
         for file in (Path(parent, name) for name in sorted(names)):
-            is_own = file.is_file() and file.resolve().is_relative_to(folder)
-            if is_own and not ignored.match_file((inside / file.name).as_posix()):
+            is_own = file.resolve().is_relative_to(folder) and not file.resolve().is_relative_to(
+                home
+            )
+            if (
+                is_own
+                and file.is_file()
+                and not ignored.match_file((inside / file.name).as_posix())
+            ):
                 yield file
+
+
+def _rules(path: Path) -> Iterator[str]:
+    for line in read_text(path).split("\n") if path.is_file() else ():
+        with contextlib.suppress(ValueError):  # git, too, passes over a line that is no pattern.
+            pathspec.GitIgnoreSpec.from_lines([line])
+            yield line
 
 
 def _within_limits(folder: Path, files: Iterable[Path]) -> list[Path]:

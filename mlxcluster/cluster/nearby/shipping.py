@@ -10,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from mlxcluster.cluster import keys
+from mlxcluster.cluster.nearby.parcels import digest_of
 from mlxcluster.errors import ClusterError
 from mlxcluster.transport.link import Link
 
@@ -43,7 +44,7 @@ def unpack(
     lacking = {
         digest: (place, size)
         for place, (digest, size) in files.items()
-        if not (cache / digest).is_file() or (cache / digest).stat().st_size != size
+        if not (cache / digest).is_file() or digest_of(cache / digest) != digest
     }
     if (total := sum(size for _, size in lacking.values())) > shutil.disk_usage(cache).free:
         raise ClusterError(f"{cache} has no room for the job's {total / 1e6:.0f} MB of files.")
@@ -55,6 +56,8 @@ def unpack(
     for place, (digest, size) in files.items():
         (target := inside(folder, place)).parent.mkdir(parents=True, exist_ok=True)
         (os.link if size > LINK_ABOVE_BYTES else shutil.copyfile)(cache / digest, target)
+        if place in listing["runnable"]:
+            target.chmod(0o700)
 
 
 def inside(folder: Path, place: str) -> Path:

@@ -4,14 +4,16 @@ import contextlib
 import logging
 import os
 import secrets
+import shlex
 import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from mlxcluster import __version__
-from mlxcluster.cluster.nearby import pairing
+from mlxcluster.cluster.nearby import pairing, peers
 from mlxcluster.cluster.nearby.discovery import Announcer, Cluster
 from mlxcluster.cluster.nearby.lobby import Joiner, Lobby
 from mlxcluster.cluster.nearby.parcels import Parcel
@@ -39,8 +41,11 @@ def launch(
         settings.code or os.environ.get("MLXCLUSTER_CODE"),
     )
     pairing.plain_code(code := given or pairing.new_code())
-    job = {"version": __version__, "name": name, "wanted": size, "words": list(words)}
+    job = {"version": __version__, "name": name, "wanted": size, "words": _without_code(words)}
     job |= {"variables": settings.variables(), "save_s": patience.save_s}
+    peers.this_node()
+    peers.known()  # A damaged file is named now, not when someone calls.
+    parcel.snapshot(Path(folder))
     lobby, began = Lobby(size, code, job, parcel), time.time()
     announcer = Announcer(lambda: Cluster(name, host, lobby.nodes, size, began, lobby.port))
 
@@ -53,6 +58,7 @@ def launch(
     try:
         _invite(name, size, "the one that you set" if given else code, lobby.port)
         lobby.fill(settings.join_timeout)
+        parcel.check_code_is_unchanged()
         shared: Any = {"size": size, "secret": secrets.token_hex(32), "folder": folder}
         tickets = [Ticket(rank=r, local_rank=0, local_size=1, **shared) for r in range(size)]
         supervise(tickets, start, patience)
@@ -64,12 +70,19 @@ def launch(
         announcer.close()
 
 
+def _without_code(words: Sequence[str]) -> list[str]:
+    cut = words.index("--") if "--" in words else len(words)
+    pairs = zip(["", *words], words[:cut], strict=False)
+    kept = [word for before, word in pairs if "--code" not in (before, word.partition("=")[0])]
+    return [*kept, *words[cut:]]
+
+
 def _invite(name: str, size: int, code: str, port: int) -> None:
     real = [x.address for x in interfaces() if x.kind != "virtual" and ":" not in x.address]
     addresses = " or ".join(f"{address}:{port}" for address in real or [LOOPBACK])
     log.info(
         f"The cluster {name} waits for {size - 1} more node{'s' * (size > 2)}. On each, run:\n"
-        f"    mlxcluster join {name}\n"
+        f"    mlxcluster join {'' if ':' in name else shlex.quote(name)}\n"
         f"Pairing code: {code}\n"
         f"Without multicast: mlxcluster join {addresses}"
     )
