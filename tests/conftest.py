@@ -18,12 +18,6 @@ for variable in [name for name in os.environ if name.startswith("MLXCLUSTER_")]:
     del os.environ[variable]
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "lab" in item.fixturenames:
-            item.add_marker("hosts")
-
-
 @pytest.fixture(params=[*BACKENDS, pytest.param("mlx-as-on-metal", marks=needs_mlx)])
 def xp(request):
     if request.param == "mlx-as-on-metal":  # The fused kernels, which a Linux CPU avoids.

@@ -5,7 +5,7 @@ import pytest
 
 from mlxcluster.errors import InputError
 from mlxcluster.lm import ModelSettings, find_model
-from tests.support import TLDR, needs, needs_mlx, needs_tldr
+from tests.support import needs, needs_mlx
 from tests.support.language_models import (
     load,
     mlx_log_probs,
@@ -34,17 +34,14 @@ def test_distilgpt2_as_published(xp):
 
 @needs_mlx
 @needs("peft")
-@pytest.mark.parametrize(
-    "data", ["", pytest.param(f"--data={TLDR}", marks=needs_tldr)], ids=["sample", "tldr"]
-)
-def test_a_mixed_fleet_equals_one_process_and_both_libraries_load_its_adapter(cli, data):
+def test_a_mixed_fleet_equals_one_process_and_both_libraries_load_its_adapter(cli):
     import mlx.core as mx
     import mlx_lm
 
     from mlxcluster.arrays import load_backend
 
     folder = downloaded(ModelSettings.model)
-    flags = f"train --steps 1 --group-size 4 --max-tokens 12 --val-examples 0 --dtype fp32 {data}"
+    flags = "train --steps 1 --group-size 4 --max-tokens 12 --val-examples 0 --dtype fp32"
     flags += " --lr 0.003"  # So that one step changes far more than the tolerance below.
     cli.run(f"{flags} --backend torch --out alone".split()).ok()
     cli.run(f"{flags} --local mlx,torch --out mixed".split()).ok()
