@@ -9,7 +9,6 @@ from typing import Any
 from mlxcluster import __version__
 from mlxcluster.cluster.keys import HOW_TO_SHARE
 from mlxcluster.errors import ClusterError, Mismatch, PeerLost
-from mlxcluster.transport import frames
 from mlxcluster.transport.door import Door
 from mlxcluster.transport.frames import FrameError, Refusal
 from mlxcluster.transport.handshake import Caller, WrongSecret
@@ -128,7 +127,7 @@ class Meeting:
     def _read(self, caller: Caller) -> dict[str, Any]:
         try:  # Rank 0 gives up first, and says who was missing.
             patience_s = self._timeout_s + (5 if caller.rank == 0 else 0)
-            return frames.parse_object(caller.link.receive(MAX_MESSAGE_BYTES, patience_s)[1])
+            return caller.link.receive_object(MAX_MESSAGE_BYTES, patience_s)
         except (OSError, FrameError) as error:
             message = f"rank {caller.rank} ({caller.host}) went away while the ranks met: {error}"
             raise PeerLost(caller.rank, message) from None

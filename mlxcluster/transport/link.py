@@ -120,6 +120,9 @@ class Link:
     def send_object(self, value: Mapping[str, Any], timeout_s: float) -> None:
         self.send(json.dumps(value).encode(), timeout_s)
 
+    def receive_object(self, max_bytes: int, timeout_s: float) -> dict[str, Any]:
+        return frames.parse_object(self.receive(max_bytes, timeout_s)[1])
+
     def finish(self, steps: Steps[T], event: int, timeout_s: float | None) -> T:
         """Drive one transfer to its end. Without a timeout, closing the link ends the wait."""
         deadline = None if timeout_s is None else time.monotonic() + timeout_s

@@ -92,7 +92,7 @@ def share(plain: Link, returns: Link, private: Link, timeout_s: float, *, willin
 
     def trade(**mine: object) -> dict[str, object]:
         private.send_object(mine, timeout_s)
-        return frames.parse_object(private.receive(frames.MAX_CONTROL_BYTES, timeout_s)[1])
+        return private.receive_object(frames.MAX_CONTROL_BYTES, timeout_s)
 
     with _new_ring() if willing else contextlib.nullcontext(("", None)) as (name, outgoing):
         theirs = trade(name=name, mark=outgoing[:16].hex() if outgoing else "")

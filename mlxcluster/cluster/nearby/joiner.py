@@ -24,7 +24,6 @@ from mlxcluster.cluster.nearby.lobby import MAX_MESSAGE_BYTES, SILENCE_S, Joiner
 from mlxcluster.cluster.supervisor import private_folder
 from mlxcluster.cluster.ticket import Ticket
 from mlxcluster.errors import ClusterError
-from mlxcluster.transport import frames
 from mlxcluster.transport.frames import FrameError
 from mlxcluster.transport.handshake import plain_address
 from mlxcluster.transport.link import Link
@@ -59,7 +58,7 @@ def take_part(paired: pairing.Paired, entry: str) -> None:
     (jobs := keys.home() / "jobs").mkdir(mode=0o700, parents=True, exist_ok=True)
     with contextlib.closing(link), tempfile.TemporaryDirectory(dir=jobs) as folder:
         try:
-            job = _read(link, shipping.TIMEOUT_S)
+            job = link.receive_object(MAX_MESSAGE_BYTES, shipping.TIMEOUT_S)
             if "ended" in job:
                 raise ClusterError(f"Cannot join the job on {host}: {job['ended']}.")
             _prepare(link, job, Path(folder))
@@ -134,7 +133,9 @@ class _Rank:
     def _listen(self) -> None:
         nodes = 0
         try:
-            while "ended" not in (message := _read(self._starter.link, SILENCE_S)):
+            while "ended" not in (
+                message := self._starter.link.receive_object(MAX_MESSAGE_BYTES, SILENCE_S)
+            ):
                 if "nodes" not in message:
                     self._orders.put(message)
                 elif nodes < (nodes := max(nodes, message["nodes"])) < self._job["wanted"]:
@@ -169,7 +170,3 @@ def _first_to_answer(addresses: Sequence[str], port: int) -> socket.socket:
 def _hang_up(call: "Future[socket.socket]") -> None:
     if not call.exception():
         call.result().close()
-
-
-def _read(link: Link, timeout_s: float) -> dict[str, Any]:
-    return frames.parse_object(link.receive(MAX_MESSAGE_BYTES, timeout_s)[1])

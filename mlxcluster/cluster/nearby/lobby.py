@@ -12,7 +12,6 @@ from mlxcluster.cluster.nearby import pairing, shipping
 from mlxcluster.cluster.nearby.discovery import printable
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.errors import ClusterError
-from mlxcluster.transport import frames
 from mlxcluster.transport.door import Listener
 from mlxcluster.transport.frames import FrameError
 from mlxcluster.transport.handshake import WrongSecret
@@ -95,7 +94,9 @@ class Lobby:
 
     def _equip(self, joiner: Joiner) -> bool:
         joiner.link.send_object(self._refusal() if self._is_full else self._job, shipping.TIMEOUT_S)
-        while "want" in (message := _read(joiner.link, shipping.TIMEOUT_S)):
+        while "want" in (
+            message := joiner.link.receive_object(MAX_MESSAGE_BYTES, shipping.TIMEOUT_S)
+        ):
             if (file := self._parcel.files.get(str(message["want"]))) is None:
                 raise FrameError("asked for a file that is not the job's")
             shipping.send_file(joiner.link, file)
@@ -115,7 +116,7 @@ class Lobby:
 
     def _follow(self, joiner: Joiner) -> None:
         """The joiner speaks every few seconds, and is answered, so each notices a loss."""
-        while message := _read(joiner.link, SILENCE_S):
+        while message := joiner.link.receive_object(MAX_MESSAGE_BYTES, SILENCE_S):
             joiner.hear(message)
             joiner.tell({"nodes": self.nodes})
 
@@ -128,7 +129,3 @@ class Lobby:
 
     def _refusal(self) -> dict[str, str]:
         return {"ended": f"it already has its {self._wanted} nodes"}
-
-
-def _read(link: Link, timeout_s: float) -> dict[str, Any]:
-    return frames.parse_object(link.receive(MAX_MESSAGE_BYTES, timeout_s)[1])

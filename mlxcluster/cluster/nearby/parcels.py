@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import hashlib
 import os
 import shutil
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 
 import pathspec
 
+from mlxcluster.arrays.files import sha256_of
 from mlxcluster.cluster import keys
 from mlxcluster.errors import InputError
 from mlxcluster.paths import spelling
@@ -89,7 +89,7 @@ class Parcel:
     def listing(self) -> dict[str, Any]:
         """For the joiner."""
         try:
-            files = {place: [digest_of(f), f.stat().st_size] for place, f in self.files.items()}
+            files = {place: [sha256_of(f), f.stat().st_size] for place, f in self.files.items()}
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
         runnable = [place for place, file in self.files.items() if file.stat().st_mode & 0o100]
@@ -113,14 +113,6 @@ class Parcel:
                 if is_certain and file == start and not local:
                     self.packages |= {name} - _OPTIONAL - set(sys.stdlib_module_names)
         return found
-
-
-def digest_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 def _imports(file: Path) -> Iterator[tuple[str, bool]]:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from mlxcluster.arrays.files import sha256_of
 from mlxcluster.cluster import keys
-from mlxcluster.cluster.nearby.parcels import digest_of
 from mlxcluster.errors import ClusterError
 from mlxcluster.transport.link import Link
 
@@ -44,7 +44,7 @@ def unpack(
     lacking = {
         digest: (place, size)
         for place, (digest, size) in files.items()
-        if not (cache / digest).is_file() or digest_of(cache / digest) != digest
+        if not (cache / digest).is_file() or sha256_of(cache / digest) != digest
     }
     if (total := sum(size for _, size in lacking.values())) > shutil.disk_usage(cache).free:
         raise ClusterError(f"{cache} has no room for the job's {total / 1e6:.0f} MB of files.")
