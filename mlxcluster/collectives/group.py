@@ -25,7 +25,7 @@ from mlxcluster.collectives.worker import Worker
 from mlxcluster.errors import Misuse, PeerLost, Timeout
 from mlxcluster.transport.engine import Engine
 from mlxcluster.transport.link import Link
-from mlxcluster.transport.liveness import Failure
+from mlxcluster.transport.liveness import Failure, Notes
 from mlxcluster.transport.mail import Letter, Mail
 
 T = TypeVar("T")
@@ -229,6 +229,16 @@ class Group:
     @moment.setter
     def moment(self, moment: str) -> None:
         self._team.mode.moment = moment
+
+    @property
+    def waited_s(self) -> float:
+        """The time that this process has spent in blocking collectives, the present one too."""
+        return self._worker.waited_s
+
+    def carry(self, notes: Notes) -> None:
+        """Trade notes with the other ranks on every heartbeat."""
+        if self._team.mesh:
+            self._team.mesh.liveness.notes = notes
 
     def name(self, rank: int) -> str:
         return self._team.name(rank)

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -78,10 +79,21 @@ class Worker:
         self._thread: Thread | None = None
         self._last: threading.Event | None = None
         self._broken: ClusterError | None = None
+        self._waited_s = self._waiting_since = 0.0
+
+    @property
+    def waited_s(self) -> float:
+        since = self._waiting_since
+        return self._waited_s + (time.perf_counter() - since if since else 0.0)
 
     def run(self, work: Callable[[], T]) -> T:
-        self.drain()
-        return self._guard(work, False)
+        self._waiting_since = began = time.perf_counter()
+        try:
+            self.drain()
+            return self._guard(work, False)
+        finally:
+            self._waiting_since = 0.0
+            self._waited_s += time.perf_counter() - began
 
     def submit(self, work: Callable[[], T], finish: Callable[[T], Any]) -> Handle:
         self._thread = self._thread or Thread("collectives")

@@ -3,6 +3,7 @@
 A thread exchanges heartbeats on the control connections, whatever the main thread is doing.
 A rank that computes for minutes keeps beating; one that is frozen or unplugged does not.
 A rank that leaves says why, so that every survivor blames the rank that failed first.
+A heartbeat may carry a note, which is how the dashboard hears from a rank that is busy.
 """
 
 import contextlib
@@ -12,12 +13,13 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 from mlxcluster.errors import PeerLost
 from mlxcluster.transport import frames
 from mlxcluster.transport.connect import Peer
 from mlxcluster.transport.frames import FrameError, Kind
-from mlxcluster.transport.link import READ, Steps
+from mlxcluster.transport.link import READ, WRITE, Steps
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,21 @@ class Failure:
         return PeerLost(self.rank, self.message + ("" if self.relayed else f" during {during}"))
 
 
+class Notes(Protocol):
+    """Called on the heartbeats' thread, so both must be quick and never raise."""
+
+    def write(self) -> bytes:
+        """For all the others, at most MAX_CONTROL_BYTES. One that is behind misses it."""
+
+    def read(self, rank: int, note: bytes) -> None: ...
+
+
 class Liveness:
     def __init__(self, peers: Iterable[Peer], timeout_s: float) -> None:
         self.failure: Failure | None = None
+        self.notes: Notes | None = None
         self._peers = list(peers)
+        self._unsent: dict[Peer, Steps[None]] = {}
         self._timeout_s = timeout_s
         self._gone = {peer.rank: threading.Event() for peer in self._peers}
         self._stop, self._telling = threading.Event(), threading.Lock()
@@ -52,8 +65,12 @@ class Liveness:
     def leave(self, failure: Failure | None) -> None:
         note = {"rank": failure.rank, "message": failure.message[:4000]} if failure else None
         with self._telling:
-            self._tell_all(Kind.GOODBYE, json.dumps(note).encode() if note else b"")
+            self._beat()
             for peer in self._peers:
+                with contextlib.suppress(OSError):
+                    if peer in self._unsent:
+                        peer.control.finish(self._unsent.pop(peer), WRITE, 0.1)
+                    peer.control.send(json.dumps(note).encode() if note else b"", 0.1, Kind.GOODBYE)
                 peer.control.stop_writing()
         # Peers answer by hanging up. To close before that could reset the goodbye away.
         self._thread.join(0.5)
@@ -74,7 +91,7 @@ class Liveness:
                     heard = {peer: last + away_s for peer, last in heard.items()}
                 if now >= next_beat:
                     with self._telling:
-                        self._tell_all(Kind.HEARTBEAT, b"")
+                        self._beat()
                     next_beat = now + beat_s
                 for key, _ in selector.select(min(beat_s, 0.1)):
                     peer, listening = key.data
@@ -93,6 +110,8 @@ class Liveness:
             kind = Kind.HEARTBEAT
             while kind != Kind.GOODBYE:
                 kind, payload = yield from peer.control.read(frames.MAX_CONTROL_BYTES)
+                if kind == Kind.HEARTBEAT and payload and self.notes:
+                    self.notes.read(peer.rank, bytes(payload))
             if payload:
                 note = frames.parse_object(payload, rank=int, message=str)
                 self.fail(note["rank"], note["message"], relayed=True)
@@ -101,7 +120,11 @@ class Liveness:
         except OSError:
             self.fail(peer.rank, f"{peer} died or lost its connection")
 
-    def _tell_all(self, kind: Kind, payload: bytes) -> None:
+    def _beat(self) -> None:
+        """Never waits. A peer whose connection is full gets the rest of its last beat instead."""
+        note = self.notes.write() if self.notes else b""
         for peer in self._peers:
+            steps = self._unsent.pop(peer, None) or peer.control.write(note, Kind.HEARTBEAT)
             with contextlib.suppress(OSError):  # Reading is what notices a lost peer.
-                peer.control.send(payload, 0.1, kind)
+                if not all(steps):
+                    self._unsent[peer] = steps

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -16,6 +17,7 @@ import pytest
 from mlxcluster import PeerLost
 from mlxcluster.transport import frames
 from tests.support import ROOT, needs_posix
+from tests.support.jobs import until
 from tests.support.ranks import on_ranks, open_door, open_group
 
 HUGE = frames.header(frames.Kind.DATA, 0, 1 << 60)
@@ -154,6 +156,7 @@ def test_a_frame_that_declares_a_huge_size_is_refused_unread(channel):
 def test_a_job_that_is_suspended_as_a_whole_goes_on():
     script = """
 import time
+from tests.support.jobs import until
 from tests.support.ranks import on_ranks
 
 def work(group):
@@ -173,3 +176,15 @@ on_ranks(4, work, timeout=1)
             psutil.Process(job.pid).resume()
             time.sleep(0.3)
         assert job.wait(30) == 0
+
+
+def test_heartbeats_carry_notes_to_a_rank_that_is_busy():
+    def work(group):
+        heard = {}
+        note = bytes([group.rank]) * 60_000
+        group.carry(SimpleNamespace(write=lambda: note, read=heard.__setitem__))
+        until(lambda: len(heard) == 2)
+        group.barrier()
+        return heard
+
+    assert on_ranks(3, work, timeout=2)[1] == {0: b"\0" * 60_000, 2: b"\2" * 60_000}
