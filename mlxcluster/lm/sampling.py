@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlxcluster import cancel
 from mlxcluster.arrays import NUMPY, Array, Arrays, Host
 from mlxcluster.arrays.random import Stream
 from mlxcluster.lm.decoder import Decoder, Tokens
@@ -42,6 +43,7 @@ def generate(
     generation = decoder.start(prompts, group_size)
     live = {row: prompts[row // group_size][-1] for row in range(len(noise))}
     for _ in range(sampling.max_tokens):
+        cancel.check()
         logits = generation.next_logits(list(live), list(live.values()))
         drawn = draw(xp, logits, [noise[row] for row in live], sampling).tolist()
         for row, token in zip(live, drawn, strict=True):

@@ -8,6 +8,7 @@ padding reaches a linear layer, and a row that has ended costs none of their tim
 import itertools
 from collections.abc import Callable, Sequence
 
+from mlxcluster import cancel
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.lm.decoder import Generation, Tokens, indices
 from mlxcluster.lm.families import Family
@@ -82,6 +83,7 @@ class SharedPromptDecoder:
             rotate = self._network.rotation(self._any_attention, positions_n)
         memory: Params = {}
         for block, mixer in self._mixers.items():
+            cancel.check()
             mixed, kept = mix(mixer, block, module(f"{block}.{family.mixer_norm}")(hidden), rotate)
             memory.update({f"{block}/{name}": x for name, x in kept.items()})
             if memory_only and block == next(reversed(self._mixers)):
