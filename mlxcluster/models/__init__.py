@@ -1,0 +1,1 @@
+"""Models as chains of segments, written once against the array protocol."""
