@@ -51,12 +51,17 @@ def already_stopping() -> None:
     _stopping_since = _stopping_since or time.monotonic()
 
 
-def _follow_launcher(ticket: Ticket) -> None:
-    with contextlib.suppress(OSError), ticket.launcher_lock():
-        pass
+def interrupt_main() -> None:
+    """As Ctrl-C would, from any thread."""
     if hasattr(signal, "pthread_kill"):  # A real signal also wakes a sleep or a blocked read.
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
     else:
         _thread.interrupt_main()
+
+
+def _follow_launcher(ticket: Ticket) -> None:
+    with contextlib.suppress(OSError), ticket.launcher_lock():
+        pass
+    interrupt_main()
     time.sleep(ORPHAN_S)
     os._exit(1)
