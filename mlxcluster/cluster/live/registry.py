@@ -1,0 +1,154 @@
+"""This machine's runs: a folder each, under the state folder's `live/`.
+
+    snapshot.json    replaced about once a second
+    PID-xxxx.lock    one per process, held for as long as it takes part
+    stop             made by whoever wants the run to save and end
+
+The folders of the last few runs that have ended are kept, to be looked at in the morning.
+"""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import filelock
+import psutil
+
+from mlxcluster.cluster.keys import home
+
+FORMAT = 1
+KEPT_ENDED = 20
+MAX_SNAPSHOT_BYTES = 1 << 23
+IN_RUN_FOLDER = "dashboard.json"
+ACTIVE = ("waiting", "starting", "running", "stopping")
+
+Snapshot: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+
+    @staticmethod
+    def of(run_id: str) -> "Entry":
+        return Entry(home() / "live" / re.sub(r"[^\w-]", "_", run_id)[:100])
+
+    @contextlib.contextmanager
+    def hold(self, holder: str) -> Iterator[bool]:
+        """Gives whether this process made the entry."""
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # Logs are private.
+        for old in [entry for entry in entries() if not entry.is_live][KEPT_ENDED:]:
+            old.remove()
+        is_first = False
+        with contextlib.suppress(FileExistsError):
+            self.path.mkdir()
+            is_first = True
+        if not self.is_live:
+            (self.path / "stop").unlink(missing_ok=True)
+        with filelock.FileLock(self.path / f"{holder}.lock", timeout=5, thread_local=False):
+            yield is_first
+
+    def is_held_by(self, holder: str) -> bool:
+        if not (path := self.path / f"{holder}.lock").exists():
+            return False
+        try:
+            with filelock.FileLock(path, timeout=0.01, poll_interval=0.005):
+                return False
+        except filelock.Timeout:
+            return True
+        except OSError:
+            return False
+
+    def holders(self) -> Iterator[str]:
+        with contextlib.suppress(OSError):
+            yield from (p.stem for p in self.path.glob("*.lock") if self.is_held_by(p.stem))
+
+    @property
+    def is_live(self) -> bool:
+        return any(self.holders())
+
+    def is_under(self, pid: int) -> bool:
+        """Whether that process, or one that it started, takes part."""
+        for holder in self.holders():
+            with contextlib.suppress(psutil.Error, ValueError):
+                process = psutil.Process(int(holder.partition("-")[0]))
+                if pid in (each.pid for each in (process, *process.parents())):
+                    return True
+        return False
+
+    def read(self) -> Snapshot | None:
+        is_live = self.is_live  # Asked first, since a run writes its last word before it lets go.
+        found = read_snapshot(self.path / "snapshot.json")
+        if found and is_live and found["state"] not in ACTIVE:
+            return found | {"state": "stopping"}
+        return found if is_live or not found else as_ended(found)
+
+    def write(self, snapshot: Snapshot) -> None:
+        write_snapshot(self.path / "snapshot.json", snapshot)
+
+    def request_stop(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            (self.path / "stop").touch()
+
+    @property
+    def is_asked_to_stop(self) -> bool:
+        return (self.path / "stop").exists()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def new_holder() -> str:
+    return f"{os.getpid()}-{secrets.token_hex(4)}"
+
+
+def entries() -> list[Entry]:
+    """The one that changed last comes first."""
+    found = []
+    with contextlib.suppress(OSError):
+        for path in (home() / "live").iterdir():
+            with contextlib.suppress(OSError):
+                found.append((path.stat().st_mtime, path))
+    return [Entry(path) for _, path in sorted(found, reverse=True)]
+
+
+def started_by(pid: int) -> Iterator[tuple[Entry, Snapshot]]:
+    for entry in entries():
+        if entry.is_under(pid) and (snapshot := entry.read()):
+            yield entry, snapshot
+
+
+def as_ended(snapshot: Snapshot) -> Snapshot:
+    """Of a run whose processes are gone. If it still seems active, it had no time to say so."""
+    return snapshot | {"state": "killed"} if snapshot["state"] in ACTIVE else snapshot
+
+
+def read_snapshot(path: Path) -> Snapshot | None:
+    """None if there is none that this release can show."""
+    with contextlib.suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
+        return checked(json.loads(file.read(MAX_SNAPSHOT_BYTES)))
+    return None
+
+
+def checked(found: Any) -> Snapshot | None:
+    if not isinstance(found, dict) or found.get("format") != FORMAT:
+        return None
+    kinds = {"id": str, "name": str, "state": str, "curves": dict}
+    kinds |= dict.fromkeys(("nodes", "events", "logs", "samples"), list)
+    return found if all(isinstance(found.get(key), kind) for key, kind in kinds.items()) else None
+
+
+def write_snapshot(path: Path, snapshot: Snapshot) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(json.dumps(snapshot, separators=(",", ":")), encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
