@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mlxcluster.cli.flags import Parser
 from mlxcluster.cli.logs import Logs
+from mlxcluster.cluster import live
 from mlxcluster.cluster.launch import launch
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.cluster.placement import PlacementSettings, links_from_environment
@@ -66,7 +67,8 @@ def run(arguments: list[str]) -> None:
         importlib.import_module("mlxcluster.arrays.mlx_setup")  # Before the script imports MLX.
     sys.argv = [str(script), *rest[1:], *arguments[cut + 1 :]]
     sys.path.insert(0, str(script.resolve().parent))
-    run_program(lambda: _execute(script), seat, given)
+    with live.watching(settings.name or script.stem, seat.run_id):
+        run_program(lambda: _execute(script), seat, given)
 
 
 def _execute(script: Path) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from mlxcluster.cluster import live
 from mlxcluster.cluster.interrupts import already_stopping
 from mlxcluster.cluster.output import label_output
 from mlxcluster.cluster.placement import PlacementSettings, links_from_environment
@@ -52,6 +53,7 @@ def init(
     in_entry, _, on_device = seat.entry.partition(":")
     entry = f"{named if backend else in_entry}:{device or on_device}"
     _group = join(seat, settings, settings.slot(entry, _imported() or seat.natural_backend))
+    live.attach(_group)
     atexit.unregister(_leave_at_exit)
     atexit.register(_leave_at_exit)
     return _group
@@ -63,12 +65,10 @@ def current() -> Group | None:
 
 def report(**metrics: Any) -> None:
     """Show how this rank is doing, such as `report(step=step, loss=loss)`."""
-
-    def show(value: Any) -> str:
-        value = value.tolist() if hasattr(value, "tolist") else value
-        return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-    print("  ".join(f"{name} {show(value)}" for name, value in metrics.items()), flush=True)
+    plain = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in metrics.items()}
+    live.report(plain)
+    shown = (f"{name} {f'{x:.4g}' if isinstance(x, float) else x}" for name, x in plain.items())
+    print("  ".join(shown), flush=True)
 
 
 def run_program(main: Callable[[], object], seat: Seat, defaults: dict[str, Any]) -> None:

@@ -42,6 +42,13 @@ class Seat:
     def entry(self) -> str:
         return self.ticket.entry if self.ticket else ""
 
+    @property
+    def run_id(self) -> str:
+        """The same on a job's ranks. A lone rank gets a new one each time."""
+        shared = (self.ticket and self.ticket.secret) or json.dumps([self.job, self.ports])
+        seed = f"run id {shared}".encode() if self.size > 1 else os.urandom(16)
+        return hashlib.sha256(seed).hexdigest()[:12]
+
     def take(self) -> None:
         """Say so to our launcher, and to children, which inherit another launcher's variables."""
         os.environ[_TAKEN] = f"{os.getpid()} {self._identity}"
