@@ -1,4 +1,4 @@
-"""Where log records go: all to the rank's file, and notes and warnings to the terminal."""
+"""Where log records go: all to the rank's file and the dashboard, and some to the terminal."""
 
 import logging
 import logging.handlers
@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from mlxcluster.cluster import live
 from mlxcluster.paths import works_on_copies
 from mlxcluster.tui.progress import harmless
 
@@ -35,7 +36,7 @@ class Logs(logging.Handler):
         for name in _PACKAGES:
             logger = logging.getLogger(name)
             logger.setLevel(logging.DEBUG)
-            logger.handlers = [self, self._to_file]
+            logger.handlers = [self, self._to_file, _ToDashboard()]
             logger.propagate = False
 
     def write_to(self, path: Path) -> None:
@@ -51,3 +52,10 @@ class Logs(logging.Handler):
             label = "warning: " if record.levelno >= logging.WARNING else ""
             text = Text.assemble((label, "yellow"), harmless(record.getMessage()))
             self._console.print(text, soft_wrap=True)
+
+
+class _ToDashboard(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not isinstance(record.msg, dict):  # A step's metrics are there already.
+            kind = "warning" if record.levelno >= logging.WARNING else record.levelname.lower()
+            live.log(record.getMessage(), kind)

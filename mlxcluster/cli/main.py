@@ -1,6 +1,7 @@
 """The `mlxcluster` command."""
 
 import argparse
+import functools
 import importlib
 import io
 import sys
@@ -8,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from mlxcluster import __version__
+from mlxcluster.cli import terminal
 from mlxcluster.cli.run_command import run_command
 from mlxcluster.cluster.interrupts import already_stopping, stop_on_signals
 from mlxcluster.cluster.supervisor import INTERRUPTED, Report
@@ -22,6 +24,8 @@ COMMANDS = {
     "start": "the same, as in: start train.py -n 3",
     "join": "work as a node of a cluster on the local network",
     "status": "list the clusters nearby",
+    "dashboard": "watch a live run, or look at a finished one",
+    "stop": "have a run save and end",
     "peers": "list or forget the machines that this one has paired with",
     "eval": "measure a model, or compare two measurements",
     "generate": "try a model or a checkpoint on a prompt",
@@ -43,10 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command = _parser().parse_args(arguments[:1] or ["--help"]).command
         module = importlib.import_module(f"mlxcluster.cli.{_SAME_AS.get(command, command)}")
+        run = module.run
         if hasattr(module, "COMMAND"):
-            run_command(module.COMMAND, [command], arguments[1:])
+            run = functools.partial(run_command, module.COMMAND, [command])
+        if command in terminal.COMMANDS:
+            terminal.run_in_terminal(command, arguments[1:], run)
         else:
-            module.run(arguments[1:])
+            run(arguments[1:])
     except (Exception, KeyboardInterrupt) as error:
         already_stopping()
         report = _explain(error, ticket)

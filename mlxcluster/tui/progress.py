@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -17,7 +18,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from mlxcluster.training.application import Record, Summary
+if TYPE_CHECKING:  # The dashboard starts sooner without the training code.
+    from mlxcluster.training.application import Record, Summary
 
 _COLUMNS = {
     "reward": "reward {:+.3f}",
@@ -68,7 +70,7 @@ class Progress:
     ) -> None:
         self._live.stop()
 
-    def summary(self, summary: Summary) -> None:
+    def summary(self, summary: "Summary") -> None:
         width = max([6, *map(len, summary)]) + 2
         for heading, text in summary.items():
             # Paths and commands get copied, and a pipe gets searched, so those are not wrapped.
@@ -109,7 +111,7 @@ class Progress:
     def phase(self, what: str) -> None:
         self._phase = what
 
-    def metrics(self, line: Record) -> None:
+    def metrics(self, line: "Record") -> None:
         self._step = line["step"]
         where = f"step {self._step:>{len(str(self._total_steps))}}/{self._total_steps}"
         if "loss" not in line:

@@ -75,7 +75,7 @@ def test_a_stop_and_a_lone_reporter_reach_a_machine_with_another_state_folder(tm
 
     on_ranks(2, work, timeout=2)
     for there in (each.entry.read() for each in monitors):
-        assert (there["state"], there["curves"]["loss"]["points"]) == ("stopped", [[5, 0.25]])
+        assert (there["state"], there["curves"]["loss"]["values"]) == ("stopped", [0.25])
 
 
 def test_a_flood_of_any_text_fits_the_heartbeats():
@@ -105,7 +105,7 @@ def test_a_long_curve_is_thinned_to_the_means_of_its_stretches():
     for step, value in enumerate(values, 1):
         curve.add(step, value)
         curve.add(step, 99.0)  # Redone.
-    points = curve.stored()["points"]
+    points = list(zip(curve.stored()["steps"], curve.stored()["values"], strict=True))
     assert board.MAX_POINTS / 2 <= len(points) <= board.MAX_POINTS and points[-1][0] == 10_000
     for (start, _), (end, mean) in zip([(0, 0), *points], points, strict=False):
         assert mean == pytest.approx(statistics.fmean(values[start:end]))
@@ -123,7 +123,7 @@ def test_the_run_folder_keeps_the_last_picture(tmp_path):
         raise RuntimeError("out of luck")
     kept = registry.read_snapshot(tmp_path / "dashboard.json")
     assert (kept["state"], kept["error"], kept["step"]) == ("failed", "out of luck", 2)
-    assert kept["curves"] == {"loss": {"last": 2.0, "points": [[1, 3.0], [2, 2.0]]}}
+    assert kept["curves"] == {"loss": {"last": 2.0, "steps": [1, 2], "values": [3.0, 2.0]}}
     assert [sample["completion"] for sample in kept["samples"]] == ["a", "c"]
     assert [(x["node"], x["text"]) for x in kept["logs"]] == [("0", "before the group")]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from mlxcluster.cluster.live.registry import FORMAT, Snapshot
+from mlxcluster.cluster.live.registry import FORMAT, Snapshot, is_finite
 
 Row: TypeAlias = dict[str, Any]
 
@@ -22,10 +22,6 @@ SAME_EVENT_S = 3.0
 # A rank holds the others up if they wait for this much more of their time than it does.
 HOLDS_UP_SHARE = 0.2
 _ALWAYS_DRAWN = ("loss", "reward", "val_loss", "val_reward", "val_accuracy")
-
-
-def is_finite(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) < 1e300
 
 
 class Curve:
@@ -50,8 +46,8 @@ class Curve:
         self._buckets[-1] = [count + 1, step, total + value]
 
     def stored(self) -> dict[str, Any]:
-        points = [[step, total / count] for count, step, total in self._buckets]
-        return {"last": self.last, "points": points}
+        values = [total / count for count, _, total in self._buckets]
+        return {"last": self.last, "steps": [b[1] for b in self._buckets], "values": values}
 
 
 @dataclass
@@ -129,7 +125,6 @@ class Board:
             ]
 
     def snapshot(self) -> Snapshot:
-        """docs/dashboard.md describes it."""
         nodes = [
             self.rows[node] | {"node": node, "rank": rank, "silent_s": self.silent_s(node)}
             for rank, node in enumerate(self.members)
@@ -139,7 +134,7 @@ class Board:
             for node, row in self.rows.items()
             if node not in self.members
         ]
-        steps = [row["step"] for row in nodes if is_finite(row.get("step"))]
+        steps: list[Any] = [row["step"] for row in nodes if is_finite(row.get("step"))]
         return {
             "format": FORMAT,
             "id": self.run_id,

@@ -16,8 +16,14 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from mlxcluster.cluster.interrupts import interrupt_main
-from mlxcluster.cluster.live.board import MAX_CURVES, Board, Row, is_finite
-from mlxcluster.cluster.live.registry import IN_RUN_FOLDER, Entry, new_holder, write_snapshot
+from mlxcluster.cluster.live.board import MAX_CURVES, Board, Row
+from mlxcluster.cluster.live.registry import (
+    IN_RUN_FOLDER,
+    Entry,
+    is_finite,
+    new_holder,
+    write_snapshot,
+)
 from mlxcluster.errors import first_line
 
 if TYPE_CHECKING:
@@ -44,7 +50,7 @@ class Monitor:
         self._group: Group | None = None
         self._readings: deque[tuple[float, float, int]] = deque(maxlen=WINDOW_TICKS + 1)
         self._waited_before_step_s = 0.0
-        self._unsent: deque[tuple[str, str]] = deque(maxlen=MAX_UNSENT_LINES)
+        self._unsent: deque[tuple[str, str, float]] = deque(maxlen=MAX_UNSENT_LINES)
         self._is_first = self._polls = self._interrupted = False
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._held = contextlib.ExitStack()
@@ -140,7 +146,7 @@ class Monitor:
         with self._lock:
             for line in text.splitlines()[-MAX_UNSENT_LINES:]:
                 self._board.log(self._node, line[:MAX_LINE_CHARS], kind)
-                self._unsent.append((line[:MAX_LINE_CHARS], kind))
+                self._unsent.append((line[:MAX_LINE_CHARS], kind, time.monotonic()))
 
     def stop_requested(self) -> bool:
         self._polls = True
@@ -151,8 +157,9 @@ class Monitor:
         with self._lock:
             lines, room = [], MAX_NOTE_LOG_CHARS
             while self._unsent and room > 0:
-                lines.append(self._unsent.popleft())
-                room -= len(lines[-1][0]) + 20
+                text, kind, at = self._unsent.popleft()
+                lines.append((text, kind, time.monotonic() - at))  # An age, as clocks differ.
+                room -= len(text) + 40
             row = self._row | {"ended": bool(self._group and self._group.closed)}
             note = json.dumps([self._node, row, lines], ensure_ascii=False)
         return note.encode(errors="replace")
@@ -168,8 +175,8 @@ class Monitor:
                 self._draw(row.get("reported", {}))
                 self._begin()
             self._board.hear(node, row)
-            for text, kind in lines:
-                self._board.log(node, str(text), str(kind))
+            for text, kind, age_s in lines:
+                self._board.log(node, str(text), str(kind), time.time() - age_s)
 
     def _follows(self, node: str) -> bool:
         """A script may report on one rank only. Then the others draw that rank's values."""

@@ -13,9 +13,10 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType
 from typing import Any, TypeAlias
 
 import filelock
@@ -31,6 +32,20 @@ ACTIVE = ("waiting", "starting", "running", "stopping")
 
 Snapshot: TypeAlias = dict[str, Any]
 
+# A row's other fields are optional, and hold a number or any text. `float` is any finite number.
+_SHAPE = {
+    **dict.fromkeys(("id", "name", "state"), str),
+    **dict.fromkeys(("error", "folder"), (str, NoneType)),
+    **dict.fromkeys(("started_at", "written_at"), float),
+    **dict.fromkeys(("step", "total_steps", "step_seconds"), (float, NoneType)),
+    "nodes": [{"node": str, "rank": (int, NoneType)}],
+    "slowest": ({"node": str, "others_waiting": float}, NoneType),
+    "curves": dict,
+    "samples": [{"reward": float, "prompt": str, "completion": str}],
+    "events": [{"at": float, "text": str}],
+    "logs": [{"at": float, "node": str, "kind": str, "text": str}],
+}
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -38,7 +53,7 @@ class Entry:
 
     @staticmethod
     def of(run_id: str) -> "Entry":
-        return Entry(home() / "live" / re.sub(r"[^\w-]", "_", run_id)[:100])
+        return Entry(_root() / re.sub(r"[^\w-]", "_", run_id)[:100])
 
     @contextlib.contextmanager
     def hold(self, holder: str) -> Iterator[bool]:
@@ -113,16 +128,19 @@ def entries() -> list[Entry]:
     """The one that changed last comes first."""
     found = []
     with contextlib.suppress(OSError):
-        for path in (home() / "live").iterdir():
+        for path in _root().iterdir():
             with contextlib.suppress(OSError):
                 found.append((path.stat().st_mtime, path))
     return [Entry(path) for _, path in sorted(found, reverse=True)]
 
 
-def started_by(pid: int) -> Iterator[tuple[Entry, Snapshot]]:
-    for entry in entries():
-        if entry.is_under(pid) and (snapshot := entry.read()):
-            yield entry, snapshot
+def live_runs() -> list[tuple[Entry, Snapshot]]:
+    return [(entry, now) for entry in entries() if entry.is_live and (now := entry.read())]
+
+
+def started_by(pid: int, but: Container[str] = ()) -> list[tuple[Entry, Snapshot]]:
+    others = (entry for entry in entries() if entry.path.name not in but)
+    return [(entry, now) for entry in others if entry.is_under(pid) and (now := entry.read())]
 
 
 def as_ended(snapshot: Snapshot) -> Snapshot:
@@ -140,9 +158,7 @@ def read_snapshot(path: Path) -> Snapshot | None:
 def checked(found: Any) -> Snapshot | None:
     if not isinstance(found, dict) or found.get("format") != FORMAT:
         return None
-    kinds = {"id": str, "name": str, "state": str, "curves": dict}
-    kinds |= dict.fromkeys(("nodes", "events", "logs", "samples"), list)
-    return found if all(isinstance(found.get(key), kind) for key, kind in kinds.items()) else None
+    return found if _fits(found, _SHAPE) and all(map(_is_curve, found["curves"].values())) else None
 
 
 def write_snapshot(path: Path, snapshot: Snapshot) -> None:
@@ -152,3 +168,30 @@ def write_snapshot(path: Path, snapshot: Snapshot) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e300
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(
+            key in value and _fits(value[key], part) for key, part in shape.items()
+        )
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_fits(item, shape[0]) for item in value)
+    if isinstance(shape, tuple):
+        return any(_fits(value, option) for option in shape)
+    return is_finite(value) if shape is float else isinstance(value, shape)
+
+
+def _is_curve(curve: Any) -> bool:
+    if not _fits(curve, {"last": float, "steps": list, "values": list}):
+        return False
+    steps, values = curve["steps"], curve["values"]
+    return len(steps) == len(values) > 0 and all(map(is_finite, steps + values))
+
+
+def _root() -> Path:
+    return home().absolute() / "live"  # A script may change its working folder.

@@ -1,0 +1,81 @@
+"""Finding the run that `dashboard` or `stop` means."""
+
+from pathlib import Path
+from typing import Protocol
+
+from mlxcluster.cluster.live import registry
+from mlxcluster.cluster.live.registry import Entry, Snapshot
+from mlxcluster.errors import InputError
+from mlxcluster.paths import user_path
+
+
+class Run(Protocol):
+    def snapshot(self) -> Snapshot | None: ...
+    def stop(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Here:
+    """A run that this machine takes part in, or did."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+        self._name = (entry.read() or {}).get("name")
+
+    def snapshot(self) -> Snapshot | None:
+        if not self._entry.path.exists():  # A wait for nodes is over, and the run may have begun.
+            successors = (entry for entry, now in registry.live_runs() if now["name"] == self._name)
+            self._entry = next(successors, self._entry)
+        return self._entry.read()
+
+    def stop(self) -> None:
+        try:
+            self._entry.request_stop()
+        except OSError as error:
+            raise InputError(f"Cannot write to {self._entry.path}: {error.strerror}.") from error
+
+    def close(self) -> None:
+        """There is nothing to let go of."""
+
+
+def live_here(asked: str | None) -> Here | None:
+    """By name, id or run folder. With none of them, the only one."""
+    found = [(entry, now) for entry, now in registry.live_runs() if _is_meant(now, asked)]
+    if len(found) > 1:
+        options = "".join(
+            f"\n  {now['id']}  {now['name']}, {now['state']}  {now['folder'] or ''}".rstrip()
+            for _, now in found
+        )
+        raise InputError(f"Several runs are live here. Name one by its id or its folder:{options}")
+    return Here(found[0][0]) if found else None
+
+
+def ended_here(asked: str | None) -> Here | None:
+    """The latest."""
+    for entry in registry.entries():
+        if (last := entry.read()) and _is_meant(last, asked):
+            return Here(entry)
+    return None
+
+
+def run_folder(asked: str | None) -> Path | None:
+    """Also given one of its checkpoints or files."""
+    path = user_path(asked or "")
+    for folder in (path, path.parent) if asked and _exists(path) else ():
+        if any((folder / name).is_file() for name in ("metrics.jsonl", registry.IN_RUN_FOLDER)):
+            return folder
+    return None
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:
+        return False
+
+
+def _is_meant(snapshot: Snapshot, asked: str | None) -> bool:
+    if not asked or asked.lower() in (snapshot["name"].lower(), snapshot["id"].lower()):
+        return True
+    folder = run_folder(asked) or user_path(asked)
+    return bool(snapshot["folder"]) and Path(snapshot["folder"]).resolve() == folder.resolve()

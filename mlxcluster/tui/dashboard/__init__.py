@@ -1,0 +1,1 @@
+"""The dashboard. `pages.py` turns a snapshot into lines of text, and `app.py` shows them."""
