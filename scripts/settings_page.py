@@ -3,7 +3,19 @@
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from mlxcluster.cli import bench, doctor, export, generate, join, peers, plot, status
+from mlxcluster.cli import (
+    bench,
+    dashboard,
+    doctor,
+    export,
+    generate,
+    join,
+    peers,
+    plot,
+    status,
+    stop,
+    terminal,
+)
 from mlxcluster.cli.flags import describe, metavar
 from mlxcluster.cli.request import OWN_FLAGS
 from mlxcluster.cluster.placement import PlacementSettings
@@ -52,10 +64,11 @@ def page() -> str:
     ]
     text = INTRODUCTION + section("train", installed("applications", "grpo", "sft"), own)
     text += section("run", {"run": PlacementSettings}, [])
+    text += "\n## train, run and join\n" + table(list(terminal.FLAGS.items()))
     text += section("eval", installed("evaluators", "summarization", "gsm8k", "reward"), [])
     for name in ("judge-check", "compare"):
         text += section(f"eval {name}", installed("evaluators", name), [])
-    for module in (generate, export, plot, join, status, peers, doctor, bench):
+    for module in (generate, export, plot, join, status, dashboard, stop, peers, doctor, bench):
         name = module.__name__.rpartition(".")[2]
         text += section(name, {name: module.COMMAND.settings}, [])
     return text
