@@ -199,9 +199,21 @@ class Group:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        was_open = not (self._parent or self.closed)
+        self.abandon(error)
+        if was_open and isinstance(error, PeerLost):
+            time.sleep(DEFERENCE_S)
+
+    def __repr__(self) -> str:
+        return f"<Group: rank {self.rank} of {self.size}, {self.backend} over {self.transport}>"
+
+    # The rest is for mlxcluster's own use.
+
+    def abandon(self, error: BaseException | None) -> None:
+        """Close, and tell the others why."""
         if self._parent or self.closed:
             return
-        self.closed, failure = True, self._failure(error)
+        self.closed, failure = True, self.failure_of(error)
         try:
             if not failure:
                 self._worker.drain()
@@ -213,13 +225,22 @@ class Group:
             if self._operations.watched:
                 self._operations.watched.close()
             self._worker.stop()
-        if isinstance(error, PeerLost):
-            time.sleep(DEFERENCE_S)
 
-    def __repr__(self) -> str:
-        return f"<Group: rank {self.rank} of {self.size}, {self.backend} over {self.transport}>"
+    def check(self) -> None:
+        """Raise now if a rank is known to be lost, rather than in the next collective."""
+        if self._team.mesh and (failure := self._team.mesh.liveness.failure):
+            raise PeerLost(failure.rank, failure.message + self.moment * (not failure.relayed))
 
-    # The rest is for mlxcluster's own use.
+    def silent_s(self, rank: int) -> float:
+        return self._team.mesh.liveness.silent_s(rank) if self._team.mesh else 0.0
+
+    def address(self, rank: int) -> str | None:
+        peer = self._team.mesh and self._team.mesh.peers.get(rank)
+        return peer.address if peer else None
+
+    @property
+    def secret(self) -> bytes | None:
+        return self._team.mesh.me.secret if self._team.mesh else None
 
     @property
     def moment(self) -> str:
@@ -343,7 +364,7 @@ class Group:
             raise Misuse(f"There is no rank {rank!r} in a group of {self.size}.")
         return int(rank)
 
-    def _failure(self, error: BaseException | None) -> Failure | None:
+    def failure_of(self, error: BaseException | None) -> Failure | None:
         """What to tell the others, so that all blame the rank that failed first."""
         if isinstance(error, PeerLost):
             return Failure(error.rank, str(error))

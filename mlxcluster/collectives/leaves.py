@@ -65,11 +65,17 @@ class Leaf:
 class Leaves:
     """A nest's arrays, evaluated, by sorted path."""
 
-    def __init__(self, value: Any, *, model: Any = None, as_floats: bool = False) -> None:
+    def __init__(
+        self, value: Any, *, model: Any = None, as_floats: bool = False, only_arrays: bool = False
+    ) -> None:
         """With a `model`, arrays take torch's layouts. `as_floats` converts whole numbers."""
         self._value = value
         self._axes: dict[str, tuple[int, ...]] = {}
-        self.all = [_leaf(path, x, as_floats) for path, x in nest.flatten(value).items()]
+        self.all = [
+            _leaf(path, x, as_floats)
+            for path, x in nest.flatten(value).items()
+            if not (only_arrays and is_constant(x))
+        ]
         if model is not None and self.all:
             self._transpose(self.all[0].xp.channels_first(model))
         # Evaluated here and together, since Metal will not wait behind a network.
@@ -102,6 +108,11 @@ class Leaves:
                 self._axes[leaf.path] = axes
                 leaf.array = leaf.xp.transpose(leaf.array, axes)
                 leaf.shape = tuple(leaf.array.shape)
+
+
+def is_constant(x: Any) -> bool:
+    """What JSON carries as it is."""
+    return isinstance(x, int | float | str | None) and not isinstance(x, np.generic)
 
 
 def _leaf(path: str, given: Any, as_floats: bool) -> Leaf:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlxcluster.arrays import Array, Host
-from mlxcluster.collectives.leaves import ITEM_BYTES, Leaves, raw
+from mlxcluster.collectives.leaves import ITEM_BYTES, Leaves, is_constant, raw
 from mlxcluster.errors import Mismatch, Misuse
 from mlxcluster.transport.link import Bytes
 from mlxcluster.transport.mail import Letter
@@ -15,7 +15,7 @@ from mlxcluster.transport.mail import Letter
 
 def write(value: Any) -> Letter:
     """The parts are the arrays' own memory."""
-    leaves = {leaf.path: leaf for leaf in Leaves(value).all}
+    leaves = {leaf.path: leaf for leaf in Leaves(value, only_arrays=True).all}
     parts: list[Bytes] = []
 
     def describe(x: Any, path: tuple[str, ...]) -> Any:
@@ -26,8 +26,8 @@ def write(value: Any) -> Letter:
         if isinstance(x, list | tuple):
             items = [describe(item, (*path, str(i))) for i, item in enumerate(x)]
             return ["list" if isinstance(x, list) else "tuple", items]
-        if isinstance(x, int | float) and not isinstance(x, np.generic):
-            return ["number", x]
+        if is_constant(x):
+            return ["constant", x]
         leaf = leaves[".".join(path)]
         parts.append(raw(leaf.host()))
         return ["array", [leaf.dtype, leaf.shape]]
@@ -45,7 +45,7 @@ def read(letter: Letter, adopt: Callable[[str, Host], Array], sender: str) -> An
         if kind in ("list", "tuple"):
             items = [build(item, parts, (*path, str(i))) for i, item in enumerate(content)]
             return items if kind == "list" else tuple(items)
-        if kind == "number":
+        if kind == "constant":
             return content
         (dtype, shape), part = content, next(parts, b"")
         if dtype not in ITEM_BYTES or math.prod(shape) * ITEM_BYTES[dtype] != len(part):

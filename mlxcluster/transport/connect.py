@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mlxcluster import cancel
 from mlxcluster.errors import PeerLost
 from mlxcluster.transport.door import Door
 from mlxcluster.transport.frames import FrameError
@@ -26,6 +27,7 @@ class Peer:
     control: Link
     data: Link
     mail: Link
+    address: str
 
     def __str__(self) -> str:
         return f"rank {self.rank} ({self.host})"
@@ -46,6 +48,7 @@ def connect(door: Door, routes: Mapping[int, Route], timeout_s: float) -> dict[i
                     raise PeerLost(rank, message) from error
         for channel in CHANNELS:
             while missing := [rank for rank in others if (rank, channel) not in callers]:
+                cancel.check()
                 if time.monotonic() > deadline:
                     late = missing[0]
                     raise PeerLost(late, f"rank {late} did not connect within {timeout_s:g} s")
@@ -67,9 +70,9 @@ def _peer(callers: list[Caller], size: int, timeout_s: float) -> Peer:
     rank, host = callers[0].rank, callers[0].host
     control, data, mail, returns = (caller.link for caller in callers)
     try:
-        is_here = plain_address(data.sock.getpeername()[0]).is_loopback
-        willing = is_here and not data.encrypted and size <= MOST_RANKS_SHARING
+        address = plain_address(data.sock.getpeername()[0])
+        willing = address.is_loopback and not data.encrypted and size <= MOST_RANKS_SHARING
         data = share(data, returns, control, timeout_s, willing=willing)
     except (OSError, FrameError) as error:
         raise PeerLost(rank, f"rank {rank} ({host}) went away while connecting: {error}") from error
-    return Peer(rank, host, control, data, mail)
+    return Peer(rank, host, control, data, mail, str(address))

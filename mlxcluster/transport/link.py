@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+from mlxcluster import cancel
 from mlxcluster.arrays.spares import aligned
 from mlxcluster.transport import frames
 from mlxcluster.transport.cipher import TAG_BYTES, Cipher
@@ -134,6 +135,7 @@ class Link:
                 return end.value
             if deadline is not None and time.monotonic() > deadline:
                 raise TimeoutError("timed out")
+            cancel.check()
             wait_for(dict([self.blocked_on(event)]), 1.0 if deadline is None else 0.05)
 
     def stop_writing(self) -> None:

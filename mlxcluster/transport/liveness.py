@@ -8,6 +8,7 @@ A heartbeat may carry a note, which is how the dashboard hears from a rank that 
 
 import contextlib
 import json
+import math
 import selectors
 import threading
 import time
@@ -47,6 +48,7 @@ class Liveness:
         self.failure: Failure | None = None
         self.notes: Notes | None = None
         self._peers = list(peers)
+        self._heard_at = {peer.rank: time.monotonic() for peer in self._peers}
         self._unsent: dict[Peer, Steps[None]] = {}
         self._timeout_s = timeout_s
         self._gone = {peer.rank: threading.Event() for peer in self._peers}
@@ -58,6 +60,10 @@ class Liveness:
         """After a data connection broke: the reason, which may still be on its way."""
         self._gone[peer.rank].wait(min(self._timeout_s, 2.0))
         return self.failure or Failure(peer.rank, f"{peer} left the job")
+
+    def silent_s(self, rank: int) -> float:
+        """Infinite once its connection has broken."""
+        return time.monotonic() - self._heard_at.get(rank, time.monotonic())
 
     def fail(self, rank: int, message: str, relayed: bool = False) -> None:
         self.failure = self.failure or Failure(rank, message, relayed)
@@ -95,7 +101,7 @@ class Liveness:
                     next_beat = now + beat_s
                 for key, _ in selector.select(min(beat_s, 0.1)):
                     peer, listening = key.data
-                    heard[peer] = time.monotonic()
+                    heard[peer] = self._heard_at[peer.rank] = time.monotonic()
                     if all(listening):  # It ended, rather than running out of bytes.
                         selector.unregister(peer.control.sock)
                         peer.control.stop_writing()
@@ -118,6 +124,7 @@ class Liveness:
         except FrameError as error:
             self.fail(peer.rank, f"{peer} {error}")
         except OSError:
+            self._heard_at[peer.rank] = -math.inf
             self.fail(peer.rank, f"{peer} died or lost its connection")
 
     def _beat(self) -> None:
