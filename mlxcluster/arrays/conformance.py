@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from mlxcluster.arrays.protocol import Array, Arrays
+from mlxcluster.arrays.protocol import Array, Arrays, Backend, Host
 
 TOLERANCES = {"float32": 1e-5, "bfloat16": 3e-2}
 # Exact in bfloat16, so that every dtype starts from the same numbers.
@@ -43,9 +44,60 @@ OPERATIONS: dict[str, tuple[Callable[[Arrays, Array], Array], Any]] = {
 }
 
 
+def _windows(size: int, stride: int, fill: float) -> Host:
+    """Of X as one image of 5 channels with a border of 1: (1, row, column, channel, y, x)."""
+    padded = np.pad(X, [(1, 1), (1, 1), (0, 0)], constant_values=fill)
+    return sliding_window_view(padded, (size, size), (0, 1))[None, ::stride, ::stride]
+
+
+def _standardized(axis: int | tuple[int, ...]) -> Host:
+    return (X - X.mean(axis, keepdims=True)) / np.sqrt(X.var(axis, keepdims=True) + 0.1)
+
+
+def _attended(q_td: Host, kv_td: Host) -> Host:
+    weights = np.tril(np.exp(q_td @ kv_td.T / 5**0.5))
+    return weights / weights.sum(1, keepdims=True) @ kv_td
+
+
+_KERNEL, _SCALE, _SHIFT = X.ravel()[:40].reshape(2, 5, 2, 2), X[0, 0], X[0, 1]
+_BATCH_NORM = _standardized((0, 1))[None] * _SCALE + _SHIFT, X.mean((0, 1)), X.var((0, 1), ddof=1)
+# What only a backend that trains has.
+LAYERS: dict[str, tuple[Callable[[Backend, Array], Array], Any]] = {
+    "relu": (lambda xp, x: xp.relu(x), X * (X > 0)),
+    "gelu": (
+        lambda xp, x: xp.gelu(x),
+        X / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (X + 0.044715 * X**3))),
+    ),
+    "swiglu": (lambda xp, x: xp.swiglu(x[0], x[1]), X[0] / (1 + np.e ** -X[0]) * X[1]),
+    "layer_norm": (
+        lambda xp, x: xp.layer_norm(x, x[0, 0], x[0, 1], 0.1),
+        _standardized(-1) * _SCALE + _SHIFT,
+    ),
+    "rms_norm": (
+        lambda xp, x: xp.rms_norm(x, x[0, 0], 0.1),
+        X / np.sqrt((X * X).mean(-1, keepdims=True) + 0.1) * _SCALE,
+    ),
+    "batch_norm": (lambda xp, x: xp.batch_norm(x[None], x[0, 0], x[0, 1], 0.1)[0], _BATCH_NORM[0]),
+    "batch_statistics": (
+        lambda xp, x: xp.concat(xp.batch_norm(x[None], x[0, 0], x[0, 1], 0.1)[1:]),
+        np.hstack(_BATCH_NORM[1:]),
+    ),
+    "conv2d": (
+        lambda xp, x: xp.conv2d(x[None], x.reshape(-1)[:40].reshape(2, 5, 2, 2), 2, 1),
+        np.einsum("nhwiyx,oiyx->nhwo", _windows(2, 2, 0), _KERNEL),
+    ),
+    "max_pool": (lambda xp, x: xp.max_pool(x[None], 3, 2, 1), _windows(3, 2, -np.inf).max((4, 5))),
+    "causal_attention": (
+        lambda xp, x: xp.causal_attention(xp.concat([x, x[:1]])[None], x[None, :2], x[None, :2]),
+        np.array([[_attended(X[head % 3], X[head // 2]) for head in range(4)]]),
+    ),
+}
+
+
 def wrong_operations(xp: Arrays, dtype: str) -> list[str]:
     x, tolerance, wrong = xp.astype(xp.asarray(X), dtype), TOLERANCES[dtype], []
-    for name, (operation, expected) in OPERATIONS.items():
+    checks: dict[str, Any] = OPERATIONS | (LAYERS if hasattr(xp, "value_and_grad") else {})
+    for name, (operation, expected) in checks.items():
         found = xp.to_host(operation(xp, x)).astype(float)
         if found.shape != np.shape(expected) or not np.allclose(
             found, expected, tolerance, tolerance

@@ -149,6 +149,44 @@ class MlxBackend:
     def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
         return self.take_along(x_nv, indices_n1)[:, 0] - self.logsumexp(x_nv)
 
+    def relu(self, x: Array) -> Array:
+        return mx.maximum(x, 0)
+
+    def gelu(self, x: Array) -> Array:
+        return nn.gelu_approx(x)
+
+    def swiglu(self, gate: Array, x: Array) -> Array:
+        return nn.silu(gate) * x
+
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array:
+        return mx.fast.layer_norm(x, weight, bias, eps)
+
+    def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
+        return mx.fast.rms_norm(x, weight, eps)
+
+    def batch_norm(
+        self, x_nhwc: Array, weight: Array, bias: Array, eps: float
+    ) -> tuple[Array, Array, Array]:
+        x = x_nhwc.reshape(-1, x_nhwc.shape[-1]).astype(mx.float32)
+        centred = x - (mean := x.mean(0))
+        variance = (centred * centred).mean(0)
+        y = centred * (weight * mx.rsqrt(variance + eps)) + bias
+        unbiased = variance * (len(x) / (len(x) - 1))
+        y_nhwc = y.astype(x_nhwc.dtype).reshape(x_nhwc.shape)
+        return y_nhwc, mx.stop_gradient(mean), mx.stop_gradient(unbiased)
+
+    def conv2d(self, x_nhwc: Array, weight_oihw: Array, stride: int, padding: int) -> Array:
+        return mx.conv2d(x_nhwc, weight_oihw.transpose(0, 2, 3, 1), stride, padding)
+
+    def max_pool(self, x_nhwc: Array, size: int, stride: int, padding: int) -> Array:
+        return nn.MaxPool2d(size, stride, padding)(x_nhwc)
+
+    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        scale = q_bhtd.shape[-1] ** -0.5
+        return mx.fast.scaled_dot_product_attention(
+            q_bhtd, k_bhtd, v_bhtd, scale=scale, mask="causal"
+        )
+
     def stop_gradient(self, x: Array) -> Array:
         return mx.stop_gradient(x)
 

@@ -82,6 +82,29 @@ class Backend(Arrays, Protocol):
     def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
         """Each row's log-probability of one index."""
 
+    # Layers. Features are on the last axis, as MLX has them; weights are in torch's layouts.
+    def relu(self, x: Array) -> Array: ...
+
+    def gelu(self, x: Array) -> Array:
+        """The approximation by tanh, which GPT-2 was trained with."""
+
+    def swiglu(self, gate: Array, x: Array) -> Array:
+        """`gate * sigmoid(gate) * x`."""
+
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array: ...
+    def rms_norm(self, x: Array, weight: Array, eps: float) -> Array: ...
+
+    def batch_norm(
+        self, x_nhwc: Array, weight: Array, bias: Array, eps: float
+    ) -> tuple[Array, Array, Array]:
+        """Normalized by the batch, with its mean and unbiased variance as float32 constants."""
+
+    def conv2d(self, x_nhwc: Array, weight_oihw: Array, stride: int, padding: int) -> Array: ...
+    def max_pool(self, x_nhwc: Array, size: int, stride: int, padding: int) -> Array: ...
+
+    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        """Neighbouring query heads share a key head where there are fewer of those."""
+
     def stop_gradient(self, x: Array) -> Array: ...
 
     def value_and_grad(

@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from torch.nn import functional
 
 from mlxcluster.arrays import spares
 from mlxcluster.arrays.protocol import Array, Backend, Host, Params
@@ -151,6 +152,42 @@ class TorchBackend:
     def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
         return self.take_along(x_nv.log_softmax(-1), indices_n1)[:, 0]
 
+    def relu(self, x: Array) -> Array:
+        return torch.relu(x)
+
+    def gelu(self, x: Array) -> Array:
+        return functional.gelu(x, approximate="tanh")
+
+    def swiglu(self, gate: Array, x: Array) -> Array:
+        return functional.silu(gate) * x
+
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array:
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
+        return functional.rms_norm(x, list(weight.shape), weight, eps)
+
+    def batch_norm(
+        self, x_nhwc: Array, weight: Array, bias: Array, eps: float
+    ) -> tuple[Array, Array, Array]:
+        mean, variance = self.zeros(weight.shape), self.zeros(weight.shape)
+        # With a momentum of 1, the running statistics become this batch's.
+        y = functional.batch_norm(
+            _nchw(x_nhwc), mean, variance, weight.float(), bias.float(), True, 1.0, eps
+        )
+        return _nhwc(y), mean, variance
+
+    def conv2d(self, x_nhwc: Array, weight_oihw: Array, stride: int, padding: int) -> Array:
+        return _nhwc(functional.conv2d(_nchw(x_nhwc), weight_oihw, None, stride, padding))
+
+    def max_pool(self, x_nhwc: Array, size: int, stride: int, padding: int) -> Array:
+        return _nhwc(functional.max_pool2d(_nchw(x_nhwc), size, stride, padding))
+
+    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        if (sharing := q_bhtd.shape[1] // k_bhtd.shape[1]) > 1:  # enable_gqa needs torch 2.5.
+            k_bhtd, v_bhtd = (x.repeat_interleave(sharing, 1) for x in (k_bhtd, v_bhtd))
+        return functional.scaled_dot_product_attention(q_bhtd, k_bhtd, v_bhtd, is_causal=True)
+
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()
 
@@ -174,6 +211,15 @@ class TorchBackend:
         with torch.enable_grad():
             outputs = list(f(*leaves))
         return [y.detach() for y in outputs], _pull_back(outputs, leaves, cotangents)
+
+
+def _nchw(x_nhwc: Array) -> Array:
+    """No copy: this is torch's channels-last memory format."""
+    return x_nhwc.permute(0, 3, 1, 2)
+
+
+def _nhwc(x_nchw: Array) -> Array:
+    return x_nchw.permute(0, 2, 3, 1)
 
 
 def _pull_back(
