@@ -89,6 +89,29 @@ def _swiglu_vjp(inputs: Pair, cotangents: Pair, outputs: Pair) -> Pair:
     return cotangents[0] * (sigmoid * (x - output) + output), cotangents[0] * gate * sigmoid
 
 
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
+
+
+def _gelu(x: Array) -> Pair:
+    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    sigmoid = 1 / (1 + _exp(_gelu_exponent(x)))
+    return (x * sigmoid).astype(x.dtype), sigmoid.astype(x.dtype)
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _gelu_exponent(x: Array) -> Array:
+    return -_GELU_SCALE * x * (1 + _GELU_CUBIC * x * x)
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _gelu_slope(x: Array, sigmoid: Array) -> Array:
+    return sigmoid * (1 + (1 - sigmoid) * _GELU_SCALE * x * (1 + 3 * _GELU_CUBIC * x * x))
+
+
+def _gelu_vjp(x: Array, cotangents: Pair, outputs: Pair) -> Array:
+    return cotangents[0] * _gelu_slope(x, outputs[1])
+
+
 def _differentiable(f: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[..., Any]:
     function = mx.custom_function(f)
     function.vjp(vjp)
@@ -96,12 +119,15 @@ def _differentiable(f: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[
 
 
 class MlxCpuBackend(MlxBackend):
+    QUERIES_AT_ONCE = 64
+
     def __init__(self) -> None:
         super().__init__()
         self._softmax = _differentiable(_softmax, _softmax_vjp)
         self._joint_softmax = _differentiable(_joint_softmax, _joint_softmax_vjp)
         self._log_softmax_at = _differentiable(_log_softmax_at, _log_softmax_at_vjp)
         self._swiglu = _differentiable(_swiglu, _swiglu_vjp)
+        self._gelu = _differentiable(_gelu, _gelu_vjp)
 
     def softmax(self, x: Array) -> Array:
         return self._softmax(x)
@@ -114,3 +140,19 @@ class MlxCpuBackend(MlxBackend):
 
     def swiglu(self, gate: Array, x: Array) -> Array:
         return self._swiglu(gate, x)[0]
+
+    def gelu(self, x: Array) -> Array:
+        return self._gelu(x)[0]
+
+    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        """A block of queries at a time, so that most of the masked half is never computed."""
+        b, h, t, d = q_bhtd.shape
+        q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, t, d)
+        parts = []
+        for start in range(0, t, self.QUERIES_AT_ONCE):
+            end = min(start + self.QUERIES_AT_ONCE, t)
+            keys, values = k_bhtd[:, :, None, :end], v_bhtd[:, :, None, :end]
+            future = mx.triu(mx.full((end - start, end), -mx.inf, q.dtype), start + 1)
+            scores = q[..., start:end, :] @ keys.swapaxes(-1, -2) + future
+            parts.append(self.softmax(scores) @ values)
+        return mx.concatenate(parts, -2).reshape(b, h, t, d)
