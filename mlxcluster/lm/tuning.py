@@ -12,12 +12,12 @@ from typing import Protocol
 
 import numpy as np
 
-from mlxcluster.arrays import Array, Backend, Host, Params
+from mlxcluster.arrays import Array, Arrays, Backend, Host, Params
 from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.arrays.random import Stream
 from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
-from mlxcluster.lm.adapters import Adapter, load_adapter, save_adapter
+from mlxcluster.lm.adapters import Adapter, Linears, load_adapter, save_adapter
 from mlxcluster.lm.network import Network, adaptable
 from mlxcluster.lm.source import SIDE_FILES, ModelSource
 
@@ -34,7 +34,7 @@ class Tuning(Protocol):
     def load(self, folder: Path) -> Params: ...
 
 
-class Lora:
+class LoraTensors:
     """LoRA (Hu et al., 2021) on every linear layer of the blocks, started as PEFT starts it.
 
     An adapter that came with the model stays as frozen extra ranks. Unlike fusing, that is
@@ -42,21 +42,13 @@ class Lora:
     """
 
     def __init__(
-        self,
-        network: Network,
-        xp: Backend,
-        source: ModelSource,
-        dtype: str,
-        rank: int,
-        alpha: float,
+        self, linears: Linears, xp: Arrays, source: ModelSource, rank: int, alpha: float
     ) -> None:
-        self._network = network
         self._xp = xp
         self._source = source
-        self._dtype = dtype
         self._rank = rank
         self._scale = alpha / rank
-        self._linears = adaptable(network)
+        self._linears = linears
         if not self._linears:
             raise InputError(f"{source.name} has no linear layer for LoRA. Pass --lora-rank 0.")
         self._frozen: dict[str, tuple[Array, Array]] = {}
@@ -73,12 +65,6 @@ class Lora:
             down = (Stream(seed, "lora", path).uniform(self._rank, inputs) * 2 - 1) / inputs**0.5
             params |= self._named(path, down, np.zeros((outputs, self._rank)))
         return params
-
-    def bind(self, params: Params) -> None:
-        for path in self._linears:
-            down, up = self._pair(params, path)
-            down, up = (self._xp.astype(x, self._dtype) for x in (down, up * self._scale))
-            self._network.set_lora(path, down, up)
 
     def save(self, params: Params, folder: Path) -> None:
         pairs = {}
@@ -105,6 +91,27 @@ class Lora:
             old_down, old_up = self._frozen[path]
             return self._xp.concat([old_down, down], 0), self._xp.concat([old_up, up], 1)
         return down, up
+
+
+class Lora(LoraTensors):
+    def __init__(
+        self,
+        network: Network,
+        xp: Backend,
+        source: ModelSource,
+        dtype: str,
+        rank: int,
+        alpha: float,
+    ) -> None:
+        super().__init__(adaptable(network), xp, source, rank, alpha)
+        self._network = network
+        self._dtype = dtype
+
+    def bind(self, params: Params) -> None:
+        for path in self._linears:
+            down, up = self._pair(params, path)
+            down, up = (self._xp.astype(x, self._dtype) for x in (down, up * self._scale))
+            self._network.set_lora(path, down, up)
 
 
 class AllWeights:
@@ -149,12 +156,16 @@ class AllWeights:
 
 def save_model(weights: Mapping[str, Host], source: ModelSource, folder: Path) -> None:
     """A folder that mlx-lm and transformers both load, with `source`'s config and tokenizer."""
+    save_side_files(source, folder, next(iter(weights.values())).dtype.name)
+    tensors = {spelling.in_files(source.model_type, name): w for name, w in weights.items()}
+    save_tensors(folder / "model.safetensors", tensors)
+
+
+def save_side_files(source: ModelSource, folder: Path, dtype: str) -> None:
     for path in {path for pattern in SIDE_FILES for path in source.folder.glob(pattern)}:
         if not path.name.endswith((".index.json", "manifest.json")):
             shutil.copyfile(path, folder / path.name)
     stale = ("torch_dtype", "quantization", "quantization_config")
     config = {k: v for k, v in spelling.config_for_both(source.config).items() if k not in stale}
-    config["dtype"] = next(iter(weights.values())).dtype.name
+    config["dtype"] = dtype
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-    tensors = {spelling.in_files(source.model_type, name): w for name, w in weights.items()}
-    save_tensors(folder / "model.safetensors", tensors)
