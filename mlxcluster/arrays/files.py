@@ -3,8 +3,9 @@
 import contextlib
 import errno
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -24,12 +25,23 @@ def save_tensors(path: Path, tensors: Mapping[str, Host]) -> None:
         path.chmod(path.parent.stat().st_mode & 0o666)
 
 
-def load_tensors(path: Path) -> dict[str, Host]:
+@contextlib.contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "np") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield file
     except (SafetensorError, OSError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}. Restore the file.") from error
+
+
+def load_tensors(path: Path) -> dict[str, Host]:
+    with open_tensors(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def tensor_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    with open_tensors(path) as file:
+        return {n: tuple(file.get_slice(n).get_shape()) for n in file.keys()}  # noqa: SIM118
 
 
 def sha256_of(*paths: Path) -> str:

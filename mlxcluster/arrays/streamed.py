@@ -10,10 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
+from mlxcluster.arrays.files import open_tensors
 from mlxcluster.arrays.protocol import Host
-from mlxcluster.errors import InputError, first_line
 
 
 def save_streamed(
@@ -35,8 +34,5 @@ def save_streamed(
 
 def load_tensor(path: Path, name: str) -> Host:
     """The file is closed again, so that the pages it mapped do not add up."""
-    try:
-        with safe_open(path, "np") as file:
-            return file.get_tensor(name)
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}. Restore the file.") from error
+    with open_tensors(path) as file:
+        return file.get_tensor(name)
