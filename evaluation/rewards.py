@@ -1,24 +1,20 @@
 """Rewards: the built-in ones and users' own, called as TRL calls them."""
 
 import asyncio
-import contextlib
 import functools
-import importlib.util
 import inspect
 import math
 import re
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from evaluation.tasks import BUILT_IN_REWARDS, NEED_A_REFERENCE, Attempt
 from mlxcluster.data import Dataset, Example
 from mlxcluster.errors import ClusterError, InputError, did_you_mean
 from mlxcluster.paths import user_path
+from mlxcluster.user_code import blame, import_file
 
 
 class RewardError(ClusterError):
@@ -109,8 +105,9 @@ class _UserReward:
         self._path = path
         self._label = f"The reward {path.name}:{name}"
         self._columns = [column for column in columns if column != "prompt"]
-        functions = {k: v for k, v in vars(_import(path)).items() if callable(v) and k[0] != "_"}
-        self._function: Any = getattr(_import(path), name, None)
+        module = import_file(path, "reward")
+        functions = {k: v for k, v in vars(module).items() if callable(v) and k[0] != "_"}
+        self._function: Any = getattr(module, name, None)
         if not callable(self._function):
             raise InputError(f"{path} has no function {name}.{did_you_mean(name, functions)}")
         offered = [*self._columns, "prompts", "completions", "completion_ids"]
@@ -138,7 +135,7 @@ class _UserReward:
                 result = _event_loop().run_until_complete(result)
         except (Exception, SystemExit) as error:
             raise RewardError(
-                f"{self._label} failed on {where}: {_blame(error, self._path)}"
+                f"{self._label} failed on {where}: {blame(error, self._path)}"
             ) from error
 
         scores = result.tolist() if hasattr(result, "tolist") else result
@@ -161,45 +158,3 @@ class _UserReward:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One for all calls, since a reward's clients and semaphores belong to their first."""
     return asyncio.new_event_loop()
-
-
-@contextlib.contextmanager
-def _neighbours_first(folder: Path) -> Iterator[None]:
-    """While a reward file loads, an `evaluation.py` beside it wins over our package."""
-    clashes = [
-        n
-        for n in ("applications", "evaluation")
-        if any(folder.glob(f"{n}.py")) or any(folder.glob(f"{n}/__init__.py"))
-    ]
-    ours = {
-        name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in clashes
-    }
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-        sys.path.append(str(folder))
-        sys.modules.update(ours)
-
-
-@functools.cache
-def _import(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"mlxcluster_reward_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"The reward file {path} does not exist. Check --reward.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        with _neighbours_first(path.parent):
-            spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"The reward file {path} does not load: {_blame(error, path)}") from error
-    return module
-
-
-def _blame(error: BaseException, path: Path) -> str:
-    """The exception, and the last line of the user's file that it passed through."""
-    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-    return f"{type(error).__name__}: {error}" + (
-        f" ({path.name}, line {lines[-1]})" if lines else ""
-    )
