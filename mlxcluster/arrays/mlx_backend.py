@@ -139,6 +139,9 @@ class MlxBackend:
     def softmax(self, x: Array) -> Array:
         return mx.softmax(x, -1, precise=True)
 
+    def seed(self, seed: int) -> None:
+        mx.random.seed(seed % 2**64)
+
     def inference(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 

@@ -73,6 +73,9 @@ class Backend(Arrays, Protocol):
     def fast_bfloat16(self) -> bool:
         """Whether this device multiplies faster in bfloat16 than in float32."""
 
+    def seed(self, seed: int) -> None:
+        """Seed the framework's own generator, from which a user's modules draw."""
+
     def inference(self) -> AbstractContextManager[object]:
         """Spares the bookkeeping for gradients. Arrays made inside must never need any."""
 

@@ -142,6 +142,9 @@ class TorchBackend:
     def softmax(self, x: Array) -> Array:
         return torch.softmax(x, -1)
 
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed % 2**64)
+
     def inference(self) -> AbstractContextManager[object]:
         return torch.inference_mode()
 
