@@ -1,6 +1,5 @@
 """Rows become examples: a prompt, perhaps a reference answer, and the other columns."""
 
-import hashlib
 import json
 import logging
 import re
@@ -8,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from mlxcluster.data.locate import LONE, locate
-from mlxcluster.data.rows import Row, find_column, fold, is_blank
+from mlxcluster.data.locate import LONE, locate, tenth_of
+from mlxcluster.data.rows import Row, choose_column, fold, is_blank, require_column
 from mlxcluster.data.tables import read_table
 from mlxcluster.errors import InputError
 from mlxcluster.settings import Settings, setting
@@ -90,15 +89,13 @@ def read_examples(settings: DataSettings, also: str) -> list[Example]:
     """
     prompts, references = (*PROMPT_COLUMNS, "document"), ("reference", *COMPLETION_COLUMNS)
     splits, columns = _read_splits(settings, prompts, references)
-    _require(columns, also, settings.data or "", "Rename the column that holds it.")
+    require_column(columns, also, settings.data or "", "Rename the column that holds it.")
     return [example for examples in splits.values() for example in examples]
 
 
 def _read_splits(
     settings: DataSettings, prompt_names: tuple[str, ...], completion_names: tuple[str, ...]
 ) -> tuple[dict[str, list[Example]], list[str]]:
-    if settings.data == "":
-        raise InputError("--data is empty. Pass a file, a folder or a hub data set.")
     if settings.prompt_column and settings.prompt_template:
         raise InputError("--prompt-column and --prompt-template exclude each other. Pass one.")
     in_template = [name for name in _PLACEHOLDER.findall(settings.prompt_template or "") if name]
@@ -107,7 +104,7 @@ def _read_splits(
     named = [name for name in (settings.prompt_column, settings.completion_column) if name]
     expected = [*prompt_names, *completion_names, *named, *in_template]
 
-    files = locate(settings.data or str(SAMPLE))
+    files = locate(str(SAMPLE) if settings.data is None else settings.data)
     tables = {s: [r for f in paths for r in read_table(f, expected)] for s, paths in files.items()}
     main = LONE if LONE in tables else "train"
     if not tables[main]:
@@ -115,18 +112,18 @@ def _read_splits(
     columns = _columns(tables[main])
     file, prompt_column = str(files[main][0]), None
     if not in_template:
-        prompt_column = _choose_column(
+        prompt_column = choose_column(
             columns, settings.prompt_column, prompt_names, file, "--prompt-column"
         )
-        _require(columns, prompt_column or "prompt", file, "Name it with --prompt-column.")
-    completion_column = _choose_column(
+        require_column(columns, prompt_column or "prompt", file, "Name it with --prompt-column.")
+    completion_column = choose_column(
         columns, settings.completion_column, completion_names, file, "--completion-column"
     )
 
     splits = {}
     for split, rows in tables.items():
         for name in (in_template or [prompt_column or ""]) if rows else ():
-            _require(_columns(rows), name, str(files[split][0]), "The prompts need it.")
+            require_column(_columns(rows), name, str(files[split][0]), "The prompts need it.")
         splits[split] = _examples(rows, settings, prompt_column, completion_column)
     if not splits[main]:
         raise InputError(f"Every prompt in {files[main][0]} is empty. Check --prompt-column.")
@@ -135,21 +132,6 @@ def _read_splits(
 
 def _columns(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row.values))
-
-
-def _require(columns: list[str], wanted: str, file: str, advice: str) -> str:
-    if (found := find_column(columns, wanted)) is None:
-        listed = ", ".join(name[:40] for name in columns[:20])
-        raise InputError(f"{file} has no {wanted} column (found: {listed}). {advice}")
-    return found
-
-
-def _choose_column(
-    columns: list[str], given: str | None, usual: tuple[str, ...], file: str, flag: str
-) -> str | None:
-    if given:
-        return _require(columns, given, file, f"Check {flag}.")
-    return next((found for name in usual if (found := find_column(columns, name))), None)
 
 
 def _examples(
@@ -222,7 +204,6 @@ def _split_by_hash(examples: list[Example]) -> dict[str, list[Example]]:
     """
     splits: dict[str, list[Example]] = {"train": [], "validation": [], "test": []}
     for example in examples:
-        digest = hashlib.sha256(" ".join(text_of(example.prompt).split()).encode()).digest()
-        tenth = int.from_bytes(digest[:8], "big") % 10
+        tenth = tenth_of(" ".join(text_of(example.prompt).split()).encode())
         splits[{8: "validation", 9: "test"}.get(tenth, "train")].append(example)
     return splits if splits["train"] else {"train": examples}

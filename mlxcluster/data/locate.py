@@ -1,7 +1,9 @@
 """Which files `--data` means, and the split that each belongs to."""
 
+import hashlib
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from mlxcluster.data.tables import SUFFIXES, check_size
@@ -9,6 +11,7 @@ from mlxcluster.errors import InputError, first_line
 from mlxcluster.paths import user_path
 
 LONE = "all"
+MAX_DEPTH = 6
 _SPLIT_WORDS = {
     "train": {"train", "training"},
     "validation": {"validation", "valid", "val", "dev", "eval"},
@@ -19,22 +22,50 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 
 
-def locate(data: str) -> dict[str, list[Path]]:
+def locate(data: str, suffixes: Sequence[str] = SUFFIXES) -> dict[str, list[Path]]:
     """Files by split, or under LONE where they name no split."""
+    if not data:
+        raise InputError("--data is empty. Pass a file, a folder or a hub data set.")
     path = user_path(data)
     if path.is_dir():
         found = [file for depth in ("*", "*/*") for file in path.glob(depth) if file.is_file()]
-        chosen = _choose(data, (file.relative_to(path).as_posix() for file in found), None)
+        names = [file.relative_to(path).as_posix() for file in found]
+        chosen = _choose(data, names, None, suffixes)
         return {split: [path / name for name in names] for split, names in chosen.items()}
     if path.exists():
         return {LONE: [path]}
     hub_name = _HUB_NAME.fullmatch(data)
-    if not hub_name or path.suffix.lower() in SUFFIXES:
+    if not hub_name or path.suffix.lower() in suffixes:
         raise InputError(f"--data {data} does not exist. Pass a file, a folder or a hub data set.")
-    return _download(hub_name[1], hub_name[2])
+    return _download(hub_name[1], hub_name[2], suffixes)
 
 
-def _download(repo: str, subset: str | None) -> dict[str, list[Path]]:
+def files_under(folder: Path) -> list[Path]:
+    """In one order on every system, without hidden ones. Links are followed, but not in circles."""
+    files, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        seen.add(here.resolve())
+        is_deep = len(here.relative_to(folder).parts) >= MAX_DEPTH
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not (is_deep or _is_hidden(name) or (here / name).resolve() in seen)
+        ]
+        files += [here / name for name in sorted(names) if not _is_hidden(name)]
+    return [file for file in files if file.is_file()]
+
+
+def tenth_of(identity: bytes) -> int:
+    """Which tenth of a lone split an example falls in. Held-out results rest on this rule."""
+    return int.from_bytes(hashlib.sha256(identity).digest()[:8], "big") % 10
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$", "__"))
+
+
+def _download(repo: str, subset: str | None, suffixes: Sequence[str]) -> dict[str, list[Path]]:
     import huggingface_hub as hub
 
     try:
@@ -47,7 +78,7 @@ def _download(repo: str, subset: str | None) -> dict[str, list[Path]]:
                 raise error from None
             root = cache / "snapshots" / (cache / "refs/main").read_text(encoding="utf-8")
             sizes = {file.relative_to(root).as_posix(): 0 for file in root.rglob("*")}
-        chosen = _choose(repo, sizes, subset)
+        chosen = _choose(repo, sizes, subset, suffixes)
         check_size(repo, sum(sizes[name] for names in chosen.values() for name in names))
         return {
             split: [Path(hub.hf_hub_download(repo, name, repo_type="dataset")) for name in names]
@@ -62,12 +93,14 @@ def _download(repo: str, subset: str | None) -> dict[str, list[Path]]:
         ) from error
 
 
-def _choose(source: str, names: Iterable[str], subset: str | None) -> dict[str, list[str]]:
+def _choose(
+    source: str, names: Iterable[str], subset: str | None, suffixes: Sequence[str]
+) -> dict[str, list[str]]:
     """Pick one subset's files, in one format, from a listing."""
     subsets: dict[str, dict[str, list[str]]] = {}
     for path in sorted(map(PurePosixPath, names)):
-        hidden = any(part.startswith((".", "~$", "__")) for part in path.parts)
-        if path.suffix.lower() in SUFFIXES and not hidden and path.name not in _NOT_DATA:
+        hidden = any(map(_is_hidden, path.parts))
+        if path.suffix.lower() in suffixes and not hidden and path.name not in _NOT_DATA:
             by_folder = split_of(path.parent.name)
             folder = path.parent.parent if by_folder else path.parent
             split = by_folder or split_of(path.stem) or LONE
@@ -86,7 +119,9 @@ def _choose(source: str, names: Iterable[str], subset: str | None) -> dict[str, 
         )
     splits = subsets[subset]
     if "train" in splits:
-        return {split: _one_format(files) for split, files in splits.items() if split != LONE}
+        return {
+            split: _one_format(files, suffixes) for split, files in splits.items() if split != LONE
+        }
     files = [name for split_files in splits.values() for name in split_files]
     if len(files) > 1:
         raise InputError(
@@ -101,7 +136,7 @@ def split_of(name: str) -> str | None:
     return next((s for word in words for s, known in _SPLIT_WORDS.items() if word in known), None)
 
 
-def _one_format(names: list[str]) -> list[str]:
+def _one_format(names: list[str], suffixes: Sequence[str]) -> list[str]:
     """train.csv beside train.jsonl is one table twice, not two shards."""
-    suffix = min((PurePosixPath(name).suffix.lower() for name in names), key=SUFFIXES.index)
+    suffix = min((PurePosixPath(name).suffix.lower() for name in names), key=suffixes.index)
     return [name for name in names if name.lower().endswith(suffix)]

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from mlxcluster.errors import InputError
+
 
 @dataclass(frozen=True)
 class Row:
@@ -33,3 +35,24 @@ def find_column(columns: Iterable[str], wanted: str) -> str | None:
     if wanted in names:
         return wanted
     return next((name for name in names if fold(name) == fold(wanted)), None)
+
+
+def require_column(columns: list[str], wanted: str, file: str, advice: str) -> str:
+    if (found := find_column(columns, wanted)) is None:
+        listed = ", ".join(name[:40] for name in columns[:20])
+        raise InputError(f"{file} has no {wanted} column (found: {listed}). {advice}")
+    return found
+
+
+def choose_column(
+    columns: list[str], given: str | None, usual: tuple[str, ...], file: str, flag: str
+) -> str | None:
+    if given:
+        return require_column(columns, given, file, f"Check {flag}.")
+    return next((found for name in usual if (found := find_column(columns, name))), None)
+
+
+def spread(count: int, most: int | None) -> list[int]:
+    """Up to `most` of `count` rows, evenly apart, since files are often sorted by class."""
+    taken = count if most is None else min(count, most)
+    return [i * count // taken for i in range(taken)]

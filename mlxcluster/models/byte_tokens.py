@@ -15,6 +15,11 @@ def encode(text: str) -> Host:
     return np.frombuffer(text.encode(), np.uint8)
 
 
+def decode(tokens: list[int]) -> str:
+    pieces = (_END_TEXT.encode() if token == END else bytes([token]) for token in tokens)
+    return b"".join(pieces).decode(errors="replace")
+
+
 def save_tokenizer(folder: Path) -> None:
     """As a byte-level BPE with no merges, which transformers and mlx-lm read."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers

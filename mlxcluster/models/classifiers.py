@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mlxcluster.arrays import Array, Host
+from mlxcluster.data.labelled import ImageShape
 from mlxcluster.errors import InputError
 from mlxcluster.models.blueprint import Blueprint, Layer, Scope, chain, relu, residual
 from mlxcluster.models.segments import Model
@@ -21,12 +22,6 @@ SMALL_IMAGE = 64
 class ImageBatch(NamedTuple):
     pixels_nhwc: Host  # float32
     labels_n: Host  # int32
-
-
-class ImageShape(NamedTuple):
-    height: int
-    width: int
-    channels: int
 
 
 def classifier(name: str, shape: ImageShape, classes: int, seed: int) -> Model:

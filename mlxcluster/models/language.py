@@ -80,7 +80,7 @@ def built_in(name: str, tokens: int, seed: int) -> Language:
         byte_tokens.save_tokenizer(folder)
 
     model = _declare(name, config, tokens, None).model(seed, count_targets)
-    return _all_weights(model, config["model_type"], describe)
+    return all_weights(model, config["model_type"], describe)
 
 
 def pretrained(
@@ -91,7 +91,7 @@ def pretrained(
     model, read = net.model(seed, count_targets), _reader(source, net)
     if lora is None:
         describe = functools.partial(save_side_files, source, dtype="float32")
-        return _all_weights(replace(model, initial=read), source.model_type, describe)
+        return all_weights(replace(model, initial=read), source.model_type, describe)
 
     adapter = LoraTensors(net.linears, NUMPY, source, *lora)
     start = adapter.initial(seed)
@@ -155,7 +155,8 @@ def _reader(source: ModelSource, net: Decoder) -> Fetch:
     return read
 
 
-def _all_weights(model: Model, model_type: str, describe: Callable[[Path], None]) -> Language:
+def all_weights(model: Model, model_type: str, describe: Callable[[Path], None]) -> Language:
+    """`describe` writes the files that go beside the weights."""
     names = {spelling.in_files(model_type, name): name for name in model.tensors}
 
     def save(fetch: Fetch, folder: Path) -> None:

@@ -1,0 +1,73 @@
+"""Image files in a folder for each class, perhaps under train and validation or test folders."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlxcluster.data.labelled import Labelled, Picture
+from mlxcluster.data.locate import LONE, split_of
+from mlxcluster.errors import InputError
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".pgm",
+    ".ppm",
+)
+UNREAD_SUFFIXES = (".heic", ".heif", ".avif", ".dng", ".svg")
+
+
+def choose(files: Sequence[Path]) -> list[Path]:
+    if unread := [file for file in files if file.suffix.lower() in UNREAD_SUFFIXES]:
+        log.warning(
+            f"Images in a format that is not read are skipped: {len(unread)}, the first "
+            f"{unread[0]}. Convert them to JPEG or PNG."
+        )
+    return [file for file in files if file.suffix.lower() in SUFFIXES]
+
+
+def read(files: Sequence[Path]) -> dict[str, Labelled]:
+    root = _root(files)
+    # macOS and Linux spell an accent differently in a file's name.
+    paths = {
+        tuple(unicodedata.normalize("NFC", part) for part in file.relative_to(root).parts): file
+        for file in files
+        if file.is_relative_to(root)
+    }
+    tops = {split_of(parts[0]) for parts in paths if len(parts) > 1}
+    is_split = "train" in tops and None not in tops  # A train may also be a class of vehicle.
+    pictures: dict[str, list[Picture]] = {}
+    labels: dict[str, list[str]] = {}
+    for parts, file in sorted(paths.items()):
+        if len(parts) > 1 + is_split:
+            split = str(split_of(parts[0])) if is_split else LONE
+            identity = f"{'/'.join(parts[is_split:])} {file.stat().st_size}"
+            picture = Picture(str(file), file, identity.encode(errors="replace"))
+            pictures.setdefault(split, []).append(picture)
+            labels.setdefault(split, []).append(parts[is_split])
+    if not pictures or (is_split and "train" not in pictures):
+        raise InputError(
+            f"The images in {root} have no labels. Put those of each class in a folder that is "
+            "named for it. There must be at least two."
+        )
+    if loose := len(files) - sum(map(len, pictures.values())):
+        log.warning(f"Images that are in no class's folder are skipped: {loose} in {root}.")
+    return {split: Labelled(pictures[split], labels[split]) for split in pictures}
+
+
+def _root(files: Sequence[Path]) -> Path:
+    """Below the folders that an archive wraps around them, and any cover picture beside those."""
+    folders = {file.parent for file in files}
+    outermost = Path(os.path.commonpath(folders))
+    return Path(os.path.commonpath(folders - {outermost} or folders))
