@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.arrays import Array, Arrays, Backend, Params
 from mlxcluster.lm.network import Network
 
 Tokens: TypeAlias = Sequence[int]
@@ -31,7 +31,7 @@ class Decoder(Protocol):
         """The logits that predict each token of the completions, laid end to end."""
 
 
-def indices(xp: Backend, values: Any) -> Array:
+def indices(xp: Arrays, values: Any) -> Array:
     return xp.asarray(np.asarray(values, np.int32))
 
 

@@ -1,4 +1,4 @@
-"""The layers that mix tokens, for rows that share a prompt.
+"""The layers that mix tokens: for rows that share a prompt, and for sequences that are served.
 
 Everything else in a block treats tokens one by one, so it runs on a flat list of the real
 ones. Only these layers lay them out on a grid of (prompt, row, position).
@@ -16,6 +16,7 @@ import numpy as np
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.lm.decoder import indices
 from mlxcluster.lm.families import Family
+from mlxcluster.lm.history import Span
 from mlxcluster.lm.network import Layer, Network
 
 _HIDDEN = -1e30  # Finite, so that a row with nothing to see gives no NaN.
@@ -79,6 +80,9 @@ class Mixer(Protocol):
     ) -> tuple[Array, Params]:
         """New tokens of the rows: the output, and the rows' `own` memory with them in it."""
 
+    def advance(self, x_nd: Array, rotate: Layer, spans: Sequence[Span]) -> Array:
+        """New tokens of unrelated sequences, which are written to their histories."""
+
 
 class Attention:
     """Queries meet the prompt's keys and their row's own keys in two products, under one
@@ -125,6 +129,18 @@ class Attention:
         mixed_pgthd = xp.transpose(mixed.reshape(p, h, g, t, -1), (0, 2, 3, 1, 4))
         return self._part(self._family.out)(grid.pack(mixed_pgthd)), {"keys": k, "values": v}
 
+    def advance(self, x_nd: Array, rotate: Layer, spans: Sequence[Span]) -> Array:
+        """One sequence at a time, so that no cache is padded or copied."""
+        xp, (q_nhd, k_nhd, v_nhd) = self._xp, self._project(x_nd, rotate)
+        q, kv = (xp.transpose(y, (1, 0, 2))[None] for y in (q_nhd, xp.concat([k_nhd, v_nhd], 1)))
+        h, mixed = k_nhd.shape[1], []
+        for span in spans:
+            held = span.history.write(self._path, kv[:, :, span.rows], span.start)
+            keys, values = held[:, :h, : span.end], held[:, h:, : span.end]
+            mixed.append(self._network.causal_attention(q[:, :, span.rows], keys, values))
+        mixed_nhd = xp.transpose(xp.concat(mixed, 2)[0], (1, 0, 2))
+        return self._part(self._family.out)(mixed_nhd.reshape(x_nd.shape[0], -1))
+
     def _project(self, x_nd: Array, rotate: Layer) -> tuple[Array, Array, Array]:
         parts = [self._part(name)(x_nd) for name in self._family.qkv]
         if len(parts) == 1:
@@ -159,15 +175,40 @@ class ShortConvolution:
         output, inputs_pgtd = self._convolve(x_nd, grid, (own or shared)["window"])
         return output, {"window": inputs_pgtd[:, :, grid.shape[2] :]}
 
+    def advance(self, x_nd: Array, rotate: Layer, spans: Sequence[Span]) -> Array:
+        """The history keeps every input, so that a sequence can go on from any position."""
+        xp, (inputs_nd, gate_nd), mixed = self._xp, self._open(x_nd), []
+        kernel_d1w = self._kernel()
+        for span in spans:
+            held = span.history.write(self._path, inputs_nd[None, None, span.rows], span.start)
+            first = span.start - (kernel_d1w.shape[2] - 1)
+            before = xp.zeros((1, 1, max(0, -first), x_nd.shape[1]), xp.dtype(x_nd))
+            inputs = xp.concat([before, held[:, :, max(0, first) : span.end]], 2)
+            mixed.append(_slide(kernel_d1w, inputs)[0, 0])
+        return self._close(xp.concat(mixed), gate_nd)
+
     def _convolve(self, x_nd: Array, grid: Grid, window: Array | None) -> tuple[Array, Array]:
-        xp, network, (p, g, t), d = self._xp, self._network, grid.shape, x_nd.shape[1]
-        kernel_d1w: Array = network.weight(f"{self._path}.conv.weight")
-        taps = kernel_d1w.shape[2]
-        gates = network.module(f"{self._path}.in_proj")(x_nd)
-        before = xp.zeros((p, g, taps - 1, d), xp.dtype(x_nd))
+        xp, (p, g, _), kernel_d1w = self._xp, grid.shape, self._kernel()
+        inputs_nd, gate_nd = self._open(x_nd)
+        before = xp.zeros((p, g, kernel_d1w.shape[2] - 1, x_nd.shape[1]), xp.dtype(x_nd))
         before = before if window is None else before + window  # Widens a prompt's to its rows.
-        inputs = xp.concat([before, grid.spread(gates[:, :d] * gates[:, 2 * d :])], 2)
-        mixed = grid.pack(sum(inputs[:, :, i : i + t] * kernel_d1w[:, 0, i] for i in range(taps)))
-        if (bias := network.weight(f"{self._path}.conv.bias")) is not None:
-            mixed = mixed + bias
-        return network.module(f"{self._path}.out_proj")(gates[:, d : 2 * d] * mixed), inputs
+        inputs = xp.concat([before, grid.spread(inputs_nd)], 2)
+        return self._close(grid.pack(_slide(kernel_d1w, inputs)), gate_nd), inputs
+
+    def _kernel(self) -> Array:
+        return self._network.weight(f"{self._path}.conv.weight")
+
+    def _open(self, x_nd: Array) -> tuple[Array, Array]:
+        gates, d = self._network.module(f"{self._path}.in_proj")(x_nd), x_nd.shape[1]
+        return gates[:, :d] * gates[:, 2 * d :], gates[:, d : 2 * d]
+
+    def _close(self, mixed_nd: Array, gate_nd: Array) -> Array:
+        if (bias := self._network.weight(f"{self._path}.conv.bias")) is not None:
+            mixed_nd = mixed_nd + bias
+        return self._network.module(f"{self._path}.out_proj")(gate_nd * mixed_nd)
+
+
+def _slide(kernel_d1w: Array, inputs_pgtd: Array) -> Array:
+    taps = kernel_d1w.shape[2]
+    t = inputs_pgtd.shape[2] - taps + 1
+    return sum(inputs_pgtd[:, :, i : i + t] * kernel_d1w[:, 0, i] for i in range(taps))

@@ -1,5 +1,7 @@
 """The mlx-lm side of `Network`."""
 
+import contextlib
+import ctypes
 import functools
 from typing import Any
 
@@ -15,11 +17,13 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
-from mlxcluster.lm.network import Layer, Network
+from mlxcluster.lm.network import Layer, LoraGate, Network, Wanted
 from mlxcluster.lm.source import ModelSource
 
 
-def load(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Network:
+def load(
+    source: ModelSource, xp: Backend, dtype: str, *, frozen: bool, only: Wanted | None
+) -> Network:
     config = spelling.config_for_both(source.config)
     added = {key: config[key] for key in config.keys() - source.config.keys()}
     is_gpt2 = source.model_type == "gpt2"
@@ -33,10 +37,18 @@ def load(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Netwo
     if source.is_mlx_quantized and not frozen:
         model = utils.dequantize_model(model)
     model.set_dtype(getattr(mx, dtype))
-    mx.eval(model.parameters())
+    named = tree_flatten(model.parameters())  # One that is never evaluated is never read.
+    mx.eval([w for n, w in named if not only or only(spelling.from_mlx(source.model_type, n))])
     if isinstance(xp, MlxCpuBackend):
         return MlxCpuNetwork(model, source.model_type, xp)
     return MlxNetwork(model, source.model_type)
+
+
+def free_device_bytes(xp: Backend) -> int | None:
+    if xp.device == "cpu":
+        return None
+    about = mx.device_info()
+    return about.get("max_recommended_working_set_size") or about.get("free_memory")
 
 
 class _Gpt2(gpt2.Model):  # type: ignore[misc]
@@ -49,18 +61,20 @@ class _Gpt2(gpt2.Model):  # type: ignore[misc]
 
 
 class _Adapted(nn.Module):  # type: ignore[misc]
-    def __init__(self, base: Layer) -> None:
+    def __init__(self, base: Layer, gate: LoraGate) -> None:
         super().__init__()
         self.base = base
+        self.gate = gate
 
     def __call__(self, x: Array) -> Array:
-        return mx.addmm(self.base(x), x @ self.down_ir, self.up_ro)
+        return mx.addmm(self.base(x), self.gate(x @ self.down_ir), self.up_ro)
 
 
 class MlxNetwork:
     def __init__(self, model: Any, model_type: str) -> None:
         self._model = model
         self._type = model_type
+        self.lora_gate = LoraGate()
         self._modules = {spelling.from_mlx(model_type, p): m for p, m in model.named_modules()}
         self.linears = {  # Quantized weights are packed into 32-bit words.
             path: (layer.weight.shape[1] * 32 // getattr(layer, "bits", 32), layer.weight.shape[0])
@@ -83,7 +97,7 @@ class MlxNetwork:
 
     def set_lora(self, path: str, down_ri: Array, up_or: Array) -> None:
         if not isinstance(self._modules[path], _Adapted):
-            self._modules[path] = _Adapted(self._modules[path])
+            self._modules[path] = _Adapted(self._modules[path], self.lora_gate)
             native = [(spelling.to_mlx(self._type, path), self._modules[path])]
             self._model.update_modules(tree_unflatten(native))
         self._modules[path].down_ir, self._modules[path].up_ro = down_ri.T, up_or.T
@@ -128,6 +142,9 @@ class MlxNetwork:
             q_bhtd, k_bhtd, v_bhtd, scale=scale, mask="causal"
         )
 
+    def use_threads(self, count: int) -> None:
+        pass  # Metal and Accelerate decide for themselves.
+
     def _relayout(self, name: str, weight: Array) -> Array:
         axes = spelling.swapped_axes(self._type, name)
         return mx.transpose(weight, axes) if axes else weight
@@ -164,7 +181,7 @@ class MlxCpuNetwork(MlxNetwork):
     def _linear(self, layer: Any, x_nd: Array) -> Array:
         if isinstance(layer, _Adapted):
             base = self._linear(layer["base"], x_nd)
-            return mx.addmm(base, x_nd @ layer["down_ir"], layer["up_ro"])
+            return mx.addmm(base, self.lora_gate(x_nd @ layer["down_ir"]), layer["up_ro"])
         return self._product(layer, x_nd) if type(layer) is nn.Linear else layer(x_nd)
 
     def _product(self, layer: Any, x_nd: Array) -> Array:
@@ -192,12 +209,20 @@ class MlxCpuNetwork(MlxNetwork):
     def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
         """A block of queries at a time, so that most of the masked half is never computed."""
         b, h, t, d = q_bhtd.shape
+        if t == 1:  # Nothing to mask, and so little to add up that fewer operations win.
+            q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, d)
+            weights = mx.softmax(q @ k_bhtd.swapaxes(-1, -2), -1, precise=True)
+            return (weights @ v_bhtd).reshape(b, h, t, d)
         q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, t, d)
-        parts = []
+        parts, past = [], k_bhtd.shape[2] - t
         for start in range(0, t, self.QUERIES_AT_ONCE):
             end = min(start + self.QUERIES_AT_ONCE, t)
-            keys, values = k_bhtd[:, :, None, :end], v_bhtd[:, :, None, :end]
-            future = mx.triu(mx.full((end - start, end), -mx.inf, q.dtype), start + 1)
+            keys, values = k_bhtd[:, :, None, : past + end], v_bhtd[:, :, None, : past + end]
+            future = mx.triu(mx.full((end - start, past + end), -mx.inf, q.dtype), past + start + 1)
             scores = q[..., start:end, :] @ keys.swapaxes(-1, -2) + future
             parts.append(self._xp.softmax(scores) @ values)
         return mx.concatenate(parts, -2).reshape(b, h, t, d)
+
+    def use_threads(self, count: int) -> None:
+        with contextlib.suppress(AttributeError):  # Without OpenBLAS there is only one.
+            ctypes.CDLL(None).openblas_set_num_threads(count)

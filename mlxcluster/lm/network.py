@@ -3,17 +3,31 @@
 import importlib
 import re
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Protocol
+
+import psutil
 
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.source import ModelSource
 
 Layer = Callable[[Array], Array]
+# Whether to load the module at a path, or the tensor of a name.
+Wanted = Callable[[str], bool]
 
 _MODULES = {"mlx": "mlxcluster.lm.mlx_network", "torch": "torch_compat.backend.network"}
 # A projection inside a numbered block of the text model, other than a router of experts.
 _ADAPTABLE = re.compile(r"(?!.*(vision|visual|audio)).*\.\d+\.(?!(.*\.)?(gate|router)(\.|$))")
+
+
+class LoraGate:
+    """Scales LoRA's part token by token, so that one batch can hold the base model's too."""
+
+    weights_n1: Array | None = None
+
+    def __call__(self, x_nr: Array) -> Array:
+        return x_nr if self.weights_n1 is None else x_nr * self.weights_n1
 
 
 class Network(Protocol):
@@ -21,6 +35,7 @@ class Network(Protocol):
 
     # Inputs and outputs of every linear layer, by path.
     linears: dict[str, tuple[int, int]]
+    lora_gate: LoraGate
 
     def weights(self) -> Params:
         """Every weight, a tied one once."""
@@ -37,7 +52,7 @@ class Network(Protocol):
     def advance(self, tokens_bt: Array, cache: Any) -> tuple[Array, Any]:
         """The next token's logits, and the cache to pass next time (at first, None)."""
 
-    # The parts that `SharedPromptDecoder` assembles.
+    # The parts that `Stack` assembles.
 
     def module(self, path: str) -> Any:
         """A submodule, or None where there is none."""
@@ -48,7 +63,11 @@ class Network(Protocol):
     def rotation(self, attention_path: str, positions_n: Array) -> Layer:
         """The rotary embedding at these positions, for arrays of (token, head, feature)."""
 
-    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array: ...
+    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        """Where there are fewer queries than keys, they stand at the last positions."""
+
+    def use_threads(self, count: int) -> None:
+        """Multiply on this many of the CPU's threads from now on."""
 
 
 def adaptable(network: Network) -> dict[str, tuple[int, int]]:
@@ -56,15 +75,16 @@ def adaptable(network: Network) -> dict[str, tuple[int, int]]:
     return {path: shape for path, shape in network.linears.items() if _ADAPTABLE.match(path)}
 
 
-def load_network(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Network:
-    """A `frozen` network takes LoRA, but may keep its own weights where they cannot be set."""
+def load_network(
+    source: ModelSource, xp: Backend, dtype: str, *, frozen: bool, only: Wanted | None = None
+) -> Network:
+    """A `frozen` network takes LoRA, but may keep its own weights where they cannot be set.
+
+    With `only`, the other weights are never read, and their modules must not be called.
+    """
+    module = _side(xp)
     try:
-        module = importlib.import_module(_MODULES[xp.name])
-    except ModuleNotFoundError as error:
-        package = (error.name or "").replace("_", "-")
-        raise InputError(f"{xp.name} ranks need {package}. Run: pip install {package}") from error
-    try:
-        return module.load(source, xp, dtype, frozen=frozen)
+        return module.load(source, xp, dtype, frozen=frozen, only=only)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # The libraries raise every kind of error for a bad folder.
@@ -72,3 +92,16 @@ def load_network(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) 
             f"The model {source.name} does not load on {xp.name}: {first_line(error)}. "
             "Check its files, or try the other --backend."
         ) from error
+
+
+def free_bytes(xp: Backend) -> int:
+    """How much memory this device has for a model."""
+    return _side(xp).free_device_bytes(xp) or psutil.virtual_memory().available
+
+
+def _side(xp: Backend) -> ModuleType:
+    try:
+        return importlib.import_module(_MODULES[xp.name])
+    except ModuleNotFoundError as error:
+        package = (error.name or "").replace("_", "-")
+        raise InputError(f"{xp.name} ranks need {package}. Run: pip install {package}") from error

@@ -12,7 +12,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import load_adapter
 from mlxcluster.lm.decoder import Decoder, PlainDecoder, Tokens, indices
 from mlxcluster.lm.families import family_of, head_features
-from mlxcluster.lm.network import Network, adaptable, load_network
+from mlxcluster.lm.network import Network, Wanted, adaptable, load_network
 from mlxcluster.lm.sampling import Sampling, generate
 from mlxcluster.lm.shared_prompt import SharedPromptDecoder
 from mlxcluster.lm.source import ModelSource
@@ -27,12 +27,19 @@ _PROBE_COMPLETION = range(36, 44)
 def load_predictor(source: ModelSource, xp: Backend, dtype: str) -> "Predictor":
     """The model with the adapter that came with it, if one did."""
     network = load_network(source, xp, dtype, frozen=True)
+    apply_adapter(network, source, xp, dtype)
+    return Predictor(network, source, xp, dtype)
+
+
+def apply_adapter(
+    network: Network, source: ModelSource, xp: Backend, dtype: str, only: Wanted | None = None
+) -> None:
     if source.adapter:
         adapter = load_adapter(source.adapter, source, adaptable(network))
-        for path, (down, up) in adapter.pairs.items():
+        for path in filter(only, adapter.pairs):
+            down, up = adapter.pairs[path]
             pair = [xp.astype(xp.asarray(x), dtype) for x in (down, up * adapter.scale)]
             network.set_lora(path, *pair)
-    return Predictor(network, source, xp, dtype)
 
 
 class Predictor:

@@ -27,6 +27,7 @@ class Sampling:
     end_tokens: Collection[int]
     temperature: float = 1.0  # 0 always takes the likeliest token.
     top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all.
 
 
 def generate(
@@ -68,6 +69,9 @@ def draw_on_device(
 ) -> Host:
     rows, vocabulary = logits_rv.shape
     logits_rv = xp.astype(logits_rv, "float32") / sampling.temperature
+    if 0 < sampling.top_k < vocabulary:
+        least_kept = xp.sort(logits_rv)[:, -sampling.top_k, None]
+        logits_rv = xp.where(logits_rv >= least_kept, logits_rv, _IMPOSSIBLE)
     if sampling.top_p < 1:
         logits_rv = _nucleus(xp, logits_rv, sampling.top_p)
     blocks = math.ceil(vocabulary / BLOCK)

@@ -5,15 +5,14 @@ last token is run as the first of each row, so the shared part yields no logits 
 padding reaches a linear layer, and a row that has ended costs none of their time.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 
-from mlxcluster import cancel
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.lm.decoder import Generation, Tokens, indices
 from mlxcluster.lm.families import Family
-from mlxcluster.lm.mixers import Attention, Grid, Mixer, ShortConvolution
+from mlxcluster.lm.mixers import Grid, Mixer
 from mlxcluster.lm.network import Layer, Network
+from mlxcluster.lm.stack import Stack
 
 Mix = Callable[[Mixer, str, Array, Layer], tuple[Array, Params]]
 
@@ -23,16 +22,7 @@ class SharedPromptDecoder:
 
     def __init__(self, network: Network, xp: Backend, family: Family, head_features: int) -> None:
         self.xp = xp
-        self._network = network
-        self._family = family
-        self._mixers: dict[str, Mixer] = {}
-        paths = (f"{family.blocks}.{i}" for i in itertools.count())
-        for block in itertools.takewhile(lambda path: network.module(path) is not None, paths):
-            if network.module(attention := f"{block}.{family.attention}") is None:
-                self._mixers[block] = ShortConvolution(network, xp, f"{block}.conv")
-            else:
-                self._mixers[block] = Attention(network, xp, attention, family, head_features)
-                self._any_attention = attention
+        self._stack = Stack(network, xp, family, head_features)
 
     def start(self, prompts: Sequence[Tokens], group_size: int) -> Generation:
         return _SharedGeneration(self, prompts, group_size)
@@ -68,30 +58,21 @@ class SharedPromptDecoder:
             )
 
         hidden_nd, own = self._run(tokens, positions, mix)
-        return self._network.head(self._network.module(self._family.final_norm)(hidden_nd)), own
+        return self._stack.logits(hidden_nd), own
 
     def _run(
         self, tokens: Tokens, positions: Sequence[int], mix: Mix, *, memory_only: bool = False
     ) -> tuple[Array, Params]:
-        family, module = self._family, self._network.module
-        positions_n = indices(self.xp, positions)
-        hidden = module(family.embedding)(indices(self.xp, tokens))
-        rotate: Layer = _unrotated
-        if family.position_table:
-            hidden = hidden + module(family.position_table)(positions_n)
-        else:
-            rotate = self._network.rotation(self._any_attention, positions_n)
         memory: Params = {}
-        for block, mixer in self._mixers.items():
-            cancel.check()
-            mixed, kept = mix(mixer, block, module(f"{block}.{family.mixer_norm}")(hidden), rotate)
+
+        def mix_and_keep(mixer: Mixer, block: str, x_nd: Array, rotate: Layer) -> Array:
+            mixed, kept = mix(mixer, block, x_nd, rotate)
             memory.update({f"{block}/{name}": x for name, x in kept.items()})
-            if memory_only and block == next(reversed(self._mixers)):
-                break
-            hidden = hidden + mixed
-            normed = module(f"{block}.{family.mlp_norm}")(hidden)
-            hidden = hidden + module(f"{block}.{family.mlp}")(normed)
-        return hidden, memory
+            return mixed
+
+        positions_n = indices(self.xp, positions)
+        hidden = self._stack.embed(tokens, positions_n)
+        return self._stack.run(hidden, positions_n, mix_and_keep, mixers_only=memory_only), memory
 
 
 class _SharedGeneration:
@@ -108,7 +89,7 @@ class _SharedGeneration:
             memories.append(decoder.prefill(prompt))
             decoder.xp.eval(memories[-1])
         self._shared = {
-            name: _stack(decoder.xp, [memory.pop(name) for memory in memories])
+            name: _joined(decoder.xp, [memory.pop(name) for memory in memories])
             for name in list(memories[0])
         }
 
@@ -136,10 +117,6 @@ class _SharedGeneration:
                 memory.update((name, xp.take(x, kept)) for name, x in memory.items())
 
 
-def _unrotated(x: Array) -> Array:
-    return x
-
-
 def _by_block(memory: Params) -> dict[str, Params]:
     blocks: dict[str, Params] = {}
     for name, x in memory.items():
@@ -148,7 +125,7 @@ def _by_block(memory: Params) -> dict[str, Params]:
     return blocks
 
 
-def _stack(xp: Backend, parts: list[Array]) -> Array:
+def _joined(xp: Backend, parts: list[Array]) -> Array:
     """Join the prompts' memories, padded to one length along the position axis."""
     length = max(part.shape[2] for part in parts)
 

@@ -32,6 +32,13 @@ def in_files(model_type: str, name: str) -> str:
     return name.removeprefix("transformer.") if model_type == "gpt2" else name
 
 
+def from_files(model_type: str, name: str) -> str:
+    """Ours, for a name in a weights file that either library wrote."""
+    name = from_mlx(model_type, name)
+    is_bare = model_type == "gpt2" and not name.startswith(("transformer.", "lm_head."))
+    return f"transformer.{name}" if is_bare else name
+
+
 def config_for_both(config: dict[str, Any]) -> dict[str, Any]:
     """A config with the keys that mlx-lm needs and transformers 5 no longer writes.
 

@@ -16,7 +16,12 @@ Chat = Sequence[dict[str, str]]
 ELLIPSIS = " [...] "
 # Unicode sets this character aside for a program's internal use.
 _MARK = "\ufdd0"
-_LONGEST_TOKEN_CHARS = 32
+LONGEST_TOKEN_CHARS = 32
+# Byte-level vocabularies spell the bytes that do not print as characters from U+0100 on.
+_PRINTED = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTED} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTED)))
+}
 
 
 class Tokenizer:
@@ -45,6 +50,26 @@ class Tokenizer:
             tokens = tokens[:-1]
         return self._inner.decode(list(tokens), skip_special_tokens=not show_controls)
 
+    def spell(self, tokens: Sequence[int]) -> str:
+        """The text with no tidying of spaces, so that more tokens only ever add to it."""
+        return self._inner.decode(
+            list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token stands for, which may be part of a character."""
+        piece = self._inner.convert_ids_to_tokens(token) or ""
+        if found := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(found[1])
+        text = self._inner.convert_tokens_to_string([piece])
+        if "\ufffd" in text and set(piece) <= _BYTES.keys():
+            return bytes(_BYTES[character] for character in piece)
+        return (piece.replace("\u2581", " ") if "\u2581" in piece else text).encode()
+
+    def encode_document(self, text: str) -> list[int]:
+        """As transformers does it: with the start token, and with control tokens obeyed."""
+        return self._inner.encode(text)
+
     def encode_chat(self, chat: Chat) -> list[int]:
         """The tokens after which the assistant speaks. `<|im_end|>` in a message stays text."""
         if not self._inner.chat_template:
@@ -70,7 +95,7 @@ class Tokenizer:
         end. None if even that is not enough.
         """
         longest = max(range(len(chat)), key=lambda i: len(chat[i]["content"]))
-        text, most_chars = chat[longest]["content"], limit * _LONGEST_TOKEN_CHARS
+        text, most_chars = chat[longest]["content"], limit * LONGEST_TOKEN_CHARS
         if len(text) <= most_chars and len(whole := self.encode_chat(chat)) <= limit:
             return whole, False
         best, fits, too_long = None, 0, min(len(text), most_chars) // 2 + 1

@@ -2,12 +2,12 @@
 
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
-from safetensors.torch import load_file
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
@@ -15,7 +15,7 @@ from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
 from mlxcluster.lm.families import family_of
-from mlxcluster.lm.network import Layer, Network
+from mlxcluster.lm.network import Layer, LoraGate, Network, Wanted
 from mlxcluster.lm.source import ModelSource
 from torch_compat.backend.packed_linear import pack
 
@@ -23,7 +23,9 @@ from torch_compat.backend.packed_linear import pack
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-def load(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Network:
+def load(
+    source: ModelSource, xp: Backend, dtype: str, *, frozen: bool, only: Wanted | None
+) -> Network:
     if source.is_mlx_quantized:
         raise InputError(
             f"{source.name} is quantized for MLX, so a torch rank cannot load it. "
@@ -33,60 +35,105 @@ def load(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> Netwo
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{source.name} ({source.model_type}) is not a causal language model.")
-    converted = _weights_from_mlx(source)
-    model, info = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-        None if converted else source.folder,
-        config=config,
-        state_dict=converted,
-        dtype=getattr(torch, dtype),
-        use_safetensors=True,
-        output_loading_info=True,
-    )
-    if missing := sorted(info["missing_keys"]):  # transformers would fill them at random.
-        raise InputError(f"{source.name} lacks {len(missing)} tensors, such as {missing[0]}.")
+    kind, precision = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], getattr(torch, dtype)
+    if only:
+        model, missing = _load_part(kind, config, source, precision, xp.device, only)
+    else:
+        model, missing = _load_whole(kind, config, source, precision, xp.device)
+    if missing:  # transformers would fill them at random.
+        raise InputError(f"{source.name} lacks {len(missing)} tensors, such as {min(missing)}.")
     for layer in model.modules():
         if isinstance(layer, torch.nn.Embedding):
             layer.padding_idx = None  # Or that row gets no gradient, though it may end every turn.
-    network = TorchNetwork(model.to(xp.device).eval().requires_grad_(False))
+    network = TorchNetwork(model.eval().requires_grad_(False))
     # Other architectures may read a layer's weight instead of calling the layer.
     if frozen and family_of(source.config):
         embedding = model.get_input_embeddings().weight
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.Linear):
+        for path, layer in model.named_modules():
+            if isinstance(layer, torch.nn.Linear) and (not only or only(path)):
                 pack(layer, tied=layer.weight is embedding)
     return network
 
 
-def _weights_from_mlx(source: ModelSource) -> Params | None:
-    """The weights respelled, if mlx-lm wrote them in a way that transformers does not read."""
+def free_device_bytes(xp: Backend) -> int | None:
+    if xp.device.startswith("cuda"):
+        return torch.cuda.mem_get_info(xp.device)[0]
+    return torch.mps.recommended_max_memory() if xp.device.startswith("mps") else None
+
+
+def _load_whole(
+    kind: Any, config: Any, source: ModelSource, dtype: torch.dtype, device: str
+) -> tuple[Any, list[str]]:
+    converted = dict(_respelled(source, lambda name: True)) if _is_from_mlx(source) else None
+    model, info = kind.from_pretrained(
+        None if converted else source.folder,
+        config=config,
+        state_dict=converted,
+        dtype=dtype,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    return model.to(device), list(info["missing_keys"])
+
+
+def _load_part(
+    kind: Any, config: Any, source: ModelSource, dtype: torch.dtype, device: str, only: Wanted
+) -> tuple[Any, list[str]]:
+    """Every other weight is one zero, repeated to its shape."""
+    with torch.device("meta"):
+        model = kind(config)
+    empty = dict(model.named_parameters())
+    found = {
+        name: weight.to(device, dtype, copy=True)  # Or the whole file would stay mapped.
+        for name, weight in _respelled(source, lambda name: name in empty and only(name))
+    }
+    zero, filled = torch.zeros((), dtype=dtype, device=device), {}
+    for name, blank in empty.items():
+        if name in found and found[name].shape != blank.shape:
+            raise ValueError(f"{name} has another shape than config.json says")
+        filled[id(blank)] = torch.nn.Parameter(found.get(name, zero).expand(blank.shape), False)
+    for layer in list(model.modules()):
+        for leaf, blank in list(layer.named_parameters(recurse=False)):
+            setattr(layer, leaf, filled[id(blank)])
+        for leaf, child in layer.named_children():
+            if hasattr(child, "inv_freq"):  # The rotary embedding computes its own buffers.
+                setattr(layer, leaf, type(child)(config).to(device))
+    return model, [name for name in empty if only(name) and name not in found]
+
+
+def _is_from_mlx(source: ModelSource) -> bool:
+    """Whether mlx-lm wrote the weights in a way that transformers does not read."""
     kind = source.model_type
     with safe_open(source.weight_files[0], "pt") as file:
         shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     renamed = any(spelling.from_mlx(kind, name) != name for name in shapes)
     # torch keeps a depthwise convolution's single input channel in the middle, and MLX last.
     swapped = any(s[2:] == [1] and spelling.swapped_axes(kind, n) for n, s in shapes.items())
-    if not (renamed or swapped):
-        return None
-    weights = {}
+    return renamed or swapped
+
+
+def _respelled(source: ModelSource, only: Wanted) -> Iterator[tuple[str, Array]]:
+    kind, is_from_mlx = source.model_type, _is_from_mlx(source)
     for path in source.weight_files:
-        for name, weight in load_file(path).items():
-            axes = spelling.swapped_axes(kind, name)
-            weights[spelling.from_mlx(kind, name)] = (
-                weight.permute(axes).contiguous() if axes else weight
-            )
-    return weights
+        with safe_open(path, "pt") as file:
+            for stored in file.keys():  # noqa: SIM118
+                if only(name := spelling.from_files(kind, stored)):
+                    weight = file.get_tensor(stored)
+                    axes = is_from_mlx and spelling.swapped_axes(kind, name)
+                    yield name, weight.permute(axes).contiguous() if axes else weight
 
 
-def _with_lora(layer: Any, base: Layer, x: Array) -> Array:
+def _with_lora(layer: Any, base: Layer, gate: LoraGate, x: Array) -> Array:
     down_ir, up_ro = layer.lora
     if x.ndim == 2:
-        return base(x).addmm_(x.mm(down_ir), up_ro)
+        return base(x).addmm_(gate(x.mm(down_ir)), up_ro)
     return base(x) + x @ down_ir @ up_ro
 
 
 class TorchNetwork:
     def __init__(self, model: Any) -> None:
         self._model = model
+        self.lora_gate = LoraGate()
         self._modules = dict(model.named_modules())
         arguments = inspect.signature(model.forward).parameters
         self._cache_argument = next((name for name in _CACHE_NAMES if name in arguments), "cache")
@@ -113,7 +160,7 @@ class TorchNetwork:
     def set_lora(self, path: str, down_ri: Array, up_or: Array) -> None:
         layer = self._modules[path]
         if not hasattr(layer, "lora"):
-            layer.forward = functools.partial(_with_lora, layer, layer.forward)
+            layer.forward = functools.partial(_with_lora, layer, layer.forward, self.lora_gate)
         layer.lora = down_ri.T, up_or.T
 
     def forward(self, tokens_bt: Array, last: int) -> Array:
@@ -145,6 +192,19 @@ class TorchNetwork:
         return lambda x_nhd: torch.addcmul(x_nhd * cos_n1d, x_nhd.roll(half, -1), signed_sin_n1d)
 
     def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
-        repeats = q_bhtd.shape[1] // k_bhtd.shape[1]
+        (b, h, t, d), (_, shared_heads, length, _) = q_bhtd.shape, k_bhtd.shape
+        repeats = h // shared_heads
+        if t < length:  # Heads that share keys go side by side, so that no cache is copied.
+            seen = None
+            if t > 1:
+                seen = q_bhtd.new_ones((t, length), dtype=torch.bool).tril(length - t)
+                seen = seen.repeat(repeats, 1)
+            q = q_bhtd.reshape(b, shared_heads, -1, d)
+            return functional.scaled_dot_product_attention(q, k_bhtd, v_bhtd, seen).reshape(
+                b, h, t, d
+            )
         k_bhtd, v_bhtd = (x.repeat_interleave(repeats, 1) for x in (k_bhtd, v_bhtd))
         return functional.scaled_dot_product_attention(q_bhtd, k_bhtd, v_bhtd, is_causal=True)
+
+    def use_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
