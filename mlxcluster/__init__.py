@@ -10,6 +10,7 @@ from mlxcluster.errors import ClusterError, Mismatch, PeerLost
 
 if TYPE_CHECKING:
     from mlxcluster.cluster.program import init, report
+    from mlxcluster.cluster.survival.elastic import elastic
     from mlxcluster.collectives import Group, Handle, Sampler
 
 __version__ = "0.1.0"
@@ -21,13 +22,19 @@ __all__ = [
     "PeerLost",
     "Sampler",
     "__version__",
+    "elastic",
     "init",
     "report",
 ]
+_HOMES = {
+    "elastic": "cluster.survival.elastic",
+    "init": "cluster.program",
+    "report": "cluster.program",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'mlxcluster' has no attribute {name!r}")
-    home = "cluster.program" if name in ("init", "report") else "collectives"
+    home = _HOMES.get(name, "collectives")
     return getattr(importlib.import_module(f"mlxcluster.{home}"), name)

@@ -12,12 +12,14 @@ from torch_compat.distributed import (
     get_world_size,
     init_process_group,
 )
+from torch_compat.elastic import ElasticTrainer
 from torch_compat.spawn import launch
 from torch_compat.wrapper import DistributedWrapper
 
 __all__ = [
     "DistributedSampler",
     "DistributedWrapper",
+    "ElasticTrainer",
     "all_reduce",
     "barrier",
     "destroy_process_group",

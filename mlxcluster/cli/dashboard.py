@@ -24,23 +24,26 @@ class DashboardSettings(Settings):
 
     run: str | None = setting(
         None,
-        "A run's name, id or folder. By default the one that is live on this machine, or else "
-        "the last.",
+        "A run's name, id or folder, or HOST:PORT. By default the one that is live here, or "
+        "else the last.",
         metavar="NAME|RUN_DIR",
         positional=True,
     )
+    code: str | None = setting(None, find_run.CODE_HELP, metavar="CODE")
     no_tui: bool = setting(False, "Print the run's state once, as plain lines. A pipe does too.")
 
 
 def run(settings: DashboardSettings, session: Session) -> None:
     asked = settings.run
-    found = find_run.live_here(asked)
+    found: find_run.Run | None = find_run.live_here(asked)
     if not found and (folder := find_run.run_folder(asked)):
         _show(from_folder(folder), lambda: None, settings)
         return
-    found = found or find_run.ended_here(asked)
+    found = found or find_run.nearby(asked, settings.code) or find_run.ended_here(asked)
     if not found or not (first := found.snapshot()):
-        raise InputError(f"There is no run {asked} here." if asked else "No run is live here.")
+        raise InputError(
+            f"There is no run {asked} here, or nearby." if asked else "No run is live here."
+        )
     with contextlib.closing(found):
         _show(first, found.snapshot, settings)
 

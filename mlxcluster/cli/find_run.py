@@ -1,5 +1,6 @@
 """Finding the run that `dashboard` or `stop` means."""
 
+import os
 from pathlib import Path
 from typing import Protocol
 
@@ -7,6 +8,8 @@ from mlxcluster.cluster.live import registry
 from mlxcluster.cluster.live.registry import Entry, Snapshot
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
+
+CODE_HELP = "For a run on machines that this one has not paired with. By default MLXCLUSTER_CODE."
 
 
 class Run(Protocol):
@@ -56,6 +59,15 @@ def ended_here(asked: str | None) -> Here | None:
         if (last := entry.read()) and _is_meant(last, asked):
             return Here(entry)
     return None
+
+
+def nearby(asked: str | None, code: str | None) -> Run | None:
+    """A run on other machines, by its name, its id or HOST:PORT."""
+    if not asked or os.sep in asked:
+        return None
+    from mlxcluster.cluster.nearby.remote import reach  # zeroconf is slow to import.
+
+    return reach(asked, code or os.environ.get("MLXCLUSTER_CODE") or None)
 
 
 def run_folder(asked: str | None) -> Path | None:

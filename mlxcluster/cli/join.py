@@ -3,25 +3,24 @@
 import contextlib
 import logging
 import os
-import re
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mlxcluster.cluster import live
 from mlxcluster.cluster.nearby import joiner, pairing
-from mlxcluster.cluster.nearby.discovery import NO_MULTICAST, Browser, Cluster
+from mlxcluster.cluster.nearby.discovery import NO_MULTICAST, Browser, Cluster, Door, parse_door
 from mlxcluster.cluster.placement import DeviceSettings, PlacementSettings
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import ClusterError, InputError
-from mlxcluster.settings import setting
+from mlxcluster.settings import options, setting
 
 log = logging.getLogger(__name__)
 
 # How long to listen for other clusters before taking the only one.
 SETTLE_S = 1.0
 RETRY_S = 3.0
-
-Key = tuple[tuple[str, ...], int, float]  # Tells one job from the next.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +41,7 @@ class JoinSettings(DeviceSettings):
         metavar="CODE",
     )
     stay: bool = setting(False, "After a job, wait for the next one, until stopped.")
+    lead: bool = setting(False, options(PlacementSettings)["lead"].help)
     join_timeout: float = setting(
         60.0, "How long to look for the cluster.", metavar="SECONDS", above=0
     )
@@ -50,19 +50,23 @@ class JoinSettings(DeviceSettings):
 def run(settings: JoinSettings, session: Session) -> None:
     slot = PlacementSettings(backend=settings.backend, device=settings.device).slot()
     code = settings.code or os.environ.get("MLXCLUSTER_CODE") or None
-    address = _address(settings.cluster or "")
+    offer = joiner.Offer(f"{slot.backend}:{slot.device}", code, settings.lead)
+    address = parse_door(settings.cluster or "")
     with contextlib.nullcontext() if address else contextlib.closing(Browser()) as browser:
-        tried: set[Key] = set()
+        tried: set[str] = set()
+        nothing, may_ask = contextlib.nullcontext(), _may_ask(settings)
         wrong_codes, key = 0, None
         while True:
             try:
-                paired = _reach(address, settings, code) if address else None
-                if browser:
-                    cluster = _choose(browser, settings, tried)
-                    tried.add(key := _key(cluster))
-                    paired = _pair(cluster.addresses, cluster.port, code, cluster.name, settings)
+                # So that `stop` and --detach find a node that has no job yet.
+                with live.waiting("join", "waiting for a job") if settings.stay else nothing:
+                    paired = _reach(address, settings, code) if address else None
+                    if browser:
+                        cluster = _choose(browser, settings, tried)
+                        tried.add(key := cluster.run)
+                        paired = _pair(browser.doors(cluster), code, cluster.name, may_ask)
                 assert paired
-                joiner.take_part(paired, f"{slot.backend}:{slot.device}")
+                joiner.take_part(paired, offer)
             except ClusterError as error:
                 # Each try gives whoever answers a guess at our code, and costs one of theirs.
                 wrong_codes += isinstance(error, pairing.WrongCode)
@@ -78,31 +82,18 @@ def run(settings: JoinSettings, session: Session) -> None:
             time.sleep(0 if key in tried else RETRY_S)
 
 
-def _key(cluster: Cluster) -> Key:
-    return cluster.addresses, cluster.port, cluster.started_at
-
-
-def _address(text: str) -> tuple[str, int] | None:
-    if ":" not in text:
-        return None
-    found = re.fullmatch(r"\[?([\w.:%-]+?)\]?:(\d{1,5})", text.strip(), re.ASCII)
-    if not found or not 0 < int(found[2]) < 1 << 16:
-        raise InputError(f"{text!r} is neither a cluster's name nor HOST:PORT.")
-    return found[1], int(found[2])
-
-
-def _reach(address: tuple[str, int], settings: JoinSettings, code: str | None) -> pairing.Paired:
+def _reach(door: Door, settings: JoinSettings, code: str | None) -> pairing.Paired:
     deadline = time.monotonic() + settings.join_timeout
     while True:
         try:
-            return _pair(address[:1], address[1], code, address[0], settings)
+            return _pair([door], code, door.addresses[0], _may_ask(settings))
         except joiner.Unreachable:
             if time.monotonic() > deadline and not settings.stay:
                 raise
             time.sleep(0.5)
 
 
-def _choose(browser: Browser, settings: JoinSettings, tried: set[Key]) -> Cluster:
+def _choose(browser: Browser, settings: JoinSettings, tried: set[str]) -> Cluster:
     if not settings.cluster and not tried and not settings.stay and _can_ask():
         from mlxcluster.tui.picker import Picker
 
@@ -113,14 +104,15 @@ def _choose(browser: Browser, settings: JoinSettings, tried: set[Key]) -> Cluste
     while True:
         waited_s, nearby = time.monotonic() - began, browser.clusters()
         named = [c for c in nearby if name in ("", c.name.lower())]
-        fits = [c for c in named if c.nodes < c.wanted and _key(c) not in tried]
+        fits = [c for c in named if c.has_room and c.run not in tried]
+        fits = [c for c in fits if c.state == "waiting"] or fits
         if len(fits) > 1 and not settings.stay:
             options = ", ".join(f"{c.name} ({c.addresses[0]}:{c.port})" for c in fits)
             raise InputError(f"Several clusters have room: {options}. Name one, or its address.")
         if fits and (name or waited_s > SETTLE_S):
             return fits[0]
         if waited_s > settings.join_timeout and not settings.stay:
-            seen = ", ".join(f"{c.name} ({c.nodes} of {c.wanted} nodes)" for c in nearby)
+            seen = ", ".join(f"{c.name} (nodes: {c.cells()[2]})" for c in nearby)
             raise ClusterError(
                 f"No cluster{f' named {settings.cluster}' * bool(name)} with room was found within "
                 f"{settings.join_timeout:g} s. {f'Nearby: {seen}.' if seen else NO_MULTICAST}"
@@ -128,15 +120,13 @@ def _choose(browser: Browser, settings: JoinSettings, tried: set[Key]) -> Cluste
         time.sleep(0.05)
 
 
-def _pair(
-    addresses: tuple[str, ...], port: int, code: str | None, name: str, settings: JoinSettings
-) -> pairing.Paired:
+def _pair(doors: Sequence[Door], code: str | None, name: str, may_ask: bool) -> pairing.Paired:
     """The connection is made anew after each question, so a person may take their time."""
     while True:
         try:
-            return joiner.pair(addresses, port, code)
+            return joiner.pair(doors, code)
         except pairing.NeedsCode as error:
-            if not _can_ask() or (settings.stay and not settings.cluster):
+            if not may_ask:
                 raise type(error)(f"Cannot join {name}. {error}") from None
             if code:
                 log.warning(error)
@@ -149,6 +139,10 @@ def _pair(
                 raise KeyboardInterrupt from None
             except InputError as error:
                 log.warning(error)
+
+
+def _may_ask(settings: JoinSettings) -> bool:
+    return _can_ask() and bool(settings.cluster or not settings.stay)
 
 
 def _can_ask() -> bool:

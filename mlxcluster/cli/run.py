@@ -49,7 +49,7 @@ def run(arguments: list[str]) -> None:
 
     if not seat.ticket and seat.rank == 0:
         _warn_of_shared_flags(script, given)
-    if (settings.nodes or 1) > 1 and not seat.launcher:
+    if settings.nodes or seat.is_nearby:
         Logs(0)
     if launch(
         settings,
@@ -67,7 +67,7 @@ def run(arguments: list[str]) -> None:
         importlib.import_module("mlxcluster.arrays.mlx_setup")  # Before the script imports MLX.
     sys.argv = [str(script), *rest[1:], *arguments[cut + 1 :]]
     sys.path.insert(0, str(script.resolve().parent))
-    with live.watching(settings.name or script.stem, seat.run_id):
+    with live.watching(seat.name or settings.name or script.stem, seat.run_id):
         run_program(lambda: _execute(script), seat, given)
 
 

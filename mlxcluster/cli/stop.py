@@ -23,10 +23,11 @@ class StopSettings(Settings):
 
     run: str | None = setting(
         None,
-        "A run's name, id or folder. By default the one that is live on this machine.",
+        "A run's name, id or folder, or HOST:PORT. By default the one that is live here.",
         metavar="NAME",
         positional=True,
     )
+    code: str | None = setting(None, find_run.CODE_HELP, metavar="CODE")
     timeout: float = setting(
         600.0, "How long to wait for it to save and end.", metavar="SECONDS", above=0
     )
@@ -34,8 +35,11 @@ class StopSettings(Settings):
 
 def run(settings: StopSettings, session: Session) -> None:
     asked = settings.run
-    if not (found := find_run.live_here(asked)) or not (last := found.snapshot()):
-        raise InputError(f"No run {asked} is live here." if asked else "No run is live here.")
+    found = (here := find_run.live_here(asked)) or find_run.nearby(asked, settings.code)
+    if not found or not (last := found.snapshot()):
+        raise InputError(
+            f"No run {asked} is live here, or nearby." if asked else "No run is live here."
+        )
     with contextlib.closing(found):
         found.stop()
         log.info(f"Asked {last['name']} to save and stop.")
@@ -45,7 +49,9 @@ def run(settings: StopSettings, session: Session) -> None:
         raise ClusterError(f"{last['name']} ended, but not as asked: {why}.")
     at = "" if last["step"] is None else f", at step {last['step']}"
     summary = {"Finished" if last["state"] == "finished" else "Stopped": last["name"] + at}
-    if last["folder"] and (latest := Path(last["folder"], LATEST)).exists():
+    if last["folder"] and not here:
+        summary["Saved"] = f"{last['folder']}, on one of its nodes"
+    elif last["folder"] and (latest := Path(last["folder"], LATEST)).exists():
         resume = f"mlxcluster train -r {shlex.quote(last['folder'])}"
         summary |= {"Saved": str(latest), "Next": resume}
     session.display.summary(summary)

@@ -19,7 +19,8 @@ from typing import IO, Any
 
 from mlxcluster import __version__
 from mlxcluster.cluster.ssh import MARK
-from mlxcluster.cluster.supervisor import EXIT_S, Family, Report, describe_exit, private_folder
+from mlxcluster.cluster.supervisor import Family, Report, describe_exit, private_folder
+from mlxcluster.cluster.survival.contacts import Contacts
 from mlxcluster.cluster.ticket import Ticket
 
 _writing = threading.Lock()
@@ -95,7 +96,9 @@ def stand_in(
                 known.add(topic)
                 say({"topic": topic, "value": ticket.read(topic)})
             if code and f"report-{ticket.rank}" not in known:
-                say(_report(ticket.rank, describe_exit(code), 1))
+                if contacts := Contacts.of(ticket):
+                    contacts.tell_of_exit()
+                say(_report(ticket.rank, describe_exit(code), 1, died=True))
             if code is not None:
                 return code
             if time.monotonic() > kill_at:
@@ -111,13 +114,15 @@ def stand_in(
                     kill_at = min(kill_at, time.monotonic() + grace_s)
     finally:
         lock.release()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(EXIT_S)
-        rank.kill()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(save_s)
+        finally:
+            rank.kill()
 
 
-def _report(rank: int, problem: str, exit_code: int) -> dict[str, Any]:
-    report = Report(f"rank {rank} ({socket.gethostname()}) {problem}", exit_code)
+def _report(rank: int, problem: str, exit_code: int, *, died: bool = False) -> dict[str, Any]:
+    report = Report(f"rank {rank} ({socket.gethostname()}) {problem}", exit_code, died=died)
     return {"topic": f"report-{rank}", "value": asdict(report)}
 
 

@@ -30,11 +30,7 @@ def launch(
 
     `pack` checks the command's inputs, and gives the files that a node which joins will need.
     """
-    ways = {
-        "--local": settings.local,
-        "--hostfile": settings.hostfile,
-        "-n": (settings.nodes or 1) > 1,
-    }
+    ways = {"--local": settings.local, "--hostfile": settings.hostfile, "-n": settings.nodes}
     asked = [flag for flag, given in ways.items() if given]
     if len(asked) > 1:
         raise InputError(f"{' and '.join(asked)} exclude each other. Pass one.")

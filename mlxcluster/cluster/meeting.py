@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlxcluster import __version__
+from mlxcluster import __version__, cancel
 from mlxcluster.cluster.keys import HOW_TO_SHARE
 from mlxcluster.errors import ClusterError, Mismatch, PeerLost
 from mlxcluster.transport.door import Door
@@ -35,6 +35,7 @@ class Meeting:
         began = time.monotonic()
         deadline, warned = began + self._timeout_s, False
         while missing := [r for r in range(1, self._me.size) if r not in self._callers]:
+            cancel.check()
             if self._door.refused and not warned:
                 log.warning(f"Turned away {self._door.refused}, which holds another secret.")
                 warned = True
@@ -50,6 +51,7 @@ class Meeting:
         me, deadline = self._me, time.monotonic() + self._timeout_s
         pause_s, tried = 0.01, routes()
         while time.monotonic() < deadline:
+            cancel.check()
             try:
                 for route, link in probe(me, 0, tried := routes(), grace_s=0).items():
                     link.close()

@@ -1,6 +1,7 @@
 """The flags that place ranks and join them, which every command that takes ranks shares."""
 
 import os
+import socket
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -107,12 +108,31 @@ class PlacementSettings(DeviceSettings, LinkSettings):
         replaces=("local", "hostfile"),
     )
     name: str | None = setting(
-        None, "The name that they join. By default this machine's.", metavar="NAME"
+        None, "The name for join, dashboard and stop. By default this machine's.", metavar="NAME"
     )
     code: str | None = setting(
         None, "The pairing code. By default MLXCLUSTER_CODE, or else a new one.", metavar="CODE"
     )
     join_timeout: float = setting(1800.0, "The longest wait for them.", metavar="SECONDS", above=0)
+
+    min_nodes: int = setting(
+        1,
+        "Go on after a loss only with this many ranks. Their whole number means stop.",
+        at_least=1,
+    )
+    rejoin_timeout: float = setting(
+        1800.0,
+        "How long ranks that are too few to go on try to rejoin the others.",
+        metavar="SECONDS",
+        above=0,
+    )
+    lead: bool = setting(
+        False, "If the nodes split into equal halves, the one with this node goes on."
+    )
+
+    @property
+    def cluster_name(self) -> str:
+        return self.name or socket.gethostname().split(".")[0]
 
     def entries(self) -> list[str]:
         """For each rank of --local, a backend and perhaps a device."""

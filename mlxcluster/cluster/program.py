@@ -13,7 +13,7 @@ from typing import Any
 from mlxcluster.cluster import live
 from mlxcluster.cluster.interrupts import already_stopping
 from mlxcluster.cluster.output import label_output
-from mlxcluster.cluster.placement import PlacementSettings, links_from_environment
+from mlxcluster.cluster.placement import PlacementSettings, Slot, links_from_environment
 from mlxcluster.cluster.rendezvous import join
 from mlxcluster.cluster.seat import Seat, find_seat
 from mlxcluster.collectives import Group
@@ -23,6 +23,7 @@ from mlxcluster.errors import ClusterError, InputError, PeerLost
 PROGRAM_STOP_S = 10.0
 
 _group: Group | None = None
+_joined_as: tuple[Seat, PlacementSettings, Slot] | None = None
 # The flags of `mlxcluster run`.
 DEFAULTS: dict[str, Any] = {}
 
@@ -40,7 +41,7 @@ def init(
     An argument wins over the flag or the variable of its name. While the group is open, another
     call gives the same one. It closes at the end of a `with` block, or when the process exits.
     """
-    global _group  # noqa: PLW0603  (a process is one rank of one job)
+    global _joined_as
     if _group and not _group.closed:
         return _group
     given = {"transport": transport, "encrypt": encrypt, "timeout": timeout}
@@ -52,11 +53,24 @@ def init(
     named = PlacementSettings.check({"backend": backend or "auto"}, "init()")["backend"]
     in_entry, _, on_device = seat.entry.partition(":")
     entry = f"{named if backend else in_entry}:{device or on_device}"
-    _group = join(seat, settings, settings.slot(entry, _imported() or seat.natural_backend))
-    live.attach(_group)
+    slot = settings.slot(entry, _imported() or seat.natural_backend)
+    _joined_as, group = (seat, settings, slot), join(seat, settings, slot)
+    go_on_with(group)
+    live.attach(group)
     atexit.unregister(_leave_at_exit)
     atexit.register(_leave_at_exit)
-    return _group
+    return group
+
+
+def joined_as() -> tuple[Seat, PlacementSettings, Slot]:
+    assert _joined_as, "init() comes first"
+    return _joined_as
+
+
+def go_on_with(group: Group) -> None:
+    """From now on, `init()` gives this one."""
+    global _group  # noqa: PLW0603
+    _group = group
 
 
 def current() -> Group | None:

@@ -51,6 +51,8 @@ def join(seat: Seat, settings: LinkSettings, slot: Slot) -> Group:
 def assemble(
     door: Door, seat: Seat, settings: LinkSettings, slot: Slot, *, key_is_new: bool = False
 ) -> Group:
+    if seat.size == 1:
+        return Group(None, slot.backend, slot.device)
     network, peers = _meet(door, seat, settings.startup_timeout, key_is_new)
     door.close()
     mesh = Mesh(door.me, peers, timeout_s=settings.timeout, stall_timeout_s=settings.stall_timeout)
@@ -104,7 +106,7 @@ def _board(seat: Seat, timeout_s: float) -> Board:
 
 def _routes_to_leader(seat: Seat, mine: Sequence[Interface], posted: Any) -> list[Route]:
     if not posted:
-        return [Route(host, port) for host in seat.hosts for port in seat.ports]
+        return [Route(host, port, seat.source) for host in seat.hosts for port in seat.ports]
     port, addresses = posted
     if seat.one_host:
         return [Route(LOOPBACK, port)]

@@ -4,14 +4,16 @@ import hashlib
 import json
 import os
 import re
+import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.cluster.ticket import Ticket
+from mlxcluster.cluster.placement import MAX_NODES
+from mlxcluster.cluster.ticket import Ticket, run_id
 from mlxcluster.errors import InputError
 
-OURS, TORCHRUN, MLX_LAUNCH = "mlxcluster", "torchrun", "mlx.launch"
+OURS, BY_HAND, TORCHRUN, MLX_LAUNCH = "mlxcluster", "hand", "torchrun", "mlx.launch"
 MAX_RANKS = 1024
 _TAKEN = "MLXCLUSTER_SEAT_TAKEN_BY"
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -32,22 +34,44 @@ class Seat:
     # Where rank 0 listens. With no ports, it posts that on the launcher's board.
     hosts: tuple[str, ...] = ()
     ports: tuple[int, ...] = ()
+    source: str | None = None  # See Route.
     ticket: Ticket | None = None
+
+    @property
+    def is_nearby(self) -> bool:
+        return bool(self.ticket and self.ticket.job_folder)
+
+    @property
+    def is_newcomer(self) -> bool:
+        return bool(self.ticket and self.ticket.contacts)
+
+    @property
+    def outlasts_a_loss(self) -> bool:
+        """Other launchers end all ranks when one ends."""
+        return self.is_nearby or (self.launcher in (OURS, BY_HAND) and 1 < self.size <= MAX_NODES)
+
+    @property
+    def run_id(self) -> str:
+        """The same on a job's ranks. A lone rank gets a new one each time."""
+        if self.ticket and self.ticket.secret:
+            return run_id(self.ticket.secret)
+        if self.size == 1:
+            return secrets.token_hex(6)
+        job = [self.launcher, self.job, self.hosts, self.ports]
+        return hashlib.sha256(json.dumps(job).encode()).hexdigest()[:12]
 
     @property
     def natural_backend(self) -> str | None:
         return {TORCHRUN: "torch", MLX_LAUNCH: "mlx"}.get(self.launcher or "")
 
     @property
-    def entry(self) -> str:
-        return self.ticket.entry if self.ticket else ""
+    def name(self) -> str | None:
+        """The cluster's, under -n."""
+        return self.ticket.name if self.ticket else None
 
     @property
-    def run_id(self) -> str:
-        """The same on a job's ranks. A lone rank gets a new one each time."""
-        shared = (self.ticket and self.ticket.secret) or json.dumps([self.job, self.ports])
-        seed = f"run id {shared}".encode() if self.size > 1 else os.urandom(16)
-        return hashlib.sha256(seed).hexdigest()[:12]
+    def entry(self) -> str:
+        return self.ticket.entry if self.ticket else ""
 
     def take(self) -> None:
         """Say so to our launcher, and to children, which inherit another launcher's variables."""
@@ -88,7 +112,7 @@ def _ours() -> Seat | None:
     seat = Seat(launcher=OURS, ticket=ticket, hosts=tuple(ticket.leader_hosts), **place)
     if ticket.secret is None:
         return _with_master(seat)
-    return replace(seat, one_host=ticket.local_size == ticket.size)
+    return replace(seat, one_host=ticket.local_size == ticket.size and not seat.is_nearby)
 
 
 def _torchrun() -> Seat | None:
@@ -104,7 +128,7 @@ def _torchrun() -> Seat | None:
 def _by_hand() -> Seat | None:
     if not os.environ.get("RANK"):
         return None
-    seat = _numbered("hand", "", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    seat = _numbered(BY_HAND, "", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     # Container images often come with RANK=0 and WORLD_SIZE=1.
     return (seat.size == 1 and (_mpirun() or _srun())) or _with_master(
         replace(seat, one_host=False)

@@ -105,6 +105,8 @@ def _ssh() -> list[str]:
 
 
 class _Remote(Child):
+    is_here = False
+
     def __init__(
         self, ticket: Ticket, host: Host, command: list[str], everyone: Sequence["_Remote"]
     ) -> None:

@@ -1,6 +1,7 @@
 """What our launchers share: one child per rank, none left behind, and one error shown."""
 
 import contextlib
+import logging
 import signal
 import socket
 import tempfile
@@ -11,8 +12,11 @@ from typing import Protocol
 
 import psutil
 
+from mlxcluster.cluster.survival.contacts import Contacts
 from mlxcluster.cluster.ticket import Ticket
 from mlxcluster.errors import ClusterError, PeerLost
+
+log = logging.getLogger(__name__)
 
 INTERRUPTED = 130
 EXIT_S = 3.0
@@ -33,6 +37,8 @@ class Report:
     message: str
     exit_code: int
     blames: int | None = None
+    # It had none. This is what the launcher beside it saw.
+    died: bool = False
 
     @staticmethod
     def of(error: ClusterError | KeyboardInterrupt) -> "Report":
@@ -89,6 +95,11 @@ class Family:
 
 
 class Child:
+    # Whether its exit is seen, rather than only the end of a connection.
+    is_here = True
+    # Whether it has a launcher of its own, to which it is left once the job can outlast a loss.
+    is_detachable = False
+
     def __init__(self, ticket: Ticket, process: Process, host: str = "") -> None:
         self.ticket, self.process = ticket, process
         self.host = host or socket.gethostname()
@@ -117,30 +128,84 @@ def supervise(
     tickets: Sequence[Ticket], start: Callable[[Ticket], Child], patience: Patience
 ) -> None:
     """Raises what ended the job, unless it ended well."""
-    children: list[Child] = []
-
-    def failed() -> list[Child]:
-        if ended := [child for child in children if child.process.poll() == 0]:
-            _refuse_deserters(tickets[0], ended)
-        return [child for child in children if child.process.poll()]
-
+    job = _Job(tickets[0])
     try:
         with tickets[0].launcher_lock():
             for ticket in tickets:
-                children.append(start(ticket))
+                job.children.append(start(ticket))
+            job.review()
             # The others may finish early, and leave the rest of the work to the leader.
-            while not (failed() or children[0].exited()):
+            while not (job.failed() or job.members[0] in job.exited):
                 time.sleep(0.05)
-            _wait(lambda: bool(failed()) or all(c.exited() for c in children), patience.finish_s)
-            first_failed, late = failed(), [child for child in children if not child.exited()]
+            _wait(lambda: bool(job.failed()) or job.exited >= {*job.members}, patience.finish_s)
+            first_failed, late = job.failed(), [c for c in job.members if c not in job.exited]
     finally:
-        _reap(children, patience)
+        job.review()
+        _reap(job, patience)
     if first_failed:
-        raise _first_cause(tickets[0], first_failed)
+        raise _first_cause(job.reports(), first_failed)
     if late:
         raise ClusterError(
             f"{late[0]} was still running {patience.finish_s:g} s after rank 0 ended."
         )
+
+
+class _Job:
+    """Its `members` are the children on which its outcome depends, the leader first.
+
+    That is all of them, unless the ranks have said that they can go on without one.
+    """
+
+    def __init__(self, board: Ticket) -> None:
+        self.children: list[Child] = []
+        self.members: list[Child] = []
+        self.exited: set[Child] = set()
+        self._board = board
+        self._outlasted: set[Child] = set()
+
+    def failed(self) -> list[Child]:
+        if (exited := {child for child in self.children if child.exited()}) - self.exited:
+            self.exited |= exited
+            self.review()
+        if ended := [child for child in self.members if child.process.poll() == 0]:
+            _refuse_deserters(self._board, ended)
+        return [child for child in self.members if child in self.exited and child.process.poll()]
+
+    def reports(self) -> dict[int, Report]:
+        """The members', by rank and earliest first."""
+        topics = {f"report-{child.ticket.rank}": child.ticket.rank for child in self.members}
+        board = self._board
+        return {topics[x]: Report(**board.read(x)) for x in board.topics() if x in topics}
+
+    def review(self) -> None:
+        if not (posted := Contacts.posted(self._board)):
+            self.members = self.children
+            return
+        self.children = [child for child in self.children if not child.is_detachable]
+        for child in self.exited.intersection(self.children) - self._outlasted:
+            if (contacts := posted.get(child.ticket.rank)) and self._outlasts(child, contacts):
+                self._outlasted.add(child)
+        nodes = max((c.view for c in posted.values()), key=lambda view: view.epoch).nodes
+        places = {
+            child: nodes.index(contacts.node) if contacts else len(nodes)
+            for child in self.children
+            if not (contacts := posted.get(child.ticket.rank)) or contacts.node in nodes
+        }
+        members = sorted(places, key=places.__getitem__) or self.children
+        self.members = [child for child in members if child not in self._outlasted] or members
+
+    def _outlasts(self, child: Child, contacts: Contacts) -> bool:
+        """Whether the others may go on after this exit: a death, or a leaving."""
+        said = self._board.read(f"report-{child.ticket.rank}")
+        if contacts.is_over or not child.process.poll():
+            return False
+        if said and not said["died"]:
+            return said["exit_code"] == INTERRUPTED
+        if child.is_here:
+            contacts.tell_of_exit()
+        if len(self.children) > 1:
+            log.warning(said["message"] if said else child.silent_end())
+        return True
 
 
 def _refuse_deserters(board: Ticket, ended: list[Child]) -> None:
@@ -163,36 +228,29 @@ def _wait(done: Callable[[], bool], timeout_s: float) -> None:
         time.sleep(0.05)
 
 
-def _reports(board: Ticket) -> dict[str, Report]:
-    """Earliest first."""
-    return {x: Report(**board.read(x)) for x in board.topics() if x.startswith("report-")}
-
-
-def _reap(children: list[Child], patience: Patience) -> None:
+def _reap(job: _Job, patience: Patience) -> None:
     def leader_is_done() -> bool:
-        reports = _reports(children[0].ticket).values()
-        return children[0].exited() or any(report.blames == 0 for report in reports)
+        return job.members[0].exited() or any(r.blames == 0 for r in job.reports().values())
 
     try:
-        for child in children:
+        for child in job.children:
             child.ask_to_stop()
-        _wait(lambda: not children or leader_is_done(), patience.save_s)
-        _wait(lambda: all(child.exited() for child in children), EXIT_S)
+        _wait(lambda: not job.members or leader_is_done(), patience.save_s)
+        _wait(lambda: all(child.exited() for child in job.members), EXIT_S)
     finally:
-        for child in children:
+        for child in job.children:
             child.process.kill()
-        for child in children:
+        for child in job.children:
             child.process.wait()
 
 
-def _first_cause(board: Ticket, failed: list[Child]) -> ClusterError:
+def _first_cause(by_rank: dict[int, Report], failed: list[Child]) -> ClusterError:
     """A rank's own error explains most, then a silent death, then what the others saw."""
-    by_topic = _reports(board)
-    reports = [report for report in by_topic.values() if report.exit_code != INTERRUPTED]
+    reports = [report for report in by_rank.values() if report.exit_code != INTERRUPTED]
     for report in reports:
         if report.blames is None:
             return report.error()
     for child in failed:
-        if f"report-{child.ticket.rank}" not in by_topic:
+        if child.ticket.rank not in by_rank:
             return child.silent_end()
     return reports[0].error() if reports else ClusterError(f"{failed[0]} was interrupted")

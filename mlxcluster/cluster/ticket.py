@@ -5,6 +5,7 @@ leaves its address for the others and a rank that fails leaves the reason.
 """
 
 import functools
+import hashlib
 import json
 import os
 from dataclasses import asdict, dataclass
@@ -15,6 +16,10 @@ from filelock import FileLock
 
 VARIABLE = "MLXCLUSTER_TICKET"
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def run_id(secret: str) -> str:
+    return hashlib.sha256(f"run id {secret}".encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +37,12 @@ class Ticket:
     leader_hosts: tuple[str, ...] = ()
     # For JACCL, from MLX's hostfile: each rank's RDMA device to each other.
     rdma: Any = None
+    # The rest is for -n, where each node has a launcher of its own, and a folder for the job.
+    job_folder: str | None = None
+    name: str | None = None
+    lead: bool = False
+    # For a node that comes to a run which is under way: see survival/contacts.py.
+    contacts: dict[str, Any] | None = None
 
     @staticmethod
     @functools.cache

@@ -37,7 +37,7 @@ class Picker(App[Cluster | None]):
         self.set_interval(0.25, self._update)
 
     def on_data_table_row_selected(self, event: DataTable.RowSelected) -> None:
-        if (chosen := self._shown[event.cursor_row]).nodes < chosen.wanted:
+        if (chosen := self._shown[event.cursor_row]).has_room:
             self.exit(chosen)
         else:
             self.notify(f"{chosen.name} has all its nodes.", markup=False)
@@ -49,7 +49,7 @@ class Picker(App[Cluster | None]):
         self._shown = self._nearby()
         table.clear()
         for row, cluster in enumerate(self._shown):
-            style = "" if cluster.nodes < cluster.wanted else "dim"
+            style = "" if cluster.has_room else "dim"
             table.add_row(*(Text(cell, style) for cell in cluster.cells()))
             if (cluster.addresses, cluster.port) in under_cursor:
                 table.move_cursor(row=row)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import signal
 import stat
 from pathlib import Path
@@ -11,30 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT, needs_mlx
-from tests.support.jobs import MLXCLUSTER, finish, said, until
+from tests.support.jobs import finish, said, until
 from tests.support.runs import all_gone, column, read, steps
 
 CODE = {"MLXCLUSTER_CODE": "orange kettle"}
-
-
-@pytest.fixture
-def on(jobs, lab):
-    """`on(i, line)` runs mlxcluster on host i. Only host 0 can see the test's folder."""
-    hosts, folder = lab.hosts(3), Path.cwd()
-    switch = lab.switch(hosts)
-
-    def run(i, line, *, hiding=(), **env):
-        if i:
-            Path(f"host-{i}").mkdir(exist_ok=True)
-            hide = "".join(f"mount -t tmpfs none {shlex.quote(str(path))} && " for path in hiding)
-            inside = ["sh", "-c", f'cd host-{i} && {hide}exec "$@"', "sh"]
-        else:
-            inside = []
-        command = [*hosts[i].prefix, *inside, *MLXCLUSTER, *shlex.split(line)]
-        return jobs.start(command, MLXCLUSTER_HOME=folder / f"home-{i}", **env)
-
-    run.hosts, run.switch = hosts, switch
-    return run
 
 
 @needs_mlx
@@ -99,7 +78,7 @@ def test_a_script_comes_with_its_folder_and_nothing_else(on, jobs):
     out, err = stayer.wait_for("The job is done", 2).output()
     assert out.count('["code/data/a.txt", "code/keep.log", "code/main.py"]') == 2
     assert err.count("Fetching") == 1
-    assert list(Path("home-1/jobs").iterdir()) == []
+    assert list(Path("home-1/runs").iterdir()) == []
 
 
 def test_wrong_codes_and_a_missing_package_get_nowhere_and_the_job_waits_on(on, jobs):

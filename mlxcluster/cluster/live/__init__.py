@@ -113,6 +113,11 @@ def snapshot(run_id: str) -> Snapshot | None:
     return Entry.of(run_id).read()
 
 
+def while_waiting() -> Snapshot | None:
+    """This process's own picture, inside `waiting`."""
+    return next((monitor.entry.read() for monitor in _open[-1:]), None)
+
+
 def request_stop(run_id: str) -> None:
     Entry.of(run_id).request_stop()
 

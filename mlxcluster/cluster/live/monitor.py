@@ -88,6 +88,8 @@ class Monitor:
         device = {"device": group.device} if group.backend in sys.modules else {}
         with self._lock:
             earlier = self._board.forget(self._node)
+            for node in self._board.members if group is self._group else ():  # It has new ids.
+                self._board.forget(node)
             self._group, self._node = group, nodes[group.rank]
             self._board.regroup(nodes)
             for line in earlier:

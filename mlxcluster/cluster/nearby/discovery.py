@@ -5,14 +5,17 @@ An announcement is a hint and no more: anyone can make one, and only pairing is 
 
 import contextlib
 import logging
+import re
 import secrets
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 import zeroconf
 
+from mlxcluster.errors import InputError
 from mlxcluster.transport.interfaces import interfaces
 from mlxcluster.transport.routes import LOOPBACK
 
@@ -27,6 +30,11 @@ NO_MULTICAST = (
 )
 
 
+class Door(NamedTuple):
+    addresses: tuple[str, ...]
+    port: int
+
+
 @dataclass(frozen=True)
 class Cluster:
     name: str
@@ -36,11 +44,26 @@ class Cluster:
     started_at: float
     port: int
     addresses: tuple[str, ...] = ()
+    # waiting for nodes; open, if it is under way and takes more; or closed.
+    state: str = "waiting"
+    # Each node of a run announces it. The first of the newest membership speaks for all.
+    run: str = ""
+    epoch: int = -1
+    rank: int = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self.state == "open" or (self.state == "waiting" and self.nodes < self.wanted)
+
+    @property
+    def door(self) -> Door:
+        return Door(self.addresses, self.port)
 
     def cells(self) -> list[str]:
         minutes = max(0, round(time.time() - self.started_at)) // 60
         age = f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min"
-        return [self.name, self.host, f"{self.nodes} of {self.wanted}", age]
+        nodes = f"of {self.wanted}" if self.state == "waiting" else "at work"
+        return [self.name, self.host, f"{self.nodes} {nodes}", age]
 
 
 COLUMNS = ["Name", "Host", "Nodes", "Age"]
@@ -81,12 +104,12 @@ class Announcer(_Watcher):
 
     def _begin(self, network: zeroconf.Zeroconf, addresses: list[str]) -> Callable[[], None]:
         def record(cluster: Cluster) -> zeroconf.ServiceInfo:
-            fields = ("name", "host", "nodes", "wanted", "started_at")
+            fields = {k: x for k, x in asdict(cluster).items() if k not in Door._fields}
             return zeroconf.ServiceInfo(
                 SERVICE,
                 f"{self._id}.{SERVICE}",
                 port=cluster.port,
-                properties={field: str(getattr(cluster, field))[:100] for field in fields},
+                properties={field: str(value)[:100] for field, value in fields.items()},
                 server=f"mlxcluster-{self._id}.local.",
                 parsed_addresses=addresses or [LOOPBACK],
                 other_ttl=120,  # So that a machine which was unplugged drops off the lists.
@@ -110,7 +133,17 @@ class Browser(_Watcher):
         super().__init__()
 
     def clusters(self) -> list[Cluster]:
-        return sorted(self._found.copy().values(), key=lambda c: (c.name, c.host, c.port))
+        """One for each run."""
+        by_run = {node.run or node.door: node for node in reversed(self._nodes())}
+        return sorted(by_run.values(), key=lambda c: (c.name, c.host, c.port))
+
+    def doors(self, cluster: Cluster) -> list[Door]:
+        """Of all the nodes of its run, the first one's first."""
+        same = [node.door for node in self._nodes() if cluster.run and node.run == cluster.run]
+        return same or [cluster.door]
+
+    def _nodes(self) -> list[Cluster]:
+        return sorted(self._found.copy().values(), key=lambda node: (-node.epoch, node.rank))
 
     def _begin(self, network: zeroconf.Zeroconf, addresses: list[str]) -> Callable[[], None]:
         def changed(name: str, state_change: zeroconf.ServiceStateChange, **_: object) -> None:
@@ -130,9 +163,20 @@ def _parse(info: zeroconf.ServiceInfo) -> Cluster | None:
     text = {key: value or "" for key, value in info.decoded_properties.items()}
     with contextlib.suppress(KeyError, ValueError, OverflowError):
         numbers = int(text["nodes"]), int(text["wanted"]), int(float(text["started_at"]))
-        name, host = (printable(text[field]) for field in ("name", "host"))
-        return Cluster(name, host, *numbers, info.port or 0, tuple(info.parsed_addresses()))
+        name, host, state, run = (printable(text[x]) for x in ("name", "host", "state", "run"))
+        door, place = tuple(info.parsed_addresses()), (int(text["epoch"]), int(text["rank"]))
+        return Cluster(name, host, *numbers, info.port or 0, door, state, run, *place)
     return None
+
+
+def parse_door(text: str) -> Door | None:
+    """None unless it is meant as HOST:PORT."""
+    if ":" not in text:
+        return None
+    found = re.fullmatch(r"\[?([\w.:%-]+?)\]?:(\d{1,5})", text.strip(), re.ASCII)
+    if not found or not 0 < int(found[2]) < 1 << 16:
+        raise InputError(f"{text!r} is neither a cluster's name nor HOST:PORT.")
+    return Door((found[1],), int(found[2]))
 
 
 def printable(text: str) -> str:

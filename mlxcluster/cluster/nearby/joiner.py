@@ -7,21 +7,23 @@ import queue
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mlxcluster import __version__, paths
-from mlxcluster.cluster import keys
+from mlxcluster.cluster import live
 from mlxcluster.cluster.agent import stand_in
-from mlxcluster.cluster.nearby import pairing, shipping
-from mlxcluster.cluster.nearby.discovery import printable
+from mlxcluster.cluster.nearby import job_folder, pairing, shipping
+from mlxcluster.cluster.nearby.desk import Desk
+from mlxcluster.cluster.nearby.discovery import Door, printable
+from mlxcluster.cluster.nearby.job_folder import JobFolder
 from mlxcluster.cluster.nearby.lobby import MAX_MESSAGE_BYTES, SILENCE_S, Joiner
-from mlxcluster.cluster.supervisor import private_folder
+from mlxcluster.cluster.supervisor import INTERRUPTED, Report, describe_exit, private_folder
+from mlxcluster.cluster.survival.contacts import Contacts
 from mlxcluster.cluster.ticket import Ticket
 from mlxcluster.errors import ClusterError
 from mlxcluster.transport.frames import FrameError
@@ -38,35 +40,61 @@ class Unreachable(ClusterError):
     pass
 
 
-def pair(addresses: Sequence[str], port: int, code: str | None) -> pairing.Paired:
-    where = f"{addresses[0]}:{port}"
-    sock = _first_to_answer(addresses, port)
-    try:
-        return pairing.call_starter(sock, code)
-    except (OSError, FrameError, ClusterError) as error:
-        sock.close()
-        if isinstance(error, ClusterError):
-            raise
-        if isinstance(error, FrameError):
-            raise ClusterError(f"Cannot pair with {where}: it {error}.") from None
-        raise Unreachable(f"Cannot pair with {where}: {error}.") from None
+@dataclass(frozen=True)
+class Offer:
+    """What a node brings to a job."""
+
+    entry: str  # Its backend and device.
+    code: str | None = None  # For nodes that come to it in turn.
+    lead: bool = False
 
 
-def take_part(paired: pairing.Paired, entry: str) -> None:
-    """Returns when the job has ended well. `entry` is this node's backend and device."""
-    link, host = paired.link, printable(paired.host)
-    (jobs := keys.home() / "jobs").mkdir(mode=0o700, parents=True, exist_ok=True)
-    with contextlib.closing(link), tempfile.TemporaryDirectory(dir=jobs) as folder:
+def pair(doors: Sequence[Door], code: str | None) -> pairing.Paired:
+    """With any node that knows this one, or else by the code, with the first that answers."""
+    strangers, problem = [], None
+    for door in doors:
         try:
+            return _pair_at(door, code if len(doors) == 1 else None)
+        except pairing.NeedsCode:
+            if len(doors) == 1:
+                raise
+            strangers.append(door)
+        except Unreachable as error:
+            problem = problem or error
+    if strangers:
+        return _pair_at(strangers[0], code)
+    raise problem or Unreachable("None of its nodes is announced any more.")
+
+
+def _pair_at(door: Door, code: str | None) -> pairing.Paired:
+    where = f"{door.addresses[0]}:{door.port}"
+    with contextlib.ExitStack() as on_error:
+        sock = on_error.enter_context(_first_to_answer(*door))
+        try:
+            paired = pairing.call_starter(sock, code)
+        except FrameError as error:
+            raise ClusterError(f"Cannot pair with {where}: it {error}.") from None
+        except OSError as error:
+            raise Unreachable(f"Cannot pair with {where}: {error}.") from None
+        on_error.pop_all()
+    return paired
+
+
+def take_part(paired: pairing.Paired, offer: Offer) -> None:
+    """Returns when the job has ended well."""
+    link, host = paired.link, printable(paired.host)
+    with contextlib.closing(link), contextlib.ExitStack() as stack:
+        try:
+            link.send_object({"for": "work"}, SILENCE_S)
             job = link.receive_object(MAX_MESSAGE_BYTES, shipping.TIMEOUT_S)
             if "ended" in job:
                 raise ClusterError(f"Cannot join the job on {host}: {job['ended']}.")
-            _prepare(link, job, Path(folder))
+            folder = stack.enter_context(job_folder.holding(job["run"]))
+            _prepare(link, job, folder.path)
         except (OSError, FrameError) as error:
             raise Unreachable(f"Fetching the job from {host} failed: {error}.") from None
         log.info(f"Joined {printable(job['name'])} on {host}.")
-        if reason := _Rank(Joiner(link, host), job, Path(folder), entry).run():
-            raise ClusterError(f"The job on {host} ended: {reason}")
+        _Rank(Joiner(link, host), job, folder, offer).run()
     log.info("The job is done.")
 
 
@@ -89,46 +117,86 @@ def _prepare(link: Link, job: Mapping[str, Any], folder: Path) -> None:
 
 
 class _Rank:
-    def __init__(self, starter: Joiner, job: Mapping[str, Any], folder: Path, entry: str) -> None:
-        self._starter, self._job, self._folder, self._entry = starter, job, folder, entry
+    """It takes the first node's orders, until its job can outlast that node."""
+
+    def __init__(
+        self, starter: Joiner, job: Mapping[str, Any], folder: JobFolder, offer: Offer
+    ) -> None:
+        self._starter, self._job, self._folder, self._offer = starter, job, folder, offer
         self._orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._reason, self._ended = "", threading.Event()
         self._address = str(plain_address(starter.link.sock.getpeername()[0]))
+        self._ticket: Ticket | None = None
 
-    def run(self) -> str:
-        """Why the job failed, or nothing."""
+    def run(self) -> None:
         for work in (self._listen, self._beat):
             threading.Thread(target=work, daemon=True).start()
         try:
-            while not self._ended.is_set():
-                with contextlib.suppress(queue.Empty):
-                    if "ticket" in (order := self._orders.get(timeout=0.1)):
-                        self._starter.tell({"exit": self._work(order["ticket"])})
-            return self._reason
+            with live.waiting(self._job["name"], "waiting for the other nodes"):
+                given = self._await_ticket()
+            if given and self._work(given):
+                return
+            self._await_ticket()
         except KeyboardInterrupt:
             self._starter.tell({"interrupted": True})
             raise
         finally:
             self._ended.set()
+        if self._reason:
+            raise ClusterError(f"The job on {self._starter.host} ended: {self._reason}")
 
-    def _work(self, given: dict[str, Any]) -> int:
-        job, copies = self._job, self._job["copies"]
-        here = shipping.inside(self._folder, job["working_folder"])
-        here.mkdir(parents=True, exist_ok=True)
-        places = {typed: str(shipping.inside(self._folder, x)) for typed, x in copies.items()}
+    def _await_ticket(self) -> Ticket | None:
+        """None once the job has ended."""
+        while not self._ended.is_set():
+            with contextlib.suppress(queue.Empty):
+                if "ticket" in (order := self._orders.get(timeout=0.1)):
+                    return Ticket(**order["ticket"])
+        return None
+
+    def _work(self, given: Ticket) -> bool:
+        """Whether the rank's own end settles how the job went."""
+        job, folder, offer = self._job, self._folder.path, self._offer
+        (here := shipping.inside(folder, job["working_folder"])).mkdir(parents=True, exist_ok=True)
+        places = {typed: str(shipping.inside(folder, x)) for typed, x in job["copies"].items()}
         variables = job["variables"] | {paths.VARIABLE: json.dumps(places)}
+        ours: Any = {"job_folder": str(folder), "entry": offer.entry, "lead": offer.lead}
+        ours["contacts"] = given.contacts and given.contacts | {"address": self._address}
         with private_folder() as board:
-            ticket = replace(
-                Ticket(**given), folder=board, entry=self._entry, leader_hosts=(self._address,)
+            self._ticket = ticket = replace(
+                given, folder=board, leader_hosts=(self._address,), **ours
             )
-            log.info(f"Working as rank {ticket.rank} of {ticket.size}.")
+            log.info(
+                "It is under way, so this node will start at a later step."
+                if ticket.contacts
+                else f"Working as rank {ticket.rank} of {ticket.size}."
+            )
 
             def start() -> "subprocess.Popen[bytes]":
                 command = [sys.executable, "-m", "mlxcluster", *job["words"]]
                 env = ticket.environment() | variables
                 return subprocess.Popen(command, cwd=here, env=env, stdin=subprocess.DEVNULL)
 
-            return stand_in(ticket, start, self._orders, self._starter.tell, job["save_s"])
+            def pass_on(notice: dict[str, Any]) -> None:
+                if not self._is_on_its_own():
+                    self._starter.tell(notice)
+                elif (contacts := Contacts.of(ticket)) and contacts.is_first:
+                    if not self._folder.has_results:
+                        desk.invite(f"This node now leads {job['name']}. To add another, run:")
+                    self._folder.has_results = True
+
+            with contextlib.closing(Desk(job, shipping.cached(job), ticket, offer.code)) as desk:
+                code = stand_in(ticket, start, self._orders, pass_on, job["save_s"])
+            if not self._is_on_its_own():
+                self._starter.tell({"exit": code})
+                return False
+            if self._folder.has_results and not (folder / job_folder.RUN).exists():
+                log.info(f"What the job wrote on this node is in {here}.")
+            if code:
+                raise _last_word(ticket, code)
+        return True
+
+    def _is_on_its_own(self) -> bool:
+        return bool((ticket := self._ticket) and (ticket.contacts or Contacts.of(ticket)))
 
     def _listen(self) -> None:
         nodes = 0
@@ -136,20 +204,31 @@ class _Rank:
             while "ended" not in (
                 message := self._starter.link.receive_object(MAX_MESSAGE_BYTES, SILENCE_S)
             ):
-                if "nodes" not in message:
+                if "nodes" in message:
+                    if nodes < (nodes := max(nodes, message["nodes"])) < self._job["wanted"]:
+                        log.info(f"Waiting, with {nodes} of {self._job['wanted']} nodes.")
+                elif not self._is_on_its_own():
                     self._orders.put(message)
-                elif nodes < (nodes := max(nodes, message["nodes"])) < self._job["wanted"]:
-                    log.info(f"Waiting, with {nodes} of {self._job['wanted']} nodes.")
+                if message.get("ticket", {}).get("contacts"):
+                    self._starter.link.close()
+                    return
             self._reason = message["ended"]
         except (OSError, FrameError):
             self._reason = "the connection to it was lost."
-        self._orders.put({"order": "stop"})
+        if not self._is_on_its_own():
+            self._orders.put({"order": "stop"})
         self._ended.set()
 
     def _beat(self) -> None:
         while not self._ended.is_set():
             self._starter.tell({"alive": True})
             self._ended.wait(BEAT_S)
+
+
+def _last_word(ticket: Ticket, code: int) -> BaseException:
+    if not (said := ticket.read(f"report-{ticket.rank}")):
+        return ClusterError(f"This node's rank {describe_exit(code)}")
+    return KeyboardInterrupt() if said["exit_code"] == INTERRUPTED else Report(**said).error()
 
 
 def _first_to_answer(addresses: Sequence[str], port: int) -> socket.socket:

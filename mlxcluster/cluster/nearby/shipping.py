@@ -35,7 +35,7 @@ def unpack(
     link: Link, listing: Mapping[str, Any], folder: Path, say: Callable[[str], None]
 ) -> None:
     """Lay the files out in `folder`, after fetching those that the cache lacks."""
-    cache, files = keys.home() / "cache", listing["files"]
+    cache, files = _cache(), listing["files"]
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     for place, (digest, _) in files.items():
         inside(folder, place)
@@ -55,9 +55,19 @@ def unpack(
         _receive_file(link, cache / digest, size, place)
     for place, (digest, size) in files.items():
         (target := inside(folder, place)).parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)  # From when this node last took part.
         (os.link if size > LINK_ABOVE_BYTES else shutil.copyfile)(cache / digest, target)
         if place in listing["runnable"]:
             target.chmod(0o700)
+
+
+def cached(listing: Mapping[str, Any]) -> dict[str, Path]:
+    """The files as they were sent, for passing them on."""
+    return {place: _cache() / digest for place, (digest, _) in listing["files"].items()}
+
+
+def _cache() -> Path:
+    return keys.home() / "cache"
 
 
 def inside(folder: Path, place: str) -> Path:

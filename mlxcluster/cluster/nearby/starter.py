@@ -1,11 +1,8 @@
 """The launcher behind `-n`: rank 0 runs here, and each other rank on a node that joined."""
 
 import contextlib
-import logging
 import os
 import secrets
-import shlex
-import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -13,18 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from mlxcluster import __version__
-from mlxcluster.cluster.nearby import pairing, peers
-from mlxcluster.cluster.nearby.discovery import Announcer, Cluster
+from mlxcluster.cluster import live
+from mlxcluster.cluster.nearby import job_folder, peers
+from mlxcluster.cluster.nearby.desk import Desk
 from mlxcluster.cluster.nearby.lobby import Joiner, Lobby
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.cluster.supervisor import Child, Patience, supervise
-from mlxcluster.cluster.ticket import Ticket
+from mlxcluster.cluster.ticket import Ticket, run_id
 from mlxcluster.errors import ClusterError
-from mlxcluster.transport.interfaces import interfaces
-from mlxcluster.transport.routes import LOOPBACK
-
-log = logging.getLogger(__name__)
 
 
 def launch(
@@ -35,39 +29,40 @@ def launch(
     start_here: Callable[[Ticket], Child],
     patience: Patience,
 ) -> None:
-    size, host = settings.nodes or 1, socket.gethostname()
-    name, given = (
-        settings.name or host.split(".")[0],
-        settings.code or os.environ.get("MLXCLUSTER_CODE"),
-    )
-    pairing.plain_code(code := given or pairing.new_code())
-    job = {"version": __version__, "name": name, "wanted": size, "words": _without_code(words)}
-    job |= {"variables": settings.variables(), "save_s": patience.save_s}
+    size, name, secret = settings.nodes or 1, settings.cluster_name, secrets.token_hex(32)
     peers.this_node()
     peers.known()  # A damaged file is named now, not when someone calls.
     parcel.snapshot(Path(folder))
-    lobby, began = Lobby(size, code, job, parcel), time.time()
-    announcer = Announcer(lambda: Cluster(name, host, lobby.nodes, size, began, lobby.port))
+    job = {"version": __version__, "name": name, "wanted": size, "words": _without_code(words)}
+    job |= {"run": run_id(secret), "started_at": int(time.time()), **parcel.listing()}
+    job |= {"variables": settings.variables(), "save_s": patience.save_s}
+    lobby = Lobby(size)
 
     def start(ticket: Ticket) -> Child:
         return (
             _Joined(ticket, lobby.joiners[ticket.rank - 1]) if ticket.rank else start_here(ticket)
         )
 
-    failure = None
-    try:
-        _invite(name, size, "the one that you set" if given else code, lobby.port)
-        lobby.fill(settings.join_timeout)
-        parcel.check_code_is_unchanged()
-        shared: Any = {"size": size, "secret": secrets.token_hex(32), "folder": folder}
+    with job_folder.holding(run_id(secret)) as ours:
+        shared: Any = {"size": size, "secret": secret, "folder": folder, "name": name}
+        shared |= {"job_folder": str(ours.path), "lead": settings.lead}
         tickets = [Ticket(rank=r, local_rank=0, local_size=1, **shared) for r in range(size)]
-        supervise(tickets, start, patience)
-    except BaseException as error:
-        failure = error
-        raise
-    finally:
-        lobby.close(failure)
-        announcer.close()
+        code = settings.code or os.environ.get("MLXCLUSTER_CODE")
+        desk, failure = Desk(job, parcel.files, tickets[0], code, lobby), None
+        try:
+            more = f"waits for {size - 1} more node{'s' * (size > 2)}" if size > 1 else "is open"
+            desk.invite(f"The cluster {name} {more}. On each other machine, run:")
+            if not lobby.is_full:
+                with live.waiting(name, f"waiting for {size} nodes"):
+                    lobby.fill(settings.join_timeout)
+            parcel.check_code_is_unchanged()
+            supervise(tickets, start, patience)
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            lobby.close(failure)
+            desk.close()
 
 
 def _without_code(words: Sequence[str]) -> list[str]:
@@ -77,18 +72,9 @@ def _without_code(words: Sequence[str]) -> list[str]:
     return [*kept, *words[cut:]]
 
 
-def _invite(name: str, size: int, code: str, port: int) -> None:
-    real = [x.address for x in interfaces() if x.kind != "virtual" and ":" not in x.address]
-    addresses = " or ".join(f"{address}:{port}" for address in real or [LOOPBACK])
-    log.info(
-        f"The cluster {name} waits for {size - 1} more node{'s' * (size > 2)}. On each, run:\n"
-        f"    mlxcluster join {'' if ':' in name else shlex.quote(name)}\n"
-        f"Pairing code: {code}\n"
-        f"Without multicast: mlxcluster join {addresses}"
-    )
-
-
 class _Joined(Child):
+    is_here, is_detachable = False, True
+
     def __init__(self, ticket: Ticket, joiner: Joiner) -> None:
         super().__init__(ticket, self, joiner.host)
         self._joiner, self._passed_on = joiner, set[str]()

@@ -1,0 +1,116 @@
+"""Survival for a user's own loop: `mlxcluster.elastic`, and what `ElasticTrainer` builds on."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mlxcluster.arrays import NUMPY, Array, Host, arrays_of, nest
+from mlxcluster.cluster import live, program
+from mlxcluster.cluster.survival.fleet import Fleet
+from mlxcluster.collectives import Group, letters
+from mlxcluster.transport.mail import Letter
+
+
+class Memory:
+    """The last committed state of a program, as a copy in host memory on every rank."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._letter = letters.write(None)
+        self._commits: int | None = None
+        self._places: dict[str, Any] = {}
+
+    @property
+    def commits(self) -> int:
+        return self._commits or 0
+
+    def begin(self, state: Any) -> None:
+        """All ranks start from the first one's state."""
+        letter = self._copy(state)
+        if self._fleet.view.nodes[0] == self._fleet.node:
+            self._letter, self._commits = letter, 0
+
+    def settle(self) -> None:
+        """On a new group, before anything else."""
+
+        def take(letter: Letter) -> None:
+            commits, about = letter.about
+            self._letter, self._commits = Letter(about, letter.parts), commits
+
+        program.go_on_with(self._fleet.group)
+        self._fleet.catch_up(
+            self._commits,
+            lambda: Letter([self._commits, self._letter.about], self._letter.parts),
+            take,
+        )
+
+    def commit(self, state: Any) -> None:
+        letter = self._copy(state)
+        self._fleet.share(None)
+        self._letter, self._commits = letter, self.commits + 1
+
+    def recall(self) -> Any:
+        """Arrays are of the kind, and on the device, that this rank last had at their place."""
+        usual = next((xp for xp in self._places.values() if xp is not NUMPY), NUMPY)
+
+        def adopt(path: str, host: Host) -> Array:
+            return self._places.get(path, usual).adopt(host)
+
+        return letters.read(letters.copy(self._letter), adopt, "A rank")
+
+    @property
+    def is_empty(self) -> bool:
+        return self._commits is None
+
+    def expect(self, like: Any) -> None:
+        self._places = {path: arrays_of(x) for path, x in nest.flatten(like).items()}
+
+    def _copy(self, state: Any) -> Letter:
+        self.expect(state)
+        return letters.copy(letters.write(state))
+
+
+@contextlib.contextmanager
+def fleet_of_this_program() -> Iterator[Fleet]:
+    group = program.init()
+    with Fleet(group, *program.joined_as()) as fleet:
+        yield fleet
+
+
+def elastic(
+    step: Callable[[Group, int], object],
+    *,
+    steps: int,
+    save: Callable[[], Any],
+    load: Callable[[Any], object],
+) -> Group:
+    """Call `step(group, n)` for each n in `range(steps)`, whichever ranks come and go.
+
+    `save()` gives all that a step changes, as a nest of arrays and plain values, and is copied
+    after each one. When the ranks change, `load` is given the last copy and the step is done
+    again. Returns the group that did the last step.
+    """
+    with fleet_of_this_program() as fleet:
+        memory = Memory(fleet)
+        memory.begin(save())
+        live.plan(total_steps=steps)
+
+        def work(group: Group) -> None:
+            memory.settle()
+            load(memory.recall())
+            live.update(status="running")
+            while memory.commits < steps and not fleet.is_stopping:
+                fleet.let_in()
+                group.moment = f" at step {memory.commits}"
+                step(group, memory.commits)
+                memory.commit(save())
+                live.update(step=memory.commits)
+            group.moment = ""
+
+        try:
+            fleet.outlast(work)
+        except BaseException:
+            if not memory.is_empty:  # So that the program can still save a whole step.
+                load(memory.recall())
+            raise
+        return fleet.group

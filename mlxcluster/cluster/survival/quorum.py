@@ -1,0 +1,133 @@
+"""Who may go on, with no socket in sight.
+
+A strict majority of the last membership does, or an exact half that holds its leader. Two sides
+of a split cannot both be that. A node that is known to have ended is not counted, since it is on
+neither side.
+
+A new membership takes effect on its ranks one after the other, and a split may fall in between.
+So a node notes a membership as pending before it confirms it, and until a later one is committed
+needs a majority of that one too (dynamic voting: Yeger Lotem, Keidar and Dolev, 1997).
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+State: TypeAlias = Literal["working", "seeking", "left", "failed", "done"]
+
+
+@dataclass(frozen=True)
+class Card:
+    """A node: one process, for as long as it lives."""
+
+    node: str
+    host: str
+    port: int
+    addresses: Sequence[str]
+    # Of the members with the highest, the oldest is the leader.
+    precedence: int = 0
+
+
+@dataclass(frozen=True)
+class View:
+    """A membership, by rank."""
+
+    epoch: int
+    members: Sequence[Card]
+
+    @property
+    def nodes(self) -> list[str]:
+        return [card.node for card in self.members]
+
+    def leader(self, gone: Collection[str] = ()) -> Card | None:
+        counted = (card for card in self.members if card.node not in gone)
+        return max(counted, key=lambda card: card.precedence, default=None)
+
+    def is_carried_by(self, present: Collection[str], gone: Collection[str]) -> bool:
+        counted, leader = [node for node in self.nodes if node not in gone], self.leader(gone)
+        votes = 2 * sum(node in present for node in counted)
+        return leader is not None and votes + (leader.node in present) > len(counted)
+
+    @staticmethod
+    def parse(raw: dict[str, Any]) -> "View":
+        return View(raw["epoch"], [Card(**card) for card in raw["members"]])
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Its first member has opened `port`, and waits there for the others."""
+
+    view: View
+    # Each member's count of attempts, so that it is taken up only by nodes that stand as they did.
+    attempts: Sequence[int]
+    port: int
+    nonce: str
+
+
+@dataclass(frozen=True)
+class Status:
+    card: Card
+    state: State
+    # The last committed membership, and then the pending ones. A newcomer has none.
+    committed: View | None = None
+    pending: Sequence[View] = ()
+    attempt: int = 0
+    gone: Sequence[str] = ()
+    # The nodes that it hears from, and those of them that it could call itself.
+    hears: Sequence[str] = ()
+    calls: Sequence[str] = ()
+    # It could lead a majority, or is waiting to find out.
+    hopeful: bool = True
+    proposal: Proposal | None = None
+    reason: str = ""
+
+    @property
+    def node(self) -> str:
+        return self.card.node
+
+    @staticmethod
+    def parse(raw: dict[str, Any]) -> "Status":
+        committed, proposal = raw["committed"], raw["proposal"]
+        parts: dict[str, Any] = {
+            "card": Card(**raw["card"]),
+            "committed": committed and View.parse(committed),
+            "pending": [View.parse(view) for view in raw["pending"]],
+            "proposal": proposal and Proposal(**proposal | {"view": View.parse(proposal["view"])}),
+        }
+        return Status(**raw | parts)
+
+
+def newest(statuses: Iterable[Status]) -> View:
+    views = (status.committed for status in statuses if status.committed)
+    return max(views, key=lambda view: view.epoch, default=View(-1, ()))
+
+
+def may_go_on(side: Sequence[Status], gone: Collection[str], last: View) -> bool:
+    """`last` is the newest committed membership that anyone on this side has heard of."""
+    present = {status.node for status in side}
+    pending = [view for status in side for view in status.pending if view.epoch > last.epoch]
+    # If all of a pending membership have ended, it is on no side.
+    return last.is_carried_by(present, gone) and all(
+        view.is_carried_by(present, gone) or not view.leader(gone) for view in pending
+    )
+
+
+def seniority(node: str, last: View) -> tuple[int, str]:
+    """Members keep their order, and the others follow."""
+    return last.nodes.index(node) if node in last.nodes else len(last.nodes), node
+
+
+def side_of(first: Status, seekers: Iterable[Status], last: View) -> list[Status]:
+    """`first`, and by seniority the seekers that can call it and are in touch with each other."""
+    side = [first]
+    for status in sorted(seekers, key=lambda status: seniority(status.node, last)):
+        if first.node in status.calls and all(
+            other.node in status.hears or status.node in other.hears for other in side
+        ):
+            side.append(status)
+    return side
+
+
+def next_view(side: Sequence[Status], last: View) -> View:
+    epochs = [last.epoch, *(view.epoch for status in side for view in status.pending)]
+    return View(max(epochs) + 1, [status.card for status in side])

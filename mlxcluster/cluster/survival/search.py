@@ -1,0 +1,197 @@
+"""One node's search for its next group.
+
+It waits for the members that may still come, and no longer. Then the most senior node that has a
+majority proposes one, and they meet as they did at the start. A node attends one meeting at a
+time, so whatever the timing, it is never in two groups.
+"""
+
+import contextlib
+import logging
+import random
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from mlxcluster import cancel
+from mlxcluster.cluster.placement import PlacementSettings, Slot
+from mlxcluster.cluster.rendezvous import assemble
+from mlxcluster.cluster.seat import Seat
+from mlxcluster.cluster.survival import quorum
+from mlxcluster.cluster.survival.quorum import Card, Proposal, Status, View
+from mlxcluster.cluster.survival.roll import Roll
+from mlxcluster.collectives import Group
+from mlxcluster.errors import ClusterError, PeerLost
+from mlxcluster.transport.door import Door
+from mlxcluster.transport.handshake import Membership
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.01
+# For a seeker to get in touch with all the others.
+IN_TOUCH_S = 4.0
+# After this many failed meetings, the members try one by themselves.
+TRIES_WITH_OUTSIDERS = 2
+
+
+class TooFew(PeerLost):
+    """Nobody can go on with as many as --min-nodes."""
+
+
+class LeftOut(PeerLost):
+    """This node could not get back in, and the run may have gone on without it."""
+
+
+class Ended(ClusterError):
+    """A member has finished the run, or has failed for all."""
+
+    def __init__(self, status: Status) -> None:
+        super().__init__(status.reason or f"The run has ended on {status.card.host}.")
+        self.is_done = status.state == "done"
+
+
+@dataclass(kw_only=True)
+class Search:
+    roll: Roll
+    key: str
+    settings: PlacementSettings
+    slot: Slot
+    one_host: bool
+    invited: Sequence[Card] = ()
+    blamed: str | None = None
+    # For how long each member had been silent when the last group ended.
+    silent_s: Mapping[str, float] = field(default_factory=dict)
+    # Called once, if this node finds that it cannot go on.
+    on_stranded: Callable[[str], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        self.last = View(-1, ())  # The membership that the next one follows.
+        self._began, self._failed_meetings = time.monotonic(), 0
+        self._seeking_since: dict[str, float] = {}
+        self._stranded_since: float | None = None
+
+    def run(self) -> Group:
+        self.roll.look_up_addresses()
+        while True:
+            cancel.check()
+            try:
+                if group := self._look():
+                    self.roll.keep_calling(())
+                    return group
+            except PeerLost as error:
+                if isinstance(error, TooFew | LeftOut):
+                    raise
+                log.debug(f"A meeting failed: {error}")
+                self._failed_meetings += 1
+                self._give_up_if_late()
+                time.sleep(random.uniform(0, 10 * POLL_S))  # So that two do not clash for ever.
+            time.sleep(POLL_S)
+
+    def _look(self) -> Group | None:
+        roll = self.roll
+        gone, me, fresh = set(roll.gone), roll.say(), roll.fresh()
+        known = [me, *(heard.status for heard in roll.heard.copy().values())]
+        self.last = last = quorum.newest(known)
+        self._notice_the_end(known, last)
+        seekers = [s for s in fresh.values() if s.state == "seeking" and s.node not in gone]
+        pending = [card for view in me.pending for card in view.members]
+        roll.keep_calling([*self.invited, *pending, *last.members, *(s.card for s in seekers)])
+        for proposal in (status.proposal for status in seekers if status.proposal):
+            if (me.node, me.attempt) in zip(proposal.view.nodes, proposal.attempts, strict=True):
+                return self._attend(proposal)
+
+        if self._failed_meetings % (TRIES_WITH_OUTSIDERS + 1) == TRIES_WITH_OUTSIDERS:
+            seekers = [status for status in seekers if status.node in last.nodes]
+        side = quorum.side_of(me, seekers, last)
+        accounted_for = gone | {status.node for status in side}
+        absent, needed = {*last.nodes} - accounted_for, self.settings.min_nodes
+        if any(map(self._is_awaited, absent | {c.node for c in self.invited} - accounted_for)):
+            return None
+        if len(side) < needed and len(absent) < needed:
+            raise TooFew(0, f"That leaves {len(side)}, and --min-nodes is {needed}.")
+        hopeful = len(side) >= needed and quorum.may_go_on(side, gone, last)
+        roll.say(hopeful=hopeful)
+        first = min([me, *seekers], key=lambda s: (not s.hopeful, quorum.seniority(s.node, last)))
+        if hopeful and first.node == me.node:
+            return self._propose(side, last)
+        if not (hopeful or first.hopeful) and self._stranded_since is None:
+            self._stranded_since = time.monotonic()
+            self.on_stranded(
+                f"Only {len(side)} of {len(side) + len(absent)} nodes are in reach, which is too "
+                f"few to go on. Trying to rejoin the others for {self.settings.rejoin_timeout:g} s "
+                "(--rejoin-timeout)."
+            )
+        self._give_up_if_late()
+        return None
+
+    def _notice_the_end(self, known: Sequence[Status], last: View) -> None:
+        for status in known:
+            if status.state in ("failed", "done") and status.node in last.nodes:
+                raise Ended(status)
+
+    def _is_awaited(self, node: str) -> bool:
+        now, heard = time.monotonic(), self.roll.heard.get(node)
+        if heard and heard.is_fresh and heard.status.state == "seeking":
+            return now < self._seeking_since.setdefault(node, now) + IN_TOUCH_S
+        self._seeking_since.pop(node, None)
+        if node in self.roll.hung_up:
+            return False
+        if heard and heard.is_fresh:  # Busy, or if it is blamed, stalled.
+            return node != self.blamed and now < self._began + self.settings.stall_timeout
+        last_word = max(heard.at if heard else -1e99, self._began - self.silent_s.get(node, 0.0))
+        return now < last_word + self.settings.timeout
+
+    def _give_up_if_late(self) -> None:
+        since = self._stranded_since or self._began + self.settings.timeout
+        if time.monotonic() > since + (limit_s := self.settings.rejoin_timeout):
+            raise LeftOut(0, f"The other nodes did not come back in reach within {limit_s:g} s.")
+
+    def _propose(self, side: Sequence[Status], last: View) -> Group:
+        view, nonce = quorum.next_view(side, last), secrets.token_hex(8)
+        with contextlib.closing(self._door(view, nonce)) as door:
+            proposal = Proposal(view, [status.attempt for status in side], door.port, nonce)
+            self.roll.say(proposal=proposal)
+            return self._meet(proposal, door, Seat(ports=(door.port,)))
+
+    def _attend(self, proposal: Proposal) -> Group:
+        host, _, source = self.roll.routes[proposal.view.nodes[0]]
+        with contextlib.closing(self._door(proposal.view, proposal.nonce)) as door:
+            seat = Seat(hosts=(host,), ports=(proposal.port,), source=source)
+            return self._meet(proposal, door, seat)
+
+    def _door(self, view: View, nonce: str) -> Door:
+        rank, size = view.nodes.index(self.roll.mine.node), len(view.members)
+        me = Membership(
+            rank, size, bytes.fromhex(self.key), nonce, view.epoch, self.settings.encrypt
+        )
+        return Door(me, [0], loopback_only=self.one_host)
+
+    def _meet(self, proposal: Proposal, door: Door, seat: Seat) -> Group:
+        roll, view = self.roll, proposal.view
+        seat = replace(seat, rank=door.me.rank, size=door.me.size, one_host=self.one_host)
+        # No engine can be set up twice, or for other ranks than it started with.
+        links = replace(self.settings, transport="socket")
+        try:
+            with contextlib.ExitStack() as on_error:
+                with cancel.by(lambda: self._check_on(proposal)):
+                    group = on_error.enter_context(assemble(door, seat, links, self.slot))
+                roll.say(pending=[*roll.mine.pending, view])
+                group.barrier()
+                roll.say(state="working", committed=view, pending=[])
+                on_error.pop_all()
+                return group
+        finally:
+            roll.say(attempt=roll.mine.attempt + 1, proposal=None)
+
+    def _check_on(self, proposal: Proposal) -> None:
+        """Give a meeting up as soon as one of its members has."""
+        roll, now = self.roll, time.monotonic()
+        for rank, (card, attempt) in enumerate(
+            zip(proposal.view.members, proposal.attempts, strict=True)
+        ):
+            heard = roll.heard.get(card.node)
+            heard = heard if heard and heard.at > self._began else None
+            has_moved_on = heard and heard.status.attempt > attempt
+            is_silent = heard and now - heard.at > self.settings.timeout
+            if has_moved_on or is_silent or card.node in roll.gone | roll.hung_up:
+                raise PeerLost(rank, f"{card.host} did not come")
