@@ -1,0 +1,33 @@
+"""How much a device can hold, and how fast it multiplies."""
+
+import sys
+import time
+
+import numpy as np
+import psutil
+
+from mlxcluster.arrays.protocol import Arrays
+
+
+def memory_bytes(xp: Arrays) -> int:
+    """What arrays may take in all, counting what this process holds already."""
+    if xp.device.startswith("cuda"):
+        cuda = sys.modules["torch"].cuda
+        return cuda.mem_get_info(xp.device)[0] + cuda.memory_reserved(xp.device)
+    if xp.device.startswith("mps"):
+        return sys.modules["torch"].mps.recommended_max_memory()
+    if xp.device == "gpu":
+        info = sys.modules["mlx.core"].device_info()
+        if limit := info.get("max_recommended_working_set_size") or info.get("total_memory"):
+            return limit
+    return psutil.virtual_memory().available + psutil.Process().memory_info().rss
+
+
+def flops(xp: Arrays, n: int = 768) -> float:
+    """A second's worth, in float32: the best of a few products of square matrices."""
+    x, times = xp.asarray(np.ones((n, n), np.float32)), []
+    for _ in range(4):
+        began = time.perf_counter()
+        xp.to_host((x @ x)[0])
+        times.append(time.perf_counter() - began)
+    return 2 * n**3 / min(times)
