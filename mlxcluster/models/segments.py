@@ -4,7 +4,7 @@ A `Model` describes. It holds no weights and belongs to no backend, so a run can
 before anything is loaded. Tensors come one at a time, and a segment is handed only its own.
 
 A segment is a pure function, and may be run twice on one batch: once forward, and again to pull
-a gradient back. So any randomness must come from the batch.
+a gradient back. So any randomness must come from its `Context`.
 """
 
 import math
@@ -39,6 +39,7 @@ class Context(NamedTuple):
     xp: Backend
     batch: Any  # One micro-batch, never empty. Every segment sees it, on whichever rank.
     training: bool
+    seed: int = 0  # For segments that draw from their framework's generator, as dropout does.
 
 
 class Output(NamedTuple):

@@ -1,0 +1,118 @@
+"""A user's own `mlx.nn.Module` or `torch.nn.Module`, as a chain of segments.
+
+A `Sequential` gives a segment for each child, and anything else is one segment. A child with
+`experts` and `route` is a mixture. Tensors get torch's names and layouts, so that twin modules of
+the two frameworks can share a job.
+"""
+
+import importlib
+import sys
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from mlxcluster.arrays import Array, Host, Params
+from mlxcluster.errors import Misuse
+from mlxcluster.models.segments import (
+    Context,
+    Cost,
+    Expert,
+    Mixture,
+    Model,
+    Output,
+    Routing,
+    Segment,
+    Tensor,
+)
+
+_ADAPTERS = {
+    "mlx": ("mlx.nn", "mlxcluster.models.mlx_module"),
+    "torch": ("torch.nn", "torch_compat.backend.module"),
+}
+
+
+class Adapter(Protocol):
+    """What a framework supplies. A `part` is the module, or a module inside it."""
+
+    tensors: Mapping[str, Tensor]
+
+    def read(self, name: str) -> Host:
+        """A float32 copy."""
+
+    def write(self, name: str, value: Host) -> None: ...
+    def names(self, part: Any) -> tuple[str, ...]: ...
+
+    def chain(self, part: Any) -> Sequence[Any] | None:
+        """The children of a plain `Sequential`."""
+
+    def bound(self, part: Any, context: Context, tensors: Params) -> AbstractContextManager[Params]:
+        """Meanwhile the part computes with these. Afterwards the dict holds its new buffers."""
+
+
+def backend_of(module: Any) -> str:
+    for backend, (framework, _) in _ADAPTERS.items():
+        if framework in sys.modules and isinstance(module, sys.modules[framework].Module):
+            return backend
+    raise Misuse(
+        f"A model is an mlx.nn.Module or a torch.nn.Module, not a {type(module).__name__}."
+    )
+
+
+def adapt(module: Any) -> Adapter:
+    return importlib.import_module(_ADAPTERS[backend_of(module)][1]).ModuleAdapter(module)
+
+
+def from_module(module: Any) -> Model:
+    """It maps `x` to `x`, so it still needs a segment that reads the batch, and one for a loss."""
+    adapter = adapt(module)
+    segments = [
+        (_mixture if hasattr(part, "experts") and hasattr(part, "route") else _segment)(
+            adapter, part, f"{i}:{type(part).__name__}"
+        )
+        for i, part in enumerate(_links(adapter, module))
+    ]
+    return Model(adapter.tensors, segments, adapter.read, weight=len)
+
+
+def _links(adapter: Adapter, part: Any) -> Iterator[Any]:
+    if (children := adapter.chain(part)) is None:
+        yield part
+    for child in children or ():
+        yield from _links(adapter, child)
+
+
+def _segment(adapter: Adapter, part: Any, name: str) -> Segment | Mixture:
+    def forward(context: Context, tensors: Params, x: Array | None) -> Output:
+        with adapter.bound(part, _own_seed(context, name), tensors) as buffers:
+            y = part(x)
+        return Output(y, buffers=buffers)
+
+    return Segment(name, adapter.names(part), forward, _cost(adapter, part))
+
+
+def _mixture(adapter: Adapter, part: Any, name: str) -> Segment | Mixture:
+    def route(context: Context, tensors: Params, x: Array) -> Routing:
+        with adapter.bound(part, _own_seed(context, name), tensors):
+            residual, tokens_nd, choices_nk, gates_nk, *penalty = part.route(x)
+        counts = penalty and context.training
+        sums = {"loss": context.xp.astype(penalty[0], "float32")} if counts else {}
+        return Routing(residual, tokens_nd, choices_nk, gates_nk, sums)
+
+    def expert(i: int, module: Any) -> Expert:
+        segment = _segment(adapter, module, f"{name}.{i}")
+        return Expert(segment.tensors, lambda *inputs: segment.forward(*inputs).x)
+
+    experts = [expert(i, module) for i, module in enumerate(part.experts)]
+    theirs = {tensor for expert in experts for tensor in expert.tensors}
+    router = tuple(tensor for tensor in adapter.names(part) if tensor not in theirs)
+    return Mixture(name, router, route, experts, _cost(adapter, part))
+
+
+def _own_seed(context: Context, segment: str) -> Context:
+    return context._replace(seed=zlib.crc32(f"{context.seed} {segment}".encode()))
+
+
+def _cost(adapter: Adapter, part: Any) -> Cost:
+    """Without running it, a layer's size is the best guess at its work."""
+    return Cost(flops=2 * sum(adapter.tensors[name].size for name in adapter.names(part)))
