@@ -1,51 +1,75 @@
 """Data parallelism: every rank holds the whole model and applies the same update.
 
-Sends 2(n-1)/n of the gradient's bytes per rank and update. Ranks exchange sums rather than
-means, so batches of any size, or none, weigh what they should. Clipping and skipping are
-decided from all-reduced numbers, so the ranks cannot decide differently.
+Sends 2(n-1)/n of the gradient's bytes per rank and update. Faster ranks take more of each batch.
+
+With a staleness bound K, a thread exchanges and applies the gradients while the rank goes on, so
+a rank can be K steps ahead of the slowest. Unlike in stale synchronous parallelism (Ho et al.,
+2013), a gradient is always taken at the weights of K updates ago, even when newer ones are in.
+That keeps a run repeatable.
 """
 
-import math
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections import deque
+from dataclasses import replace
+from functools import partial
 
-import numpy as np
-
-from mlxcluster.algorithms.objective import Objective, Update
-from mlxcluster.arrays import Arrays
-from mlxcluster.collectives import Group
-from mlxcluster.optim import Optimizer, State, clip_scale, global_norm
-
-Batch = TypeVar("Batch")
+from mlxcluster.algorithms.algorithm import LONGEST_ROUND, Algorithm, Setup, Share
+from mlxcluster.algorithms.objective import Feed, Sums, Update
+from mlxcluster.arrays import Params
+from mlxcluster.collectives import Group, Handle
+from mlxcluster.collectives.worker import Thread
+from mlxcluster.optim import State
 
 
-@dataclass(frozen=True)
-class DataParallel(Generic[Batch]):
-    objective: Objective[Batch]
-    optimizer: Optimizer
-    group: Group
-    xp: Arrays
-    max_grad_norm: float = 0.0
+class DataParallel(Algorithm):
+    replicated = True
 
-    def step(self, state: State, batch: Batch, lr: float) -> tuple[State, Update]:
-        mine = self.objective.gradient_sums(state.params, batch)
-        sums = mine._replace(weight=float(mine.weight))
-        grads, scalars, weight = self.group.all_reduce(sums) if self.group.size > 1 else sums
-        if weight == 0:
-            nothing = dict.fromkeys([*scalars, "grad_norm"], 0.0)
-            return state, Update(nothing, skipped="it has no token to train on")
+    def __init__(self, setup: Setup, group: Group) -> None:
+        super().__init__(setup, group)
+        self._bound = setup.settings.staleness_bound or 0
+        self._thread: Thread | None = None
 
-        norm = float(self.group.all_reduce(global_norm(self.xp, grads) / weight, op="max"))
-        metrics = {name: total / weight for name, total in scalars.items()} | {"grad_norm": norm}
-        if not math.isfinite(norm):
-            culprits = self._who_overflowed(global_norm(self.xp, mine.grads))
-            return state, Update(metrics, skipped=f"the gradient of {culprits} is not finite")
+    def step(self, state: State, share: Share, lr: float) -> tuple[State, Update]:
+        return self.exchange(state, self.gradient_sums(self.weights(state), share), lr)
 
-        scale = clip_scale(norm, self.max_grad_norm) / weight
-        state = self.optimizer.apply(state, {name: g * scale for name, g in grads.items()}, lr)
-        self.xp.eval(state.params, state.moments)
-        return state, Update(metrics)
+    def exchange(self, state: State, mine: Sums, lr: float) -> tuple[State, Update]:
+        grads = self.group.all_reduce(mine.grads) if self.group.size > 1 else mine.grads
+        return self.update(state, grads, mine, lr)
 
-    def _who_overflowed(self, my_norm: float) -> str:
-        ranks = np.flatnonzero(self.group.gather_json(not math.isfinite(my_norm))).tolist()
-        return " and ".join(map(self.group.name, ranks)) or "all ranks together"
+    def round(self, first: int, pause: int) -> range:
+        length = max(LONGEST_ROUND, 4 * self._bound) if self._bound else 1
+        return range(first, min(first + length, pause + 1))
+
+    def advance(self, state: State, steps: range, feed: Feed) -> tuple[State, list[Update]]:
+        if not self._bound:
+            return super().advance(state, steps, feed)
+        thread = self._thread = self._thread or Thread("exchange")
+        weights, updates, under_way = self.weights(state), list[Update](), deque[Handle]()
+        self.xp.eval(weights, state.moments)  # Lazy arrays belong to the thread that made them.
+
+        def exchange(mine: Sums, lr: float, staleness: int) -> tuple[Params, Update]:
+            nonlocal state
+            state, update = self.exchange(state, mine, lr)
+            metrics = update.metrics | {"staleness": staleness}
+            return self.weights(state), replace(update, metrics=metrics)
+
+        def await_oldest() -> Params:
+            weights, update = under_way.popleft().wait()
+            feed.progress(steps[len(updates)], update.metrics)
+            updates.append(update)
+            self.rebalance(update.paces)
+            return weights
+
+        for step in steps:
+            if len(under_way) > self._bound:
+                weights = await_oldest()
+            mine = self.gradient_sums(weights, self.share_of(self.mine(), feed, step, weights))
+            self.xp.eval(mine.grads, dict(mine.shifts))
+            under_way.append(thread.submit(partial(exchange, mine, feed.lr(step), len(under_way))))
+            del mine
+        while under_way:
+            await_oldest()
+        return state, updates
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.stop(1.0)

@@ -84,11 +84,15 @@ def _links(adapter: Adapter, part: Any) -> Iterator[Any]:
 
 def _segment(adapter: Adapter, part: Any, name: str) -> Segment | Mixture:
     def forward(context: Context, tensors: Params, x: Array | None) -> Output:
+        xp, weights = context.xp, [tensors[n] for n in names if adapter.tensors[n].role != "buffer"]
+        if weights and "float" in xp.dtype(x):
+            x = xp.astype(x, xp.dtype(weights[0]))  # The compute dtype, which a batch may not have.
         with adapter.bound(part, _own_seed(context, name), tensors) as buffers:
             y = part(x)
         return Output(y, buffers=buffers)
 
-    return Segment(name, adapter.names(part), forward, _cost(adapter, part))
+    names = adapter.names(part)
+    return Segment(name, names, forward, _cost(adapter, part))
 
 
 def _mixture(adapter: Adapter, part: Any, name: str) -> Segment | Mixture:

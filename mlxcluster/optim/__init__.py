@@ -1,6 +1,14 @@
 """Optimizers and learning-rate schedules, written once against the array protocol."""
 
-from mlxcluster.optim.optimizers import SGD, AdamW, Optimizer, State, clip_scale, global_norm
+from mlxcluster.optim.optimizers import (
+    SGD,
+    AdamW,
+    Optimizer,
+    State,
+    clip_scale,
+    global_norm,
+    squared_norms,
+)
 from mlxcluster.optim.settings import OptimizerSettings, learning_rate, make_optimizer
 
 __all__ = [
@@ -13,4 +21,5 @@ __all__ = [
     "global_norm",
     "learning_rate",
     "make_optimizer",
+    "squared_norms",
 ]

@@ -5,24 +5,29 @@ dtype, so a fleet that used each framework's own optimizer would not stay in ste
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from mlxcluster.arrays import Arrays, Params
+from mlxcluster.arrays import Array, Arrays, Host, Params
 
 
 @dataclass(frozen=True)
 class State:
-    """Trainable weights with their optimizer's memory, all float32. Never changed in place."""
+    """The weights that a rank updates, with their optimizer's memory. Never changed in place."""
 
-    params: Params
+    params: Params  # float32, as are the moments and the buffers.
     moments: dict[str, Params]
     updates: int = 0
+    buffers: Params = field(default_factory=dict)  # Such as batch norm's statistics.
+    # Whole weights in the compute dtype, which this rank uses but other ranks update.
+    copies: Params = field(default_factory=dict)
 
 
 class Optimizer(Protocol):
     def init(self, params: Params) -> State: ...
-    def apply(self, state: State, grads: Params, lr: float) -> State: ...
+
+    def apply(self, state: State, grads: Params, lr: float, scale: float = 1.0) -> State:
+        """The gradient is `grads` times `scale`, which is cheaper to apply in here."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +39,18 @@ class SGD:
     def init(self, params: Params) -> State:
         return State(params, {"velocity": _zeros(self.xp, params)} if self.momentum else {})
 
-    def apply(self, state: State, grads: Params, lr: float) -> State:
-        steps = {name: grads[name] + self.weight_decay * p for name, p in state.params.items()}
-        if self.momentum:
-            velocity = state.moments["velocity"]
-            steps = {name: self.momentum * velocity[name] + g for name, g in steps.items()}
-        params = {name: p - lr * steps[name] for name, p in state.params.items()}
-        return State(params, {"velocity": steps} if self.momentum else {}, state.updates + 1)
+    def apply(self, state: State, grads: Params, lr: float, scale: float = 1.0) -> State:
+        params, velocity = {}, {}
+        for name, p in state.params.items():
+            step = grads[name] * scale
+            if self.weight_decay:
+                step += self.weight_decay * p
+            if self.momentum:
+                step += self.momentum * state.moments["velocity"][name]
+                velocity[name] = step
+            params[name] = p - lr * step
+        moments = {"velocity": velocity} if self.momentum else {}
+        return replace(state, params=params, moments=moments, updates=state.updates + 1)
 
 
 @dataclass(frozen=True)
@@ -56,23 +66,36 @@ class AdamW:
     def init(self, params: Params) -> State:
         return State(params, {"mean": _zeros(self.xp, params), "square": _zeros(self.xp, params)})
 
-    def apply(self, state: State, grads: Params, lr: float) -> State:
+    def apply(self, state: State, grads: Params, lr: float, scale: float = 1.0) -> State:
+        """Bound by memory, so the constants are folded, and fresh arrays are written over."""
         t = state.updates + 1
-        params, mean, square = {}, {}, {}
+        unbias = math.sqrt(1 - self.beta2**t)
+        params, means, squares = {}, {}, {}
         for name, p in state.params.items():
-            g = grads[name]
-            mean[name] = self.beta1 * state.moments["mean"][name] + (1 - self.beta1) * g
-            square[name] = self.beta2 * state.moments["square"][name] + (1 - self.beta2) * g * g
-            spread = self.xp.sqrt(square[name] / (1 - self.beta2**t)) + self.eps
-            step = mean[name] / spread * (lr / (1 - self.beta1**t))
-            params[name] = p * (1 - lr * self.weight_decay) - step
-        return State(params, {"mean": mean, "square": square}, t)
+            mean = grads[name] * (scale * (1 - self.beta1))
+            square = mean * mean
+            square *= (1 - self.beta2) / (1 - self.beta1) ** 2
+            square += self.beta2 * state.moments["square"][name]
+            mean += self.beta1 * state.moments["mean"][name]
+            spread = self.xp.sqrt(square)
+            spread += self.eps * unbias
+            moved = mean / spread
+            moved *= -lr * unbias / (1 - self.beta1**t)
+            moved += p * (1 - lr * self.weight_decay) if self.weight_decay else p
+            params[name], means[name], squares[name] = moved, mean, square
+        return replace(state, params=params, moments={"mean": means, "square": squares}, updates=t)
+
+
+def squared_norms(xp: Arrays, arrays: list[Array]) -> Host:
+    """Of each array, in float64."""
+    flats = [x.reshape(-1) for x in arrays]
+    squares = xp.concat([(x @ x).reshape(1) for x in flats]) if flats else xp.zeros([0])
+    return xp.to_host(squares).astype("float64")
 
 
 def global_norm(xp: Arrays, arrays: Params) -> float:
     """The Euclidean norm of all the arrays taken as one vector."""
-    squares = xp.concat([xp.sum(x * x).reshape(1) for x in arrays.values()])
-    return math.sqrt(xp.to_host(squares).sum(dtype="float64"))
+    return math.sqrt(squared_norms(xp, list(arrays.values())).sum())
 
 
 def clip_scale(norm: float, max_norm: float) -> float:

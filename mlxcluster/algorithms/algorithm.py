@@ -1,0 +1,285 @@
+"""What the algorithms have in common, and all that the training loop sees of them.
+
+One is built for a group, and built again when the group changes. It says where each tensor lives
+(`home`), takes its part of a state (`start`), and moves that on by a round of steps (`advance`).
+A round ends where the ranks meet anyway: after each step, unless the algorithm is asynchronous.
+
+Ranks exchange sums rather than means, so batches of any size, or none, weigh what they should.
+"""
+
+import abc
+import functools
+import math
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from mlxcluster.algorithms import homes
+from mlxcluster.algorithms.homes import Home
+from mlxcluster.algorithms.objective import NO_SUMS, Feed, Objective, Sums, Update, added
+from mlxcluster.algorithms.passes import Passes
+from mlxcluster.algorithms.settings import ParallelSettings
+from mlxcluster.algorithms.shares import Shares, cut
+from mlxcluster.arrays import Arrays, Host, Params
+from mlxcluster.collectives import Group
+from mlxcluster.errors import InputError
+from mlxcluster.models.segments import Context, Fetch, Tensor
+from mlxcluster.optim import State, clip_scale, global_norm, make_optimizer, squared_norms
+
+# What a lost rank can cost an asynchronous algorithm.
+LONGEST_ROUND = 50
+NO_TOKEN = "it has no token to train on"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    settings: ParallelSettings
+    objective: Objective[Any]
+    tensors: Mapping[str, Tensor]
+    xp: Arrays
+    examples: int  # In a step, over all ranks together.
+    dtype: str = "float32"
+    updates_per_step: int = 1
+
+    def names(self, role: str) -> list[str]:
+        return [name for name, tensor in self.tensors.items() if tensor.role == role]
+
+
+class Source(NamedTuple):
+    """A whole state, a tensor at a time: a model's start, a checkpoint, or one rank's memory."""
+
+    tensor: Fetch
+    moments: Mapping[str, Fetch]  # By kind. Any that it lacks start at zero.
+    updates: int
+
+
+class Share(NamedTuple):
+    """A rank's part of a step. All ranks have as many micro-batches, with None for an empty one."""
+
+    batches: list[Any]
+    examples: int
+    seconds: float  # That it took to make them.
+
+
+class Algorithm(abc.ABC):
+    # Whether each rank holds the whole state, so that any that are left can go on.
+    replicated = False
+
+    def __init__(self, setup: Setup, group: Group) -> None:
+        self.setup, self.group, self.xp, self.settings = setup, group, setup.xp, setup.settings
+        self.optimizer = make_optimizer(setup.settings, setup.xp)
+        self.micro_batches = setup.settings.micro_batches(group.size)
+        # Batch norm has nothing to normalize in a micro-batch of one.
+        least = 2 * self.micro_batches if setup.names("buffer") else 1
+        self.shares = Shares(setup.examples, group.size, least=least)
+
+    # The state.
+
+    def home(self, name: str) -> Home:
+        """Of a trainable tensor and its moments. Buffers are everywhere."""
+        return "everywhere"
+
+    def start(self, source: Source | None, root: int = 0) -> State:
+        """This rank's part of a state. Only `root` needs the source."""
+
+        def take(names: Sequence[str], fetch: Fetch) -> Params:
+            parts = {}
+            for name in names:
+                read, shape = functools.partial(fetch, name), self.setup.tensors[name].shape
+                part = homes.send_home(self.group, self._home(name), shape, read, root)
+                if part is not None:
+                    parts[name] = self.xp.asarray(part)
+            return parts
+
+        offer = [list(source.moments), source.updates] if source else None
+        kinds, updates = self.group.gather_json(offer)[root]
+        source = source or Source(_elsewhere, dict.fromkeys(kinds, _elsewhere), updates)
+        trainable = self.setup.names("trainable")
+        state = self.fresh(take(trainable, source.tensor))
+        for kind in (kind for kind in kinds if kind in state.moments):
+            state.moments[kind] = take(trainable, source.moments[kind])
+        buffers = take(self.setup.names("buffer"), source.tensor)
+        return self.publish(replace(state, updates=updates, buffers=buffers))
+
+    def fresh(self, params: Params) -> State:
+        return self.optimizer.init(params)
+
+    def publish(self, state: State) -> State:
+        """Bring `State.copies` up to date."""
+        return state
+
+    def whole(self, state: State, name: str, moment: str | None = None) -> Host | None:
+        """A tensor, or a moment of it, on rank 0. Every rank asks, unless rank 0 holds it all."""
+        mine = state.moments[moment] if moment else state.params | state.buffers
+        shape = self.setup.tensors[name].shape
+        return homes.bring_back(self.group, self._home(name), shape, mine.get(name))
+
+    def holds_all(self, rank: int) -> bool:
+        """Whether that rank could save, or restore the others, by itself."""
+        found = {self.home(name) for name in self.setup.names("trainable")}
+        return self.group.size == 1 or found <= {"everywhere", rank}
+
+    def weights(self, state: State) -> Params:
+        """What this rank computes with."""
+        return state.params | state.copies | state.buffers
+
+    # Training.
+
+    def round(self, first: int, pause: int) -> range:
+        """The steps to take in one go. The loop would like to have the state after step `pause`."""
+        return range(first, first + 1)
+
+    def advance(self, state: State, steps: range, feed: Feed) -> tuple[State, list[Update]]:
+        """The state after these steps, and an update for each."""
+        updates = []
+        for step in steps:
+            share, repeats = self.share(feed, step, state), []
+            for _ in range(self.setup.updates_per_step):
+                state, update = self.step(state, share, feed.lr(step))
+                repeats.append(update)
+            updates.append(_as_one(repeats))
+            self.rebalance(updates[-1].paces)
+        return state, updates
+
+    @abc.abstractmethod
+    def step(self, state: State, share: Share, lr: float) -> tuple[State, Update]: ...
+
+    def close(self) -> None:  # noqa: B027  (most have nothing to close)
+        """Once its group is gone, or the run is over."""
+
+    def mine(self) -> range:
+        """This rank's examples of a step."""
+        return self.shares.of(self.group.rank)
+
+    def share(self, feed: Feed, step: int, state: State) -> Share:
+        return self.share_of(self.mine(), feed, step, self.weights(state))
+
+    def share_of(self, examples: range, feed: Feed, step: int, weights: Params) -> Share:
+        began, parts = time.perf_counter(), cut(examples, self.micro_batches)
+        batches = [feed.batch(step, part, weights) if part else None for part in parts]
+        return Share(batches, len(examples), time.perf_counter() - began)
+
+    def rebalance(self, paces: Sequence[float]) -> None:
+        if self.settings.balance:
+            self.shares.observe(paces)
+
+    def gradient_sums(self, weights: Params, share: Share) -> Sums:
+        """Of the whole model, on this rank alone."""
+        began, sums = time.perf_counter(), NO_SUMS
+        for batch in (batch for batch in share.batches if batch is not None):
+            sums = sums.plus(self.setup.objective.gradient_sums(weights, batch))
+            self.xp.eval(sums.grads)
+        seconds = share.seconds + time.perf_counter() - began
+        grads = self.filled(sums.grads, self.setup.names("trainable"))
+        return sums._replace(grads=grads, pace=seconds / share.examples if share.examples else 0.0)
+
+    def filled(self, found: Mapping[str, Any], names: Sequence[str]) -> Params:
+        """With zeros for the tensors that no batch reached."""
+        shapes = self.setup.tensors
+        return {n: found[n] if n in found else self.xp.zeros(shapes[n].shape) for n in names}
+
+    def update(
+        self, state: State, grads: Params, mine: Sums, lr: float, trust: float = 1.0
+    ) -> tuple[State, Update]:
+        """Divide, clip and apply. `grads` are the totals over all ranks, for `state.params`.
+
+        Clipping and skipping are decided from numbers that all ranks share, so that they cannot
+        decide differently.
+        """
+        group = self.group
+        report = mine.scalars, float(mine.weight), self._squares_by_layer(grads), mine.pace
+        by_rank, weights, parts, paces = zip(*group.gather_json(report), strict=True)
+        scalars, squares = added(*by_rank), added(*parts)
+        if (weight := sum(weights)) == 0:
+            nothing = dict.fromkeys(["loss", *scalars, "grad_norm"], 0.0)
+            return state, Update(nothing, skipped=NO_TOKEN)
+
+        norm = math.sqrt(sum(squares.values())) / weight
+        metrics = {name: total / weight for name, total in scalars.items()} | {"grad_norm": norm}
+        if not math.isfinite(norm):
+            return state, Update(metrics, not_finite(self._culprits(mine)))
+
+        scale = trust * clip_scale(norm, self.settings.max_grad_norm) / weight
+        state = self.optimizer.apply(state, grads, lr, scale)
+        if state.buffers:
+            shifts = group.all_reduce(self.filled(mine.shifts, list(state.buffers)))
+            buffers = {name: x + shifts[name] / weight for name, x in state.buffers.items()}
+            state = replace(state, buffers=buffers)
+        self.xp.eval(state.params, state.moments, state.buffers)
+        norms = {layer: math.sqrt(square) / weight for layer, square in squares.items()}
+        return state, Update(metrics, None, norms, list(paces))
+
+    # Validation, for a model that is a chain of segments.
+
+    @property
+    def passes(self) -> Passes:
+        if not isinstance(self.setup.objective, Passes):
+            raise InputError(
+                f"{self.settings.strategy} splits the model, which this one does not allow. "
+                "Pass --parallel dp, or --parallel fsdp with --fsdp-stage 2."
+            )
+        return self.setup.objective
+
+    def evaluate(
+        self, state: State, examples: int, batch: Callable[[range], Context]
+    ) -> dict[str, float]:
+        """The means of the model's sums over so many examples, in batches like training's."""
+        totals: dict[str, float] = {}
+        weight, mine = 0.0, self.mine()
+        for start in range(0, examples, self.setup.examples):
+            parts = cut(range(start, examples)[mine.start : mine.stop], self.micro_batches)
+            sums = self.score(state, [batch(part) if part else None for part in parts])
+            totals, weight = added(totals, sums.scalars), weight + sums.weight
+        by_rank, weights = zip(*self.group.gather_json([totals, weight]), strict=True)
+        return {k: x / (sum(weights) or 1) for k, x in added(*by_rank).items()}
+
+    def score(self, state: State, contexts: Sequence[Context | None]) -> Sums:
+        passes, sums = self.passes, NO_SUMS
+        for context in filter(None, contexts):
+            _, scalars = passes.forward(passes.model.segments, self.weights(state), context, None)
+            sums = sums.plus(Sums({}, scalars, passes.weight(context)))
+        return sums
+
+    def _home(self, name: str) -> Home:
+        return "everywhere" if self.setup.tensors[name].role == "buffer" else self.home(name)
+
+    def _squares_by_layer(self, grads: Params) -> dict[str, float]:
+        """This rank's part. Of what all ranks hold, each takes a slice."""
+        rank, size = self.group.rank, self.group.size
+        parts = [
+            homes.slice_of(g, rank, size) if self.home(name) == "everywhere" else g
+            for name, g in grads.items()
+        ]
+        squares: dict[str, float] = {}
+        for name, square in zip(grads, squared_norms(self.xp, parts).tolist(), strict=True):
+            squares[layer_of(name)] = squares.get(layer_of(name), 0.0) + square
+        return squares
+
+    def _culprits(self, mine: Sums) -> list[str]:
+        numbers = [global_norm(self.xp, mine.grads), *mine.scalars.values()]
+        found = self.group.gather_json(not all(map(math.isfinite, numbers)))
+        return [self.group.name(rank) for rank, overflowed in enumerate(found) if overflowed]
+
+
+def not_finite(culprits: Iterable[str]) -> str:
+    return f"the gradient of {' and '.join(culprits) or 'all ranks together'} is not finite"
+
+
+@functools.cache
+def layer_of(name: str) -> str:
+    """The numbered block that a tensor belongs to, or else its module."""
+    block = re.match(r"(.*?\.)??\d+(?=\.)", name)
+    return block[0] if block else name.rpartition(".")[0] or name
+
+
+def _as_one(updates: Sequence[Update]) -> Update:
+    metrics = {k: statistics.fmean(u.metrics[k] for u in updates) for k in updates[0].metrics}
+    skipped = next((update.skipped for update in updates if update.skipped), None)
+    return replace(updates[-1], metrics=metrics, skipped=skipped)
+
+
+def _elsewhere(name: str) -> Host:
+    raise AssertionError(f"{name} is the root's to read")

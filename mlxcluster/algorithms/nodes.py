@@ -1,0 +1,35 @@
+"""The ranks as places to put things: how much each can hold, and how fast it is."""
+
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mlxcluster.arrays import Arrays, capacity
+from mlxcluster.collectives import Group
+
+
+class Node(NamedTuple):
+    name: str
+    memory_bytes: float  # Infinite where it is not known.
+    flops: float = 1.0
+
+
+def survey(group: Group, xp: Arrays) -> list[Node]:
+    """Ranks that share a device share its memory."""
+    mine = _place(xp.device), capacity.memory_bytes(xp), capacity.flops(xp, 384)
+    places, memories, speeds = zip(*group.gather_json(mine), strict=True)
+    sharers = Counter(places)
+    return [
+        Node(group.name(rank), memories[rank] / sharers[place], speed)
+        for rank, (place, speed) in enumerate(zip(places, _settled(speeds), strict=True))
+    ]
+
+
+def _place(device: str) -> str:
+    return f"{socket.gethostname()} {device if device.startswith('cuda') else ''}"
+
+
+def _settled(speeds: Sequence[float]) -> list[float]:
+    """A short timing is rough, so ranks within a quarter of the fastest count as its equals."""
+    return [max(speeds) if speed > 0.75 * max(speeds) else speed for speed in speeds]
