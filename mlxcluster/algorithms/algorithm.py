@@ -13,6 +13,7 @@ import math
 import re
 import statistics
 import time
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -45,7 +46,8 @@ class Setup:
     updates_per_step: int = 1
 
     def names(self, role: str) -> list[str]:
-        return [name for name, tensor in self.tensors.items() if tensor.role == role]
+        """Sorted, since the frameworks list a model's tensors in different orders."""
+        return sorted(name for name, tensor in self.tensors.items() if tensor.role == role)
 
 
 class Source(NamedTuple):
@@ -94,6 +96,7 @@ class Algorithm(abc.ABC):
                     parts[name] = self.xp.asarray(part)
             return parts
 
+        self._require_one_model()
         offer = [list(source.moments), source.updates] if source else None
         kinds, updates = self.group.gather_json(offer)[root]
         source = source or Source(_elsewhere, dict.fromkeys(kinds, _elsewhere), updates)
@@ -111,11 +114,39 @@ class Algorithm(abc.ABC):
         """Bring `State.copies` up to date."""
         return state
 
-    def whole(self, state: State, name: str, moment: str | None = None) -> Host | None:
-        """A tensor, or a moment of it, on rank 0. Every rank asks, unless rank 0 holds it all."""
-        mine = state.moments[moment] if moment else state.params | state.buffers
-        shape = self.setup.tensors[name].shape
-        return homes.bring_back(self.group, self._home(name), shape, mine.get(name))
+    def source(self, state: State) -> Source:
+        """The state as this rank holds it, which must be all of it."""
+
+        def read(kind: str | None, name: str) -> Host:
+            return self.xp.to_host(_held(state, kind)[name]).reshape(self.setup.tensors[name].shape)
+
+        return _source(state, read)
+
+    def lend(self, state: State, use: Callable[[Source], None] | None) -> None:
+        """Rank 0 passes `use`, and reads what tensors it likes, whole. The others supply them."""
+        group = self.group
+
+        def bring(kind: str | None, name: str) -> Any:
+            shape, mine = self.setup.tensors[name].shape, _held(state, kind).get(name)
+            return homes.bring_back(group, self._home(name), shape, mine)
+
+        def ask(kind: str | None, name: str) -> Host:
+            group.gather_json([kind, name])
+            return bring(kind, name)
+
+        if self.holds_all(0):
+            if use:
+                use(self.source(state))
+        elif use:
+            use(_source(state, ask))
+            group.gather_json(None)
+        else:
+            while request := group.gather_json(None)[0]:
+                bring(*request)
+
+    def twins(self) -> list[str]:
+        """The tensors that every rank updates alike, but for its rounding."""
+        return [name for name in self.setup.names("trainable") if self.home(name) == "everywhere"]
 
     def holds_all(self, rank: int) -> bool:
         """Whether that rank could save, or restore the others, by itself."""
@@ -243,6 +274,13 @@ class Algorithm(abc.ABC):
             sums = sums.plus(Sums({}, scalars, passes.weight(context)))
         return sums
 
+    def _require_one_model(self) -> None:
+        tensors = sorted(self.setup.tensors.items())
+        mine = {name: f"{tensor.role}, {list(tensor.shape)}" for name, tensor in tensors}
+        if len(set(self.group.gather_json(zlib.crc32(str(mine).encode())))) > 1:
+            names = sorted(set().union(*self.group.gather_json(list(mine))))
+            self.group.agree({f"the tensor {name}": mine.get(name, "absent") for name in names})
+
     def _home(self, name: str) -> Home:
         return "everywhere" if self.setup.tensors[name].role == "buffer" else self.home(name)
 
@@ -279,6 +317,15 @@ def _as_one(updates: Sequence[Update]) -> Update:
     metrics = {k: statistics.fmean(u.metrics[k] for u in updates) for k in updates[0].metrics}
     skipped = next((update.skipped for update in updates if update.skipped), None)
     return replace(updates[-1], metrics=metrics, skipped=skipped)
+
+
+def _held(state: State, kind: str | None) -> Params:
+    return state.moments[kind] if kind else state.params | state.buffers
+
+
+def _source(state: State, read: Callable[[str | None, str], Host]) -> Source:
+    moments = {kind: functools.partial(read, kind) for kind in state.moments}
+    return Source(functools.partial(read, None), moments, state.updates)
 
 
 def _elsewhere(name: str) -> Host:

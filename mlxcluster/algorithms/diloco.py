@@ -95,6 +95,9 @@ class DiLoCo(Algorithm):
         state.moments[OUTER] = self.filled({}, list(params))
         return state
 
+    def twins(self) -> list[str]:
+        return []
+
     def round(self, first: int, pause: int) -> range:
         return range(first, first + self.settings.local_steps)
 

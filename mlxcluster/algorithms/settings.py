@@ -72,5 +72,9 @@ class ParallelSettings(OptimizerSettings):
         """Whether no rank holds all the weights, so that the model must be a chain of segments."""
         return self.strategy in ("fsdp stage 3", "mp", "pipeline", "ep")
 
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.parallel in ("edp", "diloco") or bool(self.staleness_bound)
+
     def micro_batches(self, ranks: int) -> int:
         return self.grad_accum or (4 * ranks if self.parallel == "pipeline" and ranks > 1 else 1)

@@ -27,7 +27,7 @@ OWN_FLAGS: dict[tuple[str, ...], dict[str, Any]] = {
     },
     ("--dry-run",): {
         "action": "store_true",
-        "help": "Show the plan and one prompt, and train nothing.",
+        "help": "Show the plan, with each node's memory and traffic, and train nothing.",
     },
 }
 
@@ -48,7 +48,8 @@ class Request:
 def parse_request(arguments: list[str]) -> Request:
     # The application decides which flags there are, and may itself be named in a file.
     early = _parser(add_help=False)
-    early.add_argument("--algo")
+    for flag in ("--algo", "--model", "--data"):
+        early.add_argument(flag)
     found = vars(early.parse_known_args(arguments)[0])
     resume_path = Path(found["resume_checkpoint"]) if "resume_checkpoint" in found else None
     resume = find_checkpoint(resume_path) if resume_path else None
@@ -60,8 +61,15 @@ def parse_request(arguments: list[str]) -> Request:
     saved = resume.manifest.settings if resume else {}
 
     algo = found.get("algo") or from_file.get("algo") or saved.get("algo") or TrainSettings.algo
-    if (algo := str(algo).lower()) not in applications:
-        raise InputError(f"--algo must be one of {', '.join(sorted(applications))}, not {algo!r}.")
+    chosen = {"algo": str(algo).lower()}
+    if chosen["algo"] in (ways := options(TrainSettings)["parallel"].choices):
+        meant = saved.get("algo") or _fitting(applications, from_file | found)
+        chosen = {"algo": meant, "parallel": chosen["algo"]}
+    if (algo := chosen["algo"]) not in applications:
+        raise InputError(
+            f"--algo must be one of {', '.join(sorted(applications))}, not {algo!r}."
+            + did_you_mean(algo, [*applications, *ways])
+        )
     application: Application = applications[algo]
     schema = application.settings
 
@@ -69,6 +77,7 @@ def parse_request(arguments: list[str]) -> Request:
     parser.add_settings(schema)
     flags = {name: raw for name, raw in parser.given(arguments).items() if name in options(schema)}
     layers = [links_from_environment(), schema.check(from_file, str(file)), schema.check(flags)]
+    layers.insert(-1, chosen)
     layers.append({"algo": algo})
     if resume and resume_path:
         home = _home(resume, resume_path)
@@ -84,7 +93,14 @@ def parse_request(arguments: list[str]) -> Request:
                 f"A resume cannot change {options(schema)[name].flag} from {saved[name]} to {now}. "
                 "To start a new run from these weights, pass the checkpoint as --model."
             )
-    return Request(application, settings, resume, "dry_run" in found, found)
+    typed = {name: found[name] for name in ("config", "resume_checkpoint") if name in found}
+    return Request(application, settings, resume, "dry_run" in found, typed)
+
+
+def _fitting(applications: dict[str, Application], given: dict[str, Any]) -> str:
+    model, data = (str(given[key]) if given.get(key) else None for key in ("model", "data"))
+    fitting = (name for name, app in applications.items() if app.fits and app.fits(model, data))
+    return next(fitting, "pretrain")
 
 
 def _parser(**details: Any) -> Parser:

@@ -9,9 +9,11 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from mlxcluster.algorithms.objective import Objective
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
+from mlxcluster.models.segments import Model
 from mlxcluster.training.checkpoints import Checkpoint
 from mlxcluster.training.run_folder import RunFolder
 from mlxcluster.training.sampler import Draw
+from mlxcluster.training.segmented import SegmentedWorkload
 from mlxcluster.training.settings import TrainSettings
 
 Batch = TypeVar("Batch")
@@ -21,7 +23,10 @@ Summary: TypeAlias = dict[str, str]
 
 
 class Workload(Objective[Batch], Protocol[Batch]):
-    """One rank's means to train. No result may depend on which rank did which example."""
+    """One rank's means to train a model that is not split, unlike a `SegmentedWorkload`'s.
+
+    No result may depend on which rank did which example.
+    """
 
     def initial_params(self) -> Params: ...
 
@@ -33,7 +38,7 @@ class Workload(Objective[Batch], Protocol[Batch]):
     def validate(self, params: Params, examples: Sequence[int]) -> list[list[Record]]: ...
 
     def measure(self, records: Sequence[Sequence[Record]], *, validation: bool) -> Record:
-        """Metrics from all ranks' records. Only the leader is asked."""
+        """Metrics from all ranks' records."""
 
     def save(self, params: Params, folder: Path) -> None: ...
     def load(self, folder: Path) -> Params: ...
@@ -55,7 +60,9 @@ class Plan:
     summary: Summary
     step_summary: str
     preview: Summary
-    build: Callable[[Backend, str, Group], Workload[Any]]  # The string is the dtype.
+    # The string is the dtype.
+    build: Callable[[Backend, str, Group], Workload[Any] | SegmentedWorkload]
+    model: Model | None = None  # Where it is known by now, to foretell memory and traffic.
     resume: Checkpoint | None = None
 
     @property
@@ -68,6 +75,7 @@ class Plan:
 
     def overview(self, ranks: str, folder: RunFolder) -> Summary:
         steps = f"{self.total_steps}, each {self.step_summary}"
+        ranks += f", by {self.settings.strategy}" * (self.settings.parallel != "dp")
         return self.summary | {"Steps": steps, "Ranks": ranks, "Out": str(folder.path)}
 
 
@@ -81,3 +89,5 @@ class Application:
     first_run: str
     plan: Callable[[Any], Plan]
     outcome: Callable[[RunFolder], Summary]
+    # Whether `--algo fsdp` and its like mean this one, given --model and --data.
+    fits: Callable[[str | None, str | None], bool] | None = None

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from mlxcluster import __version__
-from mlxcluster.algorithms.dp import DataParallel
+from mlxcluster.algorithms import Algorithm, Setup, Source, make_algorithm
 from mlxcluster.arrays import DTYPES, Backend
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
-from mlxcluster.optim import make_optimizer
 from mlxcluster.training.application import Plan
+from mlxcluster.training.checkpoints import Checkpoint
+from mlxcluster.training.course import Course, course_of
 from mlxcluster.training.loop import Loop
 from mlxcluster.training.recorder import Commit, Display, Recorder, restore
-from mlxcluster.training.replicas import adopt_leader
 from mlxcluster.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -45,28 +45,47 @@ def train(
         )
 
     display.phase("loading the model")
-    workload = plan.build(xp, DTYPES[settings.dtype], group)
-    optimizer = make_optimizer(settings, xp)
-    start = Commit(0, 0, optimizer.init(workload.initial_params()))
-    if resume:
-        start = restore(resume, workload, start.state, xp)
-        log.info(f"Resuming from {resume.path}.")
-    start = replace(start, state=adopt_leader(start.state, group))
-
-    stored = _stored_settings(plan)
-    with folder.claim(stored, resume) if is_leader else contextlib.nullcontext():
+    dtype = DTYPES[settings.dtype]
+    course = course_of(plan.build(xp, dtype, group), xp, dtype, settings.seed)
+    with contextlib.ExitStack() as stack:
+        algorithm = stack.enter_context(contextlib.closing(algorithm_for(plan, course, xp, group)))
+        start, recorder = _first_commit(algorithm, course, resume), None
+        if is_leader:
+            stored = _stored_settings(plan)
+            stack.enter_context(folder.claim(stored, resume))
+            saved_step = start.step if resume and folder.holds(resume) else None
+            recorder = Recorder(folder, display, course, stored, {**plan.fingerprints}, saved_step)
         group.barrier()
         log_to(folder.log_file(group.rank))
-        saved_step = start.step if resume and folder.holds(resume) else None
-        recorder = Recorder(
-            folder, display, workload, xp, stored, dict(plan.fingerprints), saved_step
-        )
-        algorithm = DataParallel(workload, optimizer, group, xp, settings.max_grad_norm)
-        loop = Loop(plan, workload, algorithm, group, xp, start, recorder if is_leader else None)
+        loop = Loop(plan, course, algorithm, start, recorder)
         display.start(start.step, plan.total_steps)
         del start  # The first state of a large model is too big to keep alive.
         loop.run()
     return folder
+
+
+def algorithm_for(plan: Plan, course: Course, xp: Backend, group: Group) -> Algorithm:
+    setup = Setup(
+        settings=plan.settings,
+        objective=course.objective,
+        tensors=course.tensors,
+        xp=xp,
+        examples=plan.examples_per_step,
+        dtype=DTYPES[plan.settings.dtype],
+        updates_per_step=plan.updates_per_step,
+    )
+    return make_algorithm(setup, group)
+
+
+def _first_commit(algorithm: Algorithm, course: Course, resume: Checkpoint | None) -> Commit:
+    """Only the leader reads it, and deals it out a tensor at a time."""
+    source, is_leader = Source(course.initial(), {}, 0), algorithm.group.rank == 0
+    if resume is None:
+        return Commit(0, 0, algorithm.start(source if is_leader else None))
+    del source
+    log.info(f"Resuming from {resume.path}.")
+    state = algorithm.start(restore(resume, course) if is_leader else None)
+    return Commit(resume.manifest.step, resume.manifest.data_position, state)
 
 
 def check_start(plan: Plan) -> RunFolder:
@@ -77,6 +96,11 @@ def check_start(plan: Plan) -> RunFolder:
     else:
         folder = RunFolder.unused(plan.model_name, settings.algo)
     folder.check_free(resume)
+    if plan.updates_per_step > 1 and settings.is_asynchronous:
+        raise InputError(
+            "An asynchronous run makes one update of each batch. Pass --updates-per-batch 1, or "
+            "--parallel dp with no --staleness-bound."
+        )
     if resume is None:
         return folder
     saved = resume.manifest
@@ -93,7 +117,7 @@ def check_start(plan: Plan) -> RunFolder:
             f"from (weights {then}). Pass that one as --model."
         )
     if saved.fingerprints["the data"] != plan.fingerprints["the data"]:
-        log.warning("The prompts differ from those that the run has trained on so far.")
+        log.warning("The examples differ from those that the run has trained on so far.")
     return folder
 
 

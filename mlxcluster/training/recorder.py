@@ -2,17 +2,21 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from mlxcluster.arrays import Arrays
-from mlxcluster.arrays.files import load_tensors, save_tensors
+from mlxcluster.algorithms import Source
+from mlxcluster.arrays import Host
+from mlxcluster.arrays.files import tensor_shapes
+from mlxcluster.arrays.streamed import load_tensor, save_streamed
 from mlxcluster.errors import ClusterError
 from mlxcluster.optim import State
-from mlxcluster.training.application import Record, Summary, Workload
+from mlxcluster.training.application import Record, Summary
 from mlxcluster.training.checkpoints import MOMENTS_FILE, Checkpoint, Manifest, write_checkpoint
+from mlxcluster.training.course import Course, Records
 from mlxcluster.training.run_folder import METRICS, ROLLOUTS, VALIDATION, RunFolder
 
 log = logging.getLogger(__name__)
@@ -38,35 +42,30 @@ class CannotWrite(ClusterError):
     pass
 
 
-def restore(checkpoint: Checkpoint, workload: Workload[Any], fresh: State, xp: Arrays) -> Commit:
-    """`fresh` says which moments the optimizer keeps. Any that are new to it start at zero."""
-    saved, manifest = load_tensors(checkpoint.path / MOMENTS_FILE), checkpoint.manifest
-    moments = {
-        kind: {
-            name: xp.asarray(saved[key]) if (key := f"{kind}/{name}") in saved else zeros
-            for name, zeros in tensors.items()
-        }
-        for kind, tensors in fresh.moments.items()
-    }
-    state = State(workload.load(checkpoint.path), moments, manifest.updates)
-    return Commit(manifest.step, manifest.data_position, state)
+def restore(checkpoint: Checkpoint, course: Course) -> Source:
+    file = checkpoint.path / MOMENTS_FILE
+
+    def moment(kind: str, name: str) -> Host:
+        return load_tensor(file, f"{kind}/{name}")
+
+    kinds = sorted({key.partition("/")[0] for key in tensor_shapes(file)})
+    moments = {kind: partial(moment, kind) for kind in kinds}
+    return Source(course.saved(checkpoint.path), moments, checkpoint.manifest.updates)
 
 
 @dataclass
 class Recorder:
     folder: RunFolder
     display: Display
-    workload: Workload[Any]
-    xp: Arrays
+    course: Course
     settings: dict[str, Any]
     fingerprints: dict[str, str]
     saved_step: int | None
 
-    def step(self, line: Record, records: Sequence[Sequence[Record]]) -> None:
-        self._write(line | self.workload.measure(records, validation=False), ROLLOUTS, records)
+    def step(self, line: Record, records: Records, layer_norms: Mapping[str, float]) -> None:
+        self._write(line, ROLLOUTS, records)
 
-    def validation(self, step: int, records: Sequence[Sequence[Record]]) -> None:
-        line = {"step": step} | self.workload.measure(records, validation=True)
+    def validation(self, line: Record, records: Records) -> None:
         self._write(line, VALIDATION, records)
 
     def has_validated(self, step: int) -> bool:
@@ -74,23 +73,28 @@ class Recorder:
             line["step"] == step and "loss" not in line for line in self.folder.read(METRICS)
         )
 
-    def checkpoint(self, commit: Commit) -> None:
+    def checkpoint(self, commit: Commit, source: Source) -> None:
+        """`source` is the commit's state, of which this rank may hold only a part."""
         if commit.step == self.saved_step:
             return
-        state = commit.state
+        shapes = {
+            f"{kind}/{name}": tensor.shape
+            for kind in source.moments
+            for name, tensor in self.course.tensors.items()
+            if tensor.role == "trainable"
+        }
+
+        def moment(key: str) -> Host:
+            kind, _, name = key.partition("/")
+            return source.moments[kind](name)
 
         def fill(folder: Path) -> None:
-            self.workload.save(state.params, folder)
-            moments = {
-                f"{kind}/{name}": self.xp.to_host(x)
-                for kind, tensors in state.moments.items()
-                for name, x in tensors.items()
-            }
-            save_tensors(folder / MOMENTS_FILE, moments)
+            self.course.save(source.tensor, folder)
+            save_streamed(folder / MOMENTS_FILE, shapes, moment)
 
         self.display.phase("saving")
         manifest = Manifest(
-            commit.step, commit.data_position, state.updates, self.settings, self.fingerprints
+            commit.step, commit.data_position, source.updates, self.settings, self.fingerprints
         )
         with self._writing(f"the checkpoint of step {commit.step}"):
             keep = self.settings["keep_checkpoints"]
@@ -98,7 +102,7 @@ class Recorder:
         self.saved_step = commit.step
         log.debug(f"Saved {path}.")
 
-    def _write(self, line: Record, journal: str, records: Sequence[Sequence[Record]]) -> None:
+    def _write(self, line: Record, journal: str, records: Records) -> None:
         with self._writing(f"the records of step {line['step']}"):
             self.folder.append(journal, ({"step": line["step"], **r} for rs in records for r in rs))
             self.folder.append(METRICS, [line])

@@ -3,6 +3,7 @@
 They apply identical gradients, but MLX and torch round the update differently.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mlxcluster.arrays import Arrays
@@ -14,18 +15,15 @@ CHECK_STEPS = 50
 MAX_DRIFT = 1e-4
 
 
-def adopt_leader(state: State, group: Group) -> State:
-    if group.size == 1:
-        return state
-    params, moments = group.broadcast((state.params, state.moments))
-    return replace(state, params=params, moments=moments)
-
-
-def realign(state: State, group: Group, xp: Arrays) -> tuple[State, list[float]]:
-    """The leader's state, and how far each rank's weights were from it, relative to its norm."""
-    leader = adopt_leader(state, group)
-    gap = {name: x - leader.params[name] for name, x in state.params.items()}
-    drifts = group.gather_json(global_norm(xp, gap) / (global_norm(xp, leader.params) or 1.0))
+def realign(
+    state: State, names: Sequence[str], group: Group, xp: Arrays
+) -> tuple[State, list[float]]:
+    """With the leader's values of these tensors, and each rank's distance, relative to its norm."""
+    mine = {name: state.params[name] for name in names}
+    moments = {kind: {name: of[name] for name in names} for kind, of in state.moments.items()}
+    params, moments = group.broadcast((mine, moments)) if group.size > 1 else (mine, moments)
+    gap = {name: x - params[name] for name, x in mine.items()}
+    drifts = group.gather_json(global_norm(xp, gap) / (global_norm(xp, params) or 1.0))
     for rank, drift in enumerate(drifts):
         if not drift <= MAX_DRIFT:
             raise Mismatch(
@@ -33,4 +31,5 @@ def realign(state: State, group: Group, xp: Arrays) -> tuple[State, list[float]]
                 f"{group.moment}, above the {MAX_DRIFT:.0e} that rounding explains. "
                 "Resume without that rank, or on another device."
             )
-    return leader, drifts
+    moments = {kind: of | moments[kind] for kind, of in state.moments.items()}
+    return replace(state, params=state.params | params, moments=moments), drifts

@@ -3,17 +3,22 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.errors import InputError
-from mlxcluster.optim import OptimizerSettings
 from mlxcluster.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(OptimizerSettings, PlacementSettings):
+class TrainSettings(ParallelSettings, PlacementSettings):
     """Run."""
 
-    algo: str = setting("grpo", "What to train.", metavar="NAME")
+    algo: str = setting(
+        "grpo",
+        "What to train. A value of --parallel is short for that, with pretrain or classify, "
+        "whichever fits the model.",
+        metavar="NAME",
+    )
     steps: int | None = setting(
         None, "The run's total, on a resume too.", at_least=1, replaces=("epochs",)
     )
@@ -41,5 +46,6 @@ class TrainSettings(OptimizerSettings, PlacementSettings):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.steps and self.epochs:
             raise InputError("--steps and --epochs exclude each other. Pass one.")

@@ -190,7 +190,14 @@ class Rank:
         )
 
     def whole(self, moment=None):
-        return {name: self.algorithm.whole(self.state, name, moment) for name in TRAINABLE}
+        found = {}
+
+        def read(source):
+            fetch = source.moments[moment] if moment else source.tensor
+            found.update({name: fetch(name) for name in TRAINABLE})
+
+        self.algorithm.lend(self.state, None if self.group.rank else read)
+        return found
 
     def metric(self, name):
         return [update.metrics[name] for update in self.updates]

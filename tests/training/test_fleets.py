@@ -61,13 +61,13 @@ def replica(scale):
 
 
 def test_ranks_adopt_the_leaders_weights_and_moments():
-    for state, drifts in on_ranks(2, lambda g: realign(replica(1 + 1e-5 * g.rank), g, NUMPY)):
+    for state, drifts in on_ranks(2, lambda g: realign(replica(1 + 1e-5 * g.rank), "w", g, NUMPY)):
         assert (state.params["w"].tolist(), state.moments["mean"]["w"].tolist()) == ([3, 4], [1, 1])
         assert drifts == pytest.approx([0, 1e-5], rel=0.02)
 
 
 def test_drift_past_the_bound_fails_the_run_on_every_rank():
-    errors = on_ranks(2, lambda g: realign(replica(1 + 2e-4 * g.rank), g, NUMPY), raises=True)
+    errors = on_ranks(2, lambda g: realign(replica(1 + 2e-4 * g.rank), "w", g, NUMPY), raises=True)
     for error in errors:
         assert isinstance(error, Mismatch)
         assert "rank 1" in str(error)

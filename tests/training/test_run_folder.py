@@ -108,7 +108,7 @@ def test_a_users_own_file_in_out_is_not_overwritten(cli):
 def test_a_resume_on_other_data_says_so(cli):
     cli.train().ok()
     write_rows("posts.jsonl", [{"prompt": "New", "completion": "N"}])
-    assert "The prompts differ" in cli.resume("run --steps 4").ok().err
+    assert "The examples differ" in cli.resume("run --steps 4").ok().err
 
 
 def test_a_checkpoint_of_a_later_release_is_refused(cli):

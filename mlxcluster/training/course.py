@@ -1,0 +1,116 @@
+"""The two kinds of workload, as the one thing that the loop runs. It belongs to no group."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from mlxcluster.algorithms import Algorithm
+from mlxcluster.algorithms.objective import Objective
+from mlxcluster.algorithms.passes import Passes
+from mlxcluster.arrays import Backend, Host, Params
+from mlxcluster.models.segments import Context, Fetch, Tensor
+from mlxcluster.optim import State
+from mlxcluster.training import sampler
+from mlxcluster.training.application import Record, Workload
+from mlxcluster.training.sampler import Draw
+from mlxcluster.training.segmented import SegmentedWorkload
+
+Records = list[list[Record]]  # For each example, what the run folder keeps of it.
+
+
+class Course(Protocol):
+    objective: Objective[Any]
+    tensors: Mapping[str, Tensor]
+    keeps_records: bool
+
+    def initial(self) -> Fetch:
+        """The tensors at step 0."""
+
+    def saved(self, folder: Path) -> Fetch: ...
+    def save(self, fetch: Fetch, folder: Path) -> None: ...
+    def batch(self, step: int, draws: Sequence[Draw], weights: Params) -> tuple[Any, Records]: ...
+    def measure(self, records: Records) -> Record: ...
+
+    def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
+        """Every rank takes part, and gets the same answer."""
+
+
+def course_of(
+    workload: Workload[Any] | SegmentedWorkload, xp: Backend, dtype: str, seed: int
+) -> Course:
+    if isinstance(workload, SegmentedWorkload):
+        return _Segmented(workload, xp, dtype, seed)
+    return _Whole(workload, xp)
+
+
+class _Whole:
+    keeps_records = True
+
+    def __init__(self, workload: Workload[Any], xp: Backend) -> None:
+        self._workload, self._xp = workload, xp
+        self.objective: Objective[Any] = workload
+        self._start = workload.initial_params()
+        self.tensors: Mapping[str, Tensor] = {
+            name: Tensor(tuple(x.shape)) for name, x in self._start.items()
+        }
+
+    def initial(self) -> Fetch:
+        """Only once, since the start of a large model is too big to keep."""
+        start, self._start = self._start, {}
+        return self._emptying(start)
+
+    def saved(self, folder: Path) -> Fetch:
+        return self._emptying(self._workload.load(folder))
+
+    def save(self, fetch: Fetch, folder: Path) -> None:
+        self._workload.save({name: self._xp.asarray(fetch(name)) for name in self.tensors}, folder)
+
+    def batch(self, step: int, draws: Sequence[Draw], weights: Params) -> tuple[Any, Records]:
+        return self._workload.collect(weights, step, draws)
+
+    def measure(self, records: Records) -> Record:
+        return self._workload.measure(records, validation=False)
+
+    def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
+        group = algorithm.group
+        mine = sampler.deal(range(examples), group.rank, group.size)
+        hands = group.gather_json(self._workload.validate(algorithm.weights(state), mine))
+        records = sampler.reassemble(hands)
+        return self._workload.measure(records, validation=True), records
+
+    def _emptying(self, params: Params) -> Fetch:
+        return lambda name: self._xp.to_host(params.pop(name))
+
+
+class _Segmented:
+    keeps_records = False
+
+    def __init__(self, workload: SegmentedWorkload, xp: Backend, dtype: str, seed: int) -> None:
+        self._workload, self._xp, self._seed = workload, xp, seed
+        self.objective: Objective[Any] = Passes(workload.model, xp, dtype)
+        self.tensors = workload.model.tensors
+
+    def initial(self) -> Fetch:
+        return self._workload.model.initial
+
+    def saved(self, folder: Path) -> Fetch:
+        return lambda name: self._workload.load(folder, name)
+
+    def save(self, fetch: Fetch, folder: Path) -> None:
+        def any_tensor(name: str) -> Host:
+            return (self.initial() if self.tensors[name].role == "frozen" else fetch)(name)
+
+        self._workload.save(any_tensor, folder)
+
+    def batch(self, step: int, draws: Sequence[Draw], weights: Params) -> tuple[Any, Records]:
+        seed = hash((self._seed, draws[0].position)) % 2**32
+        return Context(self._xp, self._workload.batch(step, draws), True, seed), []
+
+    def measure(self, records: Records) -> Record:
+        return {}
+
+    def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
+        means = algorithm.evaluate(
+            state, examples, lambda some: Context(self._xp, self._workload.held_out(some), False)
+        )
+        return {f"val_{name}": mean for name, mean in means.items()}, []

@@ -1,0 +1,49 @@
+"""What an algorithm is given to work on during one round of steps."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlxcluster.arrays import Params
+from mlxcluster.collectives import Group
+from mlxcluster.optim import learning_rate
+from mlxcluster.training import sampler
+from mlxcluster.training.application import Plan, Record
+from mlxcluster.training.course import Course, Records
+
+
+@dataclass
+class RoundFeed:
+    plan: Plan
+    course: Course
+    steps: range
+    data_position: int  # Of the first of them.
+    phase: Callable[[str], None]
+    _records: list[tuple[int, list[Record]]] = field(default_factory=list)  # By position.
+
+    def lr(self, step: int) -> float:
+        return learning_rate(self.plan.settings, step, self.plan.total_steps)
+
+    def batch(self, step: int, examples: range, weights: Params) -> Any:
+        plan, start = self.plan, self.position(step) + examples.start
+        draws = sampler.draws(plan.settings.seed, plan.examples, start, len(examples))
+        if self.course.keeps_records:
+            self.phase("sampling")
+        batch, records = self.course.batch(step, draws, weights)
+        self._records += enumerate(records, start)
+        self.phase("learning" if len(self.steps) == 1 else f"at step {step}")
+        return batch
+
+    def progress(self, step: int, metrics: Mapping[str, float]) -> None:
+        """The lines of a round are written when it ends."""
+
+    def position(self, step: int) -> int:
+        return self.data_position + (step - self.steps.start) * self.plan.examples_per_step
+
+    def records(self, group: Group) -> list[Records]:
+        """All ranks' records, by step. An example that was taken twice appears once."""
+        if not self.course.keeps_records:
+            return [[] for _ in self.steps]
+        found = dict(pair for theirs in group.gather_json(self._records) for pair in theirs)
+        spans = (range(self.position(step), self.position(step + 1)) for step in self.steps)
+        return [[found[position] for position in span] for span in spans]
