@@ -130,6 +130,7 @@ class DiLoCo(Algorithm):
         params, velocity = ({n: xp.asarray(np.asarray(x)) for n, x in t.items()} for t in after)
         shifts = {name: x - start.buffers[name] for name, x in local.buffers.items()}
         buffers = added(start.buffers, self.group.average_gradients(shifts, weight=weight))
+        xp.eval(buffers)
         return State(params, local.moments | {OUTER: velocity}, local.updates, buffers)
 
     def _together(self, entries: Sequence[_Entry]) -> Update:

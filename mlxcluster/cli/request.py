@@ -93,7 +93,9 @@ def parse_request(arguments: list[str]) -> Request:
                 f"A resume cannot change {options(schema)[name].flag} from {saved[name]} to {now}. "
                 "To start a new run from these weights, pass the checkpoint as --model."
             )
-    typed = {name: found[name] for name in ("config", "resume_checkpoint") if name in found}
+    typed: dict[str, str] = {
+        name: found[name] for name in ("config", "resume_checkpoint") if name in found
+    }
     return Request(application, settings, resume, "dry_run" in found, typed)
 
 

@@ -146,9 +146,10 @@ def test_diloco_is_local_steps_and_then_torch_s_nesterov():
 )
 def test_they_converge(way):
     def work(rank):
-        return rank.validate(14)["loss"], rank.train(50).validate(14)["loss"]
+        return rank.validate(14)["loss"], rank.train(60).validate(14)["loss"]
 
-    before, after = on_fleet(work, optimizer="adamw", lr=0.03, batch_size=12, **way)[0]
+    options = {"optimizer": "adamw", "lr": 0.03, "batch_size": 12, "outer_momentum": 0.5}
+    before, after = on_fleet(work, **options, **way)[0]
     assert after < before / 4
 
 

@@ -30,7 +30,7 @@ def test_three_mixed_ranks_give_one_process_s_losses_and_weights(way, optimizer,
     results = on_fleet(work, optimizer=optimizer, lr=lr, **WAYS[way])
     oracle = Oracle(optimizer, lr)
     losses, norms = zip(*(oracle.step(examples_of(step, 7)) for step in range(1, 11)), strict=True)
-    assert min(norms) < 0.5 < max(norms), "some steps must be clipped, and some not"
+    assert min(norms) < toy.CLIP < max(norms), "some steps must be clipped, and some not"
     oracle.check(results[0][1])
     for rank, _, validation in results:
         np.testing.assert_allclose(rank.metric("loss"), losses, atol=1e-5)

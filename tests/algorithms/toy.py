@@ -4,6 +4,7 @@ It is written twice: as segments, and as plain torch with torch's optimizers, to
 """
 
 import functools
+import importlib.util
 import time
 
 import numpy as np
@@ -24,11 +25,11 @@ from mlxcluster.models.segments import (
     Segment,
     Tensor,
 )
-from tests.support import BACKENDS
 from tests.support.ranks import on_ranks
 
-VOCAB, WIDTH, LENGTH, EXPERTS, BALANCE = 11, 8, 5, 5, 0.05
-MIXED = [BACKENDS[0], "torch", BACKENDS[0]]
+VOCAB, WIDTH, LENGTH, EXPERTS, BALANCE, CLIP = 11, 8, 5, 5, 0.05, 0.45
+_OTHER = "mlx" if importlib.util.find_spec("mlx") else "torch"
+MIXED = [_OTHER, "torch", _OTHER]
 TENSORS = {
     "embed": Tensor((VOCAB, WIDTH)),
     "dense.0.weight": Tensor((WIDTH, WIDTH)),
@@ -132,7 +133,7 @@ class Oracle:
     def apply(self, grads, trust=1.0):
         for weight, grad in zip(self.trained, grads, strict=True):
             weight.grad = grad.clone()
-        norm = torch.nn.utils.clip_grad_norm_(self.trained, 0.5).item()
+        norm = torch.nn.utils.clip_grad_norm_(self.trained, CLIP).item()
         for weight in self.trained:
             weight.grad *= trust
         self.optimizer.step()
@@ -155,7 +156,7 @@ class Rank:
         self.group, self.xp = group, load_backend(group.backend, "cpu")
         usual = {"optimizer": "sgd", "momentum": 0.5, "adam_eps": 1e-6, "weight_decay": 0.01}
         self.setup = Setup(
-            settings=ParallelSettings(**usual | {"max_grad_norm": 0.5} | settings),
+            settings=ParallelSettings(**usual | {"max_grad_norm": CLIP} | settings),
             objective=Passes(model, self.xp, dtype),
             tensors=model.tensors,
             xp=self.xp,
