@@ -104,6 +104,11 @@ def log(text: str, kind: str = "info") -> None:
         _open[-1].log(text, kind)
 
 
+def nodes() -> list[dict[str, Any]]:
+    """Each rank's row, as last heard."""
+    return _open[-1].nodes() if _open else []
+
+
 def stop_requested() -> bool:
     """Ranks hear of it at different times. One that has never asked is interrupted instead."""
     return _open[-1].stop_requested() if _open else False

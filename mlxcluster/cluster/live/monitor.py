@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from mlxcluster.arrays.device_use import device_use
 from mlxcluster.cluster.interrupts import interrupt_main
 from mlxcluster.cluster.live.board import MAX_CURVES, Board, Row
 from mlxcluster.cluster.live.registry import (
@@ -48,6 +49,7 @@ class Monitor:
         self._node = _UNATTACHED
         self._row: Row = {"host": socket.gethostname(), "holder": self._holder, "status": state}
         self._group: Group | None = None
+        self._process = psutil.Process()
         self._readings: deque[tuple[float, float, int]] = deque(maxlen=WINDOW_TICKS + 1)
         self._waited_before_step_s = 0.0
         self._unsent: deque[tuple[str, str, float]] = deque(maxlen=MAX_UNSENT_LINES)
@@ -150,6 +152,10 @@ class Monitor:
                 self._board.log(self._node, line[:MAX_LINE_CHARS], kind)
                 self._unsent.append((line[:MAX_LINE_CHARS], kind, time.monotonic()))
 
+    def nodes(self) -> list[Row]:
+        with self._lock:
+            return [self._board.rows[node] | {"node": node} for node in self._board.members]
+
     def stop_requested(self) -> bool:
         self._polls = True
         return bool(self._row.get("stop"))
@@ -209,9 +215,13 @@ class Monitor:
         with contextlib.suppress(OSError):
             if self.entry.is_asked_to_stop:
                 self._row["stop"] = True
-        mine, used = psutil.Process().memory_info().rss, psutil.virtual_memory().percent / 100
+        use = device_use(self._row.get("device")) | {
+            "cpu_cores": self._process.cpu_percent() / 100,
+            "memory_bytes": self._process.memory_info().rss,
+            "machine_memory": psutil.virtual_memory().percent / 100,
+        }
         with self._lock:
-            self._row |= {"memory_bytes": mine, "machine_memory": used}
+            self._row |= use
             self._measure()
             # Training says what it is doing, and when it begins. A script may say nothing.
             together = len(self._readings) > BEGUN_TICKS and len(self._board.members) > 1
