@@ -84,13 +84,15 @@ class Inputs(Generic[S]):
 class TextWorkload:
     """The part of a `Workload` that loads and saves the model."""
 
-    def __init__(self, inputs: Inputs[Any], xp: Backend, dtype: str, group: Group) -> None:
+    def __init__(self, inputs: Inputs[Any], xp: Backend, dtype: str) -> None:
         self._inputs = inputs
         pin(Path(inputs.source.reference))
         self._model = LanguageModel(inputs.source, inputs.settings, xp, dtype)
         self._initial = self._model.tuning.initial(inputs.settings.seed)
-        longest = max(len(prompt.tokens) for prompt in inputs.train) + inputs.max_tokens
-        self._model.at(self._initial).check_fleet(group, longest)
+
+    def check_fleet(self, params: Params, group: Group) -> None:
+        longest = max(len(prompt.tokens) for prompt in self._inputs.train)
+        self._model.at(params).check_fleet(group, longest + self._inputs.max_tokens)
 
     def initial_params(self) -> Params:
         params, self._initial = self._initial, {}  # Too large to keep for nothing.

@@ -36,6 +36,10 @@ class PeerLost(ClusterError):
         self.rank = rank
 
 
+class Leaving(ClusterError):
+    """This node cannot go on, and a run that can outlast it does."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing when no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=1)

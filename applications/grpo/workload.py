@@ -16,7 +16,6 @@ from evaluation.rewards import Completion, Reward, total
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.arrays.random import Key, Stream
-from mlxcluster.collectives import Group
 from mlxcluster.lm import Sampling
 from mlxcluster.training.application import Record
 from mlxcluster.training.prompts import Prompt
@@ -36,9 +35,8 @@ class GrpoWorkload(TextWorkload):
         rewards: Sequence[Reward],
         xp: Backend,
         dtype: str,
-        group: Group,
     ) -> None:
-        super().__init__(inputs, xp, dtype, group)
+        super().__init__(inputs, xp, dtype)
         self._rewards = rewards
         self._settings = settings = inputs.settings
         self._sampling = Sampling(

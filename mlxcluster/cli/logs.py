@@ -9,12 +9,11 @@ from rich.console import Console
 from rich.text import Text
 
 from mlxcluster.cluster import live
-from mlxcluster.paths import works_on_copies
 from mlxcluster.tui.progress import harmless
 
 _PACKAGES = ("mlxcluster", "applications", "evaluation", "torch_compat")
 # Other messages are the same on every rank, so only the leader shows them.
-_ABOUT_THIS_RANK = "mlxcluster.arrays"
+_ABOUT_THIS_RANK = ("mlxcluster.arrays", "mlxcluster.cluster.survival")
 
 
 def open_console(rank: int) -> Console:
@@ -28,7 +27,8 @@ def open_console(rank: int) -> Console:
 class Logs(logging.Handler):
     def __init__(self, rank: int) -> None:
         super().__init__(logging.INFO)
-        self._rank = rank
+        self._speaks = rank == 0
+        self.display_console: Console | None = None
         self._console = Console(stderr=True, highlight=False)
         # Holds what is logged before the run folder exists.
         self._to_file = logging.handlers.MemoryHandler(capacity=1)
@@ -39,8 +39,13 @@ class Logs(logging.Handler):
             logger.handlers = [self, self._to_file, _ToDashboard()]
             logger.propagate = False
 
+    def speak(self, is_on: bool) -> None:
+        """Of the ranks that share a terminal, one does. Which one may change."""
+        self._speaks = is_on
+        if self.display_console:
+            self.display_console.quiet = not is_on
+
     def write_to(self, path: Path) -> None:
-        path = Path(path.name) if works_on_copies() else path  # --out is the first node's.
         path.parent.mkdir(parents=True, exist_ok=True)  # On another host than the leader's.
         target = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
         target.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
@@ -48,7 +53,7 @@ class Logs(logging.Handler):
         self._to_file.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._rank == 0 or record.name.startswith(_ABOUT_THIS_RANK):
+        if self._speaks or record.name.startswith(_ABOUT_THIS_RANK):
             label = "warning: " if record.levelno >= logging.WARNING else ""
             text = Text.assemble((label, "yellow"), harmless(record.getMessage()))
             self._console.print(text, soft_wrap=True)

@@ -7,18 +7,20 @@ from mlxcluster.arrays import load_backend
 from mlxcluster.cli.inputs import pack
 from mlxcluster.cli.logs import Logs, open_console
 from mlxcluster.cli.request import Request, parse_request
+from mlxcluster.cluster import live
 from mlxcluster.cluster.hostfile import read_hostfile
 from mlxcluster.cluster.launch import launch
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.cluster.rendezvous import join
 from mlxcluster.cluster.seat import find_seat
-from mlxcluster.training.job import check_start, train
+from mlxcluster.training.job import Outcome, train
+from mlxcluster.training.start import check_start
 from mlxcluster.tui.progress import Progress
 
 
 def run(arguments: list[str]) -> None:
     request, seat = parse_request(arguments), find_seat()
-    settings, logs = request.settings, Logs(seat.rank)
+    settings, logs = request.settings, Logs(0 if seat.is_nearby else seat.rank)
     if request.dry_run:
         _show_plan(request, Progress(open_console(seat.rank)))
         return
@@ -30,21 +32,25 @@ def run(arguments: list[str]) -> None:
     if launch(settings, seat, ["train", *arguments], checked_inputs):
         return
 
-    console, slot = open_console(seat.rank), settings.slot(seat.entry, seat.natural_backend)
-    xp = load_backend(slot.backend, slot.device)
-    with join(seat, settings, slot) as group:
-        plan = request.plan()
-        with Progress(console) as display:
-            folder = train(plan, xp, group, display, logs.write_to)
-    if seat.rank == 0:
-        display.gap()
-        latest = str(folder.path / "latest")
-        commands = [
-            f"mlxcluster generate --model {shlex.quote(latest)}",
-            f"{folder.resume_command} --steps {2 * plan.total_steps}",
-        ]
-        outcome = request.application.outcome(folder)
-        display.summary(outcome | {"Saved": latest, "Next": "\n".join(commands)})
+    logs.display_console = console = open_console(0 if seat.is_nearby else seat.rank)
+    slot, name = settings.slot(seat.entry, seat.natural_backend), seat.name or settings.cluster_name
+    with live.watching(name, seat.run_id):
+        xp = load_backend(slot.backend, slot.device)
+        with join(seat, settings, slot) as group, Progress(console) as display:
+            outcome = train(settings, request.plan, xp, seat, group, display, logs)
+    if outcome.has_result:
+        _show_outcome(request, outcome, display)
+
+
+def _show_outcome(request: Request, outcome: Outcome, display: Progress) -> None:
+    folder, step, total_steps, _ = outcome
+    summary, latest = request.application.outcome(folder), str(folder.path / "latest")
+    go_on = f"{folder.resume_command} --steps {2 * total_steps}"
+    if step < total_steps:
+        summary["Stopped"], go_on = f"at step {step} of {total_steps}", folder.resume_command
+    commands = [f"mlxcluster generate --model {shlex.quote(latest)}", go_on]
+    display.gap()
+    display.summary(summary | {"Saved": latest, "Next": "\n".join(commands)})
 
 
 def _show_plan(request: Request, display: Progress) -> None:

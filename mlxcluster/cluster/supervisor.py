@@ -14,7 +14,7 @@ import psutil
 
 from mlxcluster.cluster.survival.contacts import Contacts
 from mlxcluster.cluster.ticket import Ticket
-from mlxcluster.errors import ClusterError, PeerLost
+from mlxcluster.errors import ClusterError, Leaving, PeerLost
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +39,15 @@ class Report:
     blames: int | None = None
     # It had none. This is what the launcher beside it saw.
     died: bool = False
+    # Its trouble is its own.
+    leaves: bool = False
 
     @staticmethod
     def of(error: ClusterError | KeyboardInterrupt) -> "Report":
         if isinstance(error, KeyboardInterrupt):
-            return Report("Interrupted.", INTERRUPTED)
+            return Report("Interrupted.", INTERRUPTED, leaves=True)
         blames = error.rank if isinstance(error, PeerLost) else None
-        return Report(str(error), error.exit_code, blames)
+        return Report(str(error), error.exit_code, blames, leaves=isinstance(error, Leaving))
 
     def post(self, ticket: Ticket) -> None:
         with contextlib.suppress(OSError):  # The launcher, and its folder, may be gone.
@@ -200,7 +202,7 @@ class _Job:
         if contacts.is_over or not child.process.poll():
             return False
         if said and not said["died"]:
-            return said["exit_code"] == INTERRUPTED
+            return said["leaves"]
         if child.is_here:
             contacts.tell_of_exit()
         if len(self.children) > 1:

@@ -30,6 +30,9 @@ class Workload(Objective[Batch], Protocol[Batch]):
 
     def initial_params(self) -> Params: ...
 
+    def check_fleet(self, params: Params, group: Group) -> None:
+        """Raise on every rank unless all compute the same model."""
+
     def collect(
         self, params: Params, step: int, draws: Sequence[Draw]
     ) -> tuple[Batch, list[list[Record]]]:
@@ -61,7 +64,7 @@ class Plan:
     step_summary: str
     preview: Summary
     # The string is the dtype.
-    build: Callable[[Backend, str, Group], Workload[Any] | SegmentedWorkload]
+    build: Callable[[Backend, str], Workload[Any] | SegmentedWorkload]
     model: Model | None = None  # Where it is known by now, to foretell memory and traffic.
     resume: Checkpoint | None = None
 

@@ -19,6 +19,7 @@ from typing import Any
 from mlxcluster.arrays.files import sha256_of
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
+from mlxcluster.training.keeper import warn_if_left_behind
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ MANIFEST = "manifest.json"
 MOMENTS_FILE = "optimizer.safetensors"
 LATEST = "latest"
 PINNED = ".pinned"
+_SCRATCH = (".draft", ".trash")
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,10 @@ class Checkpoint:
         folder = self.path.parent
         has_history = (folder / "metrics.jsonl").is_file() or (folder / "logs/rank-0.log").is_file()
         is_run = has_history and (folder / "config.yaml").is_file()
-        return folder if is_run and self.path.name == _name(self.manifest.step) else None
+        return folder if is_run and self.path.name == name_of(self.manifest.step) else None
 
 
-def _name(step: int) -> str:
+def name_of(step: int) -> str:
     return f"step-{step:06d}"
 
 
@@ -81,6 +83,7 @@ def find_checkpoint(path: Path) -> Checkpoint:
         else:
             for problem in problems:
                 log.warning(f"{problem} Going back to {candidate.name}.")
+            warn_if_left_behind(candidate.parent)
             return checkpoint
     problem = problems[0] if problems else f"{path} holds no checkpoint."
     raise InputError(f"{problem} Pass a run folder, or one of its step-NNNNNN folders.")
@@ -92,6 +95,14 @@ def trained_with(path: Path) -> dict[str, Any]:
     folder = path.parent if path.name == "adapters" else path
     is_ours = saved_steps(folder) or (folder / MOMENTS_FILE).exists()
     return find_checkpoint(folder).manifest.settings if is_ours else {}
+
+
+def newest_whole_step(run: Path) -> int | None:
+    for step, path in reversed(saved_steps(run).items()):
+        with contextlib.suppress(_Damaged):
+            _verify(path)
+            return step
+    return None
 
 
 def whole_after(checkpoint: Checkpoint) -> Path | None:
@@ -108,8 +119,9 @@ def write_checkpoint(
     run: Path, manifest: Manifest, fill: Callable[[Path], None], keep: int
 ) -> Path:
     """`fill` writes the tensors. Older checkpoints go only once this one is on disk."""
-    final, draft, trash = run / _name(manifest.step), run / ".draft", run / ".trash"
-    for leftover in (draft, trash):
+    final = run / name_of(manifest.step)
+    draft, trash = (run / f"{x}-{os.getpid()}" for x in _SCRATCH)
+    for leftover in (path for name in _SCRATCH for path in run.glob(f"{name}*")):
         shutil.rmtree(leftover, ignore_errors=True)
     try:
         draft.mkdir()
@@ -168,7 +180,7 @@ def _original_of(path: Path) -> Path | None:
     if path.name == LATEST and path.resolve().name == LATEST:
         with contextlib.suppress(_Damaged):
             manifest = _verify(path)
-            if _verify(original := path.with_name(_name(manifest.step))) == manifest:
+            if _verify(original := path.with_name(name_of(manifest.step))) == manifest:
                 return original
     return None
 

@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.objective import Objective
 from mlxcluster.algorithms.passes import Passes
 from mlxcluster.arrays import Backend, Host, Params
+from mlxcluster.collectives import Group
 from mlxcluster.models.segments import Context, Fetch, Tensor
 from mlxcluster.optim import State
 from mlxcluster.training import sampler
@@ -22,14 +25,18 @@ class Course(Protocol):
     objective: Objective[Any]
     tensors: Mapping[str, Tensor]
     keeps_records: bool
+    has_initial: bool
 
     def initial(self) -> Fetch:
         """The tensors at step 0."""
 
+    def drop_initial(self) -> None: ...
+    def check_fleet(self, weights: Params, group: Group) -> None: ...
     def saved(self, folder: Path) -> Fetch: ...
     def save(self, fetch: Fetch, folder: Path) -> None: ...
     def batch(self, step: int, draws: Sequence[Draw], weights: Params) -> tuple[Any, Records]: ...
     def measure(self, records: Records) -> Record: ...
+    def tokens(self, batch: Any, records: Records) -> int: ...
 
     def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
         """Every rank takes part, and gets the same answer."""
@@ -44,7 +51,7 @@ def course_of(
 
 
 class _Whole:
-    keeps_records = True
+    keeps_records = has_initial = True
 
     def __init__(self, workload: Workload[Any], xp: Backend) -> None:
         self._workload, self._xp = workload, xp
@@ -55,9 +62,19 @@ class _Whole:
         }
 
     def initial(self) -> Fetch:
-        """Only once, since the start of a large model is too big to keep."""
-        start, self._start = self._start, {}
+        start = self._start
+        self.drop_initial()
         return self._emptying(start)
+
+    def drop_initial(self) -> None:
+        """The start of a large model is too big to keep."""
+        self._start, self.has_initial = {}, False
+
+    def check_fleet(self, weights: Params, group: Group) -> None:
+        self._workload.check_fleet(weights, group)
+
+    def tokens(self, batch: Any, records: Records) -> int:
+        return sum(record.get("tokens", 0) for some in records for record in some)
 
     def saved(self, folder: Path) -> Fetch:
         return self._emptying(self._workload.load(folder))
@@ -83,7 +100,7 @@ class _Whole:
 
 
 class _Segmented:
-    keeps_records = False
+    keeps_records, has_initial = False, True
 
     def __init__(self, workload: SegmentedWorkload, xp: Backend, dtype: str, seed: int) -> None:
         self._workload, self._xp, self._seed = workload, xp, seed
@@ -92,6 +109,15 @@ class _Segmented:
 
     def initial(self) -> Fetch:
         return self._workload.model.initial
+
+    def drop_initial(self) -> None:
+        """It is made a tensor at a time."""
+
+    def check_fleet(self, weights: Params, group: Group) -> None:
+        """Segments are written once, for all backends."""
+
+    def tokens(self, batch: Any, records: Records) -> int:
+        return int(np.size(getattr(batch.batch, "tokens", ())))
 
     def saved(self, folder: Path) -> Fetch:
         return lambda name: self._workload.load(folder, name)

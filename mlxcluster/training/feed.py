@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlxcluster import cancel
 from mlxcluster.arrays import Params
+from mlxcluster.cluster import live
 from mlxcluster.collectives import Group
 from mlxcluster.optim import learning_rate
 from mlxcluster.training import sampler
@@ -19,23 +21,27 @@ class RoundFeed:
     steps: range
     data_position: int  # Of the first of them.
     phase: Callable[[str], None]
+    tokens: int = 0  # That this rank has worked on.
     _records: list[tuple[int, list[Record]]] = field(default_factory=list)  # By position.
 
     def lr(self, step: int) -> float:
         return learning_rate(self.plan.settings, step, self.plan.total_steps)
 
     def batch(self, step: int, examples: range, weights: Params) -> Any:
+        cancel.check()
         plan, start = self.plan, self.position(step) + examples.start
         draws = sampler.draws(plan.settings.seed, plan.examples, start, len(examples))
         if self.course.keeps_records:
             self.phase("sampling")
         batch, records = self.course.batch(step, draws, weights)
         self._records += enumerate(records, start)
+        self.tokens += self.course.tokens(batch, records)
         self.phase("learning" if len(self.steps) == 1 else f"at step {step}")
         return batch
 
     def progress(self, step: int, metrics: Mapping[str, float]) -> None:
         """The lines of a round are written when it ends."""
+        live.update(step=step, loss=metrics.get("loss"))
 
     def position(self, step: int) -> int:
         return self.data_position + (step - self.steps.start) * self.plan.examples_per_step

@@ -1,67 +1,229 @@
-"""One rank's way from a plan to a finished run: agree, load, start from one state, loop."""
+"""One rank's way through a run: load, and then with each group in turn agree, recover and loop."""
 
 import contextlib
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from mlxcluster import __version__
-from mlxcluster.algorithms import Algorithm, Setup, Source, make_algorithm
+from mlxcluster.algorithms import Algorithm, Setup, make_algorithm
 from mlxcluster.arrays import DTYPES, Backend
+from mlxcluster.cluster import interrupts, live
+from mlxcluster.cluster.placement import Slot
+from mlxcluster.cluster.seat import Seat
+from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.collectives import Group
-from mlxcluster.errors import InputError
+from mlxcluster.errors import InputError, Leaving, Mismatch
 from mlxcluster.training.application import Plan
-from mlxcluster.training.checkpoints import Checkpoint
+from mlxcluster.training.copies import Copies
 from mlxcluster.training.course import Course, course_of
-from mlxcluster.training.loop import Loop
-from mlxcluster.training.recorder import Commit, Display, Recorder, restore
-from mlxcluster.training.run_folder import RunFolder
+from mlxcluster.training.loop import Loop, Track
+from mlxcluster.training.recorder import CannotWrite, Display, Recorder
+from mlxcluster.training.recovery import Recovery
+from mlxcluster.training.run_folder import METRICS, RunFolder
+from mlxcluster.training.settings import TrainSettings
+from mlxcluster.training.start import Place
+from mlxcluster.training.tracking import tracking
 
 log = logging.getLogger(__name__)
 
 
+class Voice(Protocol):
+    """This rank's log, and its say on a terminal that it may share with others."""
+
+    def write_to(self, path: Path) -> None: ...
+    def speak(self, is_on: bool) -> None: ...
+
+
+class Outcome(NamedTuple):
+    folder: RunFolder
+    step: int
+    total_steps: int
+    has_result: bool  # Whether this rank is one to say where the last checkpoint is.
+
+
 def train(
-    plan: Plan,
+    settings: TrainSettings,
+    make_plan: Callable[[], Plan],
     xp: Backend,
+    seat: Seat,
     group: Group,
     display: Display,
-    log_to: Callable[[Path], None],
-) -> RunFolder:
-    group.agree({"mlxcluster's version": __version__, **plan.fingerprints})
-    plan = replace(plan, settings=replace(plan.settings, dtype=_settle_dtype(plan, xp, group)))
-    settings, resume, is_leader = plan.settings, plan.resume, group.rank == 0
-    group.agree({"the step to resume from": resume and resume.manifest.step})
-    folder = RunFolder(Path(group.gather_json(is_leader and str(check_start(plan).path))[0]))
-    fleet = Counter(group.gather_json(f"{xp.name}:{xp.device}"))
-    ranks = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in fleet.items())
-    display.summary(plan.overview(f"{ranks}, in {settings.dtype}", folder))
-    if group.size > plan.examples_per_step:
-        log.warning(
-            f"With {plan.examples_per_step} examples a step, some of the {group.size} ranks have "
-            f"no work. Raise {plan.per_step_flag}."
+    voice: Voice,
+) -> Outcome:
+    terms = {}
+    if not seat.is_newcomer:
+        run, now = group.gather_json([seat.run_id, time.time()])[0]
+        terms = {"run": run, "began": now, "dtype": _settle_dtype(settings, xp, group)}
+    with Fleet(group, seat, settings, Slot(group.backend, xp.device), terms) as fleet:
+        _phase(display, "reading the data")
+        plan = make_plan()
+        plan = replace(plan, settings=replace(plan.settings, dtype=fleet.terms["dtype"]))
+        with contextlib.ExitStack() as held:
+            outcome = _Job(plan, xp, seat, fleet, display, voice, held).run()
+    fleet.group.close()
+    return outcome
+
+
+@dataclass
+class _Job:
+    plan: Plan
+    xp: Backend
+    seat: Seat
+    fleet: Fleet
+    display: Display
+    voice: Voice
+    held: contextlib.ExitStack
+
+    def __post_init__(self) -> None:
+        self._place = Place(self.plan, self.seat, self.fleet.terms["run"])
+        self._course: Course | None = None
+        self._recorder: Recorder | None = None
+        self._loop: Loop | None = None
+        self._track: Track | None = None
+
+    def run(self) -> Outcome:
+        try:
+            if self.seat.is_newcomer:  # Before it knocks, so that nobody waits for this.
+                self._load()
+            self.fleet.outlast(self._work, self._save_alone)
+        except BaseException as error:
+            interrupts.already_stopping()
+            self._end_badly(error)
+            raise
+        finally:
+            if self._loop:
+                self._loop.algorithm.close()
+        assert self._loop
+        (recorder := self._loop.copies.recorder).let_go()
+        has_result = self.fleet.group.rank == 0 or (self._place.is_origin and self.seat.is_nearby)
+        return Outcome(
+            recorder.folder, self._loop.committed.step, self.plan.total_steps, has_result
         )
 
-    display.phase("loading the model")
-    dtype = DTYPES[settings.dtype]
-    course = course_of(plan.build(xp, dtype, group), xp, dtype, settings.seed)
-    with contextlib.ExitStack() as stack:
-        algorithm = stack.enter_context(contextlib.closing(algorithm_for(plan, course, xp, group)))
-        start, recorder = _first_commit(algorithm, course, resume), None
-        if is_leader:
-            stored = _stored_settings(plan)
-            stack.enter_context(folder.claim(stored, resume))
-            saved_step = start.step if resume and folder.holds(resume) else None
-            recorder = Recorder(folder, display, course, stored, {**plan.fingerprints}, saved_step)
-        group.barrier()
-        log_to(folder.log_file(group.rank))
-        loop = Loop(plan, course, algorithm, start, recorder)
-        display.start(start.step, plan.total_steps)
-        del start  # The first state of a large model is too big to keep alive.
+    def _work(self, group: Group) -> None:
+        self.voice.speak(self.seat.is_nearby or group.rank == 0)
+        if self._loop:
+            self._loop.algorithm.close()
+        arrivals = group.gather_json([self.fleet.is_unproven, self._loop is None])
+        has_newcomers, has_beginners = map(any, zip(*arrivals, strict=True))
+        try:
+            if has_beginners:
+                self._meet(group)
+            loop = self._recover(group)
+            if has_beginners:
+                loop.course.check_fleet(loop.algorithm.weights(loop.committed.state), group)
+        except (InputError, Mismatch):
+            # What does not fit is found by all ranks. If some have just come, only they give up.
+            if has_newcomers and not self.fleet.is_unproven:
+                group.barrier()
+            raise
         loop.run()
-    return folder
+
+    def _meet(self, group: Group) -> None:
+        plan, resume = self.plan, self.plan.resume
+        group.agree({"mlxcluster's version": __version__, **plan.fingerprints})
+        group.agree({"the step to resume from": resume and resume.manifest.step})
+        folder = self._place.settle(group)
+        fleet = Counter(group.gather_json(f"{self.xp.name}:{self.xp.device}"))
+        if self._loop:
+            return
+        ranks = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in fleet.items())
+        self.display.summary(plan.overview(f"{ranks}, in {plan.settings.dtype}", folder))
+        if group.size > plan.examples_per_step:
+            log.warning(
+                f"With {plan.examples_per_step} examples a step, some of the {group.size} ranks "
+                f"have no work. Raise {plan.per_step_flag}."
+            )
+        if resume and not self.seat.is_newcomer:
+            log.info(f"Resuming from {resume.path}.")
+
+    def _recover(self, group: Group) -> Loop:
+        plan, fleet, before, course = self.plan, self.fleet, self._loop, self._load()
+        copies, algorithm = self._elect(group), algorithm_for(plan, course, self.xp, group)
+        recovery = Recovery(fleet, algorithm, copies, course, plan.resume, before, self._untouched)
+        self._loop = loop = Loop(
+            plan=plan,
+            course=course,
+            algorithm=algorithm,
+            committed=recovery.run(),
+            fleet=fleet,
+            copies=copies,
+            display=self.display,
+            track=self._tracker(copies.recorder) if group.rank == 0 else None,
+            deadline=fleet.terms["began"] + plan.settings.max_seconds,
+        )
+        fleet.now_in_step()
+
+        folder, step = copies.recorder.folder, loop.committed.step
+        if before is None:
+            self.display.start(step, plan.total_steps)
+        elif group.rank == 0 and before.algorithm.group.rank > 0:
+            log.info(text := f"{group.name(0)} has taken over. The run folder is {folder.path}")
+            live.event(text)
+        if before is None or before.committed.step != step:
+            live.plan(
+                total_steps=plan.total_steps, folder=folder.path, history=folder.read(METRICS)
+            )
+        live.update(step=step)
+        return loop
+
+    def _load(self) -> Course:
+        self._course = self._course or self._build()
+        return self._course
+
+    def _untouched(self) -> Course:
+        return self._load() if self._load().has_initial else self._build()
+
+    def _build(self) -> Course:
+        _phase(self.display, "loading the model")
+        settings, dtype = self.plan.settings, DTYPES[self.plan.settings.dtype]
+        return course_of(self.plan.build(self.xp, dtype), self.xp, dtype, settings.seed)
+
+    def _elect(self, group: Group) -> Copies:
+        if self._place.is_origin:
+            self._open(group)
+        group.barrier()  # The others look at the folder only once it is claimed.
+        if not self.seat.outlasts_a_loss:
+            return Copies.of_the_leader(group, self._open(group))
+        is_origin = self._place.is_origin
+        return Copies.elect(group, self._open(group), self.fleet.view, is_origin=is_origin)
+
+    def _open(self, group: Group) -> Recorder:
+        if not self._recorder:
+            self._recorder = self._place.open(self.fleet.node, self.held)
+            self.voice.write_to(self._recorder.folder.log_file(group.rank))
+        return self._recorder
+
+    def _tracker(self, recorder: Recorder) -> Track | None:
+        if not self._track:
+            started = tracking(self.plan.settings, recorder.folder.path, recorder.settings)
+            tracker = self.held.enter_context(started)
+            self._track = tracker.metrics if tracker else None
+        return self._track
+
+    def _end_badly(self, error: BaseException) -> None:
+        if not (loop := self._loop):
+            return
+        if isinstance(error, CannotWrite):
+            if loop.copies.are_several:
+                raise Leaving(f"{error} The other nodes go on.") from error
+            return
+        # A run that fails before its first step leaves nothing, so its command can be repeated.
+        if loop.committed.step > 0 or isinstance(error, KeyboardInterrupt):
+            self._save_alone()
+        if not self.fleet.others_may_go_on(error):
+            loop.copies.recorder.let_go()
+
+    def _save_alone(self) -> None:
+        if self._loop:
+            if self._loop.copies.stand_in_for(self.fleet.blamed):
+                self.voice.speak(True)
+            self._loop.save_alone()
 
 
 def algorithm_for(plan: Plan, course: Course, xp: Backend, group: Group) -> Algorithm:
@@ -77,60 +239,15 @@ def algorithm_for(plan: Plan, course: Course, xp: Backend, group: Group) -> Algo
     return make_algorithm(setup, group)
 
 
-def _first_commit(algorithm: Algorithm, course: Course, resume: Checkpoint | None) -> Commit:
-    """Only the leader reads it, and deals it out a tensor at a time."""
-    source, is_leader = Source(course.initial(), {}, 0), algorithm.group.rank == 0
-    if resume is None:
-        return Commit(0, 0, algorithm.start(source if is_leader else None))
-    del source
-    log.info(f"Resuming from {resume.path}.")
-    state = algorithm.start(restore(resume, course) if is_leader else None)
-    return Commit(resume.manifest.step, resume.manifest.data_position, state)
+def _phase(display: Display, what: str) -> None:
+    display.phase(what)
+    live.update(status=what)
 
 
-def check_start(plan: Plan) -> RunFolder:
-    """The folder that this run would write to, if it can start. Nothing is written."""
-    settings, resume = plan.settings, plan.resume
-    if settings.out:
-        folder = RunFolder(Path(settings.out).expanduser())
-    else:
-        folder = RunFolder.unused(plan.model_name, settings.algo)
-    folder.check_free(resume)
-    if plan.updates_per_step > 1 and settings.is_asynchronous:
-        raise InputError(
-            "An asynchronous run makes one update of each batch. Pass --updates-per-batch 1, or "
-            "--parallel dp with no --staleness-bound."
-        )
-    if resume is None:
-        return folder
-    saved = resume.manifest
-    if saved.step > plan.total_steps:
-        raise InputError(
-            f"{resume.path} is at step {saved.step}, and --steps is the run's total. "
-            f"Pass more than {saved.step}."
-        )
-    if saved.step == plan.total_steps:
-        log.info(f"The run has done its {saved.step} steps. To train on, pass a higher --steps.")
-    if (then := saved.fingerprints["the model"]) != (now := plan.fingerprints["the model"]):
-        raise InputError(
-            f"{plan.model_name} (weights {now}) is not the model that {resume.path} was trained "
-            f"from (weights {then}). Pass that one as --model."
-        )
-    if saved.fingerprints["the data"] != plan.fingerprints["the data"]:
-        log.warning("The examples differ from those that the run has trained on so far.")
-    return folder
-
-
-def _settle_dtype(plan: Plan, xp: Backend, group: Group) -> Any:
+def _settle_dtype(settings: TrainSettings, xp: Backend, group: Group) -> Any:
     slow = [rank for rank, fast in enumerate(group.gather_json(xp.fast_bfloat16())) if not fast]
-    if plan.settings.dtype == "bf16" and slow:
+    if settings.dtype == "bf16" and slow:
         log.warning(f"bf16 may be much slower than --dtype fp32 on {group.name(slow[0])}.")
-    if plan.settings.dtype == "auto":
+    if settings.dtype == "auto":
         return "fp32" if slow else "bf16"
-    return plan.settings.dtype
-
-
-def _stored_settings(plan: Plan) -> dict[str, Any]:
-    """Enough to repeat the run. Without `out`, so that the folder can be moved, the pairing
-    code, or `encrypt`, so that a resume on another network is not open by oversight."""
-    return {k: v for k, v in plan.settings.to_dict().items() if k not in ("out", "encrypt", "code")}
+    return settings.dtype

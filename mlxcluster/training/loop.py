@@ -1,60 +1,88 @@
-"""The training loop. A round is a transaction: `committed` moves only once all of it is done.
+"""One group's training loop. A round is a transaction: `committed` moves once all of it is done.
 
-A round is one step, unless the algorithm is asynchronous. So whatever ends a run, be it Ctrl-C, a
-lost rank or an error in a reward, the leader still holds a whole step. Unless that is sharded, it
-saves it without anyone's help.
+A round is one step, unless the algorithm is asynchronous. So whatever ends a group, be it Ctrl-C,
+a lost rank or an error in a reward, each rank still holds its part of a whole step.
 """
 
 import logging
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.objective import Update
-from mlxcluster.cluster import interrupts
+from mlxcluster.cluster import live
+from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.errors import ClusterError
 from mlxcluster.training import replicas
 from mlxcluster.training.application import Plan, Record
-from mlxcluster.training.course import Course, Records
+from mlxcluster.training.copies import Copies
+from mlxcluster.training.course import Course
 from mlxcluster.training.feed import RoundFeed
-from mlxcluster.training.recorder import CannotWrite, Commit, Recorder
+from mlxcluster.training.recorder import CannotWrite, Commit, Display, Entry
 
 log = logging.getLogger(__name__)
 
 MAX_SKIPS_IN_A_ROW = 20
 
+# Takes each line of metrics, and the norm of each layer's gradient.
+Track: TypeAlias = Callable[[Record, Mapping[str, float]], None]
 
-@dataclass
+
+@dataclass(kw_only=True)
 class Loop:
     plan: Plan
     course: Course
     algorithm: Algorithm
     committed: Commit
-    recorder: Recorder | None  # Only the leader has one.
+    fleet: Fleet
+    copies: Copies
+    display: Display
+    track: Track | None
+    deadline: float  # As time.time().
     _skips_in_a_row: int = 0
 
     def run(self) -> None:
-        settings, group = self.plan.settings, self.algorithm.group
-        try:
-            # A run that was stopped while validating makes up for it.
-            step = self.committed.step
-            is_done = group.gather_json(self.recorder and self.recorder.has_validated(step))[0]
-            if not is_done and (step == 0 or self._is_due(settings.val_steps, _just(step))):
+        settings, fleet, step = self.plan.settings, self.fleet, self.committed.step
+        self._make_safe()
+        # A run that was stopped while validating makes up for it.
+        recorder = self.copies.recorder
+        is_done = fleet.group.gather_json(recorder.is_keeper and recorder.has_validated(step))[0]
+        if not is_done and (step == 0 or self._is_due(settings.val_steps, range(step, step + 1))):
+            self._validate()
+        while self.committed.step < self.plan.total_steps and not fleet.is_stopping:
+            if fleet.has_newcomers and not self.algorithm.holds_all(0):
+                self._checkpoint()  # Shards are dealt anew from there.
+            fleet.let_in()
+            self._round(steps := self._next_round())
+            if self._is_due(settings.checkpoint_steps, steps):
+                self._checkpoint()
+            if self._is_due(settings.val_steps, steps):
                 self._validate()
-            while self.committed.step < self.plan.total_steps:
-                steps = self._next_round()
-                self.committed = self._round(self.committed, steps)
-                if self._is_due(settings.checkpoint_steps, steps):
-                    self._checkpoint()
-                if self._is_due(settings.val_steps, steps):
-                    self._validate()
-            self._checkpoint()
-            group.barrier()
-        except BaseException as error:
-            interrupts.already_stopping()
-            self._save_what_stands(error)
-            raise
+        self._checkpoint()
+        if self.committed.step < self.plan.total_steps:
+            live.update(stop=True)
+
+    @property
+    def holds_all(self) -> bool:
+        return self.algorithm.holds_all(self.algorithm.group.rank)
+
+    def save_alone(self) -> None:
+        """What can be saved without anyone's help, once the group is gone."""
+        commit, recorder = self.committed, self.copies.recorder
+        if not recorder.may_write:
+            return
+        try:
+            if self.holds_all:
+                recorder.end_journals_at(commit.step, commit.last)
+                recorder.checkpoint(commit, self.course, self.algorithm.source(commit.state))
+        except CannotWrite as error:
+            log.warning(error)
+            return
+        if (step := recorder.saved_step) is not None:
+            log.info(f"Step {step} is saved. To go on: {recorder.folder.resume_command}")
 
     def _next_round(self) -> range:
         settings, done, total = self.plan.settings, self.committed.step, self.plan.total_steps
@@ -62,12 +90,12 @@ class Loop:
         pause = min([total, *(done + every - done % every for every in periods)])
         return self.algorithm.round(done + 1, pause)[: total - done]
 
-    def _round(self, before: Commit, steps: range) -> Commit:
+    def _round(self, steps: range) -> None:
         algorithm, group, count = self.algorithm, self.algorithm.group, len(steps)
         began, sent_before = time.perf_counter(), group.bytes_sent
         group.moment = f" at step {steps[0]}" if count == 1 else f" in steps {steps[0]}-{steps[-1]}"
-        feed = RoundFeed(self.plan, self.course, steps, before.data_position, self._phase)
-        state, updates = algorithm.advance(before.state, steps, feed)
+        feed = RoundFeed(self.plan, self.course, steps, self.committed.data_position, self._phase)
+        state, updates = algorithm.advance(self.committed.state, steps, feed)
         lines = [
             {"step": step, **self._review(step, update), "lr": feed.lr(step)}
             for step, update in zip(steps, updates, strict=True)
@@ -80,11 +108,20 @@ class Loop:
             log.debug(f"Step {steps[-1]}: drift from the leader {drifts[group.rank]:.2e}.")
         by_step = feed.records(group)
         seconds, sent = time.perf_counter() - began, group.bytes_sent - sent_before
-        for i, (line, update, records) in enumerate(zip(lines, updates, by_step, strict=True)):
+        for i, (line, records) in enumerate(zip(lines, by_step, strict=True)):
             line |= {"step_seconds": seconds / count, "world_size": group.size}
             line["bytes_sent"] = (sent + i) // count  # A round's are spread over its steps.
-            self._report(line | self.course.measure(records), records, update)
-        return Commit(steps[-1], feed.position(steps.stop), state)
+            line.update(self.course.measure(records))
+
+        # The leader's lines, so that all folders hold the same bytes.
+        is_late = time.time() > self.deadline
+        lines = self.fleet.share(None if group.rank else lines, stop=is_late)[0]
+        entries = [*map(Entry, lines, by_step)]
+        self.committed = Commit(steps[-1], feed.position(steps.stop), state, entries)
+        live.update(tokens_per_s=feed.tokens / seconds or None)
+        for entry, update in zip(entries, updates, strict=True):
+            self._report(entry, update.layer_norms)
+        live.samples(record for records in by_step[-1] for record in records)
 
     def _review(self, step: int, update: Update) -> Record:
         """The update's metrics. A run that only ever skips is stopped."""
@@ -100,10 +137,13 @@ class Loop:
             return {**update.metrics, "skipped": reason}
         return update.metrics
 
-    def _report(self, line: Record, records: Records, update: Update) -> None:
-        log.debug(line)
-        if self.recorder:
-            self.recorder.step(line, records, update.layer_norms)
+    def _report(self, entry: Entry, layer_norms: Mapping[str, float]) -> None:
+        log.debug(entry.line)
+        self.copies.recorder.write(entry)
+        self.display.metrics(entry.line)
+        live.metrics(entry.line)
+        if self.track:
+            self.track(entry.line, layer_norms)
 
     def _validate(self) -> None:
         if not (examples := self.plan.validation_examples):
@@ -112,37 +152,33 @@ class Loop:
         self._phase("validating")
         self.algorithm.group.moment = f" while validating step {step}"
         metrics, records = self.course.validate(self.algorithm, self.committed.state, examples)
-        if self.recorder:
-            self.recorder.validation({"step": step} | metrics, records)
+        self._report(Entry({"step": step} | metrics, records), {})
 
     def _checkpoint(self) -> None:
-        commit = self.committed
-        save = partial(self.recorder.checkpoint, commit) if self.recorder else None
-        self.algorithm.group.moment = f" while saving step {commit.step}"
-        self.algorithm.lend(commit.state, save)
+        commit, algorithm, recorder = self.committed, self.algorithm, self.copies.recorder
+        self._phase("saving")
+        algorithm.group.moment = f" while saving step {commit.step}"
+        save = partial(recorder.checkpoint, commit, self.course)
+        if not algorithm.replicated:
+            algorithm.lend(commit.state, None if algorithm.group.rank else save)
+            self.copies.spread_checkpoint()
+        elif recorder.is_holder and recorder.may_write:
+            save(algorithm.source(commit.state))
+
+    def _make_safe(self) -> None:
+        """A folder that has just become a holder gets a checkpoint, if the run has one."""
+        if not self.copies.are_several:
+            return
+        saved = self.copies.saved_steps()
+        if not self.algorithm.replicated:
+            self.copies.spread_checkpoint()
+        elif saved[self.algorithm.group.rank] < max(saved):
+            self._checkpoint()
 
     def _is_due(self, every: int, steps: range) -> bool:
         is_last = steps[-1] == self.plan.total_steps
         return is_last or (every > 0 and any(step % every == 0 for step in steps))
 
     def _phase(self, what: str) -> None:
-        if self.recorder:
-            self.recorder.display.phase(what)
-
-    def _save_what_stands(self, error: BaseException) -> None:
-        # A run that fails before its first step leaves nothing, so its command can be repeated.
-        worth_saving = self.committed.step > 0 or isinstance(error, KeyboardInterrupt)
-        if not (recorder := self.recorder) or not worth_saving or isinstance(error, CannotWrite):
-            return
-        try:
-            if self.algorithm.holds_all(0):
-                self._checkpoint()
-        except CannotWrite as second_error:
-            log.warning(second_error)
-            return
-        if (step := recorder.saved_step) is not None:
-            log.info(f"Step {step} is saved. To go on: {recorder.folder.resume_command}")
-
-
-def _just(step: int) -> range:
-    return range(step, step + 1)
+        self.display.phase(what)
+        live.update(status=what)

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import json
 import math
+import mmap
+import os
 import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,9 +20,11 @@ from mlxcluster.training.checkpoints import (
     LATEST,
     Checkpoint,
     link_latest,
+    name_of,
     saved_steps,
     whole_after,
 )
+from mlxcluster.training.keeper import LOCK, NAME, Keeper
 
 CONFIG = "config.yaml"
 METRICS, ROLLOUTS, VALIDATION = JOURNALS = ("metrics.jsonl", "rollouts.jsonl", "validation.jsonl")
@@ -42,6 +46,9 @@ class RunFolder:
 
     def log_file(self, rank: int) -> Path:
         return self.path / "logs" / f"rank-{rank}.log"
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / name_of(step)
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.run == self.path.resolve()
@@ -67,17 +74,20 @@ class RunFolder:
                     raise InputError(f"{self.path / name} would be overwritten. Pass a new --out.")
 
     @contextlib.contextmanager
-    def claim(self, settings: Mapping[str, Any], resume: Checkpoint | None) -> Iterator[None]:
+    def claim(
+        self, settings: Mapping[str, Any], resume: Checkpoint | None, keeper: Keeper | None = None
+    ) -> Iterator[None]:
         """Hold the folder as its only writer, with the journals ending where the run starts."""
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+                stack.enter_context(filelock.FileLock(self.path / LOCK, timeout=0))
                 self.check_free(resume)
-                self.log_file(0).parent.mkdir(exist_ok=True)
-                self.log_file(0).touch()
-                self._replace(CONFIG, [to_yaml(settings)])
+                self._furnish(settings)
                 self._take_history(resume)
+                (self.path / NAME).unlink(missing_ok=True)
+                if keeper:
+                    keeper.sign(self.path)
             except filelock.Timeout:
                 raise InputError(f"A run is writing to {self.path}. Pass a new --out.") from None
             except OSError as error:
@@ -85,9 +95,15 @@ class RunFolder:
                 raise InputError(f"Cannot write to {self.path}: {problem}. Check --out.") from error
             yield
 
+    def adopt(self, settings: Mapping[str, Any], held: contextlib.ExitStack) -> None:
+        """Keep a folder for a run that is under way. Its last keeper, frozen, may hold the lock."""
+        with contextlib.suppress(filelock.Timeout):
+            held.enter_context(filelock.FileLock(self.path / LOCK, timeout=0))
+        self._furnish(settings)
+
     def append(self, journal: str, lines: Iterable[Mapping[str, Any]]) -> None:
         if text := "".join(map(_json_line, lines)):
-            with (self.path / journal).open("a", encoding="utf-8") as file:
+            with (self.path / journal).open("a", encoding="utf-8", newline="") as file:
                 file.write(text)
 
     def read(self, journal: str) -> Iterator[dict[str, Any]]:
@@ -95,10 +111,35 @@ class RunFolder:
         if not (self.path / journal).is_file():
             return
         with (self.path / journal).open("rb") as file:
-            for raw in file:
-                with contextlib.suppress(ValueError):
-                    if isinstance(line := json.loads(raw), dict) and "step" in line:
-                        yield line
+            yield from filter(None, map(_parse, file))
+
+    def last(self, journal: str) -> dict[str, Any] | None:
+        return self._last_up_to(journal, math.inf)[0]
+
+    def cut(self, journal: str, step: int) -> dict[str, Any] | None:
+        """Drop the lines after that step's. Gives the one that is then the last."""
+        line, end = self._last_up_to(journal, step)
+        if (self.path / journal).is_file():
+            os.truncate(self.path / journal, end)
+        return line
+
+    def _last_up_to(self, journal: str, step: float) -> tuple[dict[str, Any] | None, int]:
+        """A line and where it ends. A journal may be long, so it is read from the back."""
+        if not (path := self.path / journal).is_file() or not path.stat().st_size:
+            return None, 0
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            end = text.rfind(b"\n") + 1
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                if (line := _parse(text[start:end])) and line["step"] <= step:
+                    return line, end
+                end = start
+        return None, 0
+
+    def _furnish(self, settings: Mapping[str, Any]) -> None:
+        self.log_file(0).parent.mkdir(exist_ok=True)
+        self.log_file(0).touch()
+        self._replace(CONFIG, [to_yaml(settings)])
 
     def _take_history(self, resume: Checkpoint | None) -> None:
         """Lines past the checkpoint are dropped, since those steps are about to be redone."""
@@ -114,9 +155,16 @@ class RunFolder:
 
     def _replace(self, name: str, lines: Iterable[str]) -> None:
         draft = self.path / f".{name}"
-        with draft.open("w", encoding="utf-8") as file:
+        with draft.open("w", encoding="utf-8", newline="") as file:
             file.writelines(lines)
         draft.replace(self.path / name)
+
+
+def _parse(raw: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        if isinstance(line := json.loads(raw), dict) and "step" in line:
+            return line
+    return None
 
 
 def _json_line(line: Mapping[str, Any]) -> str:

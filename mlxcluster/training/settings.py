@@ -1,5 +1,7 @@
 """The settings that every `mlxcluster train` takes."""
 
+import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,10 +9,14 @@ from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
+from mlxcluster.training.tracking import TrackingSettings
+
+_DURATION = r"([0-9]{1,9}(?:\.[0-9]+)?)(d|h|min|m|s)"
+_UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(ParallelSettings, PlacementSettings):
+class TrainSettings(TrackingSettings, ParallelSettings, PlacementSettings):
     """Run."""
 
     algo: str = setting(
@@ -27,6 +33,9 @@ class TrainSettings(ParallelSettings, PlacementSettings):
         "Passes over the data, instead of --steps. By default 1.",
         above=0,
         replaces=("steps",),
+    )
+    max_time: str | None = setting(
+        None, "Save and stop after this long, such as 8h, 90m or 1h30m.", metavar="TIME"
     )
     seed: int = setting(0, "Decides the data order, LoRA's start and all sampling.")
     dtype: Literal["auto", "fp32", "bf16"] = setting(
@@ -49,3 +58,14 @@ class TrainSettings(ParallelSettings, PlacementSettings):
         super().__post_init__()
         if self.steps and self.epochs:
             raise InputError("--steps and --epochs exclude each other. Pass one.")
+        if self.max_seconds <= 0:
+            raise InputError(f"--max-time must be like 8h, 90m or 1h30m, not {self.max_time!r}.")
+
+    @property
+    def max_seconds(self) -> float:
+        """0 for what cannot be read. A bare number is not guessed at."""
+        if self.max_time is None:
+            return math.inf
+        text = self.max_time.lower().replace(" ", "")
+        parts = re.findall(_DURATION, text) if re.fullmatch(f"({_DURATION})+", text) else []
+        return sum(float(number) * _UNIT_S[unit[0]] for number, unit in parts)

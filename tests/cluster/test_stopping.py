@@ -5,7 +5,6 @@ import signal
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from mlxcluster.training.checkpoints import find_checkpoint
@@ -38,20 +37,15 @@ def test_ctrl_c_saves_a_checkpoint_that_continues_the_unbroken_run(cli, ranks):
 
 @pytest.mark.parametrize(
     ("victim", "how", "message"),
-    [
-        (1, "SIGKILL", "was ended by signal 9"),
-        (1, "SIGSTOP", "sent nothing for 5 s during"),
-        (0, "SIGKILL", "was ended by signal 9"),
-        (0, "SIGSTOP", "sent nothing for 5 s during"),
-    ],
+    [(0, "SIGKILL", "died or lost its connection"), (1, "SIGSTOP", "sent nothing for 5 s")],
 )
-def test_a_rank_that_dies_or_freezes_ends_the_run_with_its_name(cli, victim, how, message):
-    process, children = cli.start("--local torch,torch --timeout 5 --checkpoint-steps 2")
+def test_with_min_nodes_a_loss_ends_the_run_with_its_name(cli, victim, how, message):
+    process, children = cli.start(f"{TWO_RANKS} --timeout 5 --min-nodes 2")
     children[victim].send_signal(getattr(signal, how))
-    result = cli.finish(process, 40).fails(1, f"error: rank {victim} (", message)
+    result = cli.finish(process, 40).fails(1, f"error: rank {victim} (", message, "--min-nodes")
     assert result.err.count("error:") == 1
     assert all_gone(children)
-    assert saved_step() >= 2 if victim == 0 else saved_step() == steps("run")[-1]["step"]
+    assert saved_step() == steps("run")[-1]["step"]
 
 
 def test_sigterm_frees_a_rank_that_is_blocked_on_a_frozen_one(cli):
@@ -62,12 +56,10 @@ def test_sigterm_frees_a_rank_that_is_blocked_on_a_frozen_one(cli):
     assert all_gone(children)
 
 
-def test_ranks_do_not_outlive_a_killed_launcher_and_listen_nowhere(cli):
+def test_ranks_do_not_outlive_a_killed_launcher_and_listen_only_on_loopback(cli):
     process, children = cli.start(TWO_RANKS)
     links = [link for child in children for link in child.net_connections()]
-    assert {(link.laddr.ip, link.status) for link in links} == {
-        ("127.0.0.1", psutil.CONN_ESTABLISHED)
-    }
+    assert {link.laddr.ip for link in links} == {"127.0.0.1"}
     process.kill()
     process.wait()
     assert all_gone(children)

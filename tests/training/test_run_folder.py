@@ -134,7 +134,7 @@ write_checkpoint(pathlib.Path("run"), Manifest(4, 12, 4, {}, {}), fill, keep=1)
     assert saved("run") == ["step-000003"]
     cli.resume("run --steps 4").ok()
     assert saved("run") == ["step-000004"]
-    assert not list(Path("run").glob(".draft"))
+    assert not list(Path("run").glob(".draft*"))
 
 
 @needs_posix

@@ -8,6 +8,7 @@ from mlxcluster.arrays import NUMPY, Array, Host, arrays_of, nest
 from mlxcluster.cluster import live, program
 from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.collectives import Group, letters
+from mlxcluster.errors import ClusterError
 from mlxcluster.transport.mail import Letter
 
 
@@ -32,17 +33,18 @@ class Memory:
 
     def settle(self) -> None:
         """On a new group, before anything else."""
+        fleet = self._fleet
+        program.go_on_with(fleet.group)
+        if not (newest := fleet.newest(self._commits)):
+            raise ClusterError("Every node that held the program's state has been lost.")
 
-        def take(letter: Letter) -> None:
+        def give() -> Letter:
+            return Letter([self._commits, self._letter.about], self._letter.parts)
+
+        if letter := fleet.hand_over(newest, give):
             commits, about = letter.about
             self._letter, self._commits = Letter(about, letter.parts), commits
-
-        program.go_on_with(self._fleet.group)
-        self._fleet.catch_up(
-            self._commits,
-            lambda: Letter([self._commits, self._letter.about], self._letter.parts),
-            take,
-        )
+        fleet.now_in_step()
 
     def commit(self, state: Any) -> None:
         letter = self._copy(state)

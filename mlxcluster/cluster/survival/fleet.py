@@ -3,8 +3,8 @@
     with Fleet(group, seat, settings, slot) as fleet:
         fleet.outlast(work)      # work(group) starts again on each new group
 
-`work` calls `catch_up` to bring all ranks to one state, and then takes steps: `let_in` before
-each, and `share` as its last collective.
+`work` brings all ranks to the `newest` state, and then takes steps: `let_in` before each, and
+`share` as its last collective.
 """
 
 import hmac
@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import TracebackType
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import psutil
 
@@ -29,7 +29,7 @@ from mlxcluster.cluster.survival.roll import Roll
 from mlxcluster.cluster.survival.search import Ended, LeftOut, Search, TooFew
 from mlxcluster.collectives import Group
 from mlxcluster.collectives.group import DEFERENCE_S
-from mlxcluster.errors import ClusterError, PeerLost
+from mlxcluster.errors import Leaving, PeerLost
 from mlxcluster.transport.mail import Letter
 from mlxcluster.transport.routes import Route
 
@@ -45,6 +45,13 @@ NEWCOMER_PATIENCE_S = 30.0
 
 class _Newcomers(BaseException):
     """Unwinds `work`, on every rank at the same step. A user's `except Exception` lets it by."""
+
+
+class Newest(NamedTuple):
+    """Who holds the newest committed state, and who lacks it."""
+
+    rank: int
+    behind: list[int]
 
 
 class Fleet:
@@ -65,15 +72,16 @@ class Fleet:
         self._takes_newcomers = seat.is_nearby and Fleet._last_epoch < 0
         given = self._takes_newcomers and seat.ticket and seat.ticket.contacts
         contacts = Contacts.parse(given) if given else None
-        self._terms = contacts.terms if contacts else dict(terms or {})
+        self.terms = contacts.terms if contacts else dict(terms or {})
         self._key = contacts.key if contacts else _key_for(group)
         self._roll = self._open_roll() if seat.outlasts_a_loss else None
         self._invited: list[Card] = []
         self._shut_out: dict[str, float] = {}
         self._ever_seen: dict[str, Card] = {}
         self._in_step_since = -1
+        self.blamed: str | None = None  # The node whose loss ended the last group.
         # Until a newcomer has settled in, its failure is its own.
-        self._is_unproven, self._is_finished = contacts is not None, False
+        self.is_unproven, self._is_finished = contacts is not None, False
         if self._roll and contacts:
             self.view = contacts.view
             self._roll.routes |= contacts.routes()
@@ -107,25 +115,27 @@ class Fleet:
         self._is_finished = True
         return results[0]
 
-    def catch_up(
-        self, step: int | None, give: Callable[[], Letter], take: Callable[[Letter], None]
-    ) -> bool:
-        """Send the newest committed state to the ranks that lack it. Gives whether this one did.
+    def newest(self, step: int | None) -> Newest | None:
+        """`step` is this rank's last, or None if it does not hold the state.
 
-        `step` is this rank's last, or None if it has no state. A rank that was away may have
-        committed a step that the others then did again, so the later membership counts first.
+        A rank that was away may have committed a step that the others then did again, so the
+        later membership counts first.
         """
         marks = self.share(None if step is None else [self._in_step_since, step])
-        if not any(marks):
-            raise ClusterError("Every node that held the run's state has been lost.")
-        source = marks.index(max(filter(None, marks)))
-        behind = [rank for rank, mark in enumerate(marks) if mark != marks[source]]
-        if self.group.rank in behind:
-            take(self.group.collect(source, "state", None))
-        elif self.group.rank == source and behind:
-            self.group.post(give(), behind, "state", "the handing over of the state")
+        if not (best := max(filter(None, marks), default=None)):
+            return None
+        return Newest(marks.index(best), [rank for rank, x in enumerate(marks) if x != best])
+
+    def hand_over(self, newest: Newest, give: Callable[[], Letter]) -> Letter | None:
+        """The state, on the ranks that are behind."""
+        if self.group.rank == newest.rank and newest.behind:
+            self.group.post(give(), newest.behind, "state", "the handing over of the state")
+        is_behind = self.group.rank in newest.behind
+        return self.group.collect(newest.rank, "state", None) if is_behind else None
+
+    def now_in_step(self) -> None:
+        """This rank holds the state that its group goes on from."""
         self._in_step_since = self.view.epoch
-        return self.group.rank in behind
 
     def share(self, value: Any, *, stop: bool = False) -> list[Any]:
         """Every rank's JSON value. With it they agree on `is_stopping`, and on whom to let in."""
@@ -140,9 +150,17 @@ class Fleet:
         self._invited = [cards[node] for node in sorted(heard_by_all)]
         return list(values)
 
+    @property
+    def has_newcomers(self) -> bool:
+        return bool(self._invited)
+
+    def others_may_go_on(self, error: BaseException | None) -> bool:
+        """Whether that error ends only this node's part."""
+        return isinstance(error, KeyboardInterrupt | Leaving | LeftOut) or self.is_unproven
+
     def let_in(self) -> None:
         """Between steps: if the last `share` found newcomers, start `work` again with them."""
-        self._is_unproven = False
+        self.is_unproven = False
         if self._invited:
             raise _Newcomers
 
@@ -157,7 +175,7 @@ class Fleet:
     ) -> None:
         """The group stays open if all went well."""
         if self._roll:
-            is_alone = isinstance(error, KeyboardInterrupt | TooFew | LeftOut) or self._is_unproven
+            is_alone = isinstance(error, TooFew) or self.others_may_go_on(error)
             state = "done" if self._is_finished else "left" if is_alone else "failed"
             failure = self.group.failure_of(error)
             self._roll.say(state=state, reason=failure.message if failure else "")
@@ -220,7 +238,7 @@ class Fleet:
             members = []
             settings = replace(settings, rejoin_timeout=NEWCOMER_PATIENCE_S)
         silent_s = {node: self.group.silent_s(rank) for rank, node in enumerate(members)}
-        blamed = members[error.rank] if error else None
+        self.blamed = blamed = members[error.rank] if error else None
         self.group.abandon(error)
         if blamed in roll.heard and roll.heard[blamed].status.state == "left":
             time.sleep(DEFERENCE_S)  # The Ctrl-C that stopped it may be on its way here too.
@@ -252,7 +270,7 @@ class Fleet:
 
     def _post(self, **how: Any) -> None:
         if self._roll and self._seat.ticket:
-            Contacts(self._key, self.node, self.view, self._terms, **how).post(self._seat.ticket)
+            Contacts(self._key, self.node, self.view, self.terms, **how).post(self._seat.ticket)
 
     def _tell_what_changed(self, before: View, error: PeerLost | None) -> None:
         group, level = self.group, logging.INFO

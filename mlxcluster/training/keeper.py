@@ -1,0 +1,61 @@
+"""A run folder's `.keeper` file: which node writes there, and whether the run has other folders."""
+
+import contextlib
+import functools
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import filelock
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+NAME, LOCK = ".keeper", ".lock"
+
+
+@dataclass(frozen=True)
+class Keeper:
+    run: str
+    node: str
+    epoch: int = 0  # Of the group that chose it.
+    # The run's other folders, as HOST:PATH, unless this node saw it end.
+    elsewhere: Sequence[str] = ()
+
+    @staticmethod
+    def of(folder: Path) -> "Keeper | None":
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            found = json.loads((folder / NAME).read_bytes())
+            return Keeper(
+                found["run"], found["node"], found["epoch"], [*map(str, found["elsewhere"])]
+            )
+        return None
+
+    def sign(self, folder: Path) -> None:
+        draft = folder / f"{NAME}-{os.getpid()}"
+        draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}), encoding="utf-8")
+        draft.replace(folder / NAME)
+
+
+def warn_if_left_behind(folder: Path) -> None:
+    if not (keeper := Keeper.of(folder)) or not keeper.elsewhere:
+        return
+    try:
+        filelock.FileLock(folder / LOCK, timeout=0).acquire().lock.release()
+    except filelock.Timeout:
+        return  # It is being written to.
+    except OSError:
+        pass
+    _warn_once(
+        f"{folder} was left behind: its node dropped out, and the run may have gone on in "
+        f"{' or '.join(keeper.elsewhere)}. While it does, `mlxcluster join` brings this folder up "
+        "to date."
+    )
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    log.warning(text)

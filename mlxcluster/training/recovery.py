@@ -1,0 +1,98 @@
+"""Bringing a new group to one committed state: at the start, after a loss, or with a newcomer.
+
+If some rank holds the whole of the newest state, all go on from that. Otherwise they go back to
+the newest checkpoint that any of them holds, or to the run's start.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mlxcluster.algorithms import Algorithm, Source
+from mlxcluster.cluster import live
+from mlxcluster.cluster.survival.fleet import Fleet, Newest
+from mlxcluster.collectives import letters
+from mlxcluster.optim import State
+from mlxcluster.training.checkpoints import Checkpoint, find_checkpoint
+from mlxcluster.training.copies import Copies
+from mlxcluster.training.course import Course
+from mlxcluster.training.loop import Loop
+from mlxcluster.training.recorder import Commit, Entry, restore
+from mlxcluster.transport.mail import Letter
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Recovery:
+    fleet: Fleet
+    algorithm: Algorithm  # For the new group.
+    copies: Copies
+    course: Course
+    resume: Checkpoint | None
+    mine: Loop | None  # That of the last group that this rank was in.
+    # A course whose initial tensors have not been taken yet.
+    untouched_course: Callable[[], Course]
+
+    def run(self) -> Commit:
+        group, mine = self.algorithm.group, self.mine
+        reached = group.gather_json(mine.committed.step if mine else -1)
+        newest = self.fleet.newest(mine.committed.step if mine and mine.holds_all else None)
+        saved = self.copies.saved_steps()
+        if newest and (self.algorithm.replicated or reached[newest.rank] >= max(saved)):
+            commit = self._go_on(newest)
+        else:
+            commit = self._go_back(saved)
+        if (redone := max(reached) - commit.step) > 0 and not self.algorithm.replicated:
+            since = f"the checkpoint of step {commit.step}" if commit.step else "the start"
+            steps = f"{redone} steps are" if redone > 1 else "1 step is"
+            text = f"Part of the state is lost. Going back to {since}, so {steps} redone."
+            log.warning(text)
+            live.event(text)
+        return commit
+
+    def _go_on(self, newest: Newest) -> Commit:
+        algorithm, mine, root = self.algorithm, self.mine, newest.rank
+        is_root = algorithm.group.rank == root
+        commit = mine.committed if mine and is_root else None
+        facts = commit and [commit.step, commit.data_position, commit.last]
+        step, position, last = algorithm.group.gather_json(facts)[root]
+        self.course.drop_initial()
+        entries = [Entry(*entry) for entry in last]
+        self._align(self.copies.keeper_of[root], step, entries)
+        if not algorithm.replicated:
+            source = mine.algorithm.source(mine.committed.state) if mine and is_root else None
+            state = algorithm.start(source, root)
+        elif letter := self.fleet.hand_over(newest, self._state_as_letter):
+            state = State(**letters.read(letter, lambda _, x: algorithm.xp.asarray(x), "A rank"))
+        else:
+            assert mine
+            state = mine.committed.state
+        return Commit(step, position, state, entries)
+
+    def _state_as_letter(self) -> Letter:
+        assert self.mine
+        return letters.write(vars(self.mine.committed.state))
+
+    def _go_back(self, saved: list[int]) -> Commit:
+        """Only one rank reads it, and deals it out a tensor at a time."""
+        group, root, source, facts = self.algorithm.group, saved.index(max(saved)), None, None
+        if group.rank == root and (checkpoint := self._checkpoint(saved[root])):
+            source = restore(checkpoint, self.course)
+            facts = checkpoint.manifest.step, checkpoint.manifest.data_position
+        elif group.rank == root:
+            source, facts = Source(self.untouched_course().initial(), {}, 0), (0, 0)
+        self.course.drop_initial()
+        step, position = group.gather_json(facts)[root]
+        self._align(root, step, [])
+        return Commit(step, position, self.algorithm.start(source, root))
+
+    def _checkpoint(self, step: int) -> Checkpoint | None:
+        if step < 0 or (self.resume and self.resume.manifest.step == step):
+            return self.resume
+        return find_checkpoint(self.copies.recorder.folder.checkpoint_path(step))
+
+    def _align(self, keeper: int, step: int, last: list[Entry]) -> None:
+        if self.algorithm.group.rank == keeper:
+            self.copies.recorder.end_journals_at(step, last)
+        self.copies.align_journals(keeper)

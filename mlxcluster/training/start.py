@@ -1,0 +1,106 @@
+"""Whether a run can start, and the folder in which each of its ranks would write."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from mlxcluster import paths
+from mlxcluster.cluster.nearby.job_folder import ORIGIN, RUN
+from mlxcluster.cluster.seat import Seat
+from mlxcluster.collectives import Group
+from mlxcluster.errors import InputError
+from mlxcluster.settings import read_yaml
+from mlxcluster.training.application import Plan
+from mlxcluster.training.keeper import Keeper
+from mlxcluster.training.recorder import Recorder
+from mlxcluster.training.run_folder import CONFIG, RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def check_start(plan: Plan) -> RunFolder:
+    """The folder that this run would write to, if it can start. Nothing is written."""
+    settings, resume = plan.settings, plan.resume
+    if settings.out:
+        folder = RunFolder(Path(settings.out).expanduser())
+    else:
+        folder = RunFolder.unused(plan.model_name, settings.algo)
+    folder.check_free(resume)
+    if plan.updates_per_step > 1 and settings.is_asynchronous:
+        raise InputError(
+            "An asynchronous run makes one update of each batch. Pass --updates-per-batch 1, or "
+            "--parallel dp with no --staleness-bound."
+        )
+    if resume is None:
+        return folder
+    saved = resume.manifest
+    if saved.step > plan.total_steps:
+        raise InputError(
+            f"{resume.path} is at step {saved.step}, and --steps is the run's total. "
+            f"Pass more than {saved.step}."
+        )
+    if saved.step == plan.total_steps:
+        log.info(f"The run has done its {saved.step} steps. To train on, pass a higher --steps.")
+    if (then := saved.fingerprints["the model"]) != (now := plan.fingerprints["the model"]):
+        raise InputError(
+            f"{plan.model_name} (weights {now}) is not the model that {resume.path} was trained "
+            f"from (weights {then}). Pass that one as --model."
+        )
+    if saved.fingerprints["the data"] != plan.fingerprints["the data"]:
+        log.warning("The examples differ from those that the run has trained on so far.")
+    return folder
+
+
+class Place:
+    """This rank's folder: the one that the user named, one at its path, or a joiner's own."""
+
+    def __init__(self, plan: Plan, seat: Seat, run: str) -> None:
+        self._plan, self._seat, self._run = plan, seat, run
+        self._jobs = (
+            Path(seat.ticket.job_folder) if seat.ticket and seat.ticket.job_folder else None
+        )
+        self.folder: RunFolder | None = None
+        self.is_origin = False
+        if self._jobs and paths.works_on_copies():
+            origin = self._jobs / ORIGIN
+            path = Path(origin.read_text(encoding="utf-8")) if origin.exists() else None
+            self.is_origin = bool(path and self._is_ours(path))  # It started the run, and is back.
+            self.folder = RunFolder(path if path and self.is_origin else self._jobs / RUN)
+
+    def settle(self, group: Group) -> RunFolder:
+        """Nothing is written yet."""
+        if not self.folder and group.rank == 0:
+            self.folder, self.is_origin = check_start(self._plan), True
+        leaders = group.gather_json(self.folder and str(self.folder.path))[0]
+        self.folder = self.folder or RunFolder(Path(leaders))
+        return self.folder
+
+    def open(self, node: str, held: contextlib.ExitStack) -> Recorder:
+        """On the leader first."""
+        assert self.folder
+        plan, folder, stored, saved_step = self._plan, self.folder, self._stored_settings(), None
+        me = Keeper(self._run, node) if self._seat.outlasts_a_loss else None
+        if self.is_origin and self._seat.is_newcomer:  # Its plan has the paths of copies.
+            stored |= type(plan.settings).check(read_yaml(folder.path / CONFIG))
+        elif self.is_origin:
+            held.enter_context(folder.claim(stored, plan.resume, me))
+            if self._jobs:
+                (self._jobs / ORIGIN).write_text(str(folder.path.absolute()), encoding="utf-8")
+            if plan.resume and folder.holds(plan.resume):
+                saved_step = plan.resume.manifest.step
+        elif me and not self._is_ours(folder.path):
+            try:
+                folder.check_free(plan.resume)
+            except InputError:  # On this machine, that path holds another run.
+                folder = RunFolder(Path(f"{folder.path}-{self._run}"))
+        return Recorder(folder, stored, dict(plan.fingerprints), me, held, saved_step)
+
+    def _is_ours(self, path: Path) -> bool:
+        return (keeper := Keeper.of(path)) is not None and keeper.run == self._run
+
+    def _stored_settings(self) -> dict[str, Any]:
+        """Enough to repeat the run. Without `out`, so that the folder can be moved, what belongs to
+        one node, or `encrypt`, so that a resume on another network is not open by oversight."""
+        left_out = ("out", "encrypt", "code", "lead")
+        return {k: v for k, v in self._plan.settings.to_dict().items() if k not in left_out}
