@@ -1,62 +1,109 @@
-"""Frozen linear layers on x86 CPUs, with their weights laid out for oneDNN once.
+"""Frozen linear layers on x86 CPUs, with their weights laid out for the kernels once.
 
-The default kernels rearrange the weight on every call, which is most of the time that
-decoding a few rows takes. These are the operators that torch.compile uses when it freezes a
-model. They are private, so a torch without them keeps its usual layers.
+The default kernels rearrange the weight on every call, which is most of the time that decoding
+a few rows takes. The rest is reading it. So float32 weights that were saved in 16 bits go to
+FBGEMM, which stores them as float16 and widens them in registers: the same sums from half the
+bytes. Others go to the oneDNN operators that torch.compile uses when it freezes a model.
+
+All these operators are private, so a torch without them keeps its usual layers.
 """
 
 import functools
 import platform
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
 from mlxcluster.arrays import Array
 
 _TYPICAL_ROWS = 8
+_FLOAT32_ROUNDING = 2.0**-24
+
+
+class _Packed(Protocol):
+    def forward(self, x: Array) -> Array: ...
+    def backward(self, grad: Array) -> Array: ...
 
 
 def pack(layer: torch.nn.Linear, *, tied: bool = False) -> None:
-    """Switch the layer over, where that is possible. A `tied` weight stays as it is, since a
-    second copy would cost more than it gains; any other is released."""
-    if layer.weight.device.type == "cpu" and _is_supported(layer.weight.dtype):
-        weight, bias = layer.weight if tied else _reorder(layer.weight), layer.bias
-        layer.register_parameter("weight", None)
-        layer.forward = lambda x: (  # type: ignore[method-assign,assignment]
-            _differentiable(x, weight, bias) if x.requires_grad else _multiply(x, weight, bias)
-        )
+    """Switch the layer over, where that is possible, and release its weight unless it is `tied`."""
+    weight, bias = layer.weight, layer.bias
+    if weight.device.type != "cpu":
+        return
+    packed: _Packed
+    if weight.dtype == torch.float32 and _works(_Halved, weight.dtype) and _fits_float16(weight):
+        packed = _Halved(weight, bias)
+    elif _works(_Reordered, weight.dtype):
+        packed = _Reordered(weight, bias, keep=tied)
+    else:
+        return
+    layer.register_parameter("weight", None)
+    layer.forward = lambda x: (  # type: ignore[method-assign,assignment]
+        _differentiable(x, packed) if x.requires_grad else packed.forward(x)
+    )
 
 
-def _reorder(weight: Array) -> Array:
-    return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+class _Halved:
+    def __init__(self, weight: Array, bias: Array | None) -> None:
+        self._weight = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+
+    def forward(self, x: Array) -> Array:
+        return torch.ops.quantized.linear_dynamic_fp16(x, self._weight)
+
+    def backward(self, grad: Array) -> Array:
+        return self._transposed.forward(grad)
+
+    @functools.cached_property
+    def _transposed(self) -> "_Halved":
+        """Only training needs it. The two together are as large as the float32 weight."""
+        return _Halved(torch.ops.quantized.linear_unpack_fp16(self._weight)[0].float().T, None)
 
 
-def _multiply(x: Array, weight: Array, bias: Array | None) -> Array:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+class _Reordered:
+    def __init__(self, weight: Array, bias: Array | None, *, keep: bool = False) -> None:
+        """A second copy of a weight that is kept anyway would cost more than it gains."""
+        reorder = torch.ops.mkldnn._reorder_linear_weight
+        self._weight, self._bias = weight if keep else reorder(weight, _TYPICAL_ROWS), bias
+
+    def forward(self, x: Array) -> Array:
+        return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+
+    def backward(self, grad: Array) -> Array:
+        return _Reordered(self._weight.to_dense().T, None, keep=True).forward(grad.contiguous())
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Array, weight: Array, bias: Array | None) -> Array:
-        ctx.weight = weight
-        return _multiply(x, weight, bias)
+    def forward(ctx: Any, x: Array, packed: _Packed) -> Array:
+        ctx.packed = packed
+        return packed.forward(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Array) -> tuple[Array, None, None]:
-        return _multiply(grad.contiguous(), ctx.weight.to_dense().T, None), None, None
+    def backward(ctx: Any, grad: Array) -> tuple[Array, None]:
+        return ctx.packed.backward(grad), None
 
 
 _differentiable: Any = _Product.apply
 
 
+def _fits_float16(weight: Array) -> bool:
+    """bfloat16 does, but for values under 1e-5. Those lose less than float32's own rounding."""
+    return bool(torch.dist(weight.half().float(), weight) <= _FLOAT32_ROUNDING * weight.norm())
+
+
 @functools.cache
-def _is_supported(dtype: torch.dtype) -> bool:
+def _works(kind: Callable[[Array, None], _Packed], dtype: torch.dtype) -> bool:
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
     weight = torch.arange(6, dtype=dtype).reshape(2, 3)
     try:
-        packed = _reorder(weight)
-        product = _multiply(torch.eye(3, dtype=dtype), packed, None)
-        return torch.equal(product, weight.T) and torch.equal(packed.to_dense(), weight)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of deprecation, which torch says once.
+            packed = kind(weight, None)
+            forward = packed.forward(torch.eye(3, dtype=dtype))
+            backward = packed.backward(torch.eye(2, dtype=dtype))
     except (AttributeError, RuntimeError):
         return False
+    return torch.equal(forward, weight.T) and torch.equal(backward, weight)
