@@ -45,7 +45,8 @@ def save_adapter(adapter: Adapter, source: ModelSource, folder: Path) -> None:
     for path, (down, up) in adapter.pairs.items():
         peft.update(zip(_peft_names(path), (down, up), strict=True))
         mlx.update(zip(_mlx_names(source, path), (down.T, up.T), strict=True))
-    in_block = sorted({_place(path)[1] for path in adapter.pairs})
+    in_block = sorted({place(path)[1] for path in adapter.pairs})
+    blocks = sorted({place(path)[0] for path in adapter.pairs})
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -54,9 +55,10 @@ def save_adapter(adapter: Adapter, source: ModelSource, folder: Path) -> None:
         "lora_alpha": adapter.scale * adapter.rank,
         "lora_dropout": 0.0,
         "target_modules": in_block,
+        "layers_to_transform": blocks if blocks[0] else None,
         "fan_in_fan_out": source.model_type == "gpt2",
         "fine_tune_type": "lora",
-        "num_layers": max(_place(path)[0] for path in adapter.pairs) + 1,
+        "num_layers": blocks[-1] + 1 - blocks[0],
         "lora_parameters": {
             "rank": adapter.rank,
             "scale": adapter.scale,
@@ -122,7 +124,7 @@ def _peft_plan(config: dict[str, Any], linears: Linears) -> tuple[int, float, li
         for path in linears
         if matches(config["target_modules"], path)
         and not matches(config.get("exclude_modules"), path)
-        and (not layers or _place(path)[0] in layers)
+        and (not layers or place(path)[0] in layers)
     ]
     rank = int(config["r"])
     return (
@@ -136,16 +138,16 @@ def _mlx_plan(config: dict[str, Any], linears: Linears) -> tuple[int, float, lis
     if (kind := config.get("fine_tune_type", "lora")) != "lora":
         raise ValueError(f"its fine_tune_type is {kind}")
     lora, count = config["lora_parameters"], config["num_layers"]
-    first = max(_place(path)[0] for path in linears) + 1 - count if count > 0 else 0
+    first = max(place(path)[0] for path in linears) + 1 - count if count > 0 else 0
     paths = [
         path
         for path in linears
-        if _place(path)[0] >= first and (not lora.get("keys") or _place(path)[1] in lora["keys"])
+        if place(path)[0] >= first and (not lora.get("keys") or place(path)[1] in lora["keys"])
     ]
     return int(lora["rank"]), float(lora["scale"]), paths
 
 
-def _place(path: str) -> tuple[int, str]:
+def place(path: str) -> tuple[int, str]:
     """A layer's block, and its path within the block."""
     _, block, within = re.split(r"\.(\d+)\.", path, maxsplit=1)
     return int(block), within

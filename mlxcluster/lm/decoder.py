@@ -14,7 +14,7 @@ Tokens: TypeAlias = Sequence[int]
 class Generation(Protocol):
     """Rows in the middle of being sampled. Row `p * group_size + g` continues prompt `p`."""
 
-    def next_logits(self, rows: Sequence[int], tokens: Tokens) -> Array:
+    def next_logits(self, rows: Sequence[int], tokens: Tokens | Array) -> Array:
         """Append a token to each of these rows: at first, the last of its prompt.
 
         Rows come in ascending order, and one that is left out once never returns.
@@ -22,17 +22,25 @@ class Generation(Protocol):
 
 
 class Decoder(Protocol):
-    def start(self, prompts: Sequence[Tokens], group_size: int) -> Generation: ...
+    def start(
+        self, prompts: Sequence[Tokens], group_size: int, memories: Sequence[Params]
+    ) -> Generation:
+        """`memories` are the prompts' `prefill`."""
 
     def prefill(self, prompt: Tokens) -> Params:
         """Whatever all completions of this prompt can share."""
 
-    def logits(self, prompt: Tokens, shared: Params, completions: Sequence[Tokens]) -> Array:
-        """The logits that predict each token of the completions, laid end to end."""
+    def features(self, prompt: Tokens, shared: Params, completions: Sequence[Tokens]) -> Array:
+        """A row for each token of the completions, laid end to end."""
+
+    def head(self, features_nd: Array) -> Array:
+        """From some of those rows, the logits that predict their tokens."""
 
 
 def indices(xp: Arrays, values: Any) -> Array:
-    return xp.asarray(np.asarray(values, np.int32))
+    """An array that is on the device already stays there."""
+    is_on_device = hasattr(values, "shape") and not isinstance(values, np.ndarray)
+    return values if is_on_device else xp.asarray(np.asarray(values, np.int32))
 
 
 class PlainDecoder:
@@ -42,13 +50,18 @@ class PlainDecoder:
         self._network = network
         self._xp = xp
 
-    def start(self, prompts: Sequence[Tokens], group_size: int) -> Generation:
+    def start(
+        self, prompts: Sequence[Tokens], group_size: int, memories: Sequence[Params]
+    ) -> Generation:
         return _PlainGeneration(self._network, self._xp, prompts, group_size)
 
     def prefill(self, prompt: Tokens) -> Params:
         return {}
 
-    def logits(self, prompt: Tokens, shared: Params, completions: Sequence[Tokens]) -> Array:
+    def head(self, features_nd: Array) -> Array:
+        return features_nd
+
+    def features(self, prompt: Tokens, shared: Params, completions: Sequence[Tokens]) -> Array:
         xp, width = self._xp, max(map(len, completions))
         # Padding follows the real tokens, so a causal model needs no mask to ignore it.
         rows = [[*prompt, *c[:-1], *[0] * (width - len(c))] for c in completions]
@@ -69,9 +82,9 @@ class _PlainGeneration:
         self._unread = {p: list(prompt[:-1]) for p, prompt in enumerate(prompts)}
         self._caches: dict[int, Any] = {}
 
-    def next_logits(self, rows: Sequence[int], tokens: Tokens) -> Array:
+    def next_logits(self, rows: Sequence[int], tokens: Tokens | Array) -> Array:
         groups: dict[int, dict[int, int]] = {}
-        for row, token in zip(rows, tokens, strict=True):
+        for row, token in zip(rows, indices(self._xp, tokens).tolist(), strict=True):
             groups.setdefault(row // self._group_size, {})[row % self._group_size] = token
         self._caches = {p: self._caches.get(p) for p in groups}
         found = []

@@ -39,6 +39,8 @@ class Grid:
             sources = np.zeros(math.prod(shape_pgt))
             sources[list(cells)] = range(len(cells))
             self._cells, self._sources = indices(xp, cells), indices(xp, sources)
+        self._tokens = len(cells)
+        self._can_thin = self._cells is not None and shape_pgt[0] == 1 and shape_pgt[2] > 1
         self._prompt_lengths = prompt_lengths
         self._masks: dict[str, Array] = {}
 
@@ -49,6 +51,20 @@ class Grid:
     def pack(self, x_pgt: Array) -> Array:
         flat = x_pgt.reshape(math.prod(self.shape), -1)
         return flat if self._cells is None else self._xp.take(flat, self._cells)
+
+    def thin(self, x_phgqd: Array) -> Array:
+        """As (p, h, query, d). The completions of a lone prompt leave their empty cells out."""
+        (p, h, *_, d), (_, g, t) = x_phgqd.shape, self.shape
+        if self._can_thin:
+            x_phgqd = self._xp.take(x_phgqd.reshape(h, g * t, -1), self._cells, 1)
+        return x_phgqd.reshape(p, h, -1, d)
+
+    def thicken(self, x_phqd: Array) -> Array:
+        """The inverse of `thin`."""
+        p, h, _, d = x_phqd.shape
+        if self._can_thin:
+            x_phqd = self._xp.take(x_phqd.reshape(h, self._tokens, -1), self._sources, 1)
+        return x_phqd.reshape(p, h, self.shape[1], -1, d)
 
     def hide_padding(self, scores_phql: Array) -> Array:
         if min(self._prompt_lengths) == scores_phql.shape[-1]:
@@ -108,7 +124,7 @@ class Attention:
         self, x_nd: Array, rotate: Layer, grid: Grid, shared: Params, own: Params
     ) -> tuple[Array, Params]:
         xp, (p, g, t), d = self._xp, grid.shape, self._features
-        _, h, length, _ = shared["keys"].shape
+        h = shared["keys"].shape[1]
         q_nhd, k_nhd, v_nhd = self._project(x_nd, rotate)
         q, k, v = (  # Each (p, h, g, t * r, d), with r = 1 for keys and values.
             xp.transpose(grid.spread(y.reshape(y.shape[0], h, -1)), (0, 3, 1, 2, 4)).reshape(
@@ -119,12 +135,10 @@ class Attention:
         if own:
             k, v = xp.concat([own["keys"], k], 3), xp.concat([own["values"], v], 3)
 
-        on_prompt = q.reshape(p, h, -1, d) @ xp.transpose(shared["keys"], (0, 1, 3, 2))
-        on_prompt = grid.hide_padding(on_prompt).reshape(p, h, g, -1, length)
-        on_own = grid.hide_future(q @ xp.transpose(k, (0, 1, 2, 4, 3)))
+        on_prompt = grid.hide_padding(grid.thin(q) @ xp.transpose(shared["keys"], (0, 1, 3, 2)))
+        on_own = grid.thin(grid.hide_future(q @ xp.transpose(k, (0, 1, 2, 4, 3))))
         on_prompt, on_own = xp.joint_softmax(on_prompt, on_own)
-        from_prompt = on_prompt.reshape(p, h, -1, length) @ shared["values"]
-        mixed = from_prompt.reshape(q.shape) + on_own @ v
+        mixed = grid.thicken(on_prompt @ shared["values"]) + grid.thicken(on_own) @ v
 
         mixed_pgthd = xp.transpose(mixed.reshape(p, h, g, t, -1), (0, 2, 3, 1, 4))
         return self._part(self._family.out)(grid.pack(mixed_pgthd)), {"keys": k, "values": v}

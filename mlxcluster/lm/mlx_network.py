@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from mlxcluster.arrays import Array, Backend, Params
@@ -18,6 +19,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
 from mlxcluster.lm.network import Layer, LoraGate, Network, Wanted
+from mlxcluster.lm.numpy_twin import NumpyTwin
 from mlxcluster.lm.source import ModelSource
 
 
@@ -75,6 +77,7 @@ class MlxNetwork:
         self._model = model
         self._type = model_type
         self.lora_gate = LoraGate()
+        self.launch: Callable[..., None] | None = mx.async_eval
         self._modules = {spelling.from_mlx(model_type, p): m for p, m in model.named_modules()}
         self.linears = {  # Quantized weights are packed into 32-bit words.
             path: (layer.weight.shape[1] * 32 // getattr(layer, "bits", 32), layer.weight.shape[0])
@@ -142,6 +145,9 @@ class MlxNetwork:
             q_bhtd, k_bhtd, v_bhtd, scale=scale, mask="causal"
         )
 
+    def twin(self) -> NumpyTwin | None:
+        return None
+
     def use_threads(self, count: int) -> None:
         pass  # Metal and Accelerate decide for themselves.
 
@@ -161,6 +167,13 @@ class MlxCpuNetwork(MlxNetwork):
     def __init__(self, model: Any, model_type: str, xp: MlxCpuBackend) -> None:
         super().__init__(model, model_type)
         self._xp = xp
+        self.launch = None
+
+    def twin(self) -> NumpyTwin | None:
+        if not NumpyTwin.fits(self._modules):
+            return None
+        mx.eval(self._model.parameters())
+        return NumpyTwin(self, self._modules)
 
     def module(self, path: str) -> Any:
         found = super().module(path)

@@ -36,6 +36,8 @@ class Network(Protocol):
     # Inputs and outputs of every linear layer, by path.
     linears: dict[str, tuple[int, int]]
     lora_gate: LoraGate
+    # Where arrays are lazy and Python would keep the device waiting: starts to compute some.
+    launch: Callable[..., None] | None
 
     def weights(self) -> Params:
         """Every weight, a tied one once."""
@@ -65,6 +67,9 @@ class Network(Protocol):
 
     def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
         """Where there are fewer queries than keys, they stand at the last positions."""
+
+    def twin(self) -> Any:
+        """These parts on the arrays of its own `xp`, if those decode faster. Or else None."""
 
     def use_threads(self, count: int) -> None:
         """Multiply on this many of the CPU's threads from now on."""

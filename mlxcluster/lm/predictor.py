@@ -1,19 +1,20 @@
 """`Predictor`: a model as it stands, to sample from and to score with."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from mlxcluster.arrays import Array, Backend, Host, Params
 from mlxcluster.arrays.random import Stream
 from mlxcluster.collectives import Group
+from mlxcluster.collectives.schedules import split
 from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import load_adapter
 from mlxcluster.lm.decoder import Decoder, PlainDecoder, Tokens, indices
 from mlxcluster.lm.families import family_of, head_features
 from mlxcluster.lm.network import Network, Wanted, adaptable, load_network
-from mlxcluster.lm.sampling import Sampling, generate
+from mlxcluster.lm.sampling import Sampled, Sampling, generate
 from mlxcluster.lm.shared_prompt import SharedPromptDecoder
 from mlxcluster.lm.source import ModelSource
 
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 # How far two ways to compute one model's logits may differ, relative to the logits' spread.
 _TOLERANCE = {"float32": 2e-3, "bfloat16": 0.2}
 _PROBE_COMPLETION = range(36, 44)
+# Logits are the largest arrays of a pass, so they are made for this many tokens at a time.
+CHUNK_TOKENS = 128
 
 
 def load_predictor(source: ModelSource, xp: Backend, dtype: str) -> "Predictor":
@@ -53,8 +56,27 @@ class Predictor:
     def sample(
         self, prompts: Sequence[Tokens], streams: Sequence[Sequence[Stream]], sampling: Sampling
     ) -> list[list[list[int]]]:
+        return [
+            [row.tokens for row in group] for group in self.roll_out(prompts, streams, sampling)
+        ]
+
+    def roll_out(
+        self,
+        prompts: Sequence[Tokens],
+        streams: Sequence[Sequence[Stream]],
+        sampling: Sampling,
+        memories: Sequence[Params] = (),
+    ) -> list[list[Sampled]]:
+        """`memories` are what `read` gave for the prompts, where the caller has that."""
         with self.xp.inference():
-            return generate(self.decoder, self.xp, prompts, streams, sampling)
+            width = max(map(len, streams))
+            generation = self.decoder.start(prompts, width, memories or [*map(self.read, prompts)])
+            return generate(generation, self.xp, prompts, streams, sampling, self.network.launch)
+
+    def read(self, prompt: Tokens) -> Params:
+        """What a prompt's completions share. Prompts go one by one, so that none is padded."""
+        self.xp.eval(memory := self.decoder.prefill(prompt))
+        return memory
 
     def score(
         self,
@@ -63,13 +85,19 @@ class Predictor:
         temperature: float = 1.0,
         shared: Params | None = None,
     ) -> Array:
-        """The log-probability of each of the completions' tokens, end to end."""
-        xp, shared = self.xp, self.decoder.prefill(prompt) if shared is None else shared
-        logits_nv = xp.astype(self.decoder.logits(prompt, shared, completions), "float32")
+        """The log-probability of each of the completions' tokens, end to end. No gradient."""
+        shared = self.decoder.prefill(prompt) if shared is None else shared
+        features_nd, parts = self.decoder.features(prompt, shared, completions), []
+        for rows, targets in chunks(completions):
+            parts.append(self.log_probs(features_nd[rows], targets, temperature))
+            self.xp.eval(parts[-1])
+        return self.xp.concat(parts)
+
+    def log_probs(self, features_nd: Array, targets: Tokens, temperature: float) -> Array:
+        logits_nv = self.xp.astype(self.decoder.head(features_nd), "float32")
         if temperature != 1:
             logits_nv = logits_nv / temperature
-        targets_n1 = indices(xp, [[token] for completion in completions for token in completion])
-        return xp.log_softmax_at(logits_nv, targets_n1)
+        return self.xp.log_softmax_at(logits_nv, indices(self.xp, targets)[:, None])
 
     def check_fleet(self, group: Group, longest_tokens: int = 0) -> None:
         """Refuse a job whose ranks do not compute the same model, up to that many tokens."""
@@ -107,8 +135,17 @@ class Predictor:
 
     def _probe(self, decoder: Decoder, tokens: int = 0) -> Host:
         prompt = [20 + i * 7 % 61 for i in range(max(16, tokens - len(_PROBE_COMPLETION)))]
-        logits = decoder.logits(prompt, decoder.prefill(prompt), [_PROBE_COMPLETION])
+        logits = decoder.head(
+            decoder.features(prompt, decoder.prefill(prompt), [_PROBE_COMPLETION])
+        )
         return self.xp.to_host(self.xp.astype(logits, "float32"))
+
+
+def chunks(completions: Sequence[Tokens]) -> Iterator[tuple[slice, Tokens]]:
+    """The completions' tokens, end to end, in parts of about equal size."""
+    tokens = [token for completion in completions for token in completion]
+    for part in split(len(tokens), -(-len(tokens) // CHUNK_TOKENS)):
+        yield part, tokens[part]
 
 
 def _gap(logits: Host, reference: Host) -> float:

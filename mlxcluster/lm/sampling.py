@@ -7,15 +7,17 @@ draw first picks a block of 256 ids by its total probability, and then an id wit
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from mlxcluster import cancel
 from mlxcluster.arrays import NUMPY, Array, Arrays, Host
 from mlxcluster.arrays.random import Stream
-from mlxcluster.lm.decoder import Decoder, Tokens
+from mlxcluster.lm.decoder import Generation, Tokens, indices
 
 BLOCK = 256
 _IMPOSSIBLE = -1e30  # Finite, so that a block with no candidate gives no NaN.
@@ -28,47 +30,85 @@ class Sampling:
     temperature: float = 1.0  # 0 always takes the likeliest token.
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all.
+    scored: bool = False  # Also give log-probabilities, by the full softmax at `temperature`.
+
+
+class Sampled(NamedTuple):
+    tokens: list[int]  # One that ended keeps its end token.
+    log_probs: list[float]  # If they were asked for.
 
 
 def generate(
-    decoder: Decoder,
+    generation: Generation,
     xp: Arrays,
     prompts: Sequence[Tokens],
     streams: Sequence[Sequence[Stream]],
     sampling: Sampling,
-) -> list[list[list[int]]]:
-    """For each prompt, a completion per stream. One that ended keeps its end token."""
-    group_size = len(streams[0])
-    noise = [stream for group in streams for stream in group]
-    completions: list[list[int]] = [[] for _ in noise]
-    generation = decoder.start(prompts, group_size)
-    live = {row: prompts[row // group_size][-1] for row in range(len(noise))}
+    launch: Callable[..., None] | None = None,
+) -> list[list[Sampled]]:
+    """For each prompt, a completion per stream.
+
+    With `launch`, tokens stay on the device, and Python reads each one only after it has launched
+    the next. So the device never waits, and a row runs one token past its end.
+    """
+    width = max(map(len, streams))
+    noise = {p * width + g: x for p, group in enumerate(streams) for g, x in enumerate(group)}
+    found, ended = {row: Sampled([], []) for row in noise}, set[int]()
+    unread: deque[tuple[list[int], Array, Array]] = deque()
+
+    def read(rows: list[int], tokens_r: Array, log_probs_r: Array) -> None:
+        log_probs = log_probs_r.tolist() if sampling.scored else []
+        for i, (row, token) in enumerate(zip(rows, tokens_r.tolist(), strict=True)):
+            if row not in ended:
+                found[row].tokens.append(token)
+                found[row].log_probs.extend(log_probs[i : i + 1])
+                if token in sampling.end_tokens:
+                    ended.add(row)
+
+    rows, tokens = list(noise), [prompts[row // width][-1] for row in noise]
     for _ in range(sampling.max_tokens):
         cancel.check()
-        logits = generation.next_logits(list(live), list(live.values()))
-        drawn = draw(xp, logits, [noise[row] for row in live], sampling).tolist()
-        for row, token in zip(live, drawn, strict=True):
-            completions[row].append(token)
-        live = {row: t for row, t in zip(live, drawn, strict=True) if t not in sampling.end_tokens}
-        if not live:
+        logits_rv = generation.next_logits(rows, tokens)
+        on, logits_rv = (xp, logits_rv) if launch else _where_fastest(xp, logits_rv)
+        tokens_r = _pick(on, logits_rv, [noise[row] for row in rows], sampling)
+        log_probs_r = _log_probs(on, logits_rv, tokens_r, sampling) if sampling.scored else []
+        unread.append((rows, tokens_r, log_probs_r))
+        if launch:
+            launch(tokens_r, log_probs_r)
+        if len(unread) > bool(launch):
+            read(*unread.popleft())
+        if not (kept := [i for i, row in enumerate(rows) if row not in ended]):
             break
-    return [completions[i : i + group_size] for i in range(0, len(noise), group_size)]
+        rows, tokens = [rows[i] for i in kept], on.take(tokens_r, indices(on, kept))
+    for last in unread:
+        read(*last)
+    return [[found[p * width + g] for g in range(len(group))] for p, group in enumerate(streams)]
 
 
 def draw(xp: Arrays, logits_rv: Array, streams: Sequence[Stream], sampling: Sampling) -> Host:
     """One token for each row."""
-    if sampling.temperature == 0:
-        return xp.to_host(xp.astype(xp.argmax(logits_rv), "int32"))
-    if xp.device == "cpu":  # NumPy reads the same memory, and is far faster here than MLX.
-        xp, logits_rv = NUMPY, xp.to_host(logits_rv)
-    return draw_on_device(xp, logits_rv, streams, sampling)
+    return draw_on_device(*_where_fastest(xp, logits_rv), streams, sampling)
 
 
 def draw_on_device(
     xp: Arrays, logits_rv: Array, streams: Sequence[Stream], sampling: Sampling
 ) -> Host:
+    return xp.to_host(_pick(xp, logits_rv, streams, sampling))
+
+
+def _where_fastest(xp: Arrays, logits_rv: Array) -> tuple[Arrays, Array]:
+    """On a CPU, NumPy reads the same memory, and is far faster here than MLX."""
+    if isinstance(logits_rv, np.ndarray):
+        return NUMPY, logits_rv
+    return (NUMPY, xp.to_host(logits_rv)) if xp.device == "cpu" else (xp, logits_rv)
+
+
+def _pick(xp: Arrays, logits_rv: Array, streams: Sequence[Stream], sampling: Sampling) -> Array:
     rows, vocabulary = logits_rv.shape
-    logits_rv = xp.astype(logits_rv, "float32") / sampling.temperature
+    logits_rv = xp.astype(logits_rv, "float32")
+    if sampling.temperature == 0:
+        return xp.astype(xp.argmax(logits_rv), "int32")
+    logits_rv = logits_rv / sampling.temperature
     if 0 < sampling.top_k < vocabulary:
         least_kept = xp.sort(logits_rv)[:, -sampling.top_k, None]
         logits_rv = xp.where(logits_rv >= least_kept, logits_rv, _IMPOSSIBLE)
@@ -83,7 +123,12 @@ def draw_on_device(
     block = xp.astype(xp.argmax(xp.logsumexp(by_block) + noise[:, :blocks]), "int32")
     first_block = xp.asarray(np.arange(rows, dtype=np.int32) * blocks)
     within = xp.take(by_block.reshape(-1, BLOCK), first_block + block)
-    return xp.to_host(block * BLOCK + xp.astype(xp.argmax(within + noise[:, blocks:]), "int32"))
+    return block * BLOCK + xp.astype(xp.argmax(within + noise[:, blocks:]), "int32")
+
+
+def _log_probs(xp: Arrays, logits_rv: Array, tokens_r: Array, sampling: Sampling) -> Array:
+    logits_rv = xp.astype(logits_rv, "float32") / (sampling.temperature or 1)
+    return xp.take_along(logits_rv, tokens_r[:, None])[:, 0] - xp.logsumexp(logits_rv)
 
 
 def _nucleus(xp: Arrays, logits_rv: Array, top_p: float) -> Array:

@@ -16,3 +16,9 @@ class ModelSettings(Settings):
     )
     lora_rank: int = setting(8, "LoRA's rank; 0 trains all weights.", at_least=0, at_most=4096)
     lora_alpha: float = setting(16.0, "LoRA's update is scaled by alpha / rank.", above=0)
+    lora_layers: int | None = setting(
+        None, "Put LoRA on only this many of the last blocks, to save memory and time.", at_least=1
+    )
+    grad_checkpoint: bool = setting(
+        False, "Hold one block's activations at a time, for one more forward pass."
+    )

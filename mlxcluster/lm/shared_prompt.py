@@ -5,7 +5,8 @@ last token is run as the first of each row, so the shared part yields no logits 
 padding reaches a linear layer, and a row that has ended costs none of their time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.lm.decoder import Generation, Tokens, indices
@@ -14,7 +15,14 @@ from mlxcluster.lm.mixers import Grid, Mixer
 from mlxcluster.lm.network import Layer, Network
 from mlxcluster.lm.stack import Stack
 
-Mix = Callable[[Mixer, str, Array, Layer], tuple[Array, Params]]
+
+class Passage(NamedTuple):
+    """Tokens on their way through the blocks: a prompt's, or with a grid those of its rows."""
+
+    tokens: Tokens | Array
+    positions_n: Array
+    grid: Grid | None = None
+    shared_length: int = 0  # How much of a prompt its rows will see.
 
 
 class SharedPromptDecoder:
@@ -22,21 +30,37 @@ class SharedPromptDecoder:
 
     def __init__(self, network: Network, xp: Backend, family: Family, head_features: int) -> None:
         self.xp = xp
+        self._network = network
+        self._layout = family, head_features
         self._stack = Stack(network, xp, family, head_features)
+        self.blocks = self._stack.blocks
 
-    def start(self, prompts: Sequence[Tokens], group_size: int) -> Generation:
-        return _SharedGeneration(self, prompts, group_size)
+    def start(
+        self, prompts: Sequence[Tokens], group_size: int, memories: Sequence[Params]
+    ) -> Generation:
+        if not (twin := self._network.twin()):
+            return _SharedGeneration(self, prompts, group_size, memories)
+        on_host = [{name: self.xp.to_host(x) for name, x in each.items()} for each in memories]
+        decoder = SharedPromptDecoder(twin, twin.xp, *self._layout)
+        return _SharedGeneration(decoder, prompts, group_size, on_host)
 
     def prefill(self, prompt: Tokens) -> Params:
+        passage = self.reading(prompt)
+        return self.run(passage, self.embed(passage), {})[1]
+
+    def features(self, prompt: Tokens, shared: Params, completions: Sequence[Tokens]) -> Array:
+        passage = self.continuing(prompt, completions)
+        return self.run(passage, self.embed(passage), shared)[0]
+
+    def head(self, features_nd: Array) -> Array:
+        return self._stack.logits(features_nd)
+
+    def reading(self, prompt: Tokens) -> Passage:
         length = len(prompt) - 1
         tokens = prompt[: max(length, 1)]  # A one-token prompt shares a cell that rows ignore.
+        return Passage(tokens, indices(self.xp, range(len(tokens))), shared_length=length)
 
-        def mix(mixer: Mixer, block: str, x_nd: Array, rotate: Layer) -> tuple[Array, Params]:
-            return mixer.prefill(x_nd, rotate, length)
-
-        return self._run(tokens, range(len(tokens)), mix, memory_only=True)[1]
-
-    def logits(self, prompt: Tokens, shared: Params, completions: Sequence[Tokens]) -> Array:
+    def continuing(self, prompt: Tokens, completions: Sequence[Tokens]) -> Passage:
         width, length = max(map(len, completions)), len(prompt) - 1
         places = [
             (g, t) for g, completion in enumerate(completions) for t in range(len(completion))
@@ -44,65 +68,66 @@ class SharedPromptDecoder:
         cells = [g * width + t for g, t in places]
         grid = Grid(self.xp, (1, len(completions), width), cells, [length])
         tokens = [token for c in completions for token in (prompt[-1], *c[:-1])]
-        return self.extend(tokens, [length + t for _, t in places], grid, shared, {})[0]
+        return Passage(tokens, indices(self.xp, [length + t for _, t in places]), grid)
 
-    def extend(
-        self, tokens: Tokens, positions: Sequence[int], grid: Grid, shared: Params, own: Params
+    def embed(self, passage: Passage) -> Array:
+        return self._stack.embed(passage.tokens, passage.positions_n)
+
+    def run(
+        self,
+        passage: Passage,
+        hidden_nd: Array,
+        shared: Params,
+        blocks: Iterable[str] | None = None,
+        own: Params | None = None,
     ) -> tuple[Array, Params]:
-        """The logits after each token, and the rows' own memory with these tokens in it."""
-        shared_by_block, own_by_block = _by_block(shared), _by_block(own)
-
-        def mix(mixer: Mixer, block: str, x_nd: Array, rotate: Layer) -> tuple[Array, Params]:
-            return mixer.extend(
-                x_nd, rotate, grid, shared_by_block[block], own_by_block.get(block, {})
-            )
-
-        hidden_nd, own = self._run(tokens, positions, mix)
-        return self._stack.logits(hidden_nd), own
-
-    def _run(
-        self, tokens: Tokens, positions: Sequence[int], mix: Mix, *, memory_only: bool = False
-    ) -> tuple[Array, Params]:
+        """The blocks' output, and a prompt's memory or the rows' `own` with these tokens in it."""
+        shared_by_block, own_by_block, grid = _by_block(shared), _by_block(own or {}), passage.grid
         memory: Params = {}
 
-        def mix_and_keep(mixer: Mixer, block: str, x_nd: Array, rotate: Layer) -> Array:
-            mixed, kept = mix(mixer, block, x_nd, rotate)
+        def mix(mixer: Mixer, block: str, x_nd: Array, rotate: Layer) -> Array:
+            if grid is None:
+                mixed, kept = mixer.prefill(x_nd, rotate, passage.shared_length)
+            else:
+                before = shared_by_block[block], own_by_block.get(block, {})
+                mixed, kept = mixer.extend(x_nd, rotate, grid, *before)
             memory.update({f"{block}/{name}": x for name, x in kept.items()})
             return mixed
 
-        positions_n = indices(self.xp, positions)
-        hidden = self._stack.embed(tokens, positions_n)
-        return self._stack.run(hidden, positions_n, mix_and_keep, mixers_only=memory_only), memory
+        positions_n, is_prompt = passage.positions_n, grid is None
+        return self._stack.run(hidden_nd, positions_n, mix, blocks, mixers_only=is_prompt), memory
 
 
 class _SharedGeneration:
     def __init__(
-        self, decoder: SharedPromptDecoder, prompts: Sequence[Tokens], group_size: int
+        self,
+        decoder: SharedPromptDecoder,
+        prompts: Sequence[Tokens],
+        group_size: int,
+        memories: Sequence[Params],
     ) -> None:
         self._decoder = decoder
         self._group_size = group_size
         self._lengths = {p: len(prompt) - 1 for p, prompt in enumerate(prompts)}
         self._written = 0
         self._own: Params = {}
-        memories = []
-        for prompt in prompts:  # One by one, so that none is padded.
-            memories.append(decoder.prefill(prompt))
-            decoder.xp.eval(memories[-1])
         self._shared = {
-            name: _joined(decoder.xp, [memory.pop(name) for memory in memories])
-            for name in list(memories[0])
+            name: _joined(decoder.xp, [memory[name] for memory in memories]) for name in memories[0]
         }
 
-    def next_logits(self, rows: Sequence[int], tokens: Tokens) -> Array:
-        xp, size = self._decoder.xp, self._group_size
+    def next_logits(self, rows: Sequence[int], tokens: Tokens | Array) -> Array:
+        decoder, size = self._decoder, self._group_size
         self._drop_ended({row // size for row in rows})
         place = {prompt: i for i, prompt in enumerate(self._lengths)}
         cells = [place[row // size] * size + row % size for row in rows]
-        grid = Grid(xp, (len(place), size, 1), cells, list(self._lengths.values()))
+        grid = Grid(decoder.xp, (len(place), size, 1), cells, list(self._lengths.values()))
         positions = [self._lengths[row // size] + self._written for row in rows]
-        logits, self._own = self._decoder.extend(tokens, positions, grid, self._shared, self._own)
+        passage = Passage(tokens, indices(decoder.xp, positions), grid)
+        hidden, self._own = decoder.run(
+            passage, decoder.embed(passage), self._shared, own=self._own
+        )
         self._written += 1
-        return logits
+        return decoder.head(hidden)
 
     def _drop_ended(self, live: set[int]) -> None:
         """Stop attending for prompts whose rows have all ended, once that is worth a copy."""
@@ -134,4 +159,4 @@ def _joined(xp: Backend, parts: list[Array]) -> Array:
         padding = xp.zeros((p, h, length - own_length, d), xp.dtype(x))
         return xp.concat([x, padding], 2) if own_length < length else x
 
-    return xp.concat([padded(part) for part in parts])
+    return xp.concat([padded(part) for part in parts]) if len(parts) > 1 else parts[0]

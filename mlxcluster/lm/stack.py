@@ -40,7 +40,11 @@ class Stack:
                 self._mixers[block] = Attention(network, xp, attention, family, head_features)
                 self._rotary = None if family.position_table else attention
 
-    def embed(self, tokens: Tokens, positions_n: Array) -> Array:
+    @property
+    def blocks(self) -> list[str]:
+        return list(self._mixers)
+
+    def embed(self, tokens: Tokens | Array, positions_n: Array) -> Array:
         family, module = self._family, self._network.module
         hidden = module(family.embedding)(indices(self._xp, tokens))
         if family.position_table:
@@ -48,13 +52,20 @@ class Stack:
         return hidden
 
     def run(
-        self, hidden: Array, positions_n: Array, mix: Mix, *, mixers_only: bool = False
+        self,
+        hidden: Array,
+        positions_n: Array,
+        mix: Mix,
+        blocks: Iterable[str] | None = None,
+        *,
+        mixers_only: bool = False,
     ) -> Array:
         """`mixers_only` stops after the last mixer, for a caller that wants just their memory."""
         family, module = self._family, self._network.module
         rotate = self._network.rotation(self._rotary, positions_n) if self._rotary else _unrotated
-        for block, mixer in self._mixers.items():
+        for block in self._mixers if blocks is None else blocks:
             cancel.check()
+            mixer = self._mixers[block]
             mixed = mix(mixer, block, module(f"{block}.{family.mixer_norm}")(hidden), rotate)
             if mixers_only and block == next(reversed(self._mixers)):
                 break

@@ -80,6 +80,16 @@ def test_mlx_lm_loads_our_adapter(tiny, xp, family, tmp_path):
     close(ours, mlx_log_probs(with_mlx_lm(base, tmp_path / "adapters")))
 
 
+@needs_mlx
+@needs_peft
+def test_all_load_an_adapter_of_the_last_block(tiny, xp, tmp_path):
+    base, adapter = for_both(tiny, "llama", tmp_path), tmp_path / "adapters"
+    ours = trained(base, xp, tmp_path, lora_layers=1)
+    close(ours, mlx_log_probs(with_mlx_lm(base, adapter)))
+    close(ours, torch_log_probs(with_transformers(base, adapter)))
+    close(ours, our_log_probs(*load(adapter, xp)))
+
+
 @every_family
 @pytest.mark.parametrize("library", ["transformers", pytest.param("mlx-lm", marks=needs_mlx)])
 def test_both_libraries_load_our_full_model(tiny, xp, family, library, tmp_path):

@@ -1,5 +1,8 @@
 """Every family on every backend, against transformers run one sequence at a time."""
 
+import importlib.util
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -42,11 +45,14 @@ def test_log_probabilities(tiny, xp, family, prompt):
 
 
 @every_family
-@pytest.mark.parametrize("micro_batch", [4, 3, 1])
+@pytest.mark.parametrize(("micro_batch", "way"), [(4, ""), (1, ""), (4, "sampled"), (3, "again")])
 @pytest.mark.parametrize("rank", [0, pytest.param(4, marks=needs("peft"))])
-def test_gradients_at_any_micro_batch(tiny, xp, tmp_path, family, micro_batch, rank):
-    model, params = load(tiny(family), xp, lora_rank=rank)
-    params = nudged(xp, params)
+def test_gradients_at_any_micro_batch(tiny, xp, tmp_path, family, micro_batch, way, rank):
+    """Also after sampling, whose reading of the prompt is reused, and with blocks run again."""
+    again = way == "again" and family in SHARED_PROMPT_FAMILIES
+    model, first = load(tiny(family), xp, lora_rank=rank, grad_checkpoint=again)
+    params = nudged(xp, first)
+    model.sample(params if way == "sampled" else first, [PROMPT], [[Stream()]], Sampling(1, ()))
     model.tuning.save(params, tmp_path)
     saved = (tiny(family), tmp_path / "adapters") if rank else (tmp_path,)
     reference = with_transformers(*saved)
@@ -62,20 +68,70 @@ def test_gradients_at_any_micro_batch(tiny, xp, tmp_path, family, micro_batch, r
 
 
 @every_family
-def test_batched_sampling_equals_a_plain_loop_without_a_cache(tiny, xp, family):
+def test_batched_sampling_equals_a_plain_loop_without_a_cache(tiny, xp, tmp_path, family):
+    has_peft = importlib.util.find_spec("peft")
     model, params = load(tiny(family), xp)
-    prompts, sampling = [PROMPT, PROMPT[3:], PROMPT[:1]], Sampling(10, set(MORE_ENDS), 0.8)
-    streams = [[Stream(p, g) for g in range(3)] for p in range(3)]
-    groups = model.at(params).sample(prompts, streams, sampling)
+    params = nudged(xp, params) if has_peft else params
+    model.tuning.save(params, tmp_path)
+    prompts, sizes = [PROMPT, PROMPT[3:], PROMPT[:1]], [3, 2, 3]
+    sampling = Sampling(10, set(MORE_ENDS), 0.8, top_p=0.9, scored=True)
+    streams = [[Stream(p, g) for g in range(size)] for p, size in enumerate(sizes)]
+    groups = model.sample(params, prompts, streams, sampling)
 
-    reference, cpu = with_transformers(tiny(family)), load_backend("torch", "cpu")
-    for p, g in np.ndindex(3, 3):
+    reference = with_transformers(tiny(family), has_peft and tmp_path / "adapters")
+    cpu = load_backend("torch", "cpu")
+    for p, g in [(p, g) for p, size in enumerate(sizes) for g in range(size)]:
         tokens, stream = [], Stream(p, g)
         while len(tokens) < 10 and not (tokens and tokens[-1] in MORE_ENDS):
-            logits = reference(torch.tensor([prompts[p] + tokens])).logits[:, -1]
+            logits = reference(torch.tensor([prompts[p] + tokens])).logits[:, -1].detach()
             tokens += draw(cpu, logits, [stream], sampling).tolist()
-        assert groups[p][g] == tokens
-    assert len({len(row) for group in groups for row in group}) > 1, "no row ended early"
+        assert groups[p][g].tokens == tokens
+        full_softmax = torch_log_probs(reference, prompts[p], [tokens], 0.8).detach()
+        np.testing.assert_allclose(groups[p][g].log_probs, full_softmax, atol=1e-4)
+    assert len({len(row.tokens) for group in groups for row in group}) > 1, "no row ended early"
+
+
+@needs("peft")
+@pytest.mark.parametrize("again", [False, True])
+def test_lora_on_the_last_block_of_a_tuned_model_over_several_chunks(tiny, xp, tmp_path, again):
+    completions = [list(range(30, 130)), [7], list(range(100, 250))]
+    for stage, (base, layers) in enumerate([(tiny("llama"), None), (tmp_path / "0/adapters", 1)]):
+        model, params = load(base, xp, lora_layers=layers, grad_checkpoint=again)
+        params = nudged(xp, params, seed=stage)
+        (tmp_path / str(stage)).mkdir()
+        model.tuning.save(params, tmp_path / str(stage))
+    assert all(".layers.1." in name for name in params)
+    assert model.tuning.load(tmp_path / "1").keys() == params.keys()
+
+    def loss(log_probs):
+        return xp.sum(log_probs * log_probs), {"log_probs": log_probs}
+
+    model.sample(params, [PROMPT], [[Stream()]], Sampling(1, ()))
+    grads, [extras] = model.gradient(params, PROMPT, [(completions, loss)], 0.7)
+    reference = with_transformers(tiny("llama"), tmp_path / "1/adapters")
+    expected = torch_log_probs(reference, PROMPT, completions, 0.7)
+    (expected**2).sum().backward()
+    np.testing.assert_allclose(xp.to_host(extras["log_probs"]), expected.detach(), atol=1e-4)
+    new_ranks = {
+        name: grad[-8:] if "lora_A" in name else grad[:, -8:]
+        for name, grad in torch_grads(reference).items()
+        if name in params
+    }
+    assert relative_error({name: xp.to_host(x) for name, x in grads.items()}, new_ranks) < 1e-4
+
+
+@needs("peft")
+def test_weights_saved_in_16_bits_give_float32s_gradient(tiny, tmp_path):
+    """On x86, torch keeps these as float16."""
+    shutil.copytree(tiny("qwen2"), folder := tmp_path / "model")
+    with_transformers(folder).bfloat16().save_pretrained(folder)
+    model, params = load(folder, xp := load_backend("torch", "cpu"))
+    model.tuning.save(params := nudged(xp, params), tmp_path)
+    grads, _ = model.gradient(params, PROMPT, [(COMPLETIONS, lambda x: (xp.sum(x), {}))], 1.0)
+    reference = with_transformers(folder, tmp_path / "adapters")
+    torch_log_probs(reference).sum().backward()
+    ours = {name: xp.to_host(grad) for name, grad in grads.items()}
+    assert relative_error(ours, torch_grads(reference)) < 1e-5
 
 
 @every_family

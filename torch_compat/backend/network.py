@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -131,6 +131,8 @@ def _with_lora(layer: Any, base: Layer, gate: LoraGate, x: Array) -> Array:
 
 
 class TorchNetwork:
+    launch: Callable[..., None] | None = None
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self.lora_gate = LoraGate()
@@ -205,6 +207,9 @@ class TorchNetwork:
             )
         k_bhtd, v_bhtd = (x.repeat_interleave(repeats, 1) for x in (k_bhtd, v_bhtd))
         return functional.scaled_dot_product_attention(q_bhtd, k_bhtd, v_bhtd, is_causal=True)
+
+    def twin(self) -> None:
+        return None
 
     def use_threads(self, count: int) -> None:
         torch.set_num_threads(count)
