@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 LORA_LR, ALL_WEIGHTS_LR = 5e-4, 1e-5
 # The saved tensors depend on these.
-FIXED = ("lora_rank", "lora_alpha")
+FIXED = ("lora_rank", "lora_alpha", "lora_layers")
 
 
 @dataclass(frozen=True, kw_only=True)
