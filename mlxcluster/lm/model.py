@@ -47,7 +47,7 @@ class LanguageModel:
                 f"--grad-checkpoint does not work on the general path, which {source.name} takes. "
                 "Lower --micro-batch or --lora-layers instead."
             )
-        self._head_is_frozen = bool(rank) and self.shares_prompts
+        self.chunks_logits = bool(rank) and self.shares_prompts
         # The memories of the prompts that were last sampled from, and the tensors that read them.
         self._memories: dict[tuple[int, ...], Params] = {}
         self._readers: Params = {}
@@ -145,9 +145,9 @@ class LanguageModel:
         """A token's log-probability depends on its own features alone. So under a frozen head,
         each chunk's slope is taken at once and its logits are let go, at no further cost."""
         xp, log_probs = self.xp, self.predictor.log_probs
-        if not self._head_is_frozen:
-            targets = [token for completion in completions for token in completion]
-            return loss(log_probs(features_nd, targets, temperature))
+        if not self.chunks_logits:
+            tokens = [token for completion in completions for token in completion]
+            return loss(log_probs(features_nd, tokens, temperature))
         fixed_nd, values, slopes = xp.stop_gradient(features_nd), [], list[Array]()
         for rows, targets in chunks(completions):
             # Adding 0 makes lazy MLX finish one chunk before it starts the next.

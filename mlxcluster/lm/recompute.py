@@ -49,7 +49,7 @@ class Recomputation:
     def _forward(self, passage: Passage, shared: Params) -> tuple[list[Array], Params]:
         """What enters each block and what leaves the last, and a prompt's memory."""
         self._bind(self._params)
-        inputs, memory = [self._decoder.embed(passage)], {}
+        inputs, memory = [self._decoder.embed(passage)], Params()
         for block in self._decoder.blocks:
             hidden, kept = self._decoder.run(passage, inputs[-1], shared, [block])
             inputs.append(hidden)

@@ -95,7 +95,7 @@ def test_loss_and_gradient_with_a_trained_adapter_a_moved_ratio_and_kl(tiny, xp,
     settings = GrpoSettings(loss=loss, temperature=TEMPERATURE, kl_beta=BETA, micro_batch=3)
     objective = GrpoObjective(model, settings, MAX_TOKENS, reference=initial)
     objective.gradient_sums(sampler, groups)
-    grads, scalars, weight = objective.gradient_sums(learner, groups)
+    grads, scalars, weight, *_ = objective.gradient_sums(learner, groups)
 
     assert 0.05 < scalars["clipped"] / weight < 0.6, "the clip should act on some tokens"
     assert scalars["kl"] / weight > 0.01

@@ -41,7 +41,7 @@ def test_with_one_update_the_loss_is_zero_and_the_gradient_is_reinforces(tiny, x
     scores = advantages([1.0, 0.0, 3.0, 2.0])
     model, params = load(tiny("llama"), xp, lora_rank=0)
     objective = GrpoObjective(model, GrpoSettings(loss="grpo"), 6, None)
-    grads, scalars, weight = objective.gradient_sums(
+    grads, scalars, weight, *_ = objective.gradient_sums(
         params, [Rollouts(PROMPT, COMPLETIONS, scores)]
     )
 
@@ -58,7 +58,7 @@ def test_with_one_update_the_loss_is_zero_and_the_gradient_is_reinforces(tiny, x
 def test_tied_groups_count_in_the_denominator_and_add_no_gradient(tiny, xp):
     model, params = load(tiny("llama"), xp)
     batch = [Rollouts(PROMPT, COMPLETIONS, [0.0] * 4), Rollouts(PROMPT, [], [])]
-    grads, scalars, weight = GrpoObjective(model, GrpoSettings(), 6, None).gradient_sums(
+    grads, scalars, weight, *_ = GrpoObjective(model, GrpoSettings(), 6, None).gradient_sums(
         params, batch
     )
     assert (scalars["loss"], weight) == (0, sum(map(len, COMPLETIONS)))
