@@ -1,14 +1,13 @@
 """The local files that a command's settings name, for the nodes that join it."""
 
-import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from mlxcluster.cluster.nearby.parcels import Parcel
-from mlxcluster.data.locate import locate
+from mlxcluster.data.locate import table_files
 from mlxcluster.errors import InputError
 from mlxcluster.lm.source import ADAPTER_CONFIG, SIDE_FILES, read_json
 from mlxcluster.paths import spelling
@@ -20,7 +19,11 @@ _NEVER_ON_THE_HUB = ("checkpoint_dir", "criteria", "summaries", "reward")
 _MODEL_FILES = (*SIDE_FILES, "*.safetensors", "adapters/*")
 
 
-def pack(values: Mapping[str, Any], parcel: Parcel | None = None) -> Parcel:
+def pack(
+    values: Mapping[str, Any],
+    parcel: Parcel | None = None,
+    data_files: Callable[[str], list[Path]] = table_files,
+) -> Parcel:
     """Hub models and data sets are left for each node to download."""
     parcel = parcel or Parcel()
     for name, value in values.items():
@@ -29,7 +32,9 @@ def pack(values: Mapping[str, Any], parcel: Parcel | None = None) -> Parcel:
             if not typed or spelling(typed) in parcel.copies:
                 continue
             path = Path(os.path.expanduser(typed))  # noqa: PTH111  (Path's raises for ~nobody)
-            if os.path.exists(path):  # noqa: PTH110  (Path's raises for a name that is too long)
+            if name == "data" and os.path.isdir(path):  # noqa: PTH112
+                parcel.add(typed, path, data_files(typed))
+            elif os.path.exists(path):  # noqa: PTH110  (Path's raises for a name that is too long)
                 _add(parcel, name, typed, path, values)
             elif name in _NEVER_ON_THE_HUB:
                 raise InputError(f"--{name.replace('_', '-')} {typed} does not exist.")
@@ -37,20 +42,18 @@ def pack(values: Mapping[str, Any], parcel: Parcel | None = None) -> Parcel:
 
 
 def _path_in(name: str, text: str) -> str | None:
-    if name == "reward":
-        return found[0] if (found := re.match(r".+\.py(?=:|$)", text, re.IGNORECASE)) else None
+    if name in ("reward", "model") and (code := re.match(r".+\.py(?=:|$)", text, re.IGNORECASE)):
+        return code[0]
     if name == "judge_model":
         return text[len("local:") :] if text.lower().startswith("local:") else None
     return text if name in (*_FILES, *_MODELS, "data") else None
 
 
 def _add(parcel: Parcel, name: str, typed: str, path: Path, given: Mapping[str, Any]) -> None:
-    if name == "reward":
+    if name == "reward" or (name == "model" and path.suffix.lower() == ".py"):
         parcel.add_module(typed, path)
     elif path.is_file():
         parcel.add(typed, path)
-    elif name == "data":
-        parcel.add(typed, path, itertools.chain(*locate(typed).values()))
     elif name in _MODELS:
         _add_model(parcel, typed, path)
         if name == "checkpoint_dir":  # What an evaluation falls back on.

@@ -27,7 +27,7 @@ def run(arguments: list[str]) -> None:
 
     def checked_inputs() -> Parcel:
         check_start(request.plan())  # Before anyone walks to the other machines.
-        return pack(request.typed | vars(settings))
+        return pack(request.typed | vars(settings), data_files=request.application.data_files)
 
     if launch(settings, seat, ["train", *arguments], checked_inputs):
         return
@@ -48,9 +48,17 @@ def _show_outcome(request: Request, outcome: Outcome, display: Progress) -> None
     go_on = f"{folder.resume_command} --steps {2 * total_steps}"
     if step < total_steps:
         summary["Stopped"], go_on = f"at step {step} of {total_steps}", folder.resume_command
-    commands = [f"mlxcluster generate --model {shlex.quote(latest)}", go_on]
+    commands = [go_on]
+    if _is_language_model(Path(latest)):
+        commands.insert(0, f"mlxcluster generate --model {shlex.quote(latest)}")
     display.gap()
     display.summary(summary | {"Saved": latest, "Next": "\n".join(commands)})
+
+
+def _is_language_model(checkpoint: Path) -> bool:
+    """Not a classifier, which has no tokenizer, nor a user's own model, which has no config."""
+    is_whole = all((checkpoint / x).exists() for x in ("config.json", "tokenizer_config.json"))
+    return is_whole or (checkpoint / "adapters").exists()
 
 
 def _show_plan(request: Request, display: Progress) -> None:

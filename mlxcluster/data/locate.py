@@ -40,6 +40,10 @@ def locate(data: str, suffixes: Sequence[str] = SUFFIXES) -> dict[str, list[Path
     return _download(hub_name[1], hub_name[2], suffixes)
 
 
+def table_files(data: str) -> list[Path]:
+    return [file for files in locate(data).values() for file in files]
+
+
 def files_under(folder: Path) -> list[Path]:
     """In one order on every system, without hidden ones. Links are followed, but not in circles."""
     files, seen = [], set()

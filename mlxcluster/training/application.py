@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from mlxcluster.algorithms.objective import Objective
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
+from mlxcluster.data.locate import table_files
 from mlxcluster.models.segments import Model
 from mlxcluster.training.checkpoints import Checkpoint
 from mlxcluster.training.run_folder import RunFolder
@@ -94,3 +95,5 @@ class Application:
     outcome: Callable[[RunFolder], Summary]
     # Whether `--algo fsdp` and its like mean this one, given --model and --data.
     fits: Callable[[str | None, str | None], bool] | None = None
+    # The files that it reads of a --data folder, which the nodes that join are sent.
+    data_files: Callable[[str], list[Path]] = table_files
