@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+from applications.common import absolute
 from evaluation.tasks import TASKS
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
 from mlxcluster.data import Dataset, DataSettings
 from mlxcluster.data.rows import fold
 from mlxcluster.lm import LanguageModel, ModelSettings, ModelSource, Tokenizer, find_model
-from mlxcluster.paths import user_path
 from mlxcluster.settings import setting
 from mlxcluster.training.application import Plan, Summary
 from mlxcluster.training.checkpoints import pin
@@ -132,7 +132,7 @@ def prepare(given: S, data: Dataset, task_name: str, why: str, **resolved: Any) 
 
     resolved |= {
         "model": source.reference,
-        "data": _absolute(given.data),
+        "data": absolute(given.data),
         "task": task_name,
         "system_prompt": system_prompt,
         "max_tokens": max_tokens,
@@ -147,9 +147,3 @@ def prepare(given: S, data: Dataset, task_name: str, why: str, **resolved: Any) 
     }
     settings = replace(given, **resolved)
     return Inputs(settings, source, tokenizer, max_tokens, train, held_out, summary)
-
-
-def _absolute(data: str | None) -> str | None:
-    """So that a resume finds local data from any working folder."""
-    path = user_path(data or "")
-    return str(path.resolve()) if data and path.exists() else data

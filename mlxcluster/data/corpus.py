@@ -52,7 +52,7 @@ def load_corpus(
 
     Of a lone split, the last tenth is held out, if that leaves a window on either side.
     """
-    files = text_files(data)
+    files = _by_split(data)
     held_name = "validation" if "validation" in files else "test"
 
     def tokens_of(paths: Sequence[Path]) -> Host:
@@ -74,8 +74,13 @@ def load_corpus(
     return Corpus(train, window), Corpus(held_out, window)
 
 
-def text_files(data: str) -> dict[str, list[Path]]:
-    """By split. A folder's text files are split only if every one of them names a split."""
+def text_files(data: str) -> list[Path]:
+    """Those that `load_corpus` reads."""
+    return [file for files in _by_split(data).values() for file in files]
+
+
+def _by_split(data: str) -> dict[str, list[Path]]:
+    """A folder's text files are split only if every one of them names a split."""
     path = user_path(data)
     files = files_under(path) if data and path.is_dir() else []
     texts = [

@@ -11,7 +11,7 @@ import numpy as np
 from mlxcluster.arrays import Host
 from mlxcluster.data import cifar, idx, image_folders, image_tables, pixels
 from mlxcluster.data.labelled import ImageShape, Labelled, Picture
-from mlxcluster.data.locate import files_under, locate, tenth_of
+from mlxcluster.data.locate import files_under, locate, table_files, tenth_of
 from mlxcluster.data.rows import spread
 from mlxcluster.data.tables import MAX_FILE_BYTES
 from mlxcluster.errors import InputError
@@ -75,7 +75,7 @@ def load_images(
 
 def image_files(data: str) -> list[Path]:
     """Those that `load_images` reads."""
-    return _find(data)[1] or [file for files in locate(data).values() for file in files]
+    return _find(data)[1] or table_files(data)
 
 
 def holds_images(data: str) -> bool:

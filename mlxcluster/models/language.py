@@ -121,7 +121,8 @@ def _declare(name: str, config: Mapping[str, Any], tokens: int, lora: LoraShape 
     except InputError as error:
         raise InputError(
             f"{name} cannot be trained layer by layer: {error}. Pass a plain model of type gpt2, "
-            f"{', '.join(llama.MODEL_TYPES)}; or train it with --algo sft --parallel dp."
+            f"{', '.join(llama.MODEL_TYPES)}; or pass --algo sft, with --parallel dp or "
+            "--fsdp-stage 2."
         ) from None
     except (KeyError, TypeError, ZeroDivisionError) as error:
         raise InputError(f"{name}'s config.json lacks a size ({error}). Restore it.") from None

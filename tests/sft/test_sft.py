@@ -60,6 +60,21 @@ def test_a_fleet_repeats_one_process(cli, tiny, fleet):
         assert column(steps("run"), name) == pytest.approx(column(steps("alone"), name), rel=1e-4)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_sharded_model_trains_like_a_whole_one_and_either_resumes_the_other(
+    cli, tiny, backend, lora_rank
+):
+    flags = f"--data posts.jsonl --optimizer sgd --lr 0.1 --lora-rank {lora_rank} --backend torch"
+    sft(cli, tiny("llama"), f"{flags} --steps 4 --out whole").ok()
+    sft(cli, tiny("llama"), f"{flags} --steps 2 --parallel fsdp --backend {backend}").ok()
+    cli.resume("run --steps 3 --parallel diloco --outer-lr 1 --outer-momentum 0").ok()
+    cli.resume("run --steps 4 --parallel fsdp").ok()
+    for name in ("loss", "grad_norm"):
+        assert column(steps("run"), name) == pytest.approx(column(steps("whole"), name), rel=1e-4)
+    assert lines("run/metrics.jsonl")[-1] == pytest.approx(lines("whole/metrics.jsonl")[-1], 1e-4)
+
+
 @needs("peft")
 def test_grpo_after_sft_saves_both_stages(cli, tiny):
     sft(cli, tiny("llama"), "--data posts.jsonl --steps 3 --lr 0.01 --out first").ok()

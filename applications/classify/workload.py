@@ -1,0 +1,47 @@
+"""Image classification: the mean cross-entropy of the labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from applications.classify.card import Card
+from applications.classify.settings import ClassifySettings
+from mlxcluster.arrays import Host
+from mlxcluster.arrays.random import Stream
+from mlxcluster.data.images import ImageSet
+from mlxcluster.data.pixels import jitter
+from mlxcluster.models.classifiers import ImageBatch
+from mlxcluster.models.segments import Fetch, Model
+from mlxcluster.training.sampler import Draw
+from mlxcluster.training.segmented import SegmentedWorkload
+
+
+@dataclass
+class ClassifyWorkload(SegmentedWorkload):
+    model: Model
+    settings: ClassifySettings
+    data: ImageSet
+    held_out_rows: Sequence[int]
+    card: Card
+
+    def batch(self, step: int, draws: Sequence[Draw]) -> ImageBatch:
+        rows, seed, augment = [d.example for d in draws], self.settings.seed, self.settings.augment
+        pixels = self.data.train.pixels(rows)
+        if augment != "none":
+            chance = np.array([Stream(seed, "augment", d.position).uniform(3) for d in draws])
+            pixels = jitter(pixels, chance, flip=augment == "shift-flip")
+        return ImageBatch(self._standardize(pixels), self.data.train.labels[rows])
+
+    def held_out(self, examples: Sequence[int]) -> ImageBatch:
+        rows, images = [self.held_out_rows[i] for i in examples], self.data.held_out
+        return ImageBatch(self._standardize(images.pixels(rows)), images.labels[rows])
+
+    def save(self, fetch: Fetch, folder: Path) -> None:
+        super().save(fetch, folder)
+        self.card.save(folder)
+
+    def _standardize(self, pixels: Host) -> Host:
+        mean, std = (np.array(x, np.float32) * 255 for x in (self.card.mean, self.card.std))
+        return np.ascontiguousarray((pixels - mean) / std)

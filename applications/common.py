@@ -1,0 +1,67 @@
+"""Small things that several applications do alike."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from mlxcluster.arrays import Host
+from mlxcluster.arrays.files import sha256_of
+from mlxcluster.models.factory import Factory
+from mlxcluster.models.language import Language
+from mlxcluster.models.segments import Fetch, Model
+from mlxcluster.paths import user_path
+from mlxcluster.training.application import Summary
+from mlxcluster.training.run_folder import METRICS, RunFolder
+from mlxcluster.training.segmented import SegmentedWorkload
+from mlxcluster.training.settings import TrainSettings
+
+
+class LanguageWorkload(SegmentedWorkload):
+    """Its checkpoints are in the layout of the model's own libraries."""
+
+    def __init__(self, language: Language) -> None:
+        self.model = language.model
+        self._language = language
+
+    def save(self, fetch: Fetch, folder: Path) -> None:
+        self._language.save(fetch, folder)
+
+    def load(self, folder: Path, name: str) -> Host:
+        return self._language.load(folder, name)
+
+
+def redeclare(name: str, default: Any, help: str | None = None) -> Any:
+    """A setting that every run has, with an application's own default."""
+    [field] = (field for field in dataclasses.fields(TrainSettings) if field.name == name)
+    metadata = {**field.metadata, "help": help or field.metadata["help"]}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def describe(name: str, model: Model) -> str:
+    count = sum(model.tensors[tensor].size for tensor in model.names("trainable"))
+    return f"{name}, {count:,} weights"
+
+
+def fingerprints(model: Model | Factory, data: str) -> dict[str, str]:
+    """Ranks must run the same file, but a resume may follow an edit of it."""
+    if isinstance(model, Factory):
+        file = sha256_of(model.path)[:16]
+        return {"the model": model.function, "the model's file": file, "the data": data}
+    shapes = json.dumps(dict(model.tensors)).encode()
+    return {"the model": hashlib.sha256(shapes).hexdigest()[:16], "the data": data}
+
+
+def before_and_after(folder: RunFolder, metric: str, form: str, examples: str) -> Summary:
+    for key, what in ((f"val_{metric}", "held-out"), (metric, "training")):
+        if values := [line[key] for line in folder.read(METRICS) if line.get(key) is not None]:
+            text = f"{values[0]:{form}} before, {values[-1]:{form}} after (on {what} {examples})"
+            return {metric.capitalize(): text}
+    return {}
+
+
+def absolute(data: str | None) -> str | None:
+    """So that a resume finds local data from any working folder."""
+    path = user_path(data or "")
+    return str(path.resolve()) if data and path.exists() else data

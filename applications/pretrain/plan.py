@@ -1,0 +1,120 @@
+"""From settings to a plan: a model, its tokenizer, and the text as its tokens."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from applications.common import absolute, describe, fingerprints
+from applications.pretrain.settings import FRESH_LR, PRETRAINED_LR, PretrainSettings
+from applications.pretrain.workload import PretrainWorkload
+from mlxcluster.arrays import Backend, Host
+from mlxcluster.collectives import Group
+from mlxcluster.data.corpus import load_corpus
+from mlxcluster.data.examples import SAMPLE
+from mlxcluster.data.rows import spread
+from mlxcluster.errors import InputError, did_you_mean
+from mlxcluster.lm import ModelSource, Tokenizer, find_model
+from mlxcluster.models import byte_tokens
+from mlxcluster.models.classifiers import CLASSIFIERS
+from mlxcluster.models.factory import Factory
+from mlxcluster.models.language import BUILT_IN, Language, all_weights, built_in, pretrained
+from mlxcluster.models.segments import Model
+from mlxcluster.training.application import Plan
+from mlxcluster.training.checkpoints import pin
+
+log = logging.getLogger(__name__)
+
+
+class Tokens(NamedTuple):
+    encode: Callable[[str], Host]
+    decode: Callable[[list[int]], str]
+    end: int
+
+
+def plan(given: PretrainSettings) -> Plan:
+    name, source = given.model.lower(), None
+    tokens = Tokens(byte_tokens.encode, byte_tokens.decode, byte_tokens.END)
+    made: Language | Factory
+    if factory := Factory.named(given.model):
+        name, made = factory.path.stem, factory
+    elif name in BUILT_IN:
+        made = built_in(name, given.seq_len, given.seed)
+    else:
+        source = _find(given)
+        name, made = source.name, pretrained(source, given.seq_len, given.seed)
+        tokens = _tokens(source)
+
+    data, column = given.data, given.text_column
+    if data is None:
+        data, column = str(SAMPLE), column or "prompt"
+    train, held_out = load_corpus(data, column, tokens.encode, tokens.end, given.seq_len)
+    rows = spread(len(held_out), given.val_examples)
+    if given.val_examples and not rows:
+        log.warning("No text is held out, so nothing will be validated. That needs more of it.")
+    usual_lr = (PRETRAINED_LR if source else FRESH_LR)[given.optimizer]
+    settings = replace(
+        given,
+        model=source.reference if source else str(factory or name),
+        data=absolute(given.data),
+        lr=usual_lr if given.lr is None else given.lr,
+    )
+
+    def build(xp: Backend, dtype: str, group: Group) -> PretrainWorkload:
+        if source:
+            pin(Path(source.reference))
+        if isinstance(language := made, Factory):
+            own = language.language_model(xp, given.seed, given.seq_len, byte_tokens.VOCABULARY)
+            language = all_weights(own, "", byte_tokens.save_tokenizer)
+        return PretrainWorkload(language, train, held_out, rows)
+
+    model = made.model if isinstance(made, Language) else made
+    weights = {"the model": source.fingerprint} if source else {}
+    return Plan(
+        settings=settings,
+        model_name=name,
+        examples=len(train),
+        examples_per_step=settings.batch_size,
+        per_step_flag="--batch-size",
+        updates_per_step=1,
+        validation_examples=len(rows),
+        fingerprints=fingerprints(model, train.fingerprint) | weights,
+        summary={
+            "Model": given.model if isinstance(model, Factory) else describe(given.model, model),
+            "Data": f"{given.data or 'the bundled sample (model-written)'}: {len(train)} "
+            f"training and {len(rows)} held-out sequences of {given.seq_len} tokens",
+        },
+        step_summary=f"{settings.batch_size} sequences",
+        preview={"Text": tokens.decode(train.windows([0])[0, :-1].tolist())},
+        build=build,
+        model=model if isinstance(model, Model) else None,
+        generates=factory is None,
+    )
+
+
+def _find(given: PretrainSettings) -> ModelSource:
+    if (name := given.model.lower()) in CLASSIFIERS:
+        raise InputError(f"{name} classifies images. Pass --algo classify.")
+    try:
+        source = find_model(given.model)
+    except InputError as error:
+        raise InputError(f"{error}{did_you_mean(name, [*BUILT_IN, *CLASSIFIERS])}") from error
+    if source.context_tokens and given.seq_len > source.context_tokens:
+        raise InputError(
+            f"{source.name} holds {source.context_tokens} tokens. Pass a --seq-len up to that."
+        )
+    return source
+
+
+def _tokens(source: ModelSource) -> Tokens:
+    tokenizer = Tokenizer(source)
+    if not tokenizer.end_tokens:
+        raise InputError(f"{source.name} has no end token. Add eos_token_id to its config.json.")
+    return Tokens(
+        lambda text: np.array(tokenizer.encode_text(text), np.int32),
+        lambda ids: tokenizer.decode(ids, show_controls=True),
+        min(tokenizer.end_tokens),
+    )

@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+# Trains GPT-2 asynchronously. Arguments go to `mlxcluster train`, and win.
+PATH=$PATH:$(dirname "$0")/../.venv/bin
+exec mlxcluster train --algo edp --model gpt2-tiny "$@"
