@@ -62,7 +62,8 @@ def page() -> str:
     own = [
         (f"{', '.join(names)} {d.get('metavar', '')}", d["help"]) for names, d in OWN_FLAGS.items()
     ]
-    text = INTRODUCTION + section("train", installed("applications", "grpo", "sft"), own)
+    applications = installed("applications", "grpo", "sft", "pretrain", "classify")
+    text = INTRODUCTION + section("train", applications, own)
     text += section("run", {"run": PlacementSettings}, [])
     text += "\n## train, run and join\n" + table(list(terminal.FLAGS.items()))
     text += section("eval", installed("evaluators", "summarization", "gsm8k", "reward"), [])
