@@ -14,7 +14,6 @@ from applications.common import absolute, describe, fingerprints
 from mlxcluster.arrays import Backend, Host
 from mlxcluster.arrays.files import tensor_shapes
 from mlxcluster.arrays.streamed import load_tensor
-from mlxcluster.collectives import Group
 from mlxcluster.data.images import Images, holds_images, load_images
 from mlxcluster.data.rows import spread
 from mlxcluster.errors import InputError, did_you_mean
@@ -79,7 +78,7 @@ def plan(given: ClassifySettings) -> Plan:
         lr=LR[given.optimizer] if given.lr is None else given.lr,
     )
 
-    def build(xp: Backend, dtype: str, group: Group) -> ClassifyWorkload:
+    def build(xp: Backend, dtype: str) -> ClassifyWorkload:
         if start:
             pin(start)
         if isinstance(made := model, Factory):
@@ -106,7 +105,6 @@ def plan(given: ClassifySettings) -> Plan:
         preview={"Classes": ", ".join(listed) + ", ..." * (len(classes) > len(listed))},
         build=build,
         model=model if isinstance(model, Model) else None,
-        generates=False,
     )
 
 

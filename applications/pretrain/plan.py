@@ -12,7 +12,6 @@ from applications.common import absolute, describe, fingerprints
 from applications.pretrain.settings import FRESH_LR, PRETRAINED_LR, PretrainSettings
 from applications.pretrain.workload import PretrainWorkload
 from mlxcluster.arrays import Backend, Host
-from mlxcluster.collectives import Group
 from mlxcluster.data.corpus import load_corpus
 from mlxcluster.data.examples import SAMPLE
 from mlxcluster.data.rows import spread
@@ -63,7 +62,7 @@ def plan(given: PretrainSettings) -> Plan:
         lr=usual_lr if given.lr is None else given.lr,
     )
 
-    def build(xp: Backend, dtype: str, group: Group) -> PretrainWorkload:
+    def build(xp: Backend, dtype: str) -> PretrainWorkload:
         if source:
             pin(Path(source.reference))
         if isinstance(language := made, Factory):
@@ -91,7 +90,6 @@ def plan(given: PretrainSettings) -> Plan:
         preview={"Text": tokens.decode(train.windows([0])[0, :-1].tolist())},
         build=build,
         model=model if isinstance(model, Model) else None,
-        generates=factory is None,
     )
 
 

@@ -16,7 +16,6 @@ from applications.common import LanguageWorkload, before_and_after
 from applications.inputs import Inputs, TextSettings, TextWorkload, choose_task, prepare
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Array, Backend, Params
-from mlxcluster.collectives import Group
 from mlxcluster.data import Example, load_dataset
 from mlxcluster.errors import InputError
 from mlxcluster.models.decoder import NO_TARGET, LoraShape, TokenBatch
@@ -116,9 +115,9 @@ def plan(given: SftSettings) -> Plan:
     _count_long_answers(inputs)
     language = _segmented(inputs) if given.splits_model else None
 
-    def build(xp: Backend, dtype: str, group: Group) -> SftWorkload | SplitSftWorkload:
+    def build(xp: Backend, dtype: str) -> SftWorkload | SplitSftWorkload:
         if language is None:
-            return SftWorkload(inputs, xp, dtype, group)
+            return SftWorkload(inputs, xp, dtype)
         pin(Path(inputs.source.reference))
         return SplitSftWorkload(inputs, language)
 

@@ -1,5 +1,6 @@
 """`mlxcluster train --algo pretrain`, its recipes and its launch scripts."""
 
+import math
 import os
 import subprocess
 from pathlib import Path
@@ -10,9 +11,10 @@ from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mlxcluster.cli.request import parse_request
-from tests.support import BACKENDS, ROOT, fleets, needs_posix
+from tests.support import BACKENDS, ROOT, fleets, needs, needs_posix
 from tests.support.runs import column, lines, steps
 from tests.support.segments import distance
+from tests.support.tracked import history, keep_offline
 
 TEXT = "".join(f"Line {i} of the corpus.\n" for i in range(60))
 SMALL = "--data corpus.txt --seq-len 16 --batch-size 5 --steps 4 --dtype fp32 --device cpu"
@@ -28,14 +30,22 @@ def held_out_losses(run):
     return [line["val_loss"] for line in lines(f"{run}/metrics.jsonl") if "val_loss" in line]
 
 
+@needs("wandb")
 @pytest.mark.parametrize("fleet", fleets("mlx,torch,mlx"))
-def test_a_sharded_gpt2_on_a_mixed_fleet_equals_one_process(train, fleet):
+def test_a_tracked_and_sharded_fleet_equals_one_process(train, fleet, monkeypatch, tmp_path):
+    keep_offline(monkeypatch, tmp_path)
     flags = "--model gpt2-tiny --optimizer sgd --warmup-steps 0"
-    assert "by fsdp stage 3" in train(f"--algo fsdp {flags} --local {fleet}").ok().out
+    assert "by fsdp stage 3" in train(f"--algo fsdp {flags} --local {fleet} --wandb").ok().out
     train(f"{flags} --backend torch --out alone").ok()
     assert column(steps("run"), "loss") == pytest.approx(column(steps("alone"), "loss"), abs=1e-4)
     assert held_out_losses("run") == pytest.approx(held_out_losses("alone"), abs=1e-4)
     assert distance(*(load_file(f"{r}/latest/model.safetensors") for r in ("run", "alone"))) < 1e-5
+
+    tracked = [row for row in history("run")["rows"] if "train/loss" in row]
+    assert column(tracked, "train/loss") == pytest.approx(column(steps("run"), "loss"))
+    layers = [x for name, x in tracked[0].items() if name.startswith("grad_norm/")]
+    assert len(layers) == 7  # Two embeddings, four blocks and the last norm.
+    assert math.hypot(*layers) == pytest.approx(steps("alone")[0]["grad_norm"], rel=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
