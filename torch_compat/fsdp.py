@@ -1,0 +1,319 @@
+"""`FullyShardedDataParallel`: a torch module whose parameters are slices, as `fsdp` cuts them.
+
+The model falls into units: the members of its lists of layers, and the rest. While a unit runs, its
+modules are lent whole weights, from an autograd function whose backward pass reduce-scatters their
+gradients. Under FULL_SHARD, autograd saves only where in a weight a tensor lay, so that the weights
+are freed after the unit's forward pass and gathered again for its backward pass.
+"""
+
+import contextlib
+import enum
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from mlxcluster import Group
+from mlxcluster.algorithms.fsdp import Slices
+from mlxcluster.arrays import DTYPES, Host, arrays_of, nest
+from mlxcluster.arrays.streamed import save_streamed
+from mlxcluster.errors import Misuse
+from mlxcluster.optim import clip_scale
+from torch_compat.distributed import world
+
+Tensors = dict[str, torch.Tensor]
+
+
+class ShardingStrategy(enum.Enum):
+    FULL_SHARD = "the weights too"
+    SHARD_GRAD_OS = "gradients and optimizer; weights stay whole from forward to backward"
+    NO_SHARD = "nothing"
+
+
+@dataclass(frozen=True)
+class MixedPrecision:
+    """Each is "bf16", "fp16", "fp32" or a torch dtype. The optimizer's weights keep their own."""
+
+    param: str | torch.dtype = "bf16"
+    reduce: str | torch.dtype = "fp32"
+
+    def __post_init__(self) -> None:
+        for field in ("param", "reduce"):
+            _dtype_name(getattr(self, field))
+
+
+@dataclass(frozen=True)
+class FSDPConfig:
+    sharding: ShardingStrategy = ShardingStrategy.FULL_SHARD
+    mixed_precision: MixedPrecision | None = None
+    # The classes that are gathered one at a time, where a model's lists of layers will not do.
+    units: tuple[type[nn.Module], ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sharding, ShardingStrategy):
+            raise Misuse(f"sharding must be a ShardingStrategy, not {self.sharding!r}.")
+
+
+class FullyShardedDataParallel(nn.Module):
+    def __init__(
+        self,
+        model: nn.Module,
+        config: FSDPConfig | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        """Starts from rank 0's weights, a tensor at a time. Make the optimizer afterwards."""
+        super().__init__()
+        self.module = model
+        self._sharder = _Sharder(model, config or FSDPConfig(), world(), device)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if dtype := self._sharder.compute_dtype:
+            args, kwargs = _narrowed((args, kwargs), getattr(torch, dtype))
+        with self._sharder.forgetting_weights():
+            return self.module(*args, **kwargs)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Changes nothing: gradients add up as slices, since whole ones are what may not fit."""
+        return contextlib.nullcontext()
+
+    def clip_grad_norm_(self, max_norm: float) -> float:
+        """By the norm over all ranks, which it returns. torch's would see only these slices."""
+        grads = [p.grad for p in self.parameters() if p.grad is not None]
+        square = float(sum(g.float().square().sum() for g in grads))
+        norm = self._sharder.slices.group.all_reduce(square) ** 0.5
+        for grad in grads:
+            grad.mul_(clip_scale(norm, max_norm))
+        return norm
+
+    def state_dict(self) -> Tensors:  # type: ignore[override]
+        """The plain model's, whole and on the CPU. Every rank calls it."""
+        held = self.module.state_dict(keep_vars=True)
+        return {key: self._sharder.whole(x) for key, x in held.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:  # type: ignore[override]
+        """The plain model's. Each rank takes its own slices."""
+        held, mine = self.module.state_dict(keep_vars=True), dict(state_dict)
+        for key in held.keys() & mine.keys():
+            mine[key] = self._sharder.slice_like(held[key], mine[key], key)
+        return self.module.load_state_dict(mine, strict)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """`state_dict()` as float32 safetensors, which rank 0 writes a tensor at a time."""
+        sharder, held = self._sharder, self.module.state_dict(keep_vars=True)
+
+        def fetch(key: str) -> Host:
+            return sharder.whole(held[key]).float().numpy()
+
+        if sharder.group.rank == 0:
+            draft = Path(f"{os.fspath(path)}.draft")
+            save_streamed(draft, {key: sharder.shape(x) for key, x in held.items()}, fetch)
+            draft.replace(path)
+        for key in held if sharder.group.rank else ():
+            fetch(key)
+        sharder.group.barrier()
+
+
+class _Slot(NamedTuple):
+    owner: nn.Module
+    key: str
+    name: str  # The first, of a tied parameter.
+
+
+class _Place(NamedTuple):
+    """What autograd keeps of a view of a weight."""
+
+    unit: "_Unit"
+    name: str
+    view: tuple[Any, ...]
+
+
+class _Sharder:
+    def __init__(self, model: nn.Module, config: FSDPConfig, group: Group, device: Any) -> None:
+        precision = config.mixed_precision
+        self.group, self._strategy = group, config.sharding
+        self.is_sharded = config.sharding is not ShardingStrategy.NO_SHARD
+        self.slices = Slices(group if self.is_sharded else Group())
+        self.compute_dtype = _dtype_name(precision.param) if precision else None
+        self.reduce_dtype = _dtype_name(precision.reduce) if precision else None
+        self.lent: dict[int, tuple[_Unit, str]] = {}  # By address.
+        self.regathered: dict[_Unit, Tensors] = {}  # One unit at most.
+        self._shapes: dict[torch.Tensor, torch.Size] = {}
+
+        for name, x in [*model.named_parameters(), *model.named_buffers()]:
+            if group.gather_json(x.is_meta)[0]:
+                raise Misuse(f"{name} is on the meta device. Only ranks after 0 may do that.")
+        slots = _slots_by_unit(model, config.units)
+        self._units = [_Unit(self, root, theirs, device) for root, theirs in slots.items()]
+        for module in model.modules():
+            for key, x in module.named_buffers(recurse=False):
+                module._buffers[key] = self._leaders(x, key).to(_device_for(x, device))
+
+    def adopt(self, parameter: torch.Tensor, name: str, device: Any) -> nn.Parameter:
+        whole = self._leaders(parameter, name)
+        mine = self.slices.cut(whole) if self.is_sharded else whole
+        part = nn.Parameter(mine.to(_device_for(parameter, device)), parameter.requires_grad)
+        self._shapes[part] = parameter.shape
+        return part
+
+    def shape(self, x: torch.Tensor) -> torch.Size:
+        return self._shapes.get(x, x.shape)
+
+    def gather(self, parts: Tensors, dtype: str | None) -> Tensors:
+        flat = {name: x.detach().reshape(-1) for name, x in parts.items()}
+        return self.slices.gather(flat, {n: self.shape(x) for n, x in parts.items()}, dtype)
+
+    def whole(self, x: torch.Tensor) -> torch.Tensor:
+        whole = self.gather({"": x}, None)[""] if x in self._shapes else x.detach()
+        return whole.to("cpu", copy=True)
+
+    def slice_like(self, held: torch.Tensor, whole: torch.Tensor, key: str) -> torch.Tensor:
+        if whole.shape != self.shape(held):
+            raise Misuse(f"{key} has shape {list(whole.shape)}, not {list(self.shape(held))}.")
+        return self.slices.cut(whole) if self.is_sharded and held in self._shapes else whole
+
+    def mean(self, grads: Tensors) -> Tensors:
+        """This rank's slices of the mean over the ranks."""
+        dtype = self.reduce_dtype or arrays_of(x := next(iter(grads.values()))).dtype(x)
+        totals = self.slices.reduce(grads, dtype)
+        totals = totals if self.is_sharded else self.group.all_reduce(totals)
+        return {name: total / self.group.size for name, total in totals.items()}
+
+    def forgetting_weights(self) -> contextlib.AbstractContextManager[object]:
+        self.regathered.clear()
+        if self._strategy is not ShardingStrategy.FULL_SHARD or not torch.is_grad_enabled():
+            return contextlib.nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+
+    def _pack(self, x: torch.Tensor) -> Any:
+        base = x if x._base is None else x._base
+        if base.layout == torch.strided and (found := self.lent.get(base.data_ptr())):
+            return _Place(*found, (x.shape, x.stride(), x.storage_offset()))
+        return x.detach(), x._version
+
+    def _unpack(self, saved: Any) -> torch.Tensor:
+        if not isinstance(saved, _Place):
+            if saved[0]._version != saved[1]:  # Under hooks, torch leaves this check to them.
+                raise Misuse("A tensor that the backward pass needs was changed in place.")
+            return saved[0]
+        if saved.unit not in self.regathered:
+            self.regathered.clear()
+            self.regathered[saved.unit] = saved.unit.gather()
+        return self.regathered[saved.unit][saved.name].as_strided(*saved.view)
+
+    def _leaders(self, x: torch.Tensor, name: str) -> torch.Tensor:
+        mine = torch.empty_like(x, device="cpu") if x.is_meta else x.detach()
+        if mine.is_complex():
+            return torch.view_as_complex(self._leaders(torch.view_as_real(mine), name))
+        return self.group.broadcast({name: mine})[name]
+
+
+class _Unit:
+    """Parameters that are gathered together."""
+
+    def __init__(self, sharder: _Sharder, root: nn.Module, slots: list[_Slot], device: Any) -> None:
+        self.sharder, self._slots, self._depth = sharder, slots, 0
+        self.parts: Tensors = {}
+        for owner, key, name in slots:
+            if name not in self.parts:
+                self.parts[name] = sharder.adopt(getattr(owner, key), name, device)
+            setattr(owner, key, self.parts[name])
+        # Not only the root, since checkpointing runs a module again by itself.
+        for module in dict.fromkeys([root, *(slot.owner for slot in slots)]):
+            module.register_forward_pre_hook(lambda *_: self._enter(), prepend=True)
+            module.register_forward_hook(lambda *_: self._leave(), always_call=True)
+
+    def gather(self) -> Tensors:
+        """Each with a storage to itself, so that a view's offset always means the same."""
+        whole = self.sharder.gather(self.parts, self.sharder.compute_dtype)
+        return {name: x.clone() if x.storage_offset() else x for name, x in whole.items()}
+
+    def _enter(self) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        whole = dict(zip(self.parts, _Lend.apply(self, *self.parts.values()), strict=True))
+        self.sharder.lent |= {x.data_ptr(): (self, name) for name, x in whole.items() if x.numel()}
+        for owner, key, name in self._slots:
+            # Its kernels want their weights in the dtype of their statistics.
+            is_norm = isinstance(owner, nn.modules.batchnorm._BatchNorm)
+            lent: Any = whole[name].to(self.parts[name].dtype) if is_norm else whole[name]
+            owner._parameters[key] = lent
+
+    def _leave(self) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        self.sharder.lent = {at: of for at, of in self.sharder.lent.items() if of[0] is not self}
+        for owner, key, name in self._slots:
+            owner._parameters[key] = self.parts[name]  # type: ignore[assignment]
+
+
+class _Lend(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, unit: _Unit, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        context.unit, gathered = unit, unit.gather()
+        whole = [gathered[name].data for name in unit.parts]  # Not views of what was received.
+        frozen = (x for x, part in zip(whole, parts, strict=True) if not part.requires_grad)
+        context.mark_non_differentiable(*frozen)
+        return tuple(whole)
+
+    @staticmethod
+    def backward(context: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        sharder, parts = context.unit.sharder, context.unit.parts
+        sharder.regathered.pop(context.unit, None)
+        wanted = {n: g for (n, p), g in zip(parts.items(), grads, strict=True) if p.requires_grad}
+        means = sharder.mean(wanted)
+        return None, *(means[n].view_as(p).to(p) if n in means else None for n, p in parts.items())
+
+
+def _slots_by_unit(
+    model: nn.Module, classes: tuple[type[nn.Module], ...]
+) -> dict[nn.Module, list[_Slot]]:
+    """A parameter that two units share belongs to the model itself."""
+
+    def blocks(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            is_list = isinstance(child, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+            is_layer = isinstance(module, nn.ModuleList | nn.Sequential) and not is_list
+            if isinstance(child, classes) if classes else is_layer:
+                yield child
+            else:
+                yield from blocks(child)
+
+    def walk(module: nn.Module, root: nn.Module) -> None:
+        for parameter in module.parameters(recurse=False):
+            users.setdefault(parameter, set()).add(root)
+        for child in module.children():
+            walk(child, child if child in roots else root)
+
+    roots, users = set(blocks(model)), dict[torch.Tensor, set[nn.Module]]()
+    walk(model, model)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    found: dict[nn.Module, list[_Slot]] = {}
+    for owner in model.modules():
+        for key, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
+            root, *others = users[parameter]
+            slot = _Slot(owner, key, names[parameter])
+            found.setdefault(model if others else root, []).append(slot)
+    return found
+
+
+def _narrowed(inputs: Any, dtype: torch.dtype) -> Any:
+    leaves = nest.flatten(inputs)
+    floats = {p: x for p, x in leaves.items() if torch.is_tensor(x) and x.is_floating_point()}
+    return nest.rebuild(inputs, leaves | {path: x.to(dtype) for path, x in floats.items()})
+
+
+def _device_for(x: torch.Tensor, device: Any) -> Any:
+    return device if device is not None else "cpu" if x.is_meta else x.device
+
+
+def _dtype_name(dtype: str | torch.dtype) -> str:
+    name = DTYPES.get(str(dtype), str(dtype).removeprefix("torch."))
+    if name not in DTYPES.values():
+        raise Misuse(f"MixedPrecision takes {', '.join(DTYPES)}, not {dtype!r}.")
+    return name
