@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING, Any
 from mlxcluster.errors import ClusterError, Mismatch, PeerLost
 
 if TYPE_CHECKING:
+    from mlxcluster.algorithms.own_loop import DiLoCo
     from mlxcluster.cluster.program import init, report
     from mlxcluster.cluster.survival.elastic import elastic
     from mlxcluster.collectives import Group, Handle, Sampler
+    from mlxcluster.training.own_model import fit
 
 __version__ = "0.1.0"
 __all__ = [
     "ClusterError",
+    "DiLoCo",
     "Group",
     "Handle",
     "Mismatch",
@@ -23,11 +26,14 @@ __all__ = [
     "Sampler",
     "__version__",
     "elastic",
+    "fit",
     "init",
     "report",
 ]
 _HOMES = {
+    "DiLoCo": "algorithms.own_loop",
     "elastic": "cluster.survival.elastic",
+    "fit": "training.own_model",
     "init": "cluster.program",
     "report": "cluster.program",
 }

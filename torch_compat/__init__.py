@@ -13,6 +13,7 @@ from torch_compat.distributed import (
     init_process_group,
 )
 from torch_compat.elastic import ElasticTrainer
+from torch_compat.fsdp import FSDPConfig, FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch_compat.spawn import launch
 from torch_compat.wrapper import DistributedWrapper
 
@@ -20,6 +21,10 @@ __all__ = [
     "DistributedSampler",
     "DistributedWrapper",
     "ElasticTrainer",
+    "FSDPConfig",
+    "FullyShardedDataParallel",
+    "MixedPrecision",
+    "ShardingStrategy",
     "all_reduce",
     "barrier",
     "destroy_process_group",
