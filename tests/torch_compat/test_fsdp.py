@@ -137,7 +137,9 @@ def test_mixed_precision_computes_in_half_and_adds_up_in_float32(on_fleet):
 
 def test_what_is_saved_loads_at_another_size_and_into_the_plain_model(on_fleet, tmp_path):
     start, file = Net(), tmp_path / "net.safetensors"
-    expected, starts = copy.deepcopy(start.state_dict()), [start, Net().to("meta"), Net()]
+    with torch.device("meta"):
+        hollow = Net()
+    expected, starts = copy.deepcopy(start.state_dict()), [start, hollow, Net()]
     on_fleet(3, lambda group: FullyShardedDataParallel(starts[group.rank]).save(file))
     (plain := Net()).load_state_dict(load_file(file))
     torch.testing.assert_close(plain.state_dict(), expected)
