@@ -13,6 +13,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.data import Dataset, DataSettings
 from mlxcluster.data.rows import fold
 from mlxcluster.lm import LanguageModel, ModelSettings, ModelSource, Tokenizer, find_model
+from mlxcluster.models.outline import outline
 from mlxcluster.settings import setting
 from mlxcluster.training.application import Plan, Summary
 from mlxcluster.training.checkpoints import pin
@@ -77,6 +78,7 @@ class Inputs(Generic[S]):
                 "Prompt": self.tokenizer.decode(first.tokens, show_controls=True),
                 "Reference": first.example.reference or "(none)",
             },
+            outline=outline(self.source, self.settings.lora_rank),
             **about_a_step,
         )
 

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from mlxcluster.arrays import load_backend
+from mlxcluster.cli.forecast import show_forecast
 from mlxcluster.cli.inputs import pack
 from mlxcluster.cli.logs import Logs, open_console
 from mlxcluster.cli.request import Request, parse_request
@@ -71,5 +72,6 @@ def _show_plan(request: Request, display: Progress) -> None:
         ranks = ", ".join(settings.slot(entry).backend for entry in settings.entries())
     plan = request.plan()
     display.summary(plan.overview(ranks, check_start(plan)))
+    show_forecast(plan, display)
     display.gap()
     display.summary(plan.preview)

@@ -67,6 +67,7 @@ class Plan:
     # The string is the dtype.
     build: Callable[[Backend, str], Workload[Any] | SegmentedWorkload]
     model: Model | None = None  # Where it is known by now, to foretell memory and traffic.
+    outline: Model | None = None  # Or else only its sizes.
     resume: Checkpoint | None = None
 
     @property
