@@ -235,7 +235,8 @@ class _Unit:
         self._depth += 1
         if self._depth > 1:
             return
-        whole = dict(zip(self.parts, _Lend.apply(self, *self.parts.values()), strict=True))
+        lend: Any = _Lend.apply
+        whole = dict(zip(self.parts, lend(self, *self.parts.values()), strict=True))
         self.sharder.lent |= {x.data_ptr(): (self, name) for name, x in whole.items() if x.numel()}
         for owner, key, name in self._slots:
             # Its kernels want their weights in the dtype of their statistics.

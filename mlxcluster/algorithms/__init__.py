@@ -3,18 +3,25 @@
 `algorithm.py` has what they share, and `dp.py` is the one to read first.
 """
 
+import logging
+
 from mlxcluster.algorithms import fsdp
 from mlxcluster.algorithms.algorithm import Algorithm, Setup, Source
 from mlxcluster.algorithms.diloco import DiLoCo
 from mlxcluster.algorithms.dp import DataParallel
 from mlxcluster.algorithms.edp import AsyncParameterServer
 from mlxcluster.algorithms.ep import ExpertParallel
+from mlxcluster.algorithms.forecast import forecast
 from mlxcluster.algorithms.mp import ModelParallel
+from mlxcluster.algorithms.nodes import in_bytes, survey
+from mlxcluster.algorithms.passes import Passes
 from mlxcluster.algorithms.pipeline import Pipeline
 from mlxcluster.algorithms.syncps import ParameterServer
 from mlxcluster.collectives import Group
 
 __all__ = ["Algorithm", "Setup", "Source", "make_algorithm"]
+
+log = logging.getLogger(__name__)
 
 
 def make_algorithm(setup: Setup, group: Group) -> Algorithm:
@@ -28,4 +35,17 @@ def make_algorithm(setup: Setup, group: Group) -> Algorithm:
         "pipeline": Pipeline,
         "ep": ExpertParallel,
     }
+    if isinstance(setup.objective, Passes):
+        _warn_if_short(setup, setup.objective, group)
     return kinds[setup.settings.parallel](setup, group)
+
+
+def _warn_if_short(setup: Setup, passes: Passes, group: Group) -> None:
+    nodes = survey(group, setup.xp)
+    needs = forecast(passes.model, setup.settings, setup.examples, setup.dtype, nodes)
+    for node, need in zip(nodes, needs, strict=True):
+        if need.memory_bytes > node.memory_bytes:
+            log.warning(
+                f"{node.name} has {in_bytes(node.memory_bytes)} of memory, and needs about "
+                f"{in_bytes(need.memory_bytes)}. Try --grad-accum, --parallel fsdp or more nodes."
+            )

@@ -248,10 +248,7 @@ class Algorithm(abc.ABC):
     @property
     def passes(self) -> Passes:
         if not isinstance(self.setup.objective, Passes):
-            raise InputError(
-                f"{self.settings.strategy} splits the model, which this one does not allow. "
-                "Pass --parallel dp, or --parallel fsdp with --fsdp-stage 2."
-            )
+            raise InputError(self.settings.cannot_split)
         return self.setup.objective
 
     def evaluate(

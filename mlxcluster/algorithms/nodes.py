@@ -1,5 +1,6 @@
 """The ranks as places to put things: how much each can hold, and how fast it is."""
 
+import math
 import socket
 from collections import Counter
 from collections.abc import Sequence
@@ -22,14 +23,21 @@ def survey(group: Group, xp: Arrays) -> list[Node]:
     sharers = Counter(places)
     return [
         Node(group.name(rank), memories[rank] / sharers[place], speed)
-        for rank, (place, speed) in enumerate(zip(places, _settled(speeds), strict=True))
+        for rank, (place, speed) in enumerate(zip(places, settled(speeds), strict=True))
     ]
+
+
+def in_bytes(count: float) -> str:
+    if math.isinf(count):
+        return "?"
+    power = min(3, max(0, int(math.log10(count + 1)) // 3))
+    return f"{count / 1000**power:.{int(power > 0)}f} {('B', 'kB', 'MB', 'GB')[power]}"
 
 
 def _place(device: str) -> str:
     return f"{socket.gethostname()} {device if device.startswith('cuda') else ''}"
 
 
-def _settled(speeds: Sequence[float]) -> list[float]:
+def settled(speeds: Sequence[float]) -> list[float]:
     """A short timing is rough, so ranks within a quarter of the fastest count as its equals."""
     return [max(speeds) if speed > 0.75 * max(speeds) else speed for speed in speeds]

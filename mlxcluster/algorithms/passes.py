@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Array, Backend, Params
-from mlxcluster.models.segments import Context, Mixture, Model, Segment, run
+from mlxcluster.models.segments import Context, Mixture, Model, Output, Segment, run
 
 Chain = Sequence[Segment | Mixture]
 _INPUT = "<input>"
@@ -32,7 +32,7 @@ class Passes:
         self, chain: Chain, weights: Params, context: Context, x: Array | None
     ) -> tuple[Array | None, dict[str, float]]:
         """The chain's output, and its sums."""
-        y, sums, _ = run(chain, context, self.tensors(names_in(chain), weights), x)
+        y, sums, _ = self._run(chain, context, self.tensors(names_in(chain), weights), x)
         self.xp.eval(dict(sums), [] if y is None else y)
         return y, {name: float(total) for name, total in sums.items()}
 
@@ -47,7 +47,7 @@ class Passes:
             inputs[_INPUT] = x
 
         def loss(inputs: Params) -> tuple[Array, Params]:
-            y, sums, buffers = run(chain, context, tensors | inputs, inputs.get(_INPUT, x))
+            y, sums, buffers = self._run(chain, context, tensors | inputs, inputs.get(_INPUT, x))
             total = sums.get("loss", xp.zeros(()))
             if dy is not None:
                 total = total + xp.astype(xp.sum(y * dy), "float32")
@@ -78,6 +78,9 @@ class Passes:
 
     def narrow(self, x: Array) -> Array:
         return self.xp.astype(x, self.dtype)
+
+    def _run(self, chain: Chain, context: Context, tensors: Params, x: Array | None) -> Output:
+        return run(chain, context._replace(dtype=self.dtype), tensors, x)
 
 
 def names_in(chain: Chain) -> list[str]:

@@ -73,6 +73,13 @@ class ParallelSettings(OptimizerSettings):
         return self.strategy in ("fsdp stage 3", "mp", "pipeline", "ep")
 
     @property
+    def cannot_split(self) -> str:
+        return (
+            f"{self.strategy} splits the model, which this one does not allow. "
+            "Pass --parallel dp, or --parallel fsdp with --fsdp-stage 2."
+        )
+
+    @property
     def is_asynchronous(self) -> bool:
         return self.parallel in ("edp", "diloco") or bool(self.staleness_bound)
 

@@ -8,8 +8,9 @@ the two frameworks can share a job.
 import importlib
 import sys
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, Protocol
 
 from mlxcluster.arrays import Array, Host, Params
@@ -73,6 +74,20 @@ def from_module(module: Any) -> Model:
         for i, part in enumerate(_links(adapter, module))
     ]
     return Model(adapter.tensors, segments, adapter.read, weight=len)
+
+
+def between(
+    reader: Segment, model: Model, scorer: Segment, weight: Callable[[Any], float]
+) -> Model:
+    """`from_module`'s model, after a segment that reads the batch and before one for the loss."""
+    first, *rest = model.segments
+
+    def forward(context: Context, tensors: Params, _: Array | None) -> Output:
+        return first.forward(context, tensors, reader.forward(context, {}, None).x)
+
+    # Token ids have no gradient, so they must not be what one segment hands to the next.
+    start = [replace(first, forward=forward)] if isinstance(first, Segment) else [reader, first]
+    return replace(model, segments=[*start, *rest, scorer], weight=weight)
 
 
 def _links(adapter: Adapter, part: Any) -> Iterator[Any]:

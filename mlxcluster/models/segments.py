@@ -40,6 +40,7 @@ class Context(NamedTuple):
     batch: Any  # One micro-batch, never empty. Every segment sees it, on whichever rank.
     training: bool
     seed: int = 0  # For segments that draw from their framework's generator, as dropout does.
+    dtype: str = "float32"  # Of the weights, as segments get them.
 
 
 class Output(NamedTuple):

@@ -1,0 +1,98 @@
+"""The table of `mlxcluster train --dry-run`: what each rank will hold and send, and if it fits."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mlxcluster.algorithms.forecast import Need, forecast
+from mlxcluster.algorithms.nodes import Node, in_bytes, settled
+from mlxcluster.arrays import DTYPES, Backend, capacity, load_backend
+from mlxcluster.cluster.hostfile import read_hostfile
+from mlxcluster.collectives import Group
+from mlxcluster.errors import InputError
+from mlxcluster.models.segments import Model
+from mlxcluster.training.application import Plan
+from mlxcluster.training.segmented import SegmentedWorkload
+from mlxcluster.training.settings import TrainSettings
+from mlxcluster.tui.progress import Progress
+
+
+def show_forecast(plan: Plan, display: Progress) -> None:
+    settings = plan.settings
+    nodes, backends = _nodes(settings)
+    is_half = len(backends) == len(nodes) and all(xp.fast_bfloat16() for xp in backends)
+    dtype = DTYPES.get(settings.dtype, "bfloat16" if is_half else "float32")
+    if not (model := plan.model or plan.outline or _built(plan, backends, dtype)):
+        return
+    if settings.splits_model and model is plan.outline:
+        raise InputError(settings.cannot_split)
+
+    def needs(**changes: Any) -> list[Need]:
+        changed = replace(settings, **changes)
+        return forecast(model, changed, plan.examples_per_step, dtype, nodes)
+
+    def short(needs: list[Need]) -> list[str]:
+        pairs = zip(nodes, needs, strict=True)
+        return [node.name for node, need in pairs if need.memory_bytes > node.memory_bytes]
+
+    rows = [
+        [
+            node.name,
+            need.holds,
+            *map(in_bytes, (need.memory_bytes, node.memory_bytes, need.sent_bytes)),
+        ]
+        for node, need in zip(nodes, needs(), strict=True)
+    ]
+    display.table(["Rank", "Holds", "Needs", "Has", "Sends a step"], rows)
+    notes = {}
+    if not any(segment.cost.activations for segment in model.segments):
+        notes["Needs"] = "Activations are not counted: they are not known for this model."
+    if any(math.isinf(node.memory_bytes) for node in nodes):
+        notes["Has"] = "Other machines are measured when the run starts."
+    if names := short(needs()):
+        remedies = _remedies(plan, can_split=model is not plan.outline)
+        fitting = (flags for flags, changes in remedies.items() if not short(needs(**changes)))
+        advice = next((f"It would with {flags}." for flags in fitting), "Add nodes, or train less.")
+        notes["Memory"] = f"It will not fit on rank {', '.join(names)}. {advice}"
+    display.summary(notes)
+
+
+def _nodes(settings: TrainSettings) -> tuple[list[Node], list[Backend]]:
+    """The backends are those of the ranks on this machine."""
+    entries, others = settings.entries(), ["joins"] * ((settings.nodes or 1) - 1)
+    if settings.hostfile:
+        hosts = read_hostfile(Path(settings.hostfile).expanduser())
+        entries, others = [], [host.ssh for host in hosts]
+    slots = [settings.slot(entry) for entry in entries]
+    backends = [load_backend(slot.backend, slot.device) for slot in slots]
+    places = [xp.device if xp.device.startswith("cuda") else "" for xp in backends]
+    sharers, flops = Counter(places), {xp: capacity.flops(xp, 384) for xp in set(backends)}
+    speeds = settled([flops[xp] for xp in backends])
+    here = [
+        Node(f"{xp.name}:{xp.device}", capacity.memory_bytes(xp) / sharers[place], speed)
+        for xp, place, speed in zip(backends, places, speeds, strict=True)
+    ]
+    nodes = here + [Node(name, math.inf, max(speeds, default=1.0)) for name in others]
+    return [node._replace(name=f"{r} ({node.name})") for r, node in enumerate(nodes)], backends
+
+
+def _built(plan: Plan, backends: list[Backend], dtype: str) -> Model | None:
+    """A user's own model is known only once its function has run, on this machine."""
+    if not backends:
+        return None
+    workload = plan.build(backends[0], dtype, Group())
+    return workload.model if isinstance(workload, SegmentedWorkload) else None
+
+
+def _remedies(plan: Plan, *, can_split: bool) -> dict[str, dict[str, Any]]:
+    """From the one that costs least."""
+    counts = [2**i for i in range(1, plan.examples_per_step.bit_length() + 1)]
+    remedies: dict[str, dict[str, Any]] = {f"--grad-accum {n}": {"grad_accum": n} for n in counts}
+    for stage in (1, 2, 3) if can_split else (1, 2):
+        flags = f"--parallel fsdp --fsdp-stage {stage}"
+        fsdp = {"parallel": "fsdp", "fsdp_stage": stage, "staleness_bound": 0, "compress": "none"}
+        remedies[flags] = fsdp
+        remedies |= {f"{flags} --grad-accum {n}": fsdp | {"grad_accum": n} for n in counts}
+    return remedies

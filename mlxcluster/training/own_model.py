@@ -1,0 +1,231 @@
+"""`mlxcluster.fit`: a program's own module, loss and data, in the one loop, by any algorithm."""
+
+import hashlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlxcluster.algorithms.own_loop import adopt_leader
+from mlxcluster.arrays import DTYPES, Array, Host, Params, arrays_of, load_backend
+from mlxcluster.cluster.placement import PlacementSettings
+from mlxcluster.collectives import Group
+from mlxcluster.errors import InputError, Misuse
+from mlxcluster.models.modules import adapt, backend_of, between, from_module
+from mlxcluster.models.segments import Context, Model, Output, Segment
+from mlxcluster.settings import options, setting
+from mlxcluster.training.application import Plan, Record, Summary
+from mlxcluster.training.checkpoints import Checkpoint, Manifest, find_checkpoint, saved_steps
+from mlxcluster.training.job import train
+from mlxcluster.training.run_folder import METRICS
+from mlxcluster.training.sampler import Draw
+from mlxcluster.training.segmented import SegmentedWorkload
+from mlxcluster.training.settings import TrainSettings
+
+ALGO = "fit"
+LR = {"adamw": 1e-3, "sgd": 0.1}
+DEFAULTS = {"dtype": "fp32", "checkpoint_steps": 200}
+PRINT_EVERY_S = 1.0
+
+Pair = tuple[Host, Host]  # A batch's inputs and targets.
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSettings(TrainSettings):
+    """Fitting."""
+
+    batch_size: int = setting(64, "Examples in a step, over all ranks together.", at_least=1)
+
+
+def fit(
+    group: Group,
+    model: Any,
+    loss: Callable[[Any, Any], Any],
+    data: Any,
+    *,
+    validation: Any = None,
+    resume: bool = False,
+    **settings: Any,
+) -> list[Record]:
+    """Train an MLX or torch module in place, on every rank. Gives the lines of metrics.jsonl.
+
+    `loss(outputs, targets)` gives a batch's mean, or a value for each example, or a dict of those
+    with "loss" among them. `data` is a pair of arrays, or a sequence of pairs. `settings` are those
+    of `mlxcluster train`. With `resume`, a run that `out` holds goes on.
+    """
+    chosen, backend = _settings(settings), backend_of(model)
+    if backend != group.backend:
+        raise Misuse(
+            f"The model is for {backend}, and {group.name(group.rank)} runs {group.backend}. "
+            f'Build it by group.backend, or call mlxcluster.init(backend="{backend}").'
+        )
+    module, examples = adapt(model), _Examples(data, "data")
+    held_out = None if validation is None else _Examples(validation, "validation")
+    chain = _with_loss(from_module(model), loss)
+    if not chain.names("trainable"):
+        raise Misuse("The model has no weights to train.")
+    adopt_leader(module, chain.names("frozen"), group)
+    workload = _OwnWorkload(chain, examples, held_out or examples)
+    shapes = json.dumps(sorted(chain.tensors.items())).encode()
+    checkpoint = _checkpoint(group, chosen, resume)
+    group.agree({f"the tensor {name}": list(t.shape) for name, t in chain.tensors.items()})
+    group.agree({"the number of held-out examples": len(held_out or ())})
+    plan = Plan(
+        settings=chosen,
+        model_name=type(model).__name__,
+        examples=len(examples),
+        examples_per_step=chosen.batch_size,
+        per_step_flag="batch_size",
+        updates_per_step=1,
+        validation_examples=len(held_out or ()),
+        fingerprints={
+            "the model": hashlib.sha256(shapes).hexdigest()[:16],
+            "the data": f"{len(examples)} examples",
+        },
+        summary={},
+        step_summary=f"{chosen.batch_size} examples",
+        preview={},
+        build=lambda *_: workload,
+        model=chain,
+        resume=checkpoint,
+    )
+    xp = load_backend(backend, group.device)
+    folder = train(plan, xp, group, _Lines(quiet=group.rank > 0), lambda _: None)
+
+    if group.rank == 0:
+        last = saved_steps(folder.path)[plan.total_steps]
+        for name in chain.names("trainable", "buffer"):
+            module.write(name, workload.load(last, name))
+    adopt_leader(module, chain.names("trainable", "buffer"), group)
+    return group.gather_json(group.rank == 0 and list(folder.read(METRICS)))[0]
+
+
+class _Examples:
+    def __init__(self, data: Any, name: str) -> None:
+        self._data = data
+        self._is_pair = isinstance(data, tuple) and all(hasattr(x, "shape") for x in data)
+        if self._is_pair and (len(data) != 2 or len(data[0]) != len(data[1])):
+            lengths = " and ".join(str(len(x)) for x in data)
+            raise Misuse(f"{name} must be inputs and as many targets, not arrays of {lengths}.")
+        if self._is_pair:
+            self._data = tuple(map(_on_host, data))
+        elif not (hasattr(data, "__len__") and hasattr(data, "__getitem__")) or (
+            len(data) and not (isinstance(data[0], tuple | list) and len(data[0]) == 2)
+        ):
+            raise Misuse(
+                f"{name} must be (inputs, targets), or a sequence of (input, target) such as a "
+                f"torch Dataset, not this {type(data).__name__}."
+            )
+        if not len(self):
+            raise Misuse(f"{name} has no example.")
+
+    def __len__(self) -> int:
+        return len(self._data[0] if self._is_pair else self._data)
+
+    def take(self, rows: Sequence[int]) -> Pair:
+        if self._is_pair:
+            return self._data[0][list(rows)], self._data[1][list(rows)]
+        inputs, targets = zip(*(map(_on_host, self._data[row]) for row in rows), strict=True)
+        return np.stack(inputs), np.stack(targets)
+
+
+@dataclass
+class _OwnWorkload(SegmentedWorkload):
+    model: Model
+    train: _Examples
+    validation: _Examples
+
+    def batch(self, step: int, draws: Sequence[Draw]) -> Pair:
+        return self.train.take([draw.example for draw in draws])
+
+    def held_out(self, examples: Sequence[int]) -> Pair:
+        return self.validation.take(examples)
+
+
+class _Lines:
+    """A `Display` for a program's own output."""
+
+    def __init__(self, *, quiet: bool) -> None:
+        self._quiet = quiet
+        self._total_steps, self._printed_at = 0, -math.inf
+
+    def summary(self, summary: Summary) -> None:
+        self._print("\n".join(f"{heading:8}{text}" for heading, text in summary.items()))
+
+    def start(self, step: int, total_steps: int) -> None:
+        self._total_steps = total_steps
+
+    def phase(self, what: str) -> None:
+        pass
+
+    def metrics(self, line: Record) -> None:
+        if "loss" in line:
+            now = time.monotonic()
+            if now < self._printed_at + PRINT_EVERY_S and line["step"] < self._total_steps:
+                return
+            self._printed_at = now
+        shown = (f"{k} {x:.4g}" for k, x in line.items() if k == "loss" or k.startswith("val_"))
+        self._print("  ".join([f"step {line['step']}/{self._total_steps}", *shown]))
+
+    def _print(self, text: str) -> None:
+        if not self._quiet:
+            print(text, flush=True)
+
+
+def _settings(given: dict[str, Any]) -> FitSettings:
+    for name in given.keys() & {"algo", *options(PlacementSettings)}:
+        raise InputError(f"fit() takes no {name}. Ranks are placed by `mlxcluster run` and init().")
+    plain = {k: os.fspath(x) if isinstance(x, os.PathLike) else x for k, x in given.items()}
+    settings = FitSettings.merge(DEFAULTS, FitSettings.check(plain, "fit()"), {"algo": ALGO})
+    return replace(settings, lr=LR[settings.optimizer] if settings.lr is None else settings.lr)
+
+
+def _checkpoint(group: Group, settings: FitSettings, resume: bool) -> Checkpoint | None:
+    """Only the leader has the folder."""
+    if resume and not settings.out:
+        raise InputError("fit(resume=True) needs out=, the folder of the run to go on with.")
+    out = Path(settings.out or "").expanduser()
+    if not group.gather_json(bool(settings.out and saved_steps(out)))[0]:
+        return None
+    if not resume:
+        raise InputError(f"{out} holds another run. Pass a new out=, or resume=True.")
+    found = find_checkpoint(out) if group.rank == 0 else None
+    path, manifest = group.gather_json(found and [str(found.path), asdict(found.manifest)])[0]
+    if (then := manifest["settings"]["optimizer"]) != settings.optimizer:
+        raise InputError(f"{out} was trained with {then}, which a resume cannot change.")
+    return Checkpoint(Path(path), Manifest(**manifest))
+
+
+def _with_loss(model: Model, loss: Callable[[Any, Any], Any]) -> Model:
+    def read(context: Context, tensors: Params, _: Array | None) -> Output:
+        x = context.xp.asarray(context.batch[0])
+        is_float = "float" in context.xp.dtype(x)
+        return Output(context.xp.astype(x, context.dtype) if is_float else x)
+
+    def score(context: Context, tensors: Params, outputs: Array | None) -> Output:
+        xp, targets = context.xp, context.batch[1]
+        if arrays_of(outputs).name == xp.name and xp.dtype(outputs) in DTYPES.values():
+            outputs = xp.astype(outputs, "float32")
+        found = loss(outputs, xp.asarray(targets))
+        terms = found if isinstance(found, Mapping) else {"loss": found}
+        if "loss" not in terms or any(arrays_of(x).name != xp.name for x in terms.values()):
+            raise Misuse(f'loss must give a {xp.name} array, or a dict of them with "loss" in it.')
+        sums = {
+            name: xp.sum(xp.astype(x, "float32")) * (len(targets) / math.prod(x.shape))
+            for name, x in terms.items()
+        }
+        return Output(None, sums)
+
+    ends = Segment("input", (), read), Segment("loss", (), score)
+    return between(ends[0], model, ends[1], lambda batch: len(batch[1]))
+
+
+def _on_host(x: Any) -> Host:
+    xp = arrays_of(x)
+    return np.asarray(x) if xp.name == "numpy" else xp.to_host(x)
