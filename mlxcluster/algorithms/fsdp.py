@@ -22,6 +22,8 @@ from mlxcluster.algorithms.objective import NO_SUMS, Sums, Update
 from mlxcluster.algorithms.passes import Chain, Passes
 from mlxcluster.arrays import Array, Params, arrays_of
 from mlxcluster.collectives import Group
+from mlxcluster.collectives.leaves import FUSE_BELOW_BYTES
+from mlxcluster.collectives.schedules import consecutive, split
 from mlxcluster.models.segments import Context
 from mlxcluster.optim import State
 
@@ -49,7 +51,24 @@ class Slices:
     def reduce(self, grads: Params, dtype: str = "float32") -> Params:
         """This rank's slices of the sum over the ranks."""
         flat = {name: arrays_of(g).astype(g, dtype).reshape(-1) for name, g in grads.items()}
-        return self.group.reduce_scatter(flat) if flat else {}
+        small = sorted(name for name, x in flat.items() if x.shape[0] < FUSE_BELOW_BYTES // 2)
+        if len(small) < 2:
+            return self.group.reduce_scatter(flat) if flat else {}
+        # The group would fuse these into an all-reduce, which sends twice as much.
+        cuts = {name: split(flat[name].shape[0], self.group.size) for name in small}
+        rows = [[flat[name][cuts[name][rank]] for name in small] for rank in range(self.group.size)]
+        others = {name: flat[name] for name in flat.keys() - small}
+        totals = self.group.reduce_scatter(others | {small[0]: _padded(rows, dtype)})
+        row, places = totals[small[0]][0], consecutive([x.shape[0] for x in rows[self.group.rank]])
+        return totals | {name: row[place] for name, place in zip(small, places, strict=True)}
+
+
+def _padded(rows: Sequence[Sequence[Array]], dtype: str) -> Array:
+    """A matrix with each row's pieces end to end."""
+    xp, lengths = arrays_of(rows[0][0]), [sum(x.shape[0] for x in row) for row in rows]
+    gaps = (xp.zeros([max(lengths) - length], dtype) for length in lengths)
+    pieces = [x for row, gap in zip(rows, gaps, strict=True) for x in (*row, gap)]
+    return xp.concat(pieces).reshape(len(rows), max(lengths))
 
 
 class ShardedOptimizer(DataParallel):

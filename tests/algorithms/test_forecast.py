@@ -1,0 +1,90 @@
+"""What `--dry-run` foretells, against what a step really sends and how layers are really cut."""
+
+import itertools
+import math
+import re
+
+import numpy as np
+import pytest
+
+from mlxcluster.algorithms.forecast import forecast, stages
+from mlxcluster.algorithms.nodes import Node
+from mlxcluster.algorithms.settings import ParallelSettings
+from mlxcluster.arrays import capacity
+from mlxcluster.models.decoder import TokenBatch
+from mlxcluster.models.language import built_in
+from mlxcluster.models.partition import partition
+from mlxcluster.models.segments import Context
+from tests.algorithms.toy import on_fleet
+
+GPT = built_in("gpt2-tiny", 8, 0).model
+TOKENS = np.random.default_rng(0).integers(256, size=(6, 9), dtype="int32")
+WAYS = [
+    *({"parallel": name} for name in ("dp", "syncps", "pipeline", "ep")),
+    *({"parallel": "fsdp", "fsdp_stage": stage} for stage in (1, 3)),
+    {"parallel": "diloco", "local_steps": 2, "compress": "int8"},
+]
+
+
+@pytest.mark.parametrize("way", WAYS, ids=lambda way: "-".join(map(str, way.values())))
+def test_the_traffic_is_within_a_tenth_of_the_forecast(way, monkeypatch):
+    monkeypatch.setattr(capacity, "flops", lambda *_: 1.0)
+    model = built_in("moe-tiny", 8, 0).model if way["parallel"] == "ep" else GPT
+
+    def work(rank):
+        def batch(step, examples, weights):
+            return Context(rank.xp, TokenBatch(TOKENS[examples, :-1], TOKENS[examples, 1:]), True)
+
+        rank.batch, before = batch, rank.group.bytes_sent
+        rank.train(2).group.barrier()
+        return (rank.group.bytes_sent - before) / 2
+
+    sent = on_fleet(work, ["torch"] * 3, model=model, batch_size=6, balance=False, **way)
+    needs = forecast(model, ParallelSettings(**way), 6, "float32", [Node("", math.inf)] * 3)
+    assert sent == pytest.approx([need.sent_bytes for need in needs], rel=0.1, abs=5000)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "blocks"),
+    [
+        ([Node("", math.inf), Node("", math.inf)], [2, 2]),
+        ([Node("", math.inf, 4.0), Node("", math.inf)], [3, 1]),
+        ([Node("", 10e6, 4.0), Node("", math.inf)], [1, 3]),
+    ],
+)
+def test_layers_go_by_speed_as_far_as_memory_allows(nodes, blocks):
+    chains = stages(GPT, ParallelSettings(parallel="pipeline"), 6, "float32", nodes)
+    assert [sum(".h." in segment.name for segment in chain) for chain in chains] == blocks
+
+
+def test_no_cut_is_better_than_the_one_that_is_chosen():
+    random = np.random.default_rng(0)
+    for work, paces in zip(random.random((20, 7)), random.random((20, 3)), strict=True):
+
+        def cost(node, part, work=work, paces=paces):
+            return work[part].sum() * paces[node]
+
+        cuts = (
+            [range(a), range(a, b), range(b, 7)] for a, b in itertools.combinations(range(1, 7), 2)
+        )
+        best = min(max(map(cost, range(3), cut)) for cut in cuts)
+        assert max(map(cost, range(3), partition(3, 7, cost))) == best
+
+
+def test_a_dry_run_says_when_it_will_not_fit_and_what_would(cli, monkeypatch):
+    def dry_run(flags):
+        return " ".join(cli.train(f"--dry-run --lora-rank 0 {flags}").ok().out.split())
+
+    out = dry_run("--backend torch --local=4")
+    assert "will not fit" not in out
+    amount, unit = re.search(r"3 \(torch:cpu\) the whole model (\S+) (\w+)", out).groups()
+    need = float(amount) * {"kB": 1e3, "MB": 1e6}[unit]
+    monkeypatch.setattr(capacity, "memory_bytes", lambda _: 4 * 0.8 * need)
+    out = dry_run("--backend torch --local=4")
+    assert "not fit on rank 0 (torch:cpu), 1" in out
+    assert "It would with --parallel fsdp --fsdp-stage 1." in out
+    assert "not fit" not in dry_run("--backend torch --local=4 --parallel fsdp --fsdp-stage 1")
+    assert re.search(r"1 \(joins\) the whole model \S+ \w+ \?", dry_run("-n 2"))
+    cli.train("--dry-run --parallel pipeline").fails(
+        2, "pipeline splits the model", "--parallel dp"
+    )
