@@ -39,12 +39,13 @@ def run(arguments: list[str]) -> None:
         xp = load_backend(slot.backend, slot.device)
         with join(seat, settings, slot) as group, Progress(console) as display:
             outcome = train(settings, request.plan, xp, seat, group, display, logs)
+            outcome.group.close()
     if outcome.has_result:
         _show_outcome(request, outcome, display)
 
 
 def _show_outcome(request: Request, outcome: Outcome, display: Progress) -> None:
-    folder, step, total_steps, _ = outcome
+    _, folder, step, total_steps, _ = outcome
     summary, latest = request.application.outcome(folder), str(folder.path / "latest")
     go_on = f"{folder.resume_command} --steps {2 * total_steps}"
     if step < total_steps:

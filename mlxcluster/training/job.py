@@ -40,6 +40,7 @@ class Voice(Protocol):
 
 
 class Outcome(NamedTuple):
+    group: Group  # The last one, still open.
     folder: RunFolder
     step: int
     total_steps: int
@@ -64,9 +65,7 @@ def train(
         plan = make_plan()
         plan = replace(plan, settings=replace(plan.settings, dtype=fleet.terms["dtype"]))
         with contextlib.ExitStack() as held:
-            outcome = _Job(plan, xp, seat, fleet, display, voice, held).run()
-    fleet.group.close()
-    return outcome
+            return _Job(plan, xp, seat, fleet, display, voice, held).run()
 
 
 @dataclass
@@ -101,9 +100,8 @@ class _Job:
         assert self._loop
         (recorder := self._loop.copies.recorder).let_go()
         has_result = self.fleet.group.rank == 0 or (self._place.is_origin and self.seat.is_nearby)
-        return Outcome(
-            recorder.folder, self._loop.committed.step, self.plan.total_steps, has_result
-        )
+        step, total_steps = self._loop.committed.step, self.plan.total_steps
+        return Outcome(self.fleet.group, recorder.folder, step, total_steps, has_result)
 
     def _work(self, group: Group) -> None:
         self.voice.speak(self.seat.is_nearby or group.rank == 0)
