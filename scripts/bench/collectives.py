@@ -144,7 +144,7 @@ def start(role: str, hosts: list[str], prefixes: list[list[str]]) -> None:
 
 
 @contextlib.contextmanager
-def shaped_link() -> Iterator[list[list[str]]]:
+def shaped_link(rate: str = "1gbit", burst: str = "256kb") -> Iterator[list[list[str]]]:
     def run(command: str) -> None:
         subprocess.run(command.split(), check=True)
 
@@ -158,7 +158,7 @@ def shaped_link() -> Iterator[list[list[str]]]:
             run(f"ip -n {name} address add 10.0.0.{i + 1}/24 dev wire")
             for device in ("lo", "wire"):
                 run(f"ip -n {name} link set {device} up")
-            run(f"tc -n {name} qdisc add dev wire root tbf rate 1gbit burst 256kb latency 20ms")
+            run(f"tc -n {name} qdisc add dev wire root tbf rate {rate} burst {burst} latency 20ms")
         yield [["ip", "netns", "exec", name] for name in names]
 
 
