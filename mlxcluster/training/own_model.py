@@ -14,6 +14,7 @@ import numpy as np
 
 from mlxcluster.algorithms.own_loop import adopt_leader
 from mlxcluster.arrays import DTYPES, Array, Host, Params, arrays_of, load_backend
+from mlxcluster.cluster import program
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError, Misuse
@@ -28,9 +29,8 @@ from mlxcluster.training.sampler import Draw
 from mlxcluster.training.segmented import SegmentedWorkload
 from mlxcluster.training.settings import TrainSettings
 
-ALGO = "fit"
 LR = {"adamw": 1e-3, "sgd": 0.1}
-DEFAULTS = {"dtype": "fp32", "checkpoint_steps": 200}
+DEFAULTS = {"algo": "fit", "dtype": "fp32", "checkpoint_steps": 200}
 PRINT_EVERY_S = 1.0
 
 Pair = tuple[Host, Host]  # A batch's inputs and targets.
@@ -44,7 +44,6 @@ class FitSettings(TrainSettings):
 
 
 def fit(
-    group: Group,
     model: Any,
     loss: Callable[[Any, Any], Any],
     data: Any,
@@ -59,7 +58,9 @@ def fit(
     with "loss" among them. `data` is a pair of arrays, or a sequence of pairs. `settings` are those
     of `mlxcluster train`. With `resume`, a run that `out` holds goes on.
     """
-    chosen, backend = _settings(settings), backend_of(model)
+    group = program.init(backend=(backend := backend_of(model)))
+    seat, placement, _ = program.joined_as()
+    chosen = _settings(settings, placement)
     if backend != group.backend:
         raise Misuse(
             f"The model is for {backend}, and {group.name(group.rank)} runs {group.backend}. "
@@ -73,6 +74,9 @@ def fit(
     adopt_leader(module, chain.names("frozen"), group)
     workload = _OwnWorkload(chain, examples, held_out or examples)
     shapes = json.dumps(sorted(chain.tensors.items())).encode()
+    frozen = hashlib.sha256()  # A node that joins later could not take rank 0's.
+    for name in sorted(chain.names("frozen")):
+        frozen.update(module.read(name).tobytes())
     checkpoint = _checkpoint(group, chosen, resume)
     group.agree({f"the tensor {name}": list(t.shape) for name, t in chain.tensors.items()})
     group.agree({"the number of held-out examples": len(held_out or ())})
@@ -86,6 +90,7 @@ def fit(
         validation_examples=len(held_out or ()),
         fingerprints={
             "the model": hashlib.sha256(shapes).hexdigest()[:16],
+            "the frozen weights": frozen.hexdigest()[:16],
             "the data": f"{len(examples)} examples",
         },
         summary={},
@@ -95,11 +100,12 @@ def fit(
         model=chain,
         resume=checkpoint,
     )
-    xp = load_backend(backend, group.device)
-    folder = train(plan, xp, group, _Lines(quiet=group.rank > 0), lambda _: None)
+    xp, lines = load_backend(backend, group.device), _Lines(quiet=group.rank > 0)
+    group, folder, step, *_ = train(chosen, lambda: plan, xp, seat, group, lines, lines)
+    program.go_on_with(group)
 
     if group.rank == 0:
-        last = saved_steps(folder.path)[plan.total_steps]
+        last = folder.checkpoint_path(step)
         for name in chain.names("trainable", "buffer"):
             module.write(name, workload.load(last, name))
     adopt_leader(module, chain.names("trainable", "buffer"), group)
@@ -149,11 +155,17 @@ class _OwnWorkload(SegmentedWorkload):
 
 
 class _Lines:
-    """A `Display` for a program's own output."""
+    """A `Display` and a `Voice`, on a program's own output."""
 
     def __init__(self, *, quiet: bool) -> None:
         self._quiet = quiet
         self._total_steps, self._printed_at = 0, -math.inf
+
+    def write_to(self, path: Path) -> None:
+        pass
+
+    def speak(self, is_on: bool) -> None:
+        self._quiet = not is_on
 
     def summary(self, summary: Summary) -> None:
         self._print("\n".join(f"{heading:8}{text}" for heading, text in summary.items()))
@@ -178,11 +190,11 @@ class _Lines:
             print(text, flush=True)
 
 
-def _settings(given: dict[str, Any]) -> FitSettings:
+def _settings(given: dict[str, Any], placement: PlacementSettings) -> FitSettings:
     for name in given.keys() & {"algo", *options(PlacementSettings)}:
         raise InputError(f"fit() takes no {name}. Ranks are placed by `mlxcluster run` and init().")
     plain = {k: os.fspath(x) if isinstance(x, os.PathLike) else x for k, x in given.items()}
-    settings = FitSettings.merge(DEFAULTS, FitSettings.check(plain, "fit()"), {"algo": ALGO})
+    settings = FitSettings.merge(DEFAULTS, vars(placement), FitSettings.check(plain, "fit()"))
     return replace(settings, lr=LR[settings.optimizer] if settings.lr is None else settings.lr)
 
 

@@ -9,8 +9,7 @@ from task import IMAGES, LABELS
 
 import mlxcluster
 
-group = mlxcluster.init()
-if group.backend == "mlx":
+if mlxcluster.init().backend == "mlx":
     from mlx import nn
     from mlx.nn.losses import cross_entropy
 else:
@@ -20,4 +19,4 @@ else:
 inputs = IMAGES.reshape(len(IMAGES), -1)
 layers = [nn.Linear(inputs.shape[1], 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4)]
 model, parallel = nn.Sequential(*layers), sys.argv[1] if sys.argv[1:] else "dp"
-mlxcluster.fit(group, model, cross_entropy, (inputs, LABELS), parallel=parallel, steps=100)
+mlxcluster.fit(model, cross_entropy, (inputs, LABELS), parallel=parallel, steps=100)

@@ -1,6 +1,7 @@
 """`mlxcluster.fit` with a user's own modules on mixed ranks, through the whole training loop."""
 
 import copy
+import threading
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ import torch
 from torch.nn import functional
 
 import mlxcluster
+from mlxcluster.cluster import program
+from mlxcluster.cluster.placement import PlacementSettings
+from mlxcluster.cluster.seat import Seat
 from mlxcluster.models.modules import adapt
 from mlxcluster.training.sampler import draws
 from tests.algorithms.toy import MIXED
@@ -19,6 +23,17 @@ Y = (X @ _rng.normal(size=(6, 3))).argmax(1)
 SETTINGS = {"batch_size": 7, "lr": 0.02, "adam_eps": 1e-6, "max_grad_norm": 0}
 WAYS = [{"parallel": name} for name in ("dp", "syncps", "mp", "pipeline", "ep")]
 WAYS += [{"parallel": "fsdp", "fsdp_stage": stage} for stage in (1, 3)]
+_here = threading.local()
+
+
+@pytest.fixture(autouse=True)
+def _a_program_for_each_thread(monkeypatch):
+    def joined_as():
+        return Seat(rank=_here.group.rank, size=_here.group.size), PlacementSettings(), None
+
+    monkeypatch.setattr(program, "init", lambda backend: _here.group)
+    monkeypatch.setattr(program, "joined_as", joined_as)
+    monkeypatch.setattr(program, "go_on_with", lambda group: None)
 
 
 def network(backend):
@@ -67,7 +82,8 @@ def fit(backends, start, data=(X, Y), **settings):
 
     def work(group):
         model = network(group.backend) if group.rank else copy.deepcopy(start)
-        lines = mlxcluster.fit(group, model, loss, data, **SETTINGS | settings)
+        _here.group = group
+        lines = mlxcluster.fit(model, loss, data, **SETTINGS | settings)
         module = adapt(model)
         return lines, {name: module.read(name) for name in module.tensors}
 
