@@ -191,6 +191,19 @@ class TorchBackend:
             k_bhtd, v_bhtd = (x.repeat_interleave(sharing, 1) for x in (k_bhtd, v_bhtd))
         return functional.scaled_dot_product_attention(q_bhtd, k_bhtd, v_bhtd, is_causal=True)
 
+    def fused_adamw(
+        self, old: Sequence[Array], grad: Array, step: int, **constants: float
+    ) -> Sequence[Array] | None:
+        """torch's kernel works in place, and is still the faster with copies."""
+        if not _has_fused_adamw(self.device):
+            return None
+        weight, mean, square = (x.clone(memory_format=torch.contiguous_format) for x in old)
+        steps = torch.full((), float(step), device=self.device)
+        operands = [weight], [grad.contiguous()], [mean], [square], [], [steps]
+        options: dict[str, Any] = {"amsgrad": False, "maximize": False, **constants}
+        torch._fused_adamw_(*operands, **options)
+        return weight, mean, square
+
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()
 
@@ -200,7 +213,7 @@ class TorchBackend:
         leaves = {name: x.detach().requires_grad_() for name, x in params.items()}
         with torch.enable_grad():
             value, extras = f(leaves)
-        gradients = _pull_back([value], list(leaves.values()), [torch.ones_like(value)])
+        gradients = _pull_back([value], list(leaves.values()), [None])  # Ones would import SymPy.
         extras = {name: x.detach() for name, x in extras.items()}
         return (value.detach(), extras), dict(zip(leaves, gradients, strict=True))
 
@@ -214,6 +227,10 @@ class TorchBackend:
         with torch.enable_grad():
             outputs = list(f(*leaves))
         return [y.detach() for y in outputs], _pull_back(outputs, leaves, cotangents)
+
+
+def _has_fused_adamw(device: str) -> bool:
+    return device.startswith("cuda") or (device == "cpu" and torch.__version__ >= "2.4")
 
 
 def _nchw(x_nhwc: Array) -> Array:
