@@ -3,17 +3,17 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.arrays import Array, Backend
 from mlxcluster.data.labelled import ImageShape
 from mlxcluster.errors import InputError, Misuse, did_you_mean
 from mlxcluster.models import classifiers, decoder
 from mlxcluster.models.blueprint import Blueprint, Layer, Scope
-from mlxcluster.models.modules import backend_of, from_module
-from mlxcluster.models.segments import Context, Model, Output, Segment
+from mlxcluster.models.modules import backend_of, between, from_module
+from mlxcluster.models.segments import Model
 from mlxcluster.paths import user_path
 from mlxcluster.user_code import blame, import_file
 
@@ -105,14 +105,7 @@ class Factory:
 
 
 def _between(read: Layer, model: Model, score: Layer, weight: Callable[[Any], float]) -> Model:
-    ends, (first, *rest) = Blueprint(1), model.segments
+    ends = Blueprint(1)
     ends.segment("input", read)
     ends.segment("loss", score)
-    reader, scorer = ends.segments
-
-    def forward(context: Context, tensors: Params, _: Array | None) -> Output:
-        return first.forward(context, tensors, reader.forward(context, {}, None).x)
-
-    # Token ids have no gradient, so they must not be what one segment hands to the next.
-    start = [replace(first, forward=forward)] if isinstance(first, Segment) else [reader, first]
-    return replace(model, segments=[*start, *rest, scorer], weight=weight)
+    return between(ends.segments[0], model, ends.segments[1], weight)
