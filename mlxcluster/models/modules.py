@@ -77,7 +77,10 @@ def from_module(module: Any) -> Model:
 
 
 def between(
-    reader: Segment, model: Model, scorer: Segment, weight: Callable[[Any], float]
+    reader: Segment | Mixture,
+    model: Model,
+    scorer: Segment | Mixture,
+    weight: Callable[[Any], float],
 ) -> Model:
     """`from_module`'s model, after a segment that reads the batch and before one for the loss."""
     first, *rest = model.segments

@@ -5,6 +5,7 @@ dtype, so a fleet that used each framework's own optimizer would not stay in ste
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -67,23 +68,31 @@ class AdamW:
         return State(params, {"mean": _zeros(self.xp, params), "square": _zeros(self.xp, params)})
 
     def apply(self, state: State, grads: Params, lr: float, scale: float = 1.0) -> State:
-        """Bound by memory, so the constants are folded, and fresh arrays are written over."""
-        t = state.updates + 1
-        unbias = math.sqrt(1 - self.beta2**t)
-        params, means, squares = {}, {}, {}
+        t, params, means, squares = state.updates + 1, {}, {}, {}
         for name, p in state.params.items():
-            mean = grads[name] * (scale * (1 - self.beta1))
-            square = mean * mean
-            square *= (1 - self.beta2) / (1 - self.beta1) ** 2
-            square += self.beta2 * state.moments["square"][name]
-            mean += self.beta1 * state.moments["mean"][name]
-            spread = self.xp.sqrt(square)
-            spread += self.eps * unbias
-            moved = mean / spread
-            moved *= -lr * unbias / (1 - self.beta1**t)
-            moved += p * (1 - lr * self.weight_decay) if self.weight_decay else p
-            params[name], means[name], squares[name] = moved, mean, square
+            old = p, state.moments["mean"][name], state.moments["square"][name]
+            params[name], means[name], squares[name] = self._step(old, grads[name] * scale, t, lr)
         return replace(state, params=params, moments={"mean": means, "square": squares}, updates=t)
+
+    def _step(self, old: Sequence[Array], grad: Array, t: int, lr: float) -> Sequence[Array]:
+        """Bound by memory, so a backend may have a kernel for it, and fresh arrays are reused."""
+        constants = {k: getattr(self, k) for k in ("weight_decay", "beta1", "beta2", "eps")}
+        fused = getattr(self.xp, "fused_adamw", None)
+        if fused and (new := fused(old, grad, t, lr=lr, **constants)):
+            return new
+        (p, old_mean, old_square), unbias = old, math.sqrt(1 - self.beta2**t)
+        square = grad * grad
+        square *= 1 - self.beta2
+        square += self.beta2 * old_square
+        mean = grad
+        mean *= 1 - self.beta1
+        mean += self.beta1 * old_mean
+        spread = self.xp.sqrt(square)
+        spread += self.eps * unbias
+        moved = mean / spread
+        moved *= -lr * unbias / (1 - self.beta1**t)
+        moved += p * (1 - lr * self.weight_decay) if self.weight_decay else p
+        return moved, mean, square
 
 
 def squared_norms(xp: Arrays, arrays: list[Array]) -> Host:
