@@ -10,7 +10,6 @@ from mlxcluster.algorithms.forecast import Need, forecast
 from mlxcluster.algorithms.nodes import Node, in_bytes, settled
 from mlxcluster.arrays import DTYPES, Backend, capacity, load_backend
 from mlxcluster.cluster.hostfile import read_hostfile
-from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.models.segments import Model
 from mlxcluster.training.application import Plan
@@ -82,7 +81,7 @@ def _built(plan: Plan, backends: list[Backend], dtype: str) -> Model | None:
     """A user's own model is known only once its function has run, on this machine."""
     if not backends:
         return None
-    workload = plan.build(backends[0], dtype, Group())
+    workload = plan.build(backends[0], dtype)
     return workload.model if isinstance(workload, SegmentedWorkload) else None
 
 

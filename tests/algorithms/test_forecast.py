@@ -11,11 +11,13 @@ from mlxcluster.algorithms.forecast import forecast, stages
 from mlxcluster.algorithms.nodes import Node
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.arrays import capacity
+from mlxcluster.cli.request import parse_request
 from mlxcluster.models.decoder import TokenBatch
 from mlxcluster.models.language import built_in
 from mlxcluster.models.partition import partition
 from mlxcluster.models.segments import Context
 from tests.algorithms.toy import on_fleet
+from tests.support import ROOT
 
 GPT = built_in("gpt2-tiny", 8, 0).model
 TOKENS = np.random.default_rng(0).integers(256, size=(6, 9), dtype="int32")
@@ -88,3 +90,23 @@ def test_a_dry_run_says_when_it_will_not_fit_and_what_would(cli, monkeypatch):
     cli.train("--dry-run --parallel pipeline").fails(
         2, "pipeline splits the model", "--parallel dp"
     )
+
+
+def test_a_dry_run_of_a_user_s_own_model_runs_its_function(cli):
+    out = cli.command(
+        f"train --algo fsdp --model {ROOT}/scripts/examples/model.py:bigram --dry-run"
+    )
+    assert "1/1 of everything" in out.ok().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--algo fsdp", ("pretrain", "fsdp")),
+        ("--algo ClassicDP --model lenet", ("classify", "dp")),
+        ("--algo mp_pipeline --model moe-tiny", ("pretrain", "pipeline")),
+    ],
+)
+def test_an_algorithm_s_name_is_short_for_the_application_that_fits(flags, expected):
+    settings = parse_request(flags.split()).settings
+    assert (settings.algo, settings.parallel) == expected

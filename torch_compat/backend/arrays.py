@@ -199,7 +199,7 @@ class TorchBackend:
             return None
         weight, mean, square = (x.clone(memory_format=torch.contiguous_format) for x in old)
         steps = torch.full((), float(step), device=self.device)
-        operands = [weight], [grad.contiguous()], [mean], [square], [], [steps]
+        operands: Any = [weight], [grad.contiguous()], [mean], [square], [], [steps]
         options: dict[str, Any] = {"amsgrad": False, "maximize": False, **constants}
         torch._fused_adamw_(*operands, **options)
         return weight, mean, square
