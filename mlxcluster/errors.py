@@ -1,6 +1,7 @@
 """The errors that users see. Each message says who, what, and what to do next."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -38,6 +39,17 @@ class PeerLost(ClusterError):
 
 class Leaving(ClusterError):
     """This node cannot go on, and a run that can outlast it does."""
+
+
+class OutOfMemory(Leaving):
+    """There is nothing left to shrink."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Not one of ours, which may only tell of another rank's trouble."""
+    signs = "out of memory|allocate memory|unable to allocate|metal::malloc|insufficient memory"
+    says_so = not isinstance(error, ClusterError) and re.search(signs, str(error).lower())
+    return isinstance(error, MemoryError) or bool(says_so)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

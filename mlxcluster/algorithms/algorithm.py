@@ -44,6 +44,7 @@ class Setup:
     examples: int  # In a step, over all ranks together.
     dtype: str = "float32"
     updates_per_step: int = 1
+    joint: bool = False  # Whether the feed divides a step among the ranks itself.
 
     def names(self, role: str) -> list[str]:
         """Sorted, since the frameworks list a model's tensors in different orders."""
@@ -186,6 +187,9 @@ class Algorithm(abc.ABC):
         return self.shares.of(self.group.rank)
 
     def share(self, feed: Feed, step: int, state: State) -> Share:
+        if self.setup.joint:
+            whole = range(self.setup.examples)
+            return Share([feed.batch(step, whole, self.weights(state), self.group)], 0, 0.0)
         return self.share_of(self.mine(), feed, step, self.weights(state))
 
     def share_of(self, examples: range, feed: Feed, step: int, weights: Params) -> Share:

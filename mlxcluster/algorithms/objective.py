@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mlxcluster.arrays import Array, Params
+from mlxcluster.collectives import Group
 
 Batch_contra = TypeVar("Batch_contra", contravariant=True)
 
@@ -48,8 +49,11 @@ class Feed(Protocol):
 
     def lr(self, step: int) -> float: ...
 
-    def batch(self, step: int, examples: range, weights: Params) -> Any:
-        """Some of a step's examples, counted from 0, as a batch for the objective."""
+    def batch(self, step: int, examples: range, weights: Params, group: Group | None = None) -> Any:
+        """Some of a step's examples, counted from 0, as a batch for the objective.
+
+        With a group, all its ranks ask for the same ones, and each gets its part.
+        """
 
     def progress(self, step: int, metrics: Mapping[str, float]) -> None:
         """What this rank knows of a step, long before the ranks next meet."""

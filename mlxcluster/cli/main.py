@@ -14,7 +14,7 @@ from mlxcluster.cli.run_command import run_command
 from mlxcluster.cluster.interrupts import already_stopping, stop_on_signals
 from mlxcluster.cluster.supervisor import INTERRUPTED, Report
 from mlxcluster.cluster.ticket import Ticket
-from mlxcluster.errors import ClusterError
+from mlxcluster.errors import ClusterError, is_out_of_memory
 from mlxcluster.tui.progress import harmless
 
 # Each is a module of this package, with a `COMMAND` or its own `run(arguments)`.
@@ -97,8 +97,7 @@ def _explain(error: BaseException, ticket: Ticket | None) -> Report:
     if isinstance(error, ClusterError | KeyboardInterrupt):
         return Report.of(error)
     who = f"rank {ticket.rank}" if ticket else "mlxcluster"
-    out_of_memory = ("out of memory", "allocate memory", "unable to allocate", "metal::malloc")
-    if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in out_of_memory):
+    if is_out_of_memory(error):
         advice = "Lower --micro-batch, --max-tokens or --max-prompt-tokens."
         return Report(f"{who} ran out of memory. {advice}", 1)
     details = "".join(traceback.format_exception(error)).rstrip()

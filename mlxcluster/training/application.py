@@ -66,6 +66,9 @@ class Plan:
     preview: Summary
     # The string is the dtype.
     build: Callable[[Backend, str], Workload[Any] | SegmentedWorkload]
+    # Whether the workload divides a step among the ranks itself. Then every rank's `collect` and
+    # `validate` get all the examples and `group=`, and give the records of all.
+    joint: bool = False
     model: Model | None = None  # Where it is known by now, to foretell memory and traffic.
     outline: Model | None = None  # Or else only its sizes.
     resume: Checkpoint | None = None

@@ -34,7 +34,9 @@ class Course(Protocol):
     def check_fleet(self, weights: Params, group: Group) -> None: ...
     def saved(self, folder: Path) -> Fetch: ...
     def save(self, fetch: Fetch, folder: Path) -> None: ...
-    def batch(self, step: int, draws: Sequence[Draw], weights: Params) -> tuple[Any, Records]: ...
+    def batch(
+        self, step: int, draws: Sequence[Draw], weights: Params, group: Group | None
+    ) -> tuple[Any, Records]: ...
     def measure(self, records: Records) -> Record: ...
     def tokens(self, batch: Any, records: Records) -> int: ...
 
@@ -43,11 +45,16 @@ class Course(Protocol):
 
 
 def course_of(
-    workload: Workload[Any] | SegmentedWorkload, xp: Backend, dtype: str, seed: int
+    workload: Workload[Any] | SegmentedWorkload,
+    xp: Backend,
+    dtype: str,
+    seed: int,
+    *,
+    joint: bool = False,
 ) -> Course:
     if isinstance(workload, SegmentedWorkload):
         return _Segmented(workload, xp, dtype, seed)
-    return _Whole(workload, xp)
+    return (_Joint if joint else _Whole)(workload, xp)
 
 
 class _Whole:
@@ -82,7 +89,9 @@ class _Whole:
     def save(self, fetch: Fetch, folder: Path) -> None:
         self._workload.save({name: self._xp.asarray(fetch(name)) for name in self.tensors}, folder)
 
-    def batch(self, step: int, draws: Sequence[Draw], weights: Params) -> tuple[Any, Records]:
+    def batch(
+        self, step: int, draws: Sequence[Draw], weights: Params, group: Group | None
+    ) -> tuple[Any, Records]:
         return self._workload.collect(weights, step, draws)
 
     def measure(self, records: Records) -> Record:
@@ -97,6 +106,20 @@ class _Whole:
 
     def _emptying(self, params: Params) -> Fetch:
         return lambda name: self._xp.to_host(params.pop(name))
+
+
+class _Joint(_Whole):
+    _workload: Any
+
+    def batch(
+        self, step: int, draws: Sequence[Draw], weights: Params, group: Group | None
+    ) -> tuple[Any, Records]:
+        return self._workload.collect(weights, step, draws, group=group)
+
+    def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
+        weights = algorithm.weights(state)
+        records = self._workload.validate(weights, range(examples), group=algorithm.group)
+        return self._workload.measure(records, validation=True), records
 
 
 class _Segmented:
@@ -128,7 +151,9 @@ class _Segmented:
 
         self._workload.save(any_tensor, folder)
 
-    def batch(self, step: int, draws: Sequence[Draw], weights: Params) -> tuple[Any, Records]:
+    def batch(
+        self, step: int, draws: Sequence[Draw], weights: Params, group: Group | None
+    ) -> tuple[Any, Records]:
         seed = hash((self._seed, draws[0].position)) % 2**32
         return Context(self._xp, self._workload.batch(step, draws), True, seed), []
 

@@ -27,14 +27,17 @@ class RoundFeed:
     def lr(self, step: int) -> float:
         return learning_rate(self.plan.settings, step, self.plan.total_steps)
 
-    def batch(self, step: int, examples: range, weights: Params) -> Any:
+    def batch(self, step: int, examples: range, weights: Params, group: Group | None = None) -> Any:
         cancel.check()
         plan, start = self.plan, self.position(step) + examples.start
         draws = sampler.draws(plan.settings.seed, plan.examples, start, len(examples))
         if self.course.keeps_records:
             self.phase("sampling")
-        batch, records = self.course.batch(step, draws, weights)
-        self._records += enumerate(records, start)
+        batch, records = self.course.batch(step, draws, weights, group)
+        if not (group and group.rank):
+            self._records += enumerate(records, start)
+        if group:
+            records = [[x for x in some if x.get("rank", 0) == group.rank] for some in records]
         self.tokens += self.course.tokens(batch, records)
         self.phase("learning" if len(self.steps) == 1 else f"at step {step}")
         return batch

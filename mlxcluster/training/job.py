@@ -132,7 +132,7 @@ class _Job:
             return
         ranks = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in fleet.items())
         self.display.summary(plan.overview(f"{ranks}, in {plan.settings.dtype}", folder))
-        if group.size > plan.examples_per_step:
+        if group.size > plan.examples_per_step and not plan.joint:
             log.warning(
                 f"With {plan.examples_per_step} examples a step, some of the {group.size} ranks "
                 f"have no work. Raise {plan.per_step_flag}."
@@ -180,7 +180,9 @@ class _Job:
     def _build(self) -> Course:
         _phase(self.display, "loading the model")
         settings, dtype = self.plan.settings, DTYPES[self.plan.settings.dtype]
-        return course_of(self.plan.build(self.xp, dtype), self.xp, dtype, settings.seed)
+        return course_of(
+            self.plan.build(self.xp, dtype), self.xp, dtype, settings.seed, joint=self.plan.joint
+        )
 
     def _elect(self, group: Group) -> Copies:
         if self._place.is_origin:
@@ -233,6 +235,7 @@ def algorithm_for(plan: Plan, course: Course, xp: Backend, group: Group) -> Algo
         examples=plan.examples_per_step,
         dtype=DTYPES[plan.settings.dtype],
         updates_per_step=plan.updates_per_step,
+        joint=plan.joint,
     )
     return make_algorithm(setup, group)
 
