@@ -14,24 +14,26 @@ from mlxcluster.cluster.launch import launch
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.cluster.rendezvous import join
 from mlxcluster.cluster.seat import find_seat
+from mlxcluster.training.checkpoints import BEST
 from mlxcluster.training.job import Outcome, train
 from mlxcluster.training.start import check_start
 from mlxcluster.tui.progress import Progress
 
 
-def run(arguments: list[str]) -> None:
+def run(arguments: list[str]) -> Path | None:
+    """The run folder, if this process was a rank."""
     request, seat = parse_request(arguments), find_seat()
     settings, logs = request.settings, Logs(0 if seat.is_nearby else seat.rank)
     if request.dry_run:
         _show_plan(request, Progress(open_console(seat.rank)))
-        return
+        return None
 
     def checked_inputs() -> Parcel:
         check_start(request.plan())  # Before anyone walks to the other machines.
         return pack(request.typed | vars(settings), data_files=request.application.data_files)
 
     if launch(settings, seat, ["train", *arguments], checked_inputs):
-        return
+        return None
 
     logs.display_console = console = open_console(0 if seat.is_nearby else seat.rank)
     slot, name = settings.slot(seat.entry, seat.natural_backend), seat.name or settings.cluster_name
@@ -42,6 +44,7 @@ def run(arguments: list[str]) -> None:
             outcome.group.close()
     if outcome.has_result:
         _show_outcome(request, outcome, display)
+    return outcome.folder.path
 
 
 def _show_outcome(request: Request, outcome: Outcome, display: Progress) -> None:
@@ -53,6 +56,8 @@ def _show_outcome(request: Request, outcome: Outcome, display: Progress) -> None
     commands = [go_on]
     if _is_language_model(Path(latest)):
         commands.insert(0, f"mlxcluster generate --model {shlex.quote(latest)}")
+    if (best := folder.path / BEST).exists():
+        summary["Best"] = f"{best} ({best.resolve().name})"
     display.gap()
     display.summary(summary | {"Saved": latest, "Next": "\n".join(commands)})
 

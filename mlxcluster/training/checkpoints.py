@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 MANIFEST = "manifest.json"
 MOMENTS_FILE = "optimizer.safetensors"
-LATEST = "latest"
+LATEST, BEST = "latest", "best"
 PINNED = ".pinned"
 _SCRATCH = (".draft", ".trash")
 
@@ -140,7 +140,7 @@ def write_checkpoint(
         _flush(run)
         older = [path for step, path in saved_steps(run).items() if step <= manifest.step]
         for path in older[:-keep] if keep else ():
-            if not (path / PINNED).exists():
+            if not (path / PINNED).exists() and path.resolve() != (run / BEST).resolve():
                 path.rename(trash / path.name)
     finally:
         for leftover in (draft, trash):
@@ -157,7 +157,11 @@ def pin(path: Path) -> None:
 
 
 def link_latest(checkpoint: Path) -> None:
-    latest, draft = checkpoint.with_name(LATEST), checkpoint.with_name(".latest")
+    link(LATEST, checkpoint)
+
+
+def link(name: str, checkpoint: Path) -> None:
+    latest, draft = checkpoint.with_name(name), checkpoint.with_name(f".{name}")
     try:
         if _original_of(latest):
             shutil.rmtree(latest)
@@ -172,7 +176,7 @@ def link_latest(checkpoint: Path) -> None:
             draft.symlink_to(checkpoint.name)
             draft.replace(latest)
     except OSError as error:
-        log.warning(f"Cannot link {latest} ({error.strerror}). The newest is {checkpoint.name}.")
+        log.warning(f"Cannot link {latest} ({error.strerror}). It is {checkpoint.name}.")
 
 
 def _original_of(path: Path) -> Path | None:

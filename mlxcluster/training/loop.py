@@ -16,7 +16,7 @@ from mlxcluster.algorithms.objective import Update
 from mlxcluster.cluster import live
 from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.errors import ClusterError
-from mlxcluster.training import replicas
+from mlxcluster.training import best, replicas
 from mlxcluster.training.application import Plan, Record
 from mlxcluster.training.copies import Copies
 from mlxcluster.training.course import Course
@@ -152,7 +152,16 @@ class Loop:
         self._phase("validating")
         self.algorithm.group.moment = f" while validating step {step}"
         metrics, records = self.course.validate(self.algorithm, self.committed.state, examples)
+        if self.plan.settings.keep_best:
+            self._keep_if_best(metrics)
         self._report(Entry({"step": step} | metrics, records), {})
+
+    def _keep_if_best(self, metrics: Record) -> None:
+        recorder, group = self.copies.recorder, self.algorithm.group
+        if group.gather_json(group.rank == 0 and best.is_beaten(recorder.folder, metrics))[0]:
+            self._checkpoint()
+            if recorder.may_write and recorder.saved_step == self.committed.step:
+                best.mark(recorder.folder, self.committed.step)
 
     def _checkpoint(self) -> None:
         commit, algorithm, recorder = self.committed, self.algorithm, self.copies.recorder

@@ -50,6 +50,10 @@ class TrainSettings(TrackingSettings, ParallelSettings, PlacementSettings):
         10, "Save this often, and at the end; 0 for only the end.", at_least=0
     )
     keep_checkpoints: int = setting(3, "How many checkpoints to keep; 0 for all.", at_least=0)
+    keep_best: bool = setting(
+        False,
+        "Also keep the step with the best val_reward, val_accuracy or val_loss, as best/.",
+    )
     out: str | None = setting(
         None, "The run folder. By default checkpoints/MODEL/ALGO-TIME.", metavar="DIR"
     )
