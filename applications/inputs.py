@@ -10,7 +10,7 @@ from applications.common import absolute
 from evaluation.tasks import TASKS
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
-from mlxcluster.data import Dataset, DataSettings
+from mlxcluster.data import Dataset, DataSettings, arithmetic
 from mlxcluster.data.rows import fold
 from mlxcluster.lm import LanguageModel, ModelSettings, ModelSource, Tokenizer, find_model
 from mlxcluster.models.outline import outline
@@ -31,20 +31,27 @@ FIXED = ("lora_rank", "lora_alpha", "lora_layers")
 class TextSettings(ModelSettings, DataSettings, TrainSettings):
     """Task."""
 
-    task: Literal["summarize", "gsm8k", "custom"] | None = setting(
+    task: Literal["summarize", "gsm8k", "arithmetic", "custom"] | None = setting(
         None,
         "Supplies a system prompt, and GRPO's rewards. By default custom if a reward file is "
-        "named, or else inferred from the columns.",
+        "named, or else inferred from the columns. arithmetic brings its own data.",
     )
     system_prompt: str | None = setting(None, "Replaces the task's; '' for none.")
     max_tokens: int | None = setting(
-        None, "The limit on a completion. By default 128, or 256 for gsm8k.", at_least=1
+        None,
+        "The limit on a completion. By default 128, 256 for gsm8k, or 48 for arithmetic.",
+        at_least=1,
     )
     max_prompt_tokens: int = setting(1024, "The limit on a prompt, template included.", at_least=1)
     long_prompts: Literal["cut", "skip"] = setting(
         "cut", "Cut the middle out of a prompt that is over the limit, or leave the prompt out."
     )
     val_examples: int = setting(32, "Held-out prompts to validate on; 0 for none.", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.task == arithmetic.NAME and self.data is None:
+            object.__setattr__(self, "data", arithmetic.NAME)
 
 
 S = TypeVar("S", bound=TextSettings)
@@ -115,6 +122,8 @@ def choose_task(
         return settings.task, ""
     if own_reward:
         return "custom", " (a reward file is named)"
+    if settings.data == arithmetic.NAME:
+        return arithmetic.NAME, ""
     is_math = {"question", "answer"} <= {fold(column) for column in data.columns}
     return "gsm8k" if is_math else "summarize", " (inferred from the columns)"
 

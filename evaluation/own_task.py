@@ -3,10 +3,12 @@
 import time
 from dataclasses import dataclass
 
+from evaluation.judges.settings import JudgeSettings
 from evaluation.results import finish, new_row
 from evaluation.rewards import load_rewards, total
 from evaluation.store import open_store
 from evaluation.subject import Subject, SubjectSettings, with_defaults
+from mlxcluster.arrays import DTYPES
 from mlxcluster.command import Command, Session
 from mlxcluster.settings import setting
 from mlxcluster.training.application import Record
@@ -32,7 +34,10 @@ def run(settings: RewardSettings, session: Session) -> None:
     subject = Subject(settings, trained)
     target_tokens = settings.target_tokens or trained.get("target_tokens", 64)
     specs = settings.reward or trained.get("reward") or ["exact_match"]
-    rewards = load_rewards(specs, target_tokens, subject.data)
+    judge = JudgeSettings(
+        **{k: trained[k] for k in ("judge_model", "judge_base_url") if k in trained}
+    )
+    rewards = load_rewards(specs, target_tokens, subject.data, judge)
     # Rewards of one name and weight are taken to be the same, wherever their file lies.
     scoring = [[r.name, r.weight, *[target_tokens] * (r.name == "length")] for r in rewards]
     about = subject.summary | {"Reward": ", ".join(reward.spec for reward in rewards)}
@@ -45,6 +50,8 @@ def run(settings: RewardSettings, session: Session) -> None:
         if session.group.rank > 0:
             return
         rows = []
+        for reward in rewards:
+            reward.start(session.xp, DTYPES[settings.dtype])
         for idx, (prompt, [completion]) in enumerate(zip(subject.prompts, greedy, strict=True)):
             found = [reward.score(prompt.example, [completion])[0] for reward in rewards]
             scores: Record = {"reward": total(rewards, found)}

@@ -5,16 +5,22 @@ import functools
 import inspect
 import math
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from evaluation.judges.settings import JudgeSettings
 from evaluation.tasks import BUILT_IN_REWARDS, NEED_A_REFERENCE, Attempt
+from mlxcluster.arrays import Backend
 from mlxcluster.data import Dataset, Example
 from mlxcluster.errors import ClusterError, InputError, did_you_mean
 from mlxcluster.paths import user_path
-from mlxcluster.user_code import blame, import_file
+from mlxcluster.user_code import IN_PROCESS, blame, import_file, offered_function
+
+GEVAL = "geval"
+ALWAYS = range(1, sys.maxsize)
 
 
 class RewardError(ClusterError):
@@ -35,12 +41,16 @@ class Reward:
     weight: float
     # For one prompt's completions. None means that the reward does not apply.
     score: Callable[[Example, Sequence[Completion]], list[float | None]]
+    steps: range = ALWAYS  # Of training, in which it counts.
+    # Before the first score, with the rank's backend and dtype.
+    start: Callable[[Backend, str], None] = lambda xp, dtype: None
 
 
 def split_spec(spec: str) -> tuple[str, float]:
     """`NAME[:WEIGHT]`, where the name may itself hold colons."""
     name, _, tail = spec.strip().rpartition(":")
-    if not name or (name.lower().endswith(".py") and tail.isidentifier()):
+    holds_functions = name.lower().endswith(".py") or f"{name}:" == IN_PROCESS
+    if not name or (holds_functions and tail.isidentifier()):
         return spec.strip(), 1.0
     try:
         if math.isfinite(weight := float(tail)):
@@ -51,23 +61,51 @@ def split_spec(spec: str) -> tuple[str, float]:
 
 
 def names_a_file(spec: str) -> bool:
-    return bool(re.search(r"\.py(:|$)", spec, re.IGNORECASE))
+    return spec.startswith(IN_PROCESS) or bool(re.search(r"\.py(:|$)", spec, re.IGNORECASE))
 
 
-def load_reward(spec: str, target_tokens: int, columns: Sequence[str]) -> Reward:
-    name, weight = split_spec(spec)
+def split_stage(spec: str) -> tuple[str, range]:
+    """`SPEC[@FIRST-LAST]`, where either end may be left open."""
+    rest, at, stage = spec.strip().rpartition("@")
+    if not at or names_a_file(stage):  # It is part of a path.
+        return spec, ALWAYS
+    if ends := re.fullmatch(r"([0-9]{0,9})-([0-9]{0,9})", stage):
+        first, last = max(1, int(ends[1] or 1)), int(ends[2] or ALWAYS[-1])
+        if first <= last:
+            return rest, range(first, last + 1)
+    raise InputError(f"--reward {spec}: write its steps last, as in length@1-20 or bleu:2@21-.")
+
+
+def load_reward(
+    spec: str, target_tokens: int, columns: Sequence[str], judge: JudgeSettings | None = None
+) -> Reward:
+    unstaged, steps = split_stage(spec)
+    if steps != ALWAYS:
+        reward = load_reward(unstaged, target_tokens, columns, judge)
+        last = "" if steps.stop == ALWAYS.stop else steps[-1]
+        return replace(reward, spec=f"{reward.spec}@{steps.start}-{last}", steps=steps)
+    name, weight = split_spec(unstaged)
     suffix = "" if weight == 1 else f":{weight}"
+    if name.startswith(IN_PROCESS):
+        function = name.removeprefix(IN_PROCESS)
+        score = _UserReward(offered_function(function), function, Path(), columns)
+        return Reward(function, name + suffix, weight, score)
+    if re.fullmatch("g[-_]?eval", name, re.IGNORECASE):
+        from evaluation.judges.reward import GevalReward  # It imports this module.
+
+        judged = GevalReward(judge or JudgeSettings())
+        return Reward(GEVAL, GEVAL + suffix, weight, judged, start=judged.start)
     if names_a_file(name):
         file, _, function = name.rpartition(":")
         if not names_a_file(file):
             raise InputError(f"--reward {spec} names no function. Write {name}:function.")
         path = user_path(file).resolve()
-        score = _UserReward(path, function, columns)
+        score = _UserReward(_function_in(path, function), f"{path.name}:{function}", path, columns)
         return Reward(function, f"{path}:{function}{suffix}", weight, score)
     if (name := name.lower().replace("-", "_")) not in BUILT_IN_REWARDS:
         raise InputError(
-            f"There is no reward {name!r}.{did_you_mean(name, BUILT_IN_REWARDS)} "
-            f"Pass {', '.join(BUILT_IN_REWARDS)} or file.py:function."
+            f"There is no reward {name!r}.{did_you_mean(name, [*BUILT_IN_REWARDS, GEVAL])} "
+            f"Pass {', '.join(BUILT_IN_REWARDS)}, {GEVAL} or file.py:function."
         )
 
     def built_in(example: Example, completions: Sequence[Completion]) -> list[float | None]:
@@ -79,10 +117,12 @@ def load_reward(spec: str, target_tokens: int, columns: Sequence[str]) -> Reward
     return Reward(name, name + suffix, weight, built_in)
 
 
-def load_rewards(specs: Sequence[str], target_tokens: int, data: Dataset) -> list[Reward]:
+def load_rewards(
+    specs: Sequence[str], target_tokens: int, data: Dataset, judge: JudgeSettings | None = None
+) -> list[Reward]:
     rewards: dict[str, Reward] = {}
     for spec in specs:
-        reward = load_reward(spec, target_tokens, data.columns)
+        reward = load_reward(spec, target_tokens, data.columns, judge)
         if reward.name in NEED_A_REFERENCE and not names_a_file(spec):
             data.require_references(f"The reward {reward.name}", ", or pass another --reward")
         name = f"{reward.name}_{len(rewards) + 1}" if reward.name in rewards else reward.name
@@ -98,18 +138,21 @@ def total(rewards: Sequence[Reward], scores: Sequence[float | None]) -> float | 
     return math.fsum(terms) if terms else None
 
 
+def _function_in(path: Path, name: str) -> Any:
+    module = import_file(path, "reward")
+    if not callable(function := getattr(module, name, None)):
+        functions = [k for k, v in vars(module).items() if callable(v) and k[0] != "_"]
+        raise InputError(f"{path} has no function {name}.{did_you_mean(name, functions)}")
+    return function
+
+
 class _UserReward:
     """`f(prompts, completions, completion_ids, **columns)`, once for each prompt's group."""
 
-    def __init__(self, path: Path, name: str, columns: Sequence[str]) -> None:
-        self._path = path
-        self._label = f"The reward {path.name}:{name}"
+    def __init__(self, function: Any, name: str, path: Path, columns: Sequence[str]) -> None:
+        self._function, self._path = function, path
+        self._label = f"The reward {name}"
         self._columns = [column for column in columns if column != "prompt"]
-        module = import_file(path, "reward")
-        functions = {k: v for k, v in vars(module).items() if callable(v) and k[0] != "_"}
-        self._function: Any = getattr(module, name, None)
-        if not callable(self._function):
-            raise InputError(f"{path} has no function {name}.{did_you_mean(name, functions)}")
         offered = [*self._columns, "prompts", "completions", "completion_ids"]
         parameters = inspect.signature(self._function).parameters.values()
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)

@@ -25,6 +25,9 @@ TASKS = {
         ("correct", "format:0.5"),
         max_tokens=256,
     ),
+    "arithmetic": Task(
+        "Solve the problem. End with the answer, as a number.", ("correct",), max_tokens=48
+    ),
     "custom": Task("", ()),
 }
 

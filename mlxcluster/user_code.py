@@ -3,13 +3,51 @@
 import contextlib
 import functools
 import importlib.util
+import itertools
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from mlxcluster.errors import InputError
+
+# Opens the name of a function that a program passed to `mlxcluster.train`, and that no file has.
+IN_PROCESS = "python:"
+
+_offered: dict[str, Callable[..., Any]] = {}
+_adopted: dict[Path, ModuleType] = {}
+_importing: list[Path] = []
+
+
+def offer(name: str, function: Callable[..., Any]) -> str:
+    """What a setting can call this function by, in this process."""
+    names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
+    free = next(x for x in names if _offered.setdefault(x, function) is function)
+    return IN_PROCESS + free
+
+
+def offered_function(name: str) -> Callable[..., Any]:
+    if name not in _offered:
+        raise InputError(
+            f"The function {name} existed only in the program that called mlxcluster.train(). "
+            "Call that again, or pass --reward file.py:function."
+        )
+    return _offered[name]
+
+
+def adopt(path: Path, module: ModuleType) -> None:
+    """This process has run that file already."""
+    _adopted[path] = module
+
+
+def being_imported() -> Path | None:
+    return _importing[-1] if _importing else None
+
+
+def import_file(path: Path, role: str) -> ModuleType:
+    return _adopted.get(path) or _import(path, role)
 
 
 @contextlib.contextmanager
@@ -33,16 +71,19 @@ def _neighbours_first(folder: Path) -> Iterator[None]:
 
 
 @functools.cache
-def import_file(path: Path, role: str) -> ModuleType:
+def _import(path: Path, role: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"mlxcluster_{role}_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"The {role} file {path} does not exist. Check --{role}.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    _importing.append(path)
     try:
         with _neighbours_first(path.parent):
             spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise InputError(f"The {role} file {path} does not load: {blame(error, path)}") from error
+    finally:
+        _importing.pop()
     return module
 
 

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol
 
 import openai
 
@@ -18,7 +18,6 @@ from evaluation.geval import SCALE, expectation
 from evaluation.judges.cost import Usage
 from evaluation.judges.replies import reply_of, score_position, weights_of
 from evaluation.judges.settings import JudgeSettings
-from evaluation.store import Store
 from mlxcluster.data import Message
 from mlxcluster.errors import ClusterError, first_line
 
@@ -54,9 +53,13 @@ class _Failed(Exception):
     """This question got no rating."""
 
 
+class Verdicts(Protocol):
+    def put(self, key: str, value: Any, **details: Any) -> None: ...
+
+
 class RemoteJudge:
     def __init__(
-        self, settings: JudgeSettings, store: Store, on_answer: Callable[[], None]
+        self, settings: JudgeSettings, store: Verdicts, on_answer: Callable[[], None]
     ) -> None:
         self._settings = settings
         self._store = store

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
+from mlxcluster.data import arithmetic
 from mlxcluster.data.tables import SUFFIXES, check_size
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.paths import user_path
@@ -34,6 +35,8 @@ def locate(data: str, suffixes: Sequence[str] = SUFFIXES) -> dict[str, list[Path
         return {split: [path / name for name in names] for split, names in chosen.items()}
     if path.exists():
         return {LONE: [path]}
+    if data == arithmetic.NAME:
+        return arithmetic.files()
     hub_name = _HUB_NAME.fullmatch(data)
     if not hub_name or path.suffix.lower() in suffixes:
         raise InputError(f"--data {data} does not exist. Pass a file, a folder or a hub data set.")

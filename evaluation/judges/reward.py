@@ -1,0 +1,64 @@
+"""G-Eval as a reward: the mean of its four criteria, from 0 to 1."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from evaluation.geval import CRITERIA, question
+from evaluation.judges.local import LocalJudge
+from evaluation.judges.settings import JudgeSettings
+from evaluation.results import document_of
+from evaluation.rewards import Completion
+from evaluation.store import key_of
+from mlxcluster.arrays import Backend
+from mlxcluster.data import Example, Message
+from mlxcluster.lm import find_model, load_predictor
+
+log = logging.getLogger(__name__)
+
+
+class GevalReward:
+    """Each rank asks about the groups that it rewards, and so needs the key or the model."""
+
+    def __init__(self, settings: JudgeSettings) -> None:
+        settings.check_reachable()
+        self._settings = settings
+        self._source = None if (name := settings.local_judge) is None else find_model(name)
+        self._verdicts: dict[str, Any] = {}
+        self._has_warned = False
+
+    def start(self, xp: Backend, dtype: str) -> None:
+        if self._source:
+            self._local = LocalJudge(self._source, load_predictor(self._source, xp, dtype))
+        else:
+            from evaluation.judges.remote import RemoteJudge  # openai is slow to import.
+
+            self._remote = RemoteJudge(self._settings, self, lambda: None)
+
+    def put(self, key: str, value: Any, **details: Any) -> None:
+        self._verdicts[key] = value
+
+    def __call__(self, example: Example, completions: Sequence[Completion]) -> list[float | None]:
+        """A criterion with a judgement missing is left out for the whole group. Leaving it out
+        for one completion would move that one's advantage for no reason of its own."""
+        document = document_of(example)
+        asked = [[question(c, document, x.text.strip()) for x in completions] for c in CRITERIA]
+        verdicts = self._ask({key_of(chat): chat for chats in asked for chat in chats})
+        by_criterion = [[verdicts[key_of(chat)] for chat in chats] for chats in asked]
+        whole = [found for found in by_criterion if all(found)]
+        if len(whole) < len(CRITERIA) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"The judge gave no rating for {example.row.where}. Where that happens, geval "
+                "leaves the criterion out for the whole group."
+            )
+        if not whole:
+            return [None] * len(completions)
+        return [sum(x["score"] for x in each) / len(whole) for each in zip(*whole, strict=True)]
+
+    def _ask(self, chats: dict[str, list[Message]]) -> dict[str, Any]:
+        if self._source:
+            return dict(zip(chats, self._local.rate(list(chats.values())), strict=True))
+        self._verdicts = {}
+        self._remote.ask_all([chats])
+        return self._verdicts

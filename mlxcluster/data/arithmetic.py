@@ -1,0 +1,97 @@
+"""`--data arithmetic`: word problems with small numbers, generated from model-written templates.
+
+They are easy enough that a model of 135M parameters gets some right, which GRPO needs to start
+from. Problems with the same numbers and operations are all in one split, whatever their words,
+so no held-out sum has been trained on.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlxcluster.arrays.random import Stream
+from mlxcluster.cluster.keys import home
+from mlxcluster.errors import InputError
+
+NAME = "arithmetic"
+VERSION = 1  # Of the problems. Results on different ones cannot be compared.
+SIZES = {"train": 2000, "validation": 200, "test": 400}
+LARGEST, LARGEST_FACTOR = 30, 9
+
+_NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Fatima", "Gus", "Hana", "Ivo", "Jo", "Kofi", "Lena")
+_THINGS = ("apples", "books", "coins", "cups", "eggs", "marbles", "pencils", "shells", "stamps")
+_STORIES = {
+    "{a} + {b}": (
+        "{who} has {a} {things} and finds {b} more. How many {things} does {who} have now?",
+        "There are {a} {things} in one box and {b} in another. How many are there in all?",
+    ),
+    "{a} - {b}": (
+        "{who} has {a} {things} and gives away {b}. How many {things} does {who} have left?",
+        "A box holds {a} {things}. {who} takes out {b}. How many are still in the box?",
+    ),
+    "{a} * {b}": (
+        "{who} has {a} bags with {b} {things} in each. How many {things} is that in all?",
+        "Each of {a} shelves holds {b} {things}. How many {things} are there in all?",
+    ),
+    "{a} + {b} - {c}": (
+        "{who} has {a} {things}, buys {b} more and then loses {c}. How many are left?",
+    ),
+}
+
+
+def problems() -> dict[str, list[dict[str, str]]]:
+    """By split, with GSM8K's columns."""
+    splits: dict[str, list[dict[str, str]]] = {split: [] for split in SIZES}
+    for identity, row in _endless():
+        tenth = hashlib.sha256(identity.encode()).digest()[0] % 10
+        split = "test" if tenth < 2 else "validation" if tenth < 3 else "train"
+        if len(splits[split]) < SIZES[split]:
+            splits[split].append(row)
+        elif all(len(splits[name]) == size for name, size in SIZES.items()):
+            break
+    return splits
+
+
+def files() -> dict[str, list[Path]]:
+    """Written to the state folder on first use."""
+    folder = home() / "data" / f"{NAME}-{VERSION}"
+    paths = {split: folder / f"{split}.jsonl" for split in SIZES}
+    if not all(path.exists() for path in paths.values()):
+        for split, rows in problems().items():
+            write_rows(paths[split], "".join(json.dumps(row) + "\n" for row in rows))
+    return {split: [path] for split, path in paths.items()}
+
+
+def write_rows(path: Path, text: str) -> None:
+    """Whole or not at all, since other ranks may be writing the same."""
+    draft = path.with_name(f".{path.name}-{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Set MLXCLUSTER_HOME to another folder."
+        ) from error
+
+
+def _endless() -> Iterator[tuple[str, dict[str, str]]]:
+    """Distinct problems, each with what it asks, in a form that ignores the order of terms."""
+    stream, seen = Stream(NAME, VERSION), set()
+
+    def below(count: int) -> int:
+        return int(stream.uniform(1)[0] * count)
+
+    while True:
+        form = list(_STORIES)[below(len(_STORIES))]
+        a, b, c = (2 + below((LARGEST_FACTOR if "*" in form else LARGEST) - 1) for _ in range(3))
+        answer = dict(zip(_STORIES, (a + b, a - b, a * b, a + b - c), strict=True))[form]
+        words = {"who": _NAMES[below(len(_NAMES))], "things": _THINGS[below(len(_THINGS))]}
+        question = _STORIES[form][below(len(_STORIES[form]))].format(a=a, b=b, c=c, **words)
+        if answer > 1 and question not in seen:
+            seen.add(question)
+            working = f"{form.format(a=a, b=b, c=c)} = {answer}"
+            identity = form.format(a=max(a, b), b=min(a, b), c=c)
+            yield identity, {"question": question, "answer": f"{working}\n#### {answer}"}
