@@ -39,16 +39,25 @@ def token_losses(
     reference_log_probs: Array | None,
     advantage: Array,
     *,
-    clip: float,
+    clip: tuple[float, float],
     kl_beta: float,
+    cap: float | None = None,
 ) -> Params:
-    """For each token: its `loss`, whether it was `clipped`, and with a reference its `kl`."""
+    """For each token: its `loss`, whether it was `clipped`, and with a reference its `kl`.
+
+    The clip stops a ratio only in the direction of its advantage, so one that is already large
+    in a stale completion could outweigh the batch. `cap` truncates it as an importance weight
+    (Ionides, 2008): such a token is `capped`, and pulls as if its ratio were `cap`.
+    """
     ratio = xp.exp(log_probs - old_log_probs)
-    gain, clipped_gain = ratio * advantage, xp.clip(ratio, 1 - clip, 1 + clip) * advantage
+    gain, clipped_gain = ratio * advantage, xp.clip(ratio, 1 - clip[0], 1 + clip[1]) * advantage
     terms = {
         "loss": -xp.minimum(gain, clipped_gain),
         "clipped": xp.astype(clipped_gain < gain, "float32"),
     }
+    if cap is not None:
+        scale = xp.stop_gradient(xp.clip(cap / ratio, 0, 1))
+        terms["loss"], terms["capped"] = terms["loss"] * scale, xp.astype(scale < 1, "float32")
     if reference_log_probs is not None:
         # Schulman's k3 estimator. The ratio corrects for sampling from the old policy, and
         # makes the gradient that of the KL itself.

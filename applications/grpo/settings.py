@@ -1,9 +1,13 @@
 """The settings of `mlxcluster train --algo grpo`."""
 
+import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 from applications.inputs import TextSettings
+from evaluation.judges.settings import JudgeSettings
+from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
 
 
@@ -13,9 +17,10 @@ class GrpoSettings(TextSettings):
 
     reward: tuple[str, ...] = setting(
         (),
-        "length, rouge_l, meteor, bleu, exact_match, correct, format or file.py:function. "
-        "Repeat it for several; they replace the task's.",
-        metavar="NAME[:WEIGHT]",
+        "length, rouge_l, meteor, bleu, exact_match, correct, format, geval or file.py:function. "
+        "Repeat it for several; they replace the task's. With @1-20 or @21- it counts only in "
+        "those steps.",
+        metavar="NAME[:WEIGHT][@STEPS]",
     )
     target_tokens: int = setting(64, "The length that the length reward aims at.", at_least=1)
     prompts_per_step: int = setting(
@@ -30,11 +35,65 @@ class GrpoSettings(TextSettings):
         "dapo", "Average over all tokens; over each completion first; or divide by --max-tokens."
     )
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
+    clip_high: float | None = setting(
+        None, "How far it may rise, where that is to differ from --clip.", above=0
+    )
     kl_beta: float = setting(
         0.0, "Weight of the KL penalty toward the policy at step 0.", at_least=0
     )
     updates_per_batch: int = setting(1, "Optimizer updates on each step's completions.", at_least=1)
     mask_truncated: bool = setting(False, "Do not train on completions that hit --max-tokens.")
-    micro_batch: int = setting(
-        8, "Completions in one backward pass. It bounds memory and changes no result.", at_least=1
+    resample_tied: int = setting(
+        0,
+        "Sample a group again, up to this often, while its rewards are all equal.",
+        at_least=0,
+        at_most=100,
     )
+    rollout_lag: int = setting(
+        0,
+        "Sample this many steps ahead, so that sampling and learning overlap.",
+        at_least=0,
+        at_most=16,
+    )
+    importance_cap: float = setting(
+        2.0, "With --rollout-lag, the most that a token's ratio may weigh.", at_least=1
+    )
+    micro_batch: int = setting(
+        8,
+        "The most completions in one backward pass. A rank takes fewer if its memory needs that. "
+        "It changes no result.",
+        at_least=1,
+    )
+    max_memory: str | None = setting(
+        None,
+        "What each rank may use, such as 6GB or 800MB. By default all that its device has free.",
+        metavar="SIZE",
+    )
+    judge_model: str = setting(
+        JudgeSettings.judge_model,
+        "For the reward geval: a model of the OpenAI API, or local:NAME for one on each rank.",
+        metavar="NAME",
+    )
+    judge_base_url: str | None = setting(None, "Any server with OpenAI's API.", metavar="URL")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.max_memory_bytes:
+            raise InputError(f"--max-memory must be like 6GB or 800MB, not {self.max_memory!r}.")
+        if self.rollout_lag and self.is_asynchronous:
+            raise InputError(
+                "--rollout-lag needs ranks that step together. Drop it, or pass --parallel dp with "
+                "no --staleness-bound."
+            )
+
+    @property
+    def max_memory_bytes(self) -> float:
+        """A bare number is gigabytes. 0 for what cannot be read."""
+        if self.max_memory is None:
+            return math.inf
+        size = re.fullmatch(
+            r"([0-9]{1,9}(?:\.[0-9]+)?) *(?:([mgt])(i?)b?)?", self.max_memory.strip().lower()
+        )
+        if not size:
+            return 0.0
+        return float(size[1]) * (1024 if size[3] else 1000) ** (2 + "mgt".index(size[2] or "g"))

@@ -1,30 +1,32 @@
 """GRPO on one rank: sample groups, reward them, and learn from them.
 
-Every rank samples with the weights that it trains, so there is no rollout server, and
-nothing but gradients travels.
+Every rank samples with the weights that it trains, so there is no rollout server, and no
+weights travel.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
 
-from applications.grpo.loss import advantages
+from applications.grpo.crew import Crew
+from applications.grpo.memory import Memory
 from applications.grpo.objective import GrpoObjective, Rollouts
+from applications.grpo.rollout import VALIDATION, Order, Roller
 from applications.grpo.settings import GrpoSettings
 from applications.inputs import Inputs, TextWorkload
 from evaluation.intervals import mean
-from evaluation.rewards import Completion, Reward, total
+from evaluation.rewards import Reward
+from mlxcluster.algorithms import nodes
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
-from mlxcluster.arrays.random import Key, Stream
-from mlxcluster.lm import Sampling
+from mlxcluster.collectives import Group
+from mlxcluster.lm.footprint import Footprint
+from mlxcluster.training import sampler
 from mlxcluster.training.application import Record
-from mlxcluster.training.prompts import Prompt
 from mlxcluster.training.sampler import Draw
 
 log = logging.getLogger(__name__)
 
-# Sampling keeps no activations, so it takes this many times a micro-batch's rows at once.
-SAMPLING_ROWS_PER_MICRO_BATCH = 4
 WARN_AFTER_TIED_STEPS = 3
 
 
@@ -37,42 +39,48 @@ class GrpoWorkload(TextWorkload):
         dtype: str,
     ) -> None:
         super().__init__(inputs, xp, dtype)
-        self._rewards = rewards
         self._settings = settings = inputs.settings
-        self._sampling = Sampling(
-            inputs.max_tokens, inputs.tokenizer.end_tokens, settings.temperature, settings.top_p
-        )
+        for reward in rewards:
+            reward.start(xp, dtype)
+        footprint = Footprint(self._model, inputs.source, dtype, self._initial)
+        self._memory = memory = Memory(self._model, footprint, settings.micro_batch)
         reference = dict(self._initial) if settings.kl_beta else None
-        self._objective = GrpoObjective(self._model, settings, inputs.max_tokens, reference)
+        self._objective = GrpoObjective(self._model, settings, inputs.max_tokens, reference, memory)
+        self._roller = Roller(inputs, rewards, self._model, memory)
+        self._alone = Group()
+        self._crew = Crew(self._alone, xp, self._roller, settings)
         self._tied_steps = 0
 
+    def check_fleet(self, params: Params, group: Group) -> None:
+        super().check_fleet(params, group)
+        node = nodes.survey(group, self._model.xp)[group.rank]
+        self._memory.limit(node.name, node.memory_bytes, self._settings.max_memory_bytes)
+
     def collect(
-        self, params: Params, step: int, draws: Sequence[Draw]
+        self, params: Params, step: int, draws: Sequence[Draw], group: Group | None = None
     ) -> tuple[list[Rollouts], list[list[Record]]]:
-        prompts = [self._inputs.train[draw.example] for draw in draws]
-        keys: list[Key] = [("train", step, draw.position) for draw in draws]
-        batch, records = [], []
-        for prompt, completions in self._sample(params, prompts, keys, self._settings.group_size):
-            lines = self._reward(prompt, completions)
-            for line, advantage in zip(
-                lines, advantages([x["reward"] for x in lines]), strict=True
-            ):
-                line["advantage"] = advantage
-            masked = self._settings.mask_truncated
-            rows = [g for g, c in enumerate(completions) if not (masked and c.truncated)]
-            tokens = [completions[g].tokens for g in rows]
-            batch.append(Rollouts(prompt.tokens, tokens, [lines[g]["advantage"] for g in rows]))
-            records.append(lines)
-        return batch, records
+        def orders_of(wanted: int) -> list[Order]:
+            settings, train, found = self._settings, self._inputs.train, draws
+            if wanted > step:
+                start = draws[0].position + (wanted - step) * len(draws)
+                found = sampler.draws(settings.seed, len(train), start, len(draws))
+            return [Order(wanted, at, train[i], settings.group_size) for at, i in found]
+
+        batch, outcomes = self._crew_of(group).step(params, step, orders_of)
+        return batch, [outcome.lines for outcome in outcomes]
 
     def gradient_sums(self, params: Params, batch: list[Rollouts]) -> Sums:
-        return self._objective.gradient_sums(params, batch)
+        began = time.perf_counter()
+        sums = self._objective.gradient_sums(params, batch)
+        self._crew.learned(batch, time.perf_counter() - began)
+        return sums
 
-    def validate(self, params: Params, examples: Sequence[int]) -> list[list[Record]]:
-        """One completion each, with the same noise every time, so only the policy differs."""
-        prompts = [self._inputs.held_out[i] for i in examples]
-        sampled = self._sample(params, prompts, [("validation", i) for i in examples], 1)
-        return [self._reward(prompt, completions) for prompt, completions in sampled]
+    def validate(
+        self, params: Params, examples: Sequence[int], group: Group | None = None
+    ) -> list[list[Record]]:
+        orders = [Order(VALIDATION, i, self._inputs.held_out[i], 1) for i in examples]
+        outcomes = self._crew_of(group).roll_out(params, orders, VALIDATION) if orders else []
+        return [outcome.lines for outcome in outcomes]
 
     def measure(self, records: Sequence[Sequence[Record]], *, validation: bool) -> Record:
         lines = [line for group in records for line in group]
@@ -86,39 +94,17 @@ class GrpoWorkload(TextWorkload):
         if validation:
             return {f"val_{name}": value for name, value in metrics.items()}
         metrics["tied_groups"] = mean(not any(x["advantage"] for x in group) for group in records)
+        for name in ("lag", "resampled"):
+            if name in lines[0]:
+                metrics[name] = mean(line[name] for line in lines)
         self._warn_if_stuck(metrics)
         return metrics
 
-    def _sample(
-        self, params: Params, prompts: Sequence[Prompt], keys: Sequence[Key], group_size: int
-    ) -> Iterator[tuple[Prompt, list[Completion]]]:
-        tokenizer, sampling = self._inputs.tokenizer, self._sampling
-        seed, micro_batch = self._settings.seed, self._settings.micro_batch
-        at_once = max(
-            1, min(micro_batch, SAMPLING_ROWS_PER_MICRO_BATCH * micro_batch // group_size)
-        )
-        for start in range(0, len(prompts), at_once):
-            some, their_keys = prompts[start : start + at_once], keys[start : start + at_once]
-            streams = [[Stream(seed, *key, g) for g in range(group_size)] for key in their_keys]
-            groups = self._model.at(params).sample([p.tokens for p in some], streams, sampling)
-            for prompt, group in zip(some, groups, strict=True):
-                ends = sampling.end_tokens
-                yield prompt, [Completion(c, tokenizer.decode(c), c[-1] not in ends) for c in group]
-
-    def _reward(self, prompt: Prompt, completions: Sequence[Completion]) -> list[Record]:
-        rewards = self._rewards
-        by_reward = [reward.score(prompt.example, completions) for reward in rewards]
-        return [
-            {
-                "prompt": prompt.example.prompt,
-                "completion": completion.text,
-                "reward": total(rewards, scores),
-                "rewards": {reward.name: x for reward, x in zip(rewards, scores, strict=True)},
-                "tokens": len(completion.tokens),
-                "truncated": completion.truncated,
-            }
-            for completion, *scores in zip(completions, *by_reward, strict=True)
-        ]
+    def _crew_of(self, group: Group | None) -> Crew:
+        """Another group knows neither the paces nor what was sampled ahead, and starts afresh."""
+        if self._crew.group is not (group := group or self._alone):
+            self._crew = Crew(group, self._model.xp, self._roller, self._settings)
+        return self._crew
 
     def _warn_if_stuck(self, metrics: Record) -> None:
         self._tied_steps = self._tied_steps + 1 if metrics["tied_groups"] == 1 else 0

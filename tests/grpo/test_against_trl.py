@@ -5,20 +5,26 @@ import pytest
 import torch
 
 from applications.grpo.loss import advantages
-from applications.grpo.objective import GrpoObjective, Rollouts
-from applications.grpo.settings import GrpoSettings
+from applications.grpo.objective import Rollouts
+from tests.grpo.parts import objective_of
 from tests.support.language_models import load, nudged, relative_error, torch_grads
 
 trl = pytest.importorskip("trl")
 
 GROUP_SIZE, MAX_TOKENS, TEMPERATURE, BETA = 4, 12, 0.8, 0.3
+CLIP_HIGH, CAP = 0.3, 1.15
+
+
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 
 
 def reward(completion_ids, **_):
     return [None if i == 1 else float(sum(ids) % 17) for i, ids in enumerate(completion_ids)]
 
 
-def trl_trainer(folder, out, loss):
+def trl_trainer(folder, out, loss, **options):
     from datasets import Dataset
     from peft import LoraConfig
 
@@ -34,6 +40,7 @@ def trl_trainer(folder, out, loss):
         bf16=False,
         use_cpu=True,
         report_to="none",
+        **options,
     )
     lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
     data = Dataset.from_list([{"prompt": "unused"}] * 2)
@@ -55,13 +62,17 @@ def unpadded(batch, name):
     return [ids[mask.bool()].tolist() for ids, mask in rows]
 
 
-@pytest.mark.parametrize("loss", ["dapo", "grpo", "dr_grpo"])
+@pytest.mark.parametrize("loss", ["dapo", "grpo", "dr_grpo", "stale"])
 def test_loss_and_gradient_with_a_trained_adapter_a_moved_ratio_and_kl(tiny, xp, tmp_path, loss):
+    """A stale batch has an asymmetric clip, truncated weights, and the sampler's own record."""
+    is_stale, loss = loss == "stale", loss.replace("stale", "dapo")
     model, initial = load(tiny("llama"), xp)
     sampler = nudged(xp, initial, 0.1)
     learner = nudged(xp, sampler, 0.03, seed=1)
 
-    trainer = trl_trainer(tiny("llama"), tmp_path, loss)
+    trainer = trl_trainer(
+        tiny("llama"), tmp_path, loss, epsilon_high=CLIP_HIGH if is_stale else None
+    )
     give_weights(trainer, xp, sampler)
     rows = [
         {"prompt": text} for text in ("A short post.", "Another, longer post.") for _ in range(4)
@@ -81,7 +92,16 @@ def test_loss_and_gradient_with_a_trained_adapter_a_moved_ratio_and_kl(tiny, xp,
         batch["old_per_token_logps"] = trainer._get_per_token_logps_and_entropies(
             trainer.model, ids, mask, batch["completion_ids"].shape[1]
         )[0]
-    give_weights(trainer, xp, learner)
+        give_weights(trainer, xp, learner)
+        if is_stale:  # TRL applies such weights where vLLM has sampled.
+            now = trainer._get_per_token_logps_and_entropies(
+                trainer.model, ids, mask, batch["completion_ids"].shape[1]
+            )[0]
+            ratio = (now - batch["old_per_token_logps"]).exp()
+            weights = ratio.clamp(max=CAP) / ratio
+            batch["sampling_per_token_logps"] = batch["old_per_token_logps"] - weights.log()
+            trainer.vllm_importance_sampling_mode = "token_truncate"
+            trainer.use_vllm = trainer.vllm_importance_sampling_correction = True
     expected = trainer.compute_loss(trainer.model, batch)
     expected.backward()
 
@@ -92,12 +112,18 @@ def test_loss_and_gradient_with_a_trained_adapter_a_moved_ratio_and_kl(tiny, xp,
     np.testing.assert_allclose(
         [a for g in groups for a in g.advantages], batch["advantages"], atol=1e-5
     )
-    settings = GrpoSettings(loss=loss, temperature=TEMPERATURE, kl_beta=BETA, micro_batch=3)
-    objective = GrpoObjective(model, settings, MAX_TOKENS, reference=initial)
-    objective.gradient_sums(sampler, groups)
+    settings = {"loss": loss, "temperature": TEMPERATURE, "kl_beta": BETA, "micro_batch": 3}
+    if is_stale:
+        settings |= {"rollout_lag": 1, "clip_high": CLIP_HIGH, "importance_cap": CAP}
+        old = [x[:n].tolist() for x, n in zip(batch["old_per_token_logps"], lengths, strict=True)]
+        groups[0].old_log_probs, groups[1].old_log_probs = old[:4], old[4:]
+    objective = objective_of(model, initial, tiny("llama"), MAX_TOKENS, **settings)
+    if not is_stale:
+        objective.gradient_sums(sampler, groups)
     grads, scalars, weight, *_ = objective.gradient_sums(learner, groups)
 
     assert 0.05 < scalars["clipped"] / weight < 0.6, "the clip should act on some tokens"
+    assert not is_stale or 0.05 < scalars["capped"] / weight < 0.6
     assert scalars["kl"] / weight > 0.01
     assert scalars["loss"] / weight == pytest.approx(expected.item(), rel=1e-4)
     ours = {name: xp.to_host(grad) / weight for name, grad in grads.items()}

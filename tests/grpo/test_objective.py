@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 
 from applications.grpo.loss import advantages
-from applications.grpo.objective import GrpoObjective, Rollouts
-from applications.grpo.plan import plan
-from applications.grpo.settings import GrpoSettings
-from mlxcluster.collectives import Group
+from applications.grpo.objective import Rollouts
 from mlxcluster.training.sampler import Draw
+from tests.grpo.parts import objective_of, workload_of
 from tests.support.language_models import (
     COMPLETIONS,
     PROMPT,
@@ -40,7 +38,7 @@ def test_with_one_update_the_loss_is_zero_and_the_gradient_is_reinforces(tiny, x
     """Completions end in the token that is also the pad token. It counts; padding does not."""
     scores = advantages([1.0, 0.0, 3.0, 2.0])
     model, params = load(tiny("llama"), xp, lora_rank=0)
-    objective = GrpoObjective(model, GrpoSettings(loss="grpo"), 6, None)
+    objective = objective_of(model, params, tiny("llama"), 6, loss="grpo")
     grads, scalars, weight, *_ = objective.gradient_sums(
         params, [Rollouts(PROMPT, COMPLETIONS, scores)]
     )
@@ -58,7 +56,7 @@ def test_with_one_update_the_loss_is_zero_and_the_gradient_is_reinforces(tiny, x
 def test_tied_groups_count_in_the_denominator_and_add_no_gradient(tiny, xp):
     model, params = load(tiny("llama"), xp)
     batch = [Rollouts(PROMPT, COMPLETIONS, [0.0] * 4), Rollouts(PROMPT, [], [])]
-    grads, scalars, weight, *_ = GrpoObjective(model, GrpoSettings(), 6, None).gradient_sums(
+    grads, scalars, weight, *_ = objective_of(model, params, tiny("llama"), 6).gradient_sums(
         params, batch
     )
     assert (scalars["loss"], weight) == (0, sum(map(len, COMPLETIONS)))
@@ -66,9 +64,7 @@ def test_tied_groups_count_in_the_denominator_and_add_no_gradient(tiny, xp):
 
 
 def collected(tiny, xp, **settings):
-    settings = GrpoSettings(model=str(tiny("llama")), max_tokens=8, target_tokens=3, **settings)
-    workload = plan(settings).build(xp, "float32", Group())
-    params = workload.initial_params()
+    workload, params = workload_of(tiny("llama"), xp, **settings)
     return workload, params, *workload.collect(params, 1, [Draw(0, 0), Draw(1, 1)])
 
 
@@ -107,4 +103,6 @@ def test_temperature_and_top_p_leave_the_first_ratio_at_one(tiny, xp):
 
     group, reference = batch[0], with_transformers(tiny("llama"))
     full_softmax = torch_log_probs(reference, group.prompt, group.completions, temperature=0.6)
-    np.testing.assert_allclose(xp.to_host(group.old_log_probs[0]), full_softmax.detach(), atol=1e-4)
+    np.testing.assert_allclose(
+        np.concatenate(group.old_log_probs), full_softmax.detach(), atol=1e-4
+    )

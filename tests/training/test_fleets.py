@@ -31,7 +31,6 @@ def test_any_fleet_repeats_one_process(cli, fleet):
     size, last = fleet.count(",") + 1, steps("run")[-1]
     assert (last["world_size"], last["bytes_sent"] > 0) == (size, size > 1)
     assert last["drift"] < 1e-6
-    assert ("have no work" in result.err) == (size > 3)
     assert result.out.count("step 3/3  reward") == 1
 
 

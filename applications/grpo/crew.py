@@ -1,0 +1,135 @@
+"""The ranks of a group at work on one step's rollouts.
+
+They share out the sampling by their speeds, and tell each other the tokens and the rewards, which
+are small. Then they share out the learning anew, since the completions' lengths are known by now.
+So a group may be sampled on some ranks and learned from on others, and no result shows where.
+
+With a lag, sampling is for a later step. Then nobody waits between the two, and one rank can
+sample while another learns.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from applications.grpo.dealing import Piece, Work, Worker, deal
+from applications.grpo.objective import Rollouts
+from applications.grpo.paces import DECODING_STEP_TOKENS, Paces, overlapped, samplers
+from applications.grpo.rollout import Order, Outcome, Roller
+from applications.grpo.settings import GrpoSettings
+from mlxcluster.arrays import Arrays, Params, capacity
+from mlxcluster.collectives import Group
+from mlxcluster.lm.sampling import Sampled
+
+# What a rank has sampled of an order: its index, the first row, the rows, and their scores if
+# those are all of its rows.
+Part = tuple[int, int, list[Sampled], Any]
+
+
+class Crew:
+    def __init__(self, group: Group, xp: Arrays, roller: Roller, settings: GrpoSettings) -> None:
+        self.group, self._roller, self._settings = group, roller, settings
+        balances = settings.balance and group.size > 1
+        guesses = group.gather_json(1 / capacity.flops(xp, 384) if balances else 1.0)
+        self._paces = {phase: Paces(guesses, learns=balances) for phase in ("sampling", "learning")}
+        self._untold: dict[str, float] = {}  # This rank's newest paces.
+        self._lengths = [roller.max_tokens]  # Of the last completions.
+        self._ready: dict[int, list[Outcome]] = {}  # By step.
+        self._under_way: tuple[list[Order], list[Part], int] | None = None
+
+    def step(
+        self, params: Params, step: int, orders_of: Callable[[int], list[Order]]
+    ) -> tuple[list[Rollouts], list[Outcome]]:
+        """What this rank is to learn from, and all the step's groups."""
+        settings = self._settings
+        if self._under_way:
+            for outcome in self._settle(*self._under_way):
+                self._ready.setdefault(outcome.order.step, []).append(outcome)
+            self._under_way = None
+        outcomes = self._ready.pop(step, None) or self.roll_out(params, orders_of(step), step)
+        for attempt in range(1, settings.resample_tied + 1):
+            if tied := [i for i, outcome in enumerate(outcomes) if outcome.is_tied]:
+                orders = [outcomes[i].order._replace(attempt=attempt) for i in tied]
+                for i, outcome in zip(tied, self.roll_out(params, orders, step), strict=True):
+                    outcomes[i] = outcome
+
+        groups = [outcome.rollouts(settings.mask_truncated) for outcome in outcomes]
+        groups = [group for group in groups if group.completions]
+        to_learn = [self._learning_work(group) for group in groups]
+        last = min(step + settings.rollout_lag, settings.steps or step + settings.rollout_lag)
+        later = [o for s in range(step + 1, last + 1) if s not in self._ready for o in orders_of(s)]
+        paces = self._paces["learning"].now()
+        if later:
+            sampling, learning = overlapped(
+                self._sampling_work(later), to_learn, self._samplers(), paces
+            )
+            self._under_way = later, self._sample(params, later, sampling.hands), step
+        else:
+            learning = deal(to_learn, list(map(Worker, paces)))
+        mine = self._paces["learning"].with_trials(learning.hands)[self.group.rank]
+        return [groups[piece.group].part(piece.rows) for piece in mine], outcomes
+
+    def roll_out(self, params: Params, orders: list[Order], step: int) -> list[Outcome]:
+        hands = deal(self._sampling_work(orders), self._samplers()).hands
+        return self._settle(orders, self._sample(params, orders, hands), step)
+
+    def learned(self, batch: Sequence[Rollouts], seconds: float) -> None:
+        if tokens := sum(prompt + sum(rows) for prompt, rows in map(self._learning_work, batch)):
+            self._untold["learning"] = seconds / tokens
+
+    def _sample(self, params: Params, orders: list[Order], hands: list[list[Piece]]) -> list[Part]:
+        began, mine = (
+            time.perf_counter(),
+            self._paces["sampling"].with_trials(hands)[self.group.rank],
+        )
+        found = self._roller.sample(params, [(orders[i], rows) for i, rows in mine])
+        parts: list[Part] = []
+        for (i, rows), sampled in zip(mine, found, strict=True):
+            is_whole = len(rows) == orders[i].rows
+            scores = self._roller.score(orders[i], sampled) if is_whole else None
+            parts.append((i, rows.start, sampled, scores))
+        if lengths := [len(row.tokens) for sampled in found for row in sampled]:
+            tokens = sum(len(orders[i].prompt.tokens) for i, _ in mine) + sum(lengths)
+            tokens += DECODING_STEP_TOKENS * max(lengths)
+            self._untold["sampling"] = (time.perf_counter() - began) / tokens
+        return parts
+
+    def _settle(self, orders: list[Order], mine: list[Part], step: int) -> list[Outcome]:
+        """Everyone's parts, joined. A reward sees a whole group, on the rank of its first row."""
+        rows: list[dict[int, Sampled]] = [{} for _ in orders]
+        ranks: list[dict[int, int]] = [{} for _ in orders]
+        scores: dict[int, Any] = {}
+        for rank, (parts, paces) in enumerate(self.group.gather_json([mine, self._untold])):
+            for phase, pace in paces.items():
+                self._paces[phase].observe(rank, pace)
+            for i, first, sampled, their_scores in parts:
+                rows[i].update(enumerate((Sampled(*row) for row in sampled), first))
+                ranks[i].update(enumerate([rank] * len(sampled), first))
+                scores |= {} if their_scores is None else {i: their_scores}
+        self._untold = {}
+        groups = [[each[g] for g in range(len(each))] for each in rows]
+        if split := [i for i in range(len(orders)) if i not in scores]:
+            own = [i for i in split if ranks[i][0] == self.group.rank]
+            late = [(i, self._roller.score(orders[i], groups[i])) for i in own]
+            scores.update(pair for theirs in self.group.gather_json(late) for pair in theirs)
+        self._lengths = [len(row.tokens) for group in groups for row in group]
+        outcomes = [
+            self._roller.outcome(x, groups[i], scores[i], step) for i, x in enumerate(orders)
+        ]
+        for outcome, by_row in zip(outcomes, ranks, strict=True) if self.group.size > 1 else ():
+            for g, line in enumerate(outcome.lines):
+                line["rank"] = by_row[g]
+        return outcomes
+
+    def _samplers(self) -> list[Worker]:
+        return samplers(self._paces["sampling"].now(), max(self._lengths))
+
+    def _sampling_work(self, orders: Sequence[Order]) -> list[Work]:
+        usual = statistics.fmean(self._lengths)
+        return [Work(len(order.prompt.tokens), [usual] * order.rows) for order in orders]
+
+    def _learning_work(self, group: Rollouts) -> Work:
+        if self._settings.kl_beta or any(group.advantages):
+            return Work(len(group.prompt), [len(tokens) for tokens in group.completions])
+        return Work(0, [0] * len(group.completions))

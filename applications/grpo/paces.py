@@ -1,0 +1,73 @@
+"""How fast each rank samples and learns, and from that who does what.
+
+Work is counted in tokens that pass through the model. The weights below are rough. That does
+little harm, since a rank's pace is measured anew on the very share that it was given.
+"""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+
+from applications.grpo.dealing import Deal, Piece, Work, Worker, deal
+
+# A decoding step reads all the weights, however few rows it has.
+DECODING_STEP_TOKENS = 16
+STEPS_JUDGED = 3
+# A rank that is too slow to help is tried on one row after this many deals, then four times that.
+FIRST_PATIENCE = 8
+
+
+class Paces:
+    """The seconds that a token takes on each rank, in one phase. All ranks are told the same."""
+
+    def __init__(self, guesses: Sequence[float], *, learns: bool) -> None:
+        """Only the ratios of the guesses count."""
+        self._guesses, self._learns = guesses, learns
+        self._seen: list[deque[float]] = [deque(maxlen=STEPS_JUDGED) for _ in guesses]
+        self._idle, self._patience = [0] * len(guesses), [FIRST_PATIENCE] * len(guesses)
+
+    def observe(self, rank: int, pace: float | None) -> None:
+        if pace and self._learns:
+            self._seen[rank].append(pace)
+
+    def now(self) -> list[float]:
+        known = {rank: statistics.median_low(seen) for rank, seen in enumerate(self._seen) if seen}
+        scale = statistics.median([x / self._guesses[rank] for rank, x in known.items()] or [1])
+        return [known.get(rank, guess * scale) for rank, guess in enumerate(self._guesses)]
+
+    def with_trials(self, hands: list[list[Piece]]) -> list[list[Piece]]:
+        """So that a rank which has become faster is noticed, at a cost that dies away."""
+        for rank, hand in enumerate(hands):
+            self._idle[rank] = 0 if hand else self._idle[rank] + 1
+            donor = next((other for other in hands if other and len(other[-1].rows) > 1), None)
+            if self._learns and donor and self._idle[rank] >= self._patience[rank]:
+                group, rows = donor.pop()
+                donor.append(Piece(group, rows[:-1]))
+                hand.append(Piece(group, rows[-1:]))
+                self._idle[rank], self._patience[rank] = 0, 4 * self._patience[rank]
+                self._seen[rank].clear()
+        return hands
+
+
+def samplers(paces: Sequence[float], longest_tokens: float) -> list[Worker]:
+    return [Worker(pace, pace * DECODING_STEP_TOKENS * longest_tokens) for pace in paces]
+
+
+def overlapped(
+    to_sample: Sequence[Work],
+    to_learn: Sequence[Work],
+    sampling: Sequence[Worker],
+    learning_paces: Sequence[float],
+) -> tuple[Deal, Deal]:
+    """Both phases with no meeting between them. Each further sampler has to decode every step,
+    so it is often best that only some sample: those that are the best at it for their learning."""
+    order = sorted(range(len(sampling)), key=lambda r: sampling[r].pace / learning_paces[r])
+
+    def with_samplers(count: int) -> tuple[Deal, Deal]:
+        chosen = [x if r in order[:count] else Worker(math.inf) for r, x in enumerate(sampling)]
+        sampled = deal(to_sample, chosen)
+        return sampled, deal(to_learn, list(map(Worker, learning_paces, sampled.ends_s)))
+
+    options = map(with_samplers, range(1, len(order) + 1))
+    return min(options, key=lambda deals: max(each.seconds for each in deals))

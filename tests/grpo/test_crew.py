@@ -1,0 +1,130 @@
+"""However the ranks share a step out, it is the one-process step."""
+
+import importlib.util
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from applications.grpo.workload import GrpoWorkload
+from mlxcluster.arrays import load_backend
+from mlxcluster.training import sampler
+from tests.grpo.parts import plan_of, workload_of
+from tests.support.language_models import (
+    nudged,
+    relative_error,
+    torch_log_probs,
+    with_transformers,
+)
+from tests.support.ranks import on_ranks
+
+BY_PLACE = """
+def by_place(completion_ids):
+    assert len(completion_ids) in (1, 8), "a reward sees a whole group"
+    return [float(sorted(completion_ids).index(ids)) for ids in completion_ids]
+"""
+
+
+def steps(plan, backend, group=None, count=3):
+    """Each step's gradient over all ranks, its weight, its lines, and this rank's rows."""
+    xp = load_backend(backend, "cpu")
+    workload, found, each = plan.build(xp, "float32"), [], plan.examples_per_step
+    params = workload.initial_params()
+    for step in range(1, count + 1):
+        params = nudged(xp, params, 0.02, seed=step)
+        draws = sampler.draws(0, plan.examples, (step - 1) * each, each)
+        batch, records = workload.collect(params, step, draws, group)
+        sums = workload.gradient_sums(params, batch)
+        totals = {name: xp.to_host(x) for name, x in sums.grads.items()}, sums.weight
+        totals = group.all_reduce(totals) if group else totals
+        lines = [line for lines in records for line in lines]
+        found.append((*totals, lines, sum(len(part.completions) for part in batch)))
+    return found, workload.validate(params, range(3), group)
+
+
+def ranks_of(lines):
+    return [line.pop("rank") for line in lines]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prompts_per_step": 1, "kl_beta": 0.1},
+        {"prompts_per_step": 2, "rollout_lag": 2, "mask_truncated": True, "loss": "grpo"},
+    ],
+)
+def test_three_ranks_split_a_group_and_repeat_one_process(tiny, tmp_path, options):
+    (tmp_path / "own.py").write_text(BY_PLACE)
+    given = {"reward": (f"{tmp_path}/own.py:by_place",), "balance": False, "max_tokens": 24}
+    plan = plan_of(tiny("llama"), max_prompt_tokens=40, **given | options)
+    backends = ["torch", "mlx" if importlib.util.find_spec("mlx") else "torch", "torch"]
+    alone, validated = steps(plan, "torch", count=4)
+    fleet = on_ranks(3, lambda group: steps(plan, backends[group.rank], group, 4))
+
+    shared = False
+    for step, (grads, weight, lines, _) in enumerate(alone):
+        their_grads, their_weight, their_lines, _ = fleet[2][0][step]
+        shared |= len(set(ranks_of(their_lines)[:8])) > 1
+        assert (their_lines, their_weight) == (lines, pytest.approx(weight))
+        assert relative_error(their_grads, grads) < 1e-4
+    assert shared, "no group was split"
+    assert [[x["completion"] for x in some] for some in fleet[1][1]] == [
+        [x["completion"] for x in some] for some in validated
+    ]
+
+
+def test_a_slow_rank_is_left_with_little(tiny):
+    class Slow(GrpoWorkload):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            for name in ("sample", "gradient"):
+                setattr(self._model, name, self._slowed(getattr(self._model, name)))
+
+        def _slowed(self, f):
+            def slowed(*arguments):
+                began, result = time.perf_counter(), f(*arguments)
+                time.sleep(0.3 + 2 * (time.perf_counter() - began))
+                return result
+
+            return slowed
+
+    plan = plan_of(tiny("llama"), prompts_per_step=4)
+    slow = replace(plan, build=lambda *rest: Slow(*plan.build.args, *rest))
+    [(found, _), _] = on_ranks(2, lambda g: steps([slow, plan][g.rank], "torch", g, count=4))
+    _, _, lines, learned = found[-1]
+    assert ranks_of(lines).count(0) <= 10
+    assert learned <= 10
+
+
+def test_a_lagged_batch_was_sampled_by_the_older_policy_and_remembers_it(tiny, xp, tmp_path):
+    options = {"lora_rank": 0, "temperature": 0.7, "prompts_per_step": 1}
+    lagged, initial = workload_of(tiny("llama"), xp, rollout_lag=2, **options)
+    plain, _ = workload_of(tiny("llama"), xp, **options)
+    policies = {step: nudged(xp, initial, 0.05, seed=step) for step in range(1, 5)}
+    for step, sampled_in in {1: 1, 2: 1, 3: 1, 4: 2}.items():
+        draws = sampler.draws(0, 32, step - 1, 1)
+        [group], records = lagged.collect(policies[step], step, draws)
+        [expected], _ = plain.collect(policies[sampled_in], step, draws)
+        assert (group.prompt, group.completions) == (expected.prompt, expected.completions)
+        assert lagged.measure(records, validation=False)["lag"] == step - sampled_in
+
+    lagged.save(policies[2], tmp_path)
+    then = torch_log_probs(with_transformers(tmp_path), group.prompt, group.completions, 0.7)
+    np.testing.assert_allclose(np.concatenate(group.old_log_probs), then.detach(), atol=1e-4)
+
+
+def test_only_tied_groups_are_sampled_again(tiny, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def rare(completion_ids): return [float(ids[0] % 5 == 0) for ids in completion_ids]"
+    )
+    options = {"reward": (f"{tmp_path}/own.py:rare",), "group_size": 2, "prompts_per_step": 12}
+    [(*_, once, _)], _ = steps(plan_of(tiny("llama"), **options), "torch", count=1)
+    [(*_, again, _)], _ = steps(
+        plan_of(tiny("llama"), resample_tied=3, **options), "torch", count=1
+    )
+    for before, after in zip(once, again, strict=True):
+        tries = after.pop("resampled")
+        assert after == before if before["advantage"] else tries > 0
+        assert after["advantage"] or tries == 3
+    assert sum(x["advantage"] > 0 for x in again) > sum(x["advantage"] > 0 for x in once) > 0

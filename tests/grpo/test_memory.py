@@ -1,0 +1,89 @@
+"""A rank that is short of memory takes less at once, and comes to the same result."""
+
+import numpy as np
+import pytest
+
+from applications.grpo.objective import Rollouts
+from mlxcluster.errors import InputError, OutOfMemory
+from mlxcluster.training.sampler import Draw
+from tests.grpo.parts import objective_of, workload_of
+from tests.support import needs_mlx
+from tests.support.language_models import load, nudged, relative_error
+
+PROMPT, COMPLETIONS = list(range(40, 140)), [list(range(g, g + 60)) for g in range(8)]
+
+
+def watch(model, name, size_of, most=None):
+    """The sizes of a method's calls. Above `most`, more is allocated than can exist."""
+    method, sizes = getattr(model, name), []
+
+    def watched(*arguments):
+        sizes.append(size_of(*arguments))
+        if most is not None and sizes[-1] > most:
+            # On a CPU, MLX crashes instead of raising.
+            (model.xp.zeros if model.xp.name == "torch" else np.zeros)((1 << 28, 1 << 28))
+        return method(*arguments)
+
+    setattr(model, name, watched)
+    return sizes
+
+
+def learning(tiny, xp, most=None, **settings):
+    model, initial = load(tiny("llama"), xp)
+    objective = objective_of(model, initial, tiny("llama"), 60, kl_beta=0.1, **settings)
+
+    def rows(params, prompt, batches, temperature):
+        return len(batches[0][0]) - 0.5 * model.recomputes
+
+    def gradient():
+        batch = [Rollouts(PROMPT, COMPLETIONS, [1.0, -1.0] * 4)]
+        sums = objective.gradient_sums(nudged(xp, initial), batch)
+        return {name: xp.to_host(x) for name, x in sums.grads.items()}
+
+    return objective.memory, gradient, watch(model, "gradient", rows, most)
+
+
+def test_less_room_means_fewer_rows_and_then_recomputation(tiny, xp):
+    memory, gradient, sizes = learning(tiny, xp)
+    expected = gradient()
+    for room in (8e6, 1e6):
+        memory.limit("rank 0", memory.held_bytes + room, 1e12)
+        assert relative_error(gradient(), expected) < 1e-5
+    assert sizes[0] == 8 > sizes[1] > 1 > sizes[2]
+    with pytest.raises(InputError, match="--max-memory is less than"):
+        memory.limit("rank 0", 1e12, 1e6)
+
+
+@needs_mlx
+def test_the_estimate_bounds_what_mlx_allocates(tiny):
+    import mlx.core as mx
+
+    from mlxcluster.arrays import load_backend
+
+    memory, gradient, sizes = learning(tiny, load_backend("mlx", "cpu"))
+    for room in (40e6, 8e6):
+        memory.limit("rank 0", memory.held_bytes + room, 1e12)
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        gradient()
+        assert room / 8 < mx.get_peak_memory() - before < room
+    assert sizes[0] > sizes[1]
+
+
+def test_running_out_halves_the_micro_batch_for_good(tiny, xp):
+    expected = learning(tiny, xp)[1]()
+    _, gradient, sizes = learning(tiny, xp, most=0.5)
+    assert relative_error(gradient(), expected) < 1e-5
+    gradient()
+    assert sizes == [8, 4, 2, 1, 0.5, 0.5]
+    with pytest.raises(OutOfMemory, match="on a single completion"):
+        learning(tiny, xp, most=0)[1]()
+
+
+def test_running_out_while_sampling_changes_no_completion(tiny, xp):
+    workload, params = workload_of(tiny("llama"), xp)
+    draws = [Draw(0, 0), Draw(1, 1)]
+    _, expected = workload.collect(params, 1, draws)
+    sizes = watch(workload._model, "sample", lambda _, __, rows, ___: sum(map(len, rows)), most=5)
+    assert workload.collect(params, 1, draws)[1] == expected
+    assert sizes[-4:] == [4] * 4
