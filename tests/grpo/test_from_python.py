@@ -1,0 +1,102 @@
+"""`mlxcluster.train(...)` is the command."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import mlxcluster
+from tests.support import needs_mlx
+from tests.support.runs import column, completions, lines, steps
+
+ROWS = [{"prompt": f"Post {i}: " + "la " * (i % 7), "completion": f"A {i}"} for i in range(60)]
+SMALL = {"steps": 3, "group_size": 4, "prompts_per_step": 3, "max_tokens": 12, "target_tokens": 5}
+SMALL |= {"val_examples": 3, "dtype": "fp32", "device": "cpu", "lr": 0.01}
+
+# Rank 1 runs out of memory in its second step, whatever it does.
+SCRIPT = """
+import sys
+
+import mlxcluster
+from mlxcluster.cluster.seat import find_seat
+from mlxcluster.lm import LanguageModel
+
+if find_seat().rank == 1:
+    sample, calls = LanguageModel.sample, []
+
+    def starved(model, *arguments):
+        calls.append(None)
+        if len(calls) > 1:
+            bytearray(1 << 60)
+        return sample(model, *arguments)
+
+    LanguageModel.sample = starved
+
+
+def first_token(completion_ids):
+    return [ids[0] / 100 for ids in completion_ids]
+
+
+if __name__ == "__main__":
+    print(mlxcluster.train(model=sys.argv[1], data="posts.jsonl", reward=first_token, **{}))
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLXCLUSTER_HOME", str(tmp_path / "home"))
+
+
+def test_rows_and_functions_train_as_files_and_flags_do(cli, tiny):
+    Path("own.py").write_text("def f(completion_ids): return [x[0] / 9 for x in completion_ids]")
+    cli.train("--reward own.py:f:0.5 --reward length@2-3 --mask-truncated").ok()
+
+    scale = 9
+    rewards = [
+        (lambda completion_ids: [x[0] / scale for x in completion_ids], 0.5),
+        ("length", 1, range(2, 4)),
+    ]
+    given = {"model": tiny("llama"), "mask_truncated": True, **SMALL, "steps": 2}
+    run = mlxcluster.train(data=iter(ROWS), reward=rewards, **given)
+    assert mlxcluster.train(resume_checkpoint=run, steps=3) == run
+    assert completions(run) == completions("run")
+    for name in ("reward", "grad_norm"):
+        assert column(steps(run), name) == pytest.approx(column(steps("run"), name))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"step": 3}, "Did you mean --steps"),
+        ({"data": [{"prompt": object()}]}, "Row 1 of data"),
+        ({"data": {"prompt": ["a"]}}, "Pass a list of rows"),
+        ({"reward": [3]}, "A reward is a function"),
+        ({"reward": lambda completions: [], "local": 2}, "at the top level of a .py file"),
+        ({"reward": "python:gone"}, "existed only in the program"),
+    ],
+)
+def test_bad_arguments(cli, tiny, given, message):
+    with pytest.raises(mlxcluster.ClusterError, match=message):
+        mlxcluster.train(**{"model": tiny("llama"), "data": ROWS} | given)
+
+
+def test_a_script_with_no_main_guard_is_told_so(cli):
+    Path("bare.py").write_text("import mlxcluster\ndef f(): pass\nmlxcluster.train(reward=f)")
+    cli.train("--reward bare.py:f").fails(2, 'if __name__ == "__main__"')
+
+
+@needs_mlx
+def test_a_script_starts_its_ranks_and_outlives_one_that_runs_out_of_memory(cli, tiny):
+    given = SMALL | {"local": ["mlx", "mlx"], "balance": False, "val_examples": 0}
+    Path("own.py").write_text(SCRIPT.format(given))
+    done = subprocess.run(
+        [sys.executable, "own.py", tiny("llama")], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert "ran out of memory" in done.stderr
+    run = done.stdout.splitlines()[-1]
+    assert column(steps(run), "world_size") == [2, 1, 1]
+    cli.train("--reward own.py:first_token --backend mlx").ok()
+    assert completions(run) == completions("run")
+    assert {line.get("rank") for line in lines(f"{run}/rollouts.jsonl")} == {0, 1, None}
