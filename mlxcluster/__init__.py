@@ -10,6 +10,7 @@ from mlxcluster.errors import ClusterError, Mismatch, PeerLost
 
 if TYPE_CHECKING:
     from mlxcluster.algorithms.own_loop import DiLoCo
+    from mlxcluster.cli.api import train
     from mlxcluster.cluster.program import init, report
     from mlxcluster.cluster.survival.elastic import elastic
     from mlxcluster.collectives import Group, Handle, Sampler
@@ -29,6 +30,7 @@ __all__ = [
     "fit",
     "init",
     "report",
+    "train",
 ]
 _HOMES = {
     "DiLoCo": "algorithms.own_loop",
@@ -36,6 +38,7 @@ _HOMES = {
     "fit": "training.own_model",
     "init": "cluster.program",
     "report": "cluster.program",
+    "train": "cli.api",
 }
 
 
