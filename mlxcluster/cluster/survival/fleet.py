@@ -65,8 +65,13 @@ class Fleet:
         settings: PlacementSettings,
         slot: Slot,
         terms: Mapping[str, Any] | None = None,
+        *,
+        is_anchor: bool = False,
     ) -> None:
-        """A collective. `terms` is what a node that comes later must know before it starts."""
+        """A collective. `terms` is what a node that comes later must know before it starts.
+
+        Rank 0 may be the anchor, as a server's is. The job then lasts just as long as it does.
+        """
         self.group, self.node, self.is_stopping = group, secrets.token_hex(6), False
         self._seat, self._settings, self._slot = seat, settings, slot
         self._takes_newcomers = seat.is_nearby and Fleet._last_epoch < 0
@@ -75,6 +80,8 @@ class Fleet:
         self.terms = contacts.terms if contacts else dict(terms or {})
         self._key = contacts.key if contacts else _key_for(group)
         self._roll = self._open_roll() if seat.outlasts_a_loss else None
+        if self._roll and is_anchor:
+            self._roll.say(card=replace(self._roll.mine.card, is_anchor=True))
         self._invited: list[Card] = []
         self._shut_out: dict[str, float] = {}
         self._ever_seen: dict[str, Card] = {}

@@ -7,6 +7,8 @@ neither side.
 A new membership takes effect on its ranks one after the other, and a split may fall in between.
 So a node notes a membership as pending before it confirms it, and until a later one is committed
 needs a majority of that one too (dynamic voting: Yeger Lotem, Keidar and Dolev, 1997).
+
+A job with an anchor needs no vote: whoever is with the anchor goes on, and nobody without it.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -26,6 +28,7 @@ class Card:
     addresses: Sequence[str]
     # Of the members with the highest, the oldest is the leader.
     precedence: int = 0
+    is_anchor: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,10 @@ class View:
     @property
     def nodes(self) -> list[str]:
         return [card.node for card in self.members]
+
+    @property
+    def anchor(self) -> Card | None:
+        return next((card for card in self.members if card.is_anchor), None)
 
     def leader(self, gone: Collection[str] = ()) -> Card | None:
         counted = (card for card in self.members if card.node not in gone)
@@ -104,6 +111,8 @@ def newest(statuses: Iterable[Status]) -> View:
 
 def may_go_on(side: Sequence[Status], gone: Collection[str], last: View) -> bool:
     """`last` is the newest committed membership that anyone on this side has heard of."""
+    if last.anchor:  # It stays rank 0.
+        return side[0].node == last.anchor.node
     present = {status.node for status in side}
     pending = [view for status in side for view in status.pending if view.epoch > last.epoch]
     # If all of a pending membership have ended, it is on no side.

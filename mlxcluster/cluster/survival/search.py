@@ -128,6 +128,8 @@ class Search:
         for status in known:
             if status.state in ("failed", "done") and status.node in last.nodes:
                 raise Ended(status)
+        if (anchor := last.anchor) and anchor.node in self.roll.gone:
+            raise Ended(Status(anchor, "left"))
 
     def _is_awaited(self, node: str) -> bool:
         now, heard = time.monotonic(), self.roll.heard.get(node)
