@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mlxcluster.arrays import Backend, load_backend
 from mlxcluster.cluster.placement import Slot
+from mlxcluster.cluster.seat import Seat
 from mlxcluster.collectives import Group
 from mlxcluster.settings import Settings
 from mlxcluster.tui.progress import Progress
@@ -19,6 +20,7 @@ class Session:
     group: Group
     display: Progress
     slot: Callable[[], Slot]
+    seat: Seat = field(default_factory=Seat)
 
     @functools.cached_property
     def xp(self) -> Backend:
@@ -32,3 +34,7 @@ class Command:
     description: str
     settings: type[Settings]
     run: Callable[[Any, Session], None]
+    # Raises what can be known to be wrong before anyone walks to the other machines.
+    check: Callable[[Any], object] = lambda settings: None
+    # Whether it lasts, and so has a dashboard and can be stopped.
+    is_watched: bool = False

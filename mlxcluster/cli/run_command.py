@@ -1,9 +1,13 @@
 """Running a `Command`: alone, as the launcher of its ranks, or as one of them."""
 
+import contextlib
+
 from mlxcluster.cli.flags import Parser
 from mlxcluster.cli.inputs import pack
 from mlxcluster.cli.logs import Logs, open_console
+from mlxcluster.cluster import live
 from mlxcluster.cluster.launch import launch
+from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.cluster.placement import PlacementSettings, Slot, links_from_environment
 from mlxcluster.cluster.rendezvous import join
 from mlxcluster.cluster.seat import Seat, find_seat
@@ -31,15 +35,23 @@ def run_command(command: Command, name: list[str], arguments: list[str]) -> None
         key: value for key, value in vars(settings).items() if hasattr(PlacementSettings, key)
     }
     placement, seat = PlacementSettings(**placed), find_seat() if takes_ranks else Seat()
-    Logs(seat.rank)
-    if launch(
-        placement, seat, [*name, *arguments], lambda: pack(vars(settings) | {"config": file})
-    ):
+    voice = 0 if command.is_watched and seat.is_nearby else seat.rank  # Each has a terminal.
+    Logs(voice)
+
+    def checked_inputs() -> Parcel:
+        command.check(settings)
+        return pack(vars(settings) | {"config": file})
+
+    if launch(placement, seat, [*name, *arguments], checked_inputs):
         return
-    display = Progress(open_console(seat.rank))
+    display = Progress(open_console(voice))
 
     def slot() -> Slot:  # Alone, a command that needs no framework runs without one.
         return placement.slot(seat.entry, seat.natural_backend)
 
-    with join(seat, placement, slot()) if seat.size > 1 else Group() as group:
-        command.run(settings, Session(group, display, slot))
+    watched = live.watching(seat.name or placement.cluster_name, seat.run_id)
+    with (
+        watched if command.is_watched else contextlib.nullcontext(),
+        join(seat, placement, slot()) if seat.size > 1 or command.is_watched else Group() as group,
+    ):
+        command.run(settings, Session(group, display, slot, seat))

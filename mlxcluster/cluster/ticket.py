@@ -22,6 +22,10 @@ def run_id(secret: str) -> str:
     return hashlib.sha256(f"run id {secret}".encode()).hexdigest()[:12]
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class Ticket:
     rank: int
@@ -53,8 +57,7 @@ class Ticket:
 
     def environment(self) -> dict[str, str]:
         """For the rank's process. A machine's ranks share its cores evenly."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        threads = dict.fromkeys(THREAD_VARIABLES, str(max(1, (cores or 1) // self.local_size)))
+        threads = dict.fromkeys(THREAD_VARIABLES, str(max(1, usable_cores() // self.local_size)))
         return {**threads, **os.environ, VARIABLE: json.dumps(asdict(self))}
 
     def launcher_lock(self) -> FileLock:
