@@ -1,0 +1,30 @@
+"""Dividing a machine's CPU among the ranks that serve on it."""
+
+import os
+
+from mlxcluster.cluster.ticket import THREAD_VARIABLES, usable_cores
+from mlxcluster.lm.network import Network
+from mlxcluster.serve.plan import Plan
+
+
+class Cores:
+    """The launcher gave each of `local_ranks` an equal part. A rank also takes the parts of those
+    that are lost or idle, and of those that only take turns with it at a single batch."""
+
+    def __init__(self, local_ranks: int) -> None:
+        given = os.environ.get(THREAD_VARIABLES[0], "")
+        self._now = int(given) if given.isdecimal() else 0  # 0 leaves it to the framework.
+        self._all = max(self._now, min(self._now * local_ranks, usable_cores()))
+        self._alone = self._in_company = self._now
+
+    def divide(self, plan: Plan, rank: int) -> None:
+        neighbours = plan.neighbours(rank)
+        in_turn = neighbours.intersection(plan.ring_of(rank))
+        self._alone = max(1, self._all * len(in_turn) // len(neighbours))
+        self._in_company = max(1, self._all // len(neighbours))
+
+    def take(self, network: Network, *, alone: bool) -> None:
+        count = self._alone if alone else self._in_company
+        if self._now and count != self._now:
+            network.use_threads(count)
+            self._now = count

@@ -1,0 +1,33 @@
+"""What the dashboard shows of serving."""
+
+import time
+
+from mlxcluster.cluster import live
+from mlxcluster.serve.http.dispatcher import Dispatcher
+from mlxcluster.serve.ring import Ring
+
+
+class Figures:
+    """Each rank tells its own speed, and the one with the `dispatcher` the whole server's."""
+
+    def __init__(self, ring: Ring | None, dispatcher: Dispatcher | None) -> None:
+        self._ring, self._dispatcher = ring, dispatcher
+        self._before = self._counts()
+
+    def show(self) -> None:
+        now = self._counts()
+        seconds, own, total = (a - b for a, b in zip(now, self._before, strict=True))
+        self._before, seconds = now, max(seconds, 1e-3)
+        live.update(tokens_per_s=round(own / seconds, 1))
+        if dispatcher := self._dispatcher:
+            figures = {
+                "all_tokens_per_s": round(total / seconds, 1),
+                "running": dispatcher.running,
+                "queued": dispatcher.queued,
+                "first_token_s": dispatcher.first_token_s,
+            }
+            live.report({name: x for name, x in figures.items() if x is not None})
+
+    def _counts(self) -> tuple[float, int, int]:
+        total = self._dispatcher.tokens_written if self._dispatcher else 0
+        return time.monotonic(), self._ring.predictions if self._ring else 0, total

@@ -1,0 +1,119 @@
+"""Reading a request's JSON, and the fields that all routes share."""
+
+import asyncio
+import json
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import Request
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+from starlette.requests import ClientDisconnect
+
+from mlxcluster.errors import first_line
+from mlxcluster.serve.http.refusal import Refusal
+
+BODY_TIMEOUT_S = 30.0
+MAX_STOPS, MAX_STOP_CHARS = 16, 256
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("Text must not hold half of a surrogate pair") from None
+    return text
+
+
+def _joined_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise ValueError("This server takes only parts of type text")
+    return "".join(part["text"] for part in content)
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Text = Annotated[str, AfterValidator(_encodable)]
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, and null means the default, as OpenAI's clients expect."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            raise ValueError("Input should be a JSON object")
+        return {name: value for name, value in raw.items() if value is not None}
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[Text, BeforeValidator(_joined_parts)]
+
+    def plain(self) -> dict[str, str]:
+        return {"role": self.role.replace("developer", "system"), "content": self.content}
+
+
+class Options(Body):
+    model: Text = ""
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Annotated[
+        list[Annotated[Text, Field(max_length=MAX_STOP_CHARS)]],
+        Field(max_length=MAX_STOPS),
+        BeforeValidator(listed),
+    ] = []
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read(request: Request, kind: type[B], max_bytes: int) -> B:
+    """Whatever the content type says, since `curl -d` names a wrong one."""
+    try:
+        raw = await asyncio.wait_for(_bytes(request, max_bytes), BODY_TIMEOUT_S)
+    except (asyncio.TimeoutError, ClientDisconnect):
+        raise Refusal(408, f"The body did not arrive within {BODY_TIMEOUT_S:g} s.") from None
+    try:
+        return kind.model_validate(json.loads(raw))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where, problem = (
+            ".".join(map(str, first["loc"])),
+            first["msg"].removeprefix("Value error, "),
+        )
+        raise Refusal(400, f"{where or 'The body'}: {problem}.", param=where or None) from None
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, f"The body is not JSON: {first_line(error)}.") from None
+
+
+async def _bytes(request: Request, max_bytes: int) -> bytes:
+    message = f"The body is over the limit of {max_bytes} bytes (--max-body-bytes)."
+    too_large = Refusal(413, message, code="body_too_large")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
+            raise too_large
+    return bytes(body)

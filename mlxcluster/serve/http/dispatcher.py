@@ -1,0 +1,148 @@
+"""Which replica works on which job, and what becomes of a job when the fleet changes.
+
+Everything here runs on the event loop. Each job's tokens are kept, so one whose replica outlives
+a change goes on from where it was, on whichever replica is then the least busy.
+"""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from mlxcluster.errors import PeerLost
+from mlxcluster.serve.engine import Order
+from mlxcluster.serve.http.refusal import Refusal
+from mlxcluster.serve.jobs import Job, Token
+from mlxcluster.serve.ledger import common_prefix
+from mlxcluster.serve.plan import Plan
+
+REMEMBERED_PROMPTS = 32
+
+
+@dataclass(eq=False)
+class _Replica:
+    ranks: list[int]
+    tell: Callable[[Order], None]
+    jobs: int = 0
+    prompts: deque[list[int]] = field(default_factory=lambda: deque(maxlen=REMEMBERED_PROMPTS))
+
+
+@dataclass(eq=False)
+class Errand:
+    """A job, and who waits for it."""
+
+    job: Job
+    listen: Callable[[Token | Refusal], None]
+    written: list[int] = field(default_factory=list)
+    replica: _Replica | None = None
+    since: float = field(default_factory=time.monotonic)
+
+
+class Dispatcher:
+    def __init__(self, max_batch: int, max_queue: int) -> None:
+        self.plan: Plan | None = None  # None while the ranks regroup. Jobs then wait.
+        self.dtype = ""
+        self.tokens_written = 0
+        self.first_token_s: float | None = None  # How long the latest job waited for it.
+        self._max_batch, self._max_queue = max_batch, max_queue
+        self._replicas: list[_Replica] = []
+        self._errands: dict[int, Errand] = {}
+        self._ids = itertools.count()
+        self._closed: str | None = None
+
+    @property
+    def running(self) -> int:
+        return sum(min(replica.jobs, self._max_batch) for replica in self._replicas)
+
+    @property
+    def queued(self) -> int:
+        return len(self._errands) - self.running
+
+    def jobs_on(self, rank: int) -> int:
+        return sum(replica.jobs for replica in self._replicas if rank in replica.ranks)
+
+    def submit(self, errands: Sequence[Errand]) -> None:
+        """All of them, or none."""
+        if self._closed:
+            raise Refusal(503, self._closed, code="server_stopping")
+        limit = self._max_batch * max(1, len(self._replicas)) + self._max_queue
+        if len(errands) > limit:
+            message = f"This asks for {len(errands)} completions, and the server takes {limit}."
+            raise Refusal(400, message, param="n")
+        if len(self._errands) + len(errands) > limit:
+            message = (
+                f"The server is full, at {limit} running and waiting requests. Try again soon."
+            )
+            raise Refusal(429, message, code="queue_full")
+        for errand in errands:
+            self._send(errand)
+
+    def cancel(self, errand: Errand) -> None:
+        if self._errands.get(errand.job.id) is errand:
+            self._end(errand)
+            if errand.replica:
+                errand.replica.tell(errand.job.id)
+
+    def hear(self, tokens: Sequence[Token]) -> None:
+        for token in tokens:
+            if errand := self._errands.get(token.job):
+                self.tokens_written += 1
+                if not errand.written:
+                    self.first_token_s = time.monotonic() - errand.since
+                errand.written.append(token.token)
+                if token.finish:
+                    self._end(errand)
+                errand.listen(token)
+
+    def attach(self, plan: Plan, dtype: str, tell: Sequence[Callable[[Order], None]]) -> None:
+        self.plan, self.dtype = plan, dtype
+        self._replicas = [_Replica(*pair) for pair in zip(plan.replicas, tell, strict=True)]
+        self._send_again()
+
+    def detach(self, lost: PeerLost | None) -> None:
+        message = f"A node was lost while it worked on this request: {lost}. Send it again."
+        for errand in list(self._errands.values()):
+            if lost and errand.replica and lost.rank in errand.replica.ranks:
+                self._end(errand)
+                errand.listen(Refusal(503, message, code="node_lost"))
+        self.plan, self._replicas = None, []
+        self._send_again()
+
+    def close(self, reason: str) -> None:
+        self._closed = reason
+        for errand in list(self._errands.values()):
+            self._end(errand)
+            errand.listen(Refusal(503, reason, code="server_stopping"))
+
+    def _send(self, errand: Errand) -> None:
+        """Under a new id each time, so that what an earlier engine still says is passed over."""
+        job = errand.job
+        tokens = job.tokens[: job.prompt_tokens] + errand.written
+        errand.job = job = job._replace(id=next(self._ids), tokens=tokens)
+        self._errands[job.id] = errand
+        errand.replica = replica = self._least_busy(tokens)
+        if replica:
+            replica.jobs += 1
+            replica.prompts.append(tokens)
+            replica.tell(job)
+
+    def _send_again(self) -> None:
+        errands, self._errands = self._errands, {}
+        for errand in errands.values():
+            self._send(errand)
+
+    def _least_busy(self, tokens: list[int]) -> _Replica | None:
+        """Among equals, the one most likely to have this conversation in its cache."""
+
+        def known(replica: _Replica) -> int:
+            return max((common_prefix(tokens, prompt) for prompt in replica.prompts), default=0)
+
+        fewest = min((replica.jobs for replica in self._replicas), default=0)
+        equals = [replica for replica in self._replicas if replica.jobs == fewest]
+        return max(equals, key=known) if equals[1:] else next(iter(equals), None)
+
+    def _end(self, errand: Errand) -> None:
+        del self._errands[errand.job.id]
+        if errand.replica:
+            errand.replica.jobs -= 1

@@ -1,0 +1,107 @@
+"""`Reply`: the completions of one request, as they are written."""
+
+import asyncio
+import functools
+import json
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fastapi.responses import StreamingResponse
+
+from mlxcluster.serve.http.dispatcher import Dispatcher, Errand
+from mlxcluster.serve.http.refusal import Refusal
+from mlxcluster.serve.http.transcript import Transcript
+from mlxcluster.serve.jobs import Job, Token
+
+
+class Delta(NamedTuple):
+    """What one token adds to a choice."""
+
+    choice: int
+    text: str
+    token: Token
+    finish: str | None
+
+
+@dataclass
+class Choice:
+    transcript: Transcript
+    deltas: list[Delta] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(delta.text for delta in self.deltas)
+
+
+class Reply:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        jobs: Sequence[Job],
+        transcripts: Sequence[Transcript],
+        model: str,
+        prompt_tokens: int,
+    ) -> None:
+        self.model, self.prompt_tokens = model, prompt_tokens
+        self.choices = [Choice(transcript) for transcript in transcripts]
+        self.began_at = self.first_at = self.last_at = time.perf_counter()
+        self._dispatcher = dispatcher
+        self._news: asyncio.Queue[Delta | Refusal] = asyncio.Queue()
+        self._errands = [
+            Errand(job, functools.partial(self._hear, i)) for i, job in enumerate(jobs)
+        ]
+        dispatcher.submit(self._errands)
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.deltas) for choice in self.choices)
+
+    @property
+    def cached_tokens(self) -> int:
+        cached = sum(c.deltas[0].token.cached_tokens for c in self.choices if c.deltas)
+        return min(cached, self.prompt_tokens)
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        unfinished = len(self.choices)
+        while unfinished:
+            if isinstance(news := await self._news.get(), Refusal):
+                raise news
+            unfinished -= news.finish is not None
+            yield news
+
+    async def wait(self) -> None:
+        async for _ in self:
+            pass
+
+    def close(self) -> None:
+        for errand in self._errands:
+            self._dispatcher.cancel(errand)
+        self._errands = []
+        self._news.put_nowait(Refusal(499, "The client has left."))
+
+    def _hear(self, index: int, token: Token | Refusal) -> None:
+        """At once, so that a client which reads slowly still frees its slot at a stop string."""
+        if isinstance(token, Refusal):
+            self._news.put_nowait(token)
+            return
+        self.last_at = time.perf_counter()
+        if not self.completion_tokens:
+            self.first_at = self.last_at
+        choice, finish = self.choices[index], token.finish
+        text = choice.transcript.add(
+            None if finish == "stop" else token.token, is_last=bool(finish)
+        )
+        if choice.transcript.stopped:
+            self._dispatcher.cancel(self._errands[index])
+            finish = "stop"
+        choice.deltas.append(Delta(index, text, token, finish))
+        self._news.put_nowait(choice.deltas[-1])
+
+
+def event_stream(events: AsyncIterator[Any]) -> StreamingResponse:
+    """Server-sent events: a string as it is, and anything else as JSON."""
+    lines = (f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n" async for e in events)
+    unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(lines, media_type="text/event-stream", headers=unbuffered)

@@ -1,0 +1,89 @@
+"""`Server`: uvicorn on a thread, and the door through which the engine's thread speaks to it."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import uvicorn
+
+from mlxcluster.errors import InputError, PeerLost
+from mlxcluster.serve.engine import Order
+from mlxcluster.serve.http.app import create_app
+from mlxcluster.serve.http.service import Service
+from mlxcluster.serve.jobs import Token
+from mlxcluster.serve.model import Served
+from mlxcluster.serve.plan import Plan
+from mlxcluster.serve.settings import ServeSettings
+
+GRACE_S = 2
+
+
+class Server:
+    """It takes its port at once. Clients that come before the first `attach` wait for it."""
+
+    def __init__(self, settings: ServeSettings, served: Served) -> None:
+        settings.check_exposure()
+        service = Service(settings, served)
+        self.dispatcher = service.dispatcher  # Other threads may only read its figures.
+        config = uvicorn.Config(
+            create_app(service),
+            lifespan="off",
+            ws="none",
+            log_level="error",
+            timeout_graceful_shutdown=GRACE_S,
+            timeout_keep_alive=75,  # Longer than clients keep theirs, or the two would race.
+        )
+        self._uvicorn = uvicorn.Server(config)
+        self._socket = _listen(settings.host, settings.port)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="http", daemon=True)
+
+    @property
+    def url(self) -> str:
+        host, port = self._socket.getsockname()[:2]
+        host = socket.gethostname() if host in ("0.0.0.0", "::") else host
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def attach(self, plan: Plan, dtype: str, replicas: Sequence[Callable[[Order], None]]) -> None:
+        self._soon(self.dispatcher.attach, plan, dtype, replicas)
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def detach(self, lost: PeerLost | None) -> None:
+        self._soon(self.dispatcher.detach, lost)
+
+    def hear(self, tokens: list[Token]) -> None:
+        self._soon(self.dispatcher.hear, tokens)
+
+    def close(self, reason: str) -> None:
+        self._soon(self.dispatcher.close, reason)
+        self._uvicorn.should_exit = True
+        if self._thread.is_alive():
+            self._thread.join(GRACE_S + 1)
+        if not self._thread.is_alive():
+            self._loop.close()
+            self._socket.close()
+
+    def _soon(self, work: Callable[..., None], *arguments: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # A courier may speak after the loop has closed.
+            self._loop.call_soon_threadsafe(work, *arguments)
+
+    def _run(self) -> None:
+        self._loop.run_until_complete(self._uvicorn.serve([self._socket]))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=1024)
+    except (OSError, UnicodeError, TypeError) as error:
+        problem = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {problem}. Pass another --port or --host."
+        ) from error
+    # Connections inherit it. asyncio would set it only on a socket that it knows to be TCP.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,124 @@
+"""From what a client asks for to jobs, within the server's limits."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+
+from fastapi import Request
+
+from mlxcluster.errors import InputError
+from mlxcluster.lm import Tokenizer
+from mlxcluster.lm.tokenizer import LONGEST_TOKEN_CHARS, Chat
+from mlxcluster.serve.http.bodies import Options
+from mlxcluster.serve.http.dispatcher import Dispatcher
+from mlxcluster.serve.http.refusal import Refusal
+from mlxcluster.serve.http.reply import Reply
+from mlxcluster.serve.http.transcript import Transcript
+from mlxcluster.serve.jobs import Job
+from mlxcluster.serve.model import BASE, Served
+from mlxcluster.serve.settings import ServeSettings
+
+# Below this, dividing by the temperature could overflow.
+_COLDEST = 1e-5
+# Enough for the last character of a prompt.
+_LEAD_IN_TOKENS = 4
+
+
+class Service:
+    def __init__(self, settings: ServeSettings, served: Served) -> None:
+        self.settings, self.served = settings, served
+        self.tokenizer = Tokenizer(served.source)
+        self.dispatcher = Dispatcher(settings.max_batch, settings.max_queue)
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    def model_named(self, name: str) -> str:
+        """Any name but the base model's means the one model, since many clients fix theirs."""
+        is_base = self.served.source.adapter and name in (BASE, self.served.source.name)
+        return BASE if is_base else self.served.names[0]
+
+    def encode_chat(self, chat: Chat) -> list[int]:
+        if self.served.system_prompt and not any(m["role"] == "system" for m in chat):
+            chat = [{"role": "system", "content": self.served.system_prompt}, *chat]
+        self._check_chars(sum(len(message["content"]) + 1 for message in chat))
+        try:
+            return self.tokenizer.encode_chat(chat)
+        except InputError as error:
+            raise Refusal(400, f"messages: {error}.", param="messages") from None
+
+    def encode_text(self, text: str) -> list[int]:
+        self._check_chars(len(text))
+        return self.tokenizer.encode_document(text)
+
+    def begin(
+        self,
+        request: Request,
+        prompts: Sequence[list[int]],
+        options: Options,
+        *,
+        each: int = 1,
+        logprobs: int | None = None,
+        continues: bool = False,
+    ) -> Reply:
+        """`each` completions of every prompt. With `continues`, they go on from its last word."""
+        seed = secrets.randbits(63) if options.seed is None else options.seed
+        model, stops = self.model_named(options.model), [stop for stop in options.stop if stop]
+        self._check_tokens(list(options.logit_bias), "logit_bias")
+        jobs, transcripts = [], []
+        for prompt in prompts:
+            job = Job(
+                id=-1,
+                tokens=prompt,
+                prompt_tokens=len(prompt),
+                max_tokens=self._room_after(prompt, options.max_tokens),
+                end_tokens=sorted(self.tokenizer.end_tokens),
+                adapted=model != BASE,
+                temperature=0 if options.temperature < _COLDEST else options.temperature,
+                top_p=options.top_p,
+                top_k=max(0, options.top_k),
+                logprobs=logprobs,
+                presence_penalty=options.presence_penalty,
+                frequency_penalty=options.frequency_penalty,
+                logit_bias=list(options.logit_bias.items()),
+            )
+            jobs += [job._replace(seed=(seed, i)) for i in range(each)]
+            before = prompt[-_LEAD_IN_TOKENS:] if continues else ()
+            transcripts += [Transcript(self.tokenizer, stops, before) for _ in range(each)]
+        reply = Reply(self.dispatcher, jobs, transcripts, model, sum(map(len, prompts)))
+        self._watchers.add(watcher := asyncio.create_task(_close_when_gone(request, reply)))
+        watcher.add_done_callback(self._watchers.discard)
+        return reply
+
+    def _room_after(self, prompt: list[int], max_tokens: int | None) -> int:
+        if not prompt:
+            raise Refusal(400, "The prompt is empty.", param="prompt")
+        self._check_tokens(prompt, "prompt")
+        if (max_tokens or 1) > (room := self.served.context - len(prompt)):
+            asked = f", and up to {max_tokens} more are asked for" if max_tokens else ""
+            raise self._too_long(f"{len(prompt)} tokens{asked}")
+        return max_tokens or min(room, self.settings.max_tokens)
+
+    def _check_tokens(self, tokens: list[int], param: str) -> None:
+        size = self.served.source.config["vocab_size"]
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            raise Refusal(400, f"{param}: Token ids run from 0 to {size - 1}.", param=param)
+
+    def _check_chars(self, chars: int) -> None:
+        """Before the tokenizer takes its time over it."""
+        if chars > self.served.context * LONGEST_TOKEN_CHARS:
+            raise self._too_long(f"{chars} characters")
+
+    def _too_long(self, size: str) -> Refusal:
+        message = (
+            f"The context holds {self.served.context} tokens, but the prompt has {size}. "
+            "Shorten it, ask for fewer, or start a new chat."
+        )
+        return Refusal(400, message, code="context_length_exceeded")
+
+
+async def _close_when_gone(request: Request, reply: Reply) -> None:
+    """The server reports a disconnect when the client leaves, and also when the response ends."""
+    try:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+    finally:
+        reply.close()

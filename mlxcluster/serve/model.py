@@ -1,0 +1,35 @@
+"""What is served, and within which limits: the settings, completed from the model's files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxcluster.errors import InputError
+from mlxcluster.lm import ModelSource, find_model
+from mlxcluster.lm.stage import servable_family
+from mlxcluster.serve.settings import USUAL_CONTEXT, ServeSettings
+from mlxcluster.training.checkpoints import trained_with
+
+BASE = "base"
+
+
+@dataclass(frozen=True)
+class Served:
+    source: ModelSource
+    names: list[str]  # As it was typed and, if it has an adapter, `BASE` for the model without.
+    system_prompt: str
+    context: int
+    cache_tokens: int
+
+
+def describe(settings: ServeSettings) -> Served:
+    source, system = find_model(settings.model), settings.system_prompt
+    servable_family(source)
+    most = source.context_tokens
+    if most and (settings.context or 0) > most:
+        raise InputError(f"--context must be at most {most}, which is all that {source.name} has.")
+    context = settings.context or min(most or USUAL_CONTEXT, USUAL_CONTEXT)
+    if system is None:
+        system = trained_with(Path(settings.model)).get("system_prompt") or ""
+    name = f"./{BASE}" if settings.model == BASE else settings.model
+    names = [name, BASE] if source.adapter else [name]
+    return Served(source, names, system, context, max(settings.cache_tokens, context))

@@ -1,0 +1,191 @@
+"""One rank's part in serving, from group to group."""
+
+import contextlib
+import gc
+import logging
+import socket
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+import psutil
+
+from mlxcluster.arrays import DTYPES, Backend
+from mlxcluster.cluster import live
+from mlxcluster.cluster.seat import Seat
+from mlxcluster.cluster.survival.fleet import Fleet
+from mlxcluster.collectives import Group
+from mlxcluster.errors import ClusterError, InputError, Leaving, Mismatch, PeerLost, first_line
+from mlxcluster.lm.network import free_bytes
+from mlxcluster.lm.sizes import measure
+from mlxcluster.lm.stage import Stage
+from mlxcluster.serve.cores import Cores
+from mlxcluster.serve.engine import Engine, Order
+from mlxcluster.serve.figures import Figures
+from mlxcluster.serve.http.server import Server
+from mlxcluster.serve.jobs import Job, Token
+from mlxcluster.serve.model import describe
+from mlxcluster.serve.plan import GB, Offer, Plan, Share, make_plan
+from mlxcluster.serve.post import Courier, Post
+from mlxcluster.serve.pulse import Pulse
+from mlxcluster.serve.ring import Ring
+from mlxcluster.serve.settings import ServeSettings
+from mlxcluster.tui.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+class Node:
+    def __init__(self, settings: ServeSettings, xp: Backend, seat: Seat, display: Progress) -> None:
+        self._settings, self._xp, self._display = settings, xp, display
+        self._served = served = describe(settings)
+        self._cores = Cores(seat.ticket.local_size if seat.ticket else 1)
+        self._facts: dict[str, Any] = {
+            "--parallel": settings.parallel,
+            "--cache-tokens": served.cache_tokens,
+        }
+        if seat.size > 1 or seat.is_nearby:  # Before it knocks, so that nobody waits for the hash.
+            self._facts["the model"] = served.source.fingerprint
+        self._dtype: str = settings.dtype
+        # Two machines may have one name, but hardly booted in the same second too.
+        machine = f"{socket.gethostname()} {psutil.boot_time():.0f}"
+        allowed = _allowed_bytes(settings.memory, seat)
+        self._offer = Offer("", xp.name, xp.device, machine, free_bytes(xp), allowed)
+        self._held: tuple[Share, Stage] | None = None
+        self._has_served = False
+        is_first = seat.rank == 0 and not seat.is_newcomer
+        self.server = Server(settings, served) if is_first else None
+
+    def __enter__(self) -> "Node":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self.server:
+            why = f": {first_line(error)}" if isinstance(error, Exception) else ""
+            self.server.close(f"The server is stopping{why}.")
+
+    def serve(self, fleet: Fleet) -> None:
+        """With the fleet's present group. This is the work for `fleet.outlast`."""
+        group, plan, lost = fleet.group, self._agree(fleet), None
+        try:
+            self._work(fleet, plan)
+        except PeerLost as error:
+            lost = error
+            raise
+        except Exception as error:
+            if self.server or not self._has_served:
+                raise
+            raise Leaving(f"{group.name(group.rank)} gave up: {first_line(error)}.") from error
+        finally:
+            if self.server and (lost or fleet.has_newcomers):
+                self.server.detach(lost)
+        group.barrier()
+        if not fleet.is_stopping:
+            fleet.let_in()
+
+    def _agree(self, fleet: Fleet) -> Plan:
+        group, settings, served = fleet.group, self._settings, self._served
+        mine = [self._offer, self._dtype, self._xp.fast_bfloat16(), fleet.is_unproven]
+        offers, dtypes, fast, fresh = zip(*group.gather_json(mine), strict=True)
+        # Once settled, it stays when the fleet changes.
+        best = "bf16" if all(fast) else "fp32"
+        self._dtype = next((dtype for dtype in dtypes if dtype != "auto"), best)
+        if self._dtype == "bf16" and not all(fast):
+            slow = group.name(fast.index(False))
+            log.warning(f"bf16 may be much slower than --dtype fp32 on {slow}.")
+        named = [Offer(group.name(rank), *offer[1:]) for rank, offer in enumerate(offers)]
+        sizes = measure(served.source, DTYPES[self._dtype])
+        try:
+            group.agree(self._facts)
+            return make_plan(named, sizes, settings.parallel, served.cache_tokens)
+        except (InputError, Mismatch) as error:
+            if any(fresh) and not fleet.is_unproven:
+                group.barrier()  # Only those that have just come give up, and this raises then.
+            if self._has_served:
+                raise ClusterError(f"A node was lost, and the rest cannot go on. {error}") from None
+            raise
+
+    def _work(self, fleet: Fleet, plan: Plan) -> None:
+        group, post = fleet.group, Post(fleet.group, self._xp)
+        live.update(status="loading")
+        stage = self._load(plan.shares[group.rank])
+        group.barrier()
+        fleet.let_in()  # Nobody is invited yet. This node has settled in.
+        self._has_served = True
+        self._show(plan, group)
+        ring = Ring(stage, post, plan, group.rank, self._cores) if stage else None
+        figures = Figures(ring, self.server.dispatcher if self.server else None)
+        with contextlib.closing(Pulse(fleet, figures.show)) as pulse:
+            if ring and ring.is_first:
+                self._run_engine(ring, post, plan, pulse)
+            elif ring:
+                ring.relay(pulse.has_ended)
+            pulse.wait()
+
+    def _run_engine(self, ring: Ring, post: Post, plan: Plan, pulse: Pulse) -> None:
+        engine = Engine(ring, self._settings.max_batch, self._served.cache_tokens)
+        if server := self.server:
+
+            def hear(note: Any) -> None:
+                server.hear([Token(*token) for token in note])
+
+            couriers = [Courier(post, ranks[0], hear, engine.tell) for ranks in plan.replicas[1:]]
+            server.attach(plan, self._dtype, [engine.tell, *(c.send for c in couriers)])
+        else:
+            couriers = [Courier(post, 0, lambda note: engine.tell(_order(note)), engine.tell)]
+        try:
+            engine.run(server.hear if server else couriers[0].send, pulse.has_ended)
+        finally:
+            for courier in couriers:
+                courier.close()
+
+    def _load(self, share: Share) -> Stage | None:
+        if self._held and self._held[0] == share:
+            self._held[1].forget_all()
+            return self._held[1]
+        if self._held:
+            self._held = None
+            gc.collect()  # There may be no room for the old layers beside the new.
+        if share.is_empty:
+            return None
+        source, dtype = self._served.source, DTYPES[self._dtype]
+        self._held = share, Stage(source, self._xp, dtype, share.blocks, ends=share.ends)
+        return self._held[1]
+
+    def _show(self, plan: Plan, group: Group) -> None:
+        served, parallel = self._served, self._settings.parallel
+        ranks = [
+            f"{offer.name}, {offer.backend} on {offer.device}: {plan.holdings(rank)} "
+            f"({plan.shares[rank].weight_bytes / GB:.2f} GB)"
+            for rank, offer in enumerate(plan.offers)
+        ]
+        model = f"{served.names[0]}, in {self._dtype}, with a context of {served.context} tokens"
+        summary = {"Model": model, f"Ranks ({parallel})" if ranks[1:] else "Rank": "\n".join(ranks)}
+        live.update(status=plan.layers(group.rank) or "serving")
+        live.log(ranks[group.rank])
+        if self.server:
+            summary |= {"Chat": self.server.url, "API": f"{self.server.url}/v1"}
+            live.event(f"Serving at {self.server.url}: {served.names[0]}")
+        self._display.summary(summary)
+
+
+def _allowed_bytes(memory: Sequence[float], seat: Seat) -> float | None:
+    if len(memory) == 1:
+        return memory[0] * GB
+    if not memory or seat.is_newcomer:
+        return None
+    if len(memory) != seat.size:
+        raise InputError(
+            f"--memory is given {len(memory)} times. Give it once, or once for each rank, of "
+            f"which there are {seat.size}."
+        )
+    return memory[seat.rank] * GB
+
+
+def _order(note: Any) -> Order:
+    return note if isinstance(note, int) else Job(*note)

@@ -1,0 +1,96 @@
+"""The settings of `mlxcluster serve`."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from mlxcluster.cluster.placement import PlacementSettings
+from mlxcluster.errors import InputError
+from mlxcluster.lm.settings import ModelSettings
+from mlxcluster.settings import setting
+
+KEY_VARIABLE = "MLXCLUSTER_API_KEY"
+USUAL_CONTEXT = 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(PlacementSettings):
+    """Serving."""
+
+    model: str = setting(
+        ModelSettings.model,
+        "A checkpoint, a run folder, an adapter, a model folder or a hub name.",
+        metavar="NAME",
+        positional=True,
+    )
+    parallel: Literal["mp", "dp"] = setting(
+        "mp", "mp splits the layers over the ranks. dp keeps the whole model on each."
+    )
+    dtype: Literal["auto", "fp32", "bf16"] = setting(
+        "auto",
+        "For compute, weights and the KV cache. auto is bf16 when that is faster on every rank.",
+    )
+    host: str = setting(
+        "127.0.0.1", "The address to listen on. Any but loopback needs a key.", metavar="ADDRESS"
+    )
+    port: int = setting(8080, "0 takes a free one.", at_least=0, at_most=65535)
+    api_key: str | None = setting(
+        None, f"Clients must send it as a bearer token. By default {KEY_VARIABLE}.", metavar="KEY"
+    )
+    allow_origin: tuple[str, ...] = setting(
+        (), "A site whose pages may call the API, such as http://localhost:5050.", metavar="URL"
+    )
+    system_prompt: str | None = setting(
+        None, "For a chat that has none. By default the one that a checkpoint was trained with."
+    )
+    max_tokens: int = setting(1024, "The limit on a reply, if its request names none.", at_least=1)
+    context: int | None = setting(
+        None,
+        "The most tokens of a prompt and its reply together. By default as many as the model "
+        f"takes, up to {USUAL_CONTEXT}.",
+        at_least=2,
+    )
+    max_batch: int = setting(16, "Requests that a replica works on at once.", at_least=1)
+    max_queue: int = setting(64, "Requests that may wait. More get 429.", at_least=0)
+    max_body_bytes: int = setting(1 << 20, "A larger request gets 413.", at_least=1)
+    cache_tokens: int = setting(
+        16384, "The size of a replica's KV cache. It is never below --context.", at_least=1
+    )
+    memory: tuple[float, ...] = setting(
+        (),
+        "What a rank may use: once for all, or once per rank. By default what is free.",
+        metavar="GB",
+        above=0,
+    )
+
+    def __post_init__(self) -> None:
+        if self.key and not re.fullmatch(r"[!-~]+", self.key):
+            raise InputError(
+                "--api-key must be ASCII with no spaces, since it travels in a header."
+            )
+        for origin in self.allow_origin:
+            if not re.fullmatch(r"https?://[^/\s]+/?", origin, re.IGNORECASE):
+                raise InputError(
+                    f"--allow-origin must look like http://localhost:5050, not {origin!r}."
+                )
+
+    @property
+    def key(self) -> str:
+        return (self.api_key or os.environ.get(KEY_VARIABLE, "")).strip()
+
+    def check_exposure(self) -> None:
+        """Not on construction, since only the rank that listens needs the key."""
+        if not (self.key or is_loopback(self.host)):
+            raise InputError(
+                f"--host {self.host} lets other machines in, so it needs a key. "
+                f"Pass --api-key, or set {KEY_VARIABLE}."
+            )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,185 @@
+"""A server whose ranks are threads of this process, and clients for it."""
+
+import contextlib
+import functools
+import http.client
+import io
+import itertools
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+from rich.console import Console
+
+from mlxcluster import cancel
+from mlxcluster.arrays import load_backend
+from mlxcluster.cluster.placement import Slot
+from mlxcluster.cluster.seat import BY_HAND, Seat
+from mlxcluster.cluster.survival.fleet import Fleet
+from mlxcluster.lm import find_model
+from mlxcluster.serve.node import Node
+from mlxcluster.serve.settings import ServeSettings
+from mlxcluster.tui.progress import Progress
+from tests.support import tiny_models
+from tests.support.jobs import free_port, until
+from tests.support.ranks import on_ranks
+
+# Bans every end token of a tiny model, so that a reply runs to its limit.
+ENDLESS = {str(token): -100 for token in (tiny_models.END, *tiny_models.MORE_ENDS)}
+
+
+class Client:
+    def __init__(self, port, key="none"):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=60
+        )
+
+    def open(self, path, body=None, **headers):
+        """The response, still unread. To close it is to hang up."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        raw = json.dumps(body) if isinstance(body, dict) else body
+        headers = {"Connection": "close", **headers}
+        connection.request("GET" if body is None else "POST", path, raw, headers)
+        return connection.getresponse()
+
+    def call(self, path, body=None, **headers):
+        with self.open(path, body, **headers) as response:
+            return response.status, json.load(response)
+
+    def get(self, path):
+        return self.call(path)[1]
+
+    def events(self, path, body):
+        with self.open(path, body) as response:
+            return list(events_of(response))
+
+    def complete(self, prompt, **options):
+        options = {"model": "any", "temperature": 0, "max_tokens": 12, **options}
+        return self.openai.completions.create(prompt=prompt, **options)
+
+    def chat(self, messages, **options):
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        options = {"model": "any", "temperature": 0, "max_tokens": 12, **options}
+        return self.openai.chat.completions.create(messages=messages, **options)
+
+    def is_up(self):
+        try:
+            return self.call("/health")[0] == 200
+        except OSError:
+            return False
+
+    def wait_until_idle(self):
+        until(lambda: self.get("/health")["running"] == 0, 10)
+
+
+def events_of(response):
+    for line in response:
+        if line.startswith(b"data: {"):
+            yield json.loads(line.removeprefix(b"data: "))
+
+
+def reciting(text, folder):
+    """A real model that answers every chat with this text. It has a token for each of the text's
+    bytes, spelled apart by a filler that decodes to nothing, and each token predicts the next."""
+    import torch
+    from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    first, raw = tiny_models.VOCABULARY, text.encode()
+    sizes = {"vocab_size": first + len(raw), "hidden_size": 256}
+    model = AutoModelForCausalLM.from_pretrained(tiny_models.build("llama", folder, **sizes))
+    [newline] = AutoTokenizer.from_pretrained(folder).encode("\n")
+    chain = [newline, *range(first, first + len(raw)), tiny_models.END]
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.fill_("norm" in name)
+        for i, (token, following) in enumerate(itertools.pairwise(chain)):
+            model.model.embed_tokens.weight[token, i] = model.lm_head.weight[following, i] = 10
+    model.save_pretrained(folder)
+
+    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    [(letters, _)] = spelling.pre_tokenize_str(text)
+    about = json.loads((path := folder / "tokenizer.json").read_text("utf-8"))
+    about["model"]["vocab"] |= {f"{x}@{i}@": first + i for i, x in enumerate(letters)}
+    inner = Tokenizer.from_str(json.dumps(about))
+    inner.decoder = decoders.Sequence([decoders.Replace(Regex(r"@\d+@$"), ""), inner.decoder])
+    inner.save(str(path))
+    return folder
+
+
+class _Stopped(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def serving(model, fleet="torch", **settings):
+    """A `Client`. Its `pause_s` slows every layer down, the ranks in its `doomed` fail at their
+    next layer, and `errors` says how each rank has ended."""
+    stop = threading.Event()
+    settings = ServeSettings(model=str(model), port=free_port(), **{"dtype": "fp32", **settings})
+    client = Client(settings.port, settings.api_key or "none")
+    client.pause_s, client.doomed, client.errors = 0, set(), {}
+    devices = [_backend(name) for name in fleet.split(",")]
+    backends = [xp.name for xp in devices]
+
+    def work(node, fleet, rank):
+        def between_layers():
+            if client.pause_s:
+                time.sleep(client.pause_s)
+            if stop.is_set():
+                raise _Stopped
+            if rank in client.doomed:
+                raise MemoryError("out of memory")
+            fleet.group.check()
+
+        with cancel.by(between_layers):
+            node.serve(fleet)
+
+    def rank(group):
+        seat = Seat(launcher=BY_HAND, rank=group.rank, size=group.size, one_host=True)
+        display, slot = Progress(Console(file=io.StringIO())), Slot(group.backend, "cpu")
+        try:
+            with (
+                Node(settings, devices[group.rank], seat, display) as node,
+                Fleet(group, seat, settings, slot, is_anchor=bool(node.server)) as fleet,
+            ):
+                fleet.outlast(lambda _: work(node, fleet, group.rank))
+        except Exception as error:
+            if not stop.is_set():
+                client.errors[group.rank] = error
+            raise
+
+    _import_once(find_model(str(model)).folder)
+    with ThreadPoolExecutor(1) as pool, client.openai:
+        ranks = pool.submit(on_ranks, len(backends), rank, backends=backends, raises=True)
+        try:
+            until(lambda: client.errors or client.is_up())
+            assert not client.errors
+            yield client
+        finally:
+            stop.set()
+            ranks.result(60)
+        assert client.doomed or not client.errors
+
+
+def _backend(name):
+    xp = load_backend(name.removesuffix("-as-on-metal"), "cpu")
+    if name == "mlx-as-on-metal":  # The fused kernels, which a Linux CPU avoids.
+        from mlxcluster.arrays.mlx_backend import MlxBackend
+
+        return MlxBackend()
+    return xp
+
+
+@functools.cache
+def _import_once(model):
+    """transformers imports lazily, which threads must not do side by side."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(model)
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], transformers.AutoTokenizer
