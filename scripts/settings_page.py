@@ -12,6 +12,7 @@ from mlxcluster.cli import (
     join,
     peers,
     plot,
+    serve,
     status,
     stop,
     terminal,
@@ -65,11 +66,23 @@ def page() -> str:
     applications = installed("applications", "grpo", "sft", "pretrain", "classify")
     text = INTRODUCTION + section("train", applications, own)
     text += section("run", {"run": PlacementSettings}, [])
-    text += "\n## train, run and join\n" + table(list(terminal.FLAGS.items()))
+    text += "\n## train, run, join and serve\n" + table(list(terminal.FLAGS.items()))
     text += section("eval", installed("evaluators", "summarization", "gsm8k", "reward"), [])
     for name in ("judge-check", "compare"):
         text += section(f"eval {name}", installed("evaluators", name), [])
-    for module in (generate, export, plot, join, status, dashboard, stop, peers, doctor, bench):
+    for module in (
+        serve,
+        generate,
+        export,
+        plot,
+        join,
+        status,
+        dashboard,
+        stop,
+        peers,
+        doctor,
+        bench,
+    ):
         name = module.__name__.rpartition(".")[2]
         text += section(name, {name: module.COMMAND.settings}, [])
     return text

@@ -28,6 +28,7 @@ COMMANDS = {
     "stop": "have a run save and end",
     "peers": "list or forget the machines that this one has paired with",
     "eval": "measure a model, or compare two measurements",
+    "serve": "serve a model, with OpenAI's API and a chat page",
     "generate": "try a model or a checkpoint on a prompt",
     "export": "turn a checkpoint into a model folder or a GGUF file",
     "plot": "draw the curves of runs",
