@@ -139,8 +139,10 @@ def outcome(folder: RunFolder) -> Summary:
 def _segmented(inputs: Inputs[SftSettings]) -> Language:
     settings, prompts = inputs.settings, (*inputs.train, *inputs.held_out)
     longest = max(len(prompt.tokens) for prompt in prompts) + inputs.max_tokens
-    lora = LoraShape(settings.lora_rank, settings.lora_alpha) if settings.lora_rank else None
-    return pretrained(inputs.source, longest, settings.seed, lora)
+    lora = LoraShape(settings.lora_rank, settings.lora_alpha, settings.lora_layers)
+    if settings.grad_checkpoint and settings.parallel != "fsdp":  # Which always does that.
+        log.warning(f"{settings.parallel} ignores --grad-checkpoint. Raise --grad-accum instead.")
+    return pretrained(inputs.source, longest, settings.seed, lora if lora.rank else None)
 
 
 def _answer(inputs: Inputs[SftSettings], prompt: Prompt) -> list[int]:

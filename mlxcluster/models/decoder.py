@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlxcluster.arrays import Array, Host
+from mlxcluster.lm.adapters import place
 from mlxcluster.models.blueprint import Blueprint, Layer, Scope
 
 NO_TARGET = -1
@@ -24,6 +25,7 @@ class TokenBatch(NamedTuple):
 class LoraShape(NamedTuple):
     rank: int
     alpha: float
+    layers: int | None = None  # Only so many of the last blocks.
 
 
 def count_targets(batch: TokenBatch) -> float:
@@ -85,7 +87,10 @@ class Decoder(Blueprint):
         self.linears[path] = inputs, outputs
         if not self._lora:
             return base
-        rank, alpha = self._lora
+        rank, alpha, layers = self._lora
+        blocks = self.config.get("n_layer") or self.config["num_hidden_layers"]
+        if layers and place(path)[0] < blocks - layers:
+            return base
         down = self.tensor(f"{path}.lora_A.weight", [rank, inputs])
         up = self.tensor(f"{path}.lora_B.weight", [outputs, rank])
 

@@ -61,11 +61,11 @@ def test_a_fleet_repeats_one_process(cli, tiny, fleet):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("lora", ["--lora-rank 0", "--lora-rank 4 --lora-layers 1"])
 def test_a_sharded_model_trains_like_a_whole_one_and_either_resumes_the_other(
-    cli, tiny, backend, lora_rank
+    cli, tiny, backend, lora
 ):
-    flags = f"--data posts.jsonl --optimizer sgd --lr 0.1 --lora-rank {lora_rank} --backend torch"
+    flags = f"--data posts.jsonl --optimizer sgd --lr 0.1 {lora} --backend torch"
     sft(cli, tiny("llama"), f"{flags} --steps 4 --out whole").ok()
     sft(cli, tiny("llama"), f"{flags} --steps 2 --parallel fsdp --backend {backend}").ok()
     cli.resume("run --steps 3 --parallel diloco --outer-lr 1 --outer-momentum 0").ok()
