@@ -10,7 +10,7 @@ import hashlib
 import json
 import socket
 import struct
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from mlxcluster.arrays import Host
 from mlxcluster.collectives.leaves import raw
 from mlxcluster.collectives.schedules import Round
 from mlxcluster.errors import Mismatch
-from mlxcluster.transport.link import READ, WRITE, Bytes, Link, Steps
+from mlxcluster.transport.link import READ, WRITE, Bytes, Link, Steps, Take
 from mlxcluster.transport.mesh import Mesh, Transfer
 
 _OPENING = struct.Struct("!16sd")  # The call's hash, and the rank's weight.
@@ -133,9 +133,12 @@ class Team:
             assert send_to is not None and receive_from is not None
             travelling = source if inputs_travel else total
             mine = (source if first else total)[receive]
-            take = _combiner(op, mine, travelling.dtype, total[receive])
+            take = _combiner(op, mine, travelling.dtype, out := total[receive])
+            is_free = out.dtype == travelling.dtype and not np.may_share_memory(mine, out)
             writing = self.link(send_to).write(raw(travelling[send]))
-            reading = self.link(receive_from).read_chunks(travelling[receive].nbytes, take)
+            reading = self.link(receive_from).read_chunks(
+                travelling[receive].nbytes, take, raw(out) if is_free else None
+            )
             self.exchange([(send_to, WRITE, writing), (receive_from, READ, reading)])
 
     def link(self, rank: int) -> Link:
@@ -173,9 +176,7 @@ class Team:
                     )
 
 
-def _combiner(
-    op: np.ufunc, mine: Host, arriving: np.dtype[Any], out: Host
-) -> Callable[[int, memoryview], None]:
+def _combiner(op: np.ufunc, mine: Host, arriving: np.dtype[Any], out: Host) -> Take:
     def take(offset: int, chunk: memoryview) -> None:
         theirs = np.frombuffer(chunk, arriving)
         part = slice(start := offset // arriving.itemsize, start + theirs.size)

@@ -12,6 +12,7 @@ from mlxcluster.transport.handshake import Caller, plain_address
 from mlxcluster.transport.link import Link
 from mlxcluster.transport.routes import Route, dial
 from mlxcluster.transport.shared_memory import share
+from mlxcluster.transport.tcp import stop_pacing_if_near
 
 CHANNELS = ("control", "data", "mail", "returns")
 # Each pair's rings take 2 MiB, so larger jobs stay with sockets.
@@ -69,6 +70,8 @@ def connect(door: Door, routes: Mapping[int, Route], timeout_s: float) -> dict[i
 def _peer(callers: list[Caller], size: int, timeout_s: float) -> Peer:
     rank, host = callers[0].rank, callers[0].host
     control, data, mail, returns = (caller.link for caller in callers)
+    for link in (data, mail):
+        stop_pacing_if_near(link.sock)
     try:
         address = plain_address(data.sock.getpeername()[0])
         willing = address.is_loopback and not data.encrypted and size <= MOST_RANKS_SHARING

@@ -5,7 +5,7 @@ A frame is a 16-byte header and a payload: raw array bytes or JSON, and never a 
     magic "MX" | version u8 | kind u8 | membership epoch u32 | payload bytes u64   (big-endian)
 
 On an encrypted connection the header is one sealed record, and the payload is one for each
-CHUNK_BYTES.
+`record_bytes`.
 """
 
 import enum
@@ -13,13 +13,14 @@ import json
 import struct
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"MX"
 _LAYOUT = struct.Struct("!2sBBIQ")
 HEADER_BYTES = _LAYOUT.size
 MAX_CONTROL_BYTES = 1 << 16
 # Small enough to stay in the CPU's cache between the socket, the cipher and the sum.
 CHUNK_BYTES = 1 << 18
+MAX_RECORD_BYTES = 4 * CHUNK_BYTES
 
 
 class FrameError(Exception):
@@ -39,6 +40,11 @@ class Kind(enum.IntEnum):
 
 
 _KINDS = {kind.value: kind for kind in Kind}
+
+
+def record_bytes(payload_bytes: int) -> int:
+    """Large records cost less, but one must be sealed while another travels."""
+    return min(CHUNK_BYTES * max(payload_bytes >> 20, 1), MAX_RECORD_BYTES)
 
 
 def header(kind: Kind, epoch: int, payload_bytes: int) -> bytes:

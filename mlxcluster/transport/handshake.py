@@ -4,6 +4,7 @@ Each sends a hello with a fresh X25519 key, then an HMAC over its role and both 
 secret never travels, a recording is useless against a new key, and a proof cannot be reflected.
 The side that accepted answers last, so a stranger who connects is given no proof. Traffic keys
 come from the key exchange and the secret together: a secret that leaks later opens no recording.
+The hellos also settle the cipher, so the proofs cover that choice.
 """
 
 import hashlib
@@ -18,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from mlxcluster.transport import frames
+from mlxcluster.transport import cipher, frames
 from mlxcluster.transport.cipher import KEY_BYTES
 from mlxcluster.transport.frames import FrameError, Kind, Refusal
 from mlxcluster.transport.link import Link
@@ -91,12 +92,12 @@ def _shake(link: Link, me: Membership, channel: str, deadline: float) -> Caller:
     encrypt = channel in _ALWAYS_ENCRYPTED or (leaves_host if me.encrypt is None else me.encrypt)
     key = private.public_key().public_bytes_raw().hex()
     about = {"rank": me.rank, "host": socket.gethostname(), "job": me.job, "channel": channel}
-    mine = json.dumps({**about, "encrypt": encrypt, "key": key}).encode()
+    speeds = cipher.speeds()
+    mine = json.dumps({**about, "encrypt": encrypt, "key": key, **speeds}).encode()
     send(Kind.HELLO, mine)
     theirs = receive(Kind.HELLO)
-    hello = frames.parse_object(
-        theirs, rank=int, host=str, job=str, channel=str, encrypt=bool, key=str
-    )
+    fields = {"rank": int, "host": str, "job": str, "channel": str, "encrypt": bool, "key": str}
+    hello = frames.parse_object(theirs, **fields, **dict.fromkeys(cipher.MODES, int))
     if hello["job"] != me.job:
         raise FrameError("belongs to another job")
 
@@ -118,8 +119,7 @@ def _shake(link: Link, me: Membership, channel: str, deadline: float) -> Caller:
             )
         except ValueError:
             raise FrameError("sent a malformed key") from None
-        link.encrypt(
-            *(HKDF(SHA256(), KEY_BYTES, me.secret, r + hellos).derive(shared) for r in roles)
-        )
+        keys = (HKDF(SHA256(), KEY_BYTES, me.secret, r + hellos).derive(shared) for r in roles)
+        link.encrypt(cipher.fastest(speeds, hello), *keys)
     link.bytes_sent = 0
     return Caller(hello["rank"], hello["host"], channel or hello["channel"], link)

@@ -17,11 +17,18 @@ from mlxcluster import cancel
 from mlxcluster.arrays.spares import aligned
 from mlxcluster.transport import frames
 from mlxcluster.transport.cipher import TAG_BYTES, Cipher
-from mlxcluster.transport.frames import CHUNK_BYTES, HEADER_BYTES, FrameError, Kind
+from mlxcluster.transport.frames import (
+    CHUNK_BYTES,
+    HEADER_BYTES,
+    MAX_RECORD_BYTES,
+    FrameError,
+    Kind,
+)
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[bool, None, T]
 Bytes: TypeAlias = bytes | memoryview
+Take: TypeAlias = Callable[[int, memoryview], None]
 
 READ, WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 # Up to here, copying a payload behind its header is cheaper than a second system call.
@@ -44,8 +51,8 @@ class Link:
     def encrypted(self) -> bool:
         return self._sealer is not None
 
-    def encrypt(self, sending_key: bytes, receiving_key: bytes) -> None:
-        self._sealer, self._opener = Cipher(sending_key), Cipher(receiving_key)
+    def encrypt(self, mode: str, sending_key: bytes, receiving_key: bytes) -> None:
+        self._sealer, self._opener = Cipher(mode, sending_key), Cipher(mode, receiving_key)
 
     def write(self, payload: Bytes, kind: Kind = Kind.DATA) -> Steps[None]:
         size = len(payload)
@@ -53,8 +60,8 @@ class Link:
         self.bytes_sent += HEADER_BYTES + size
         if self._sealer:
             used = self._sealer.seal(header, self._sealed)
-            for start in range(0, size or 1, CHUNK_BYTES):
-                if chunk := memoryview(payload)[start : start + CHUNK_BYTES]:
+            for start in range(0, size or 1, step := frames.record_bytes(size)):
+                if chunk := memoryview(payload)[start : start + step]:
                     used += self._sealer.seal(chunk, self._sealed[used:])
                 yield from self._put(self._sealed[:used])
                 used = 0
@@ -103,10 +110,14 @@ class Link:
         yield from self._expect(len(buffer))
         yield from self._get_payload(buffer)
 
-    def read_chunks(self, size: int, take: Callable[[int, memoryview], None]) -> Steps[None]:
-        """Call `take(offset, chunk)` as each chunk arrives. Its memory is then used again."""
+    def read_chunks(self, size: int, take: Take, room: memoryview | None = None) -> Steps[None]:
+        """Call `take(offset, chunk)` as each chunk arrives. Its memory is then used again.
+
+        `room` is where the caller will write what it makes of them. Decrypting straight into it
+        fetches that memory while the CPU is busy with the cipher anyway.
+        """
         yield from self._expect(size)
-        yield from self._get_chunks(size, take)
+        yield from self._get_chunks(size, take, room if self._opener else None)
 
     def blocked_on(self, event: int) -> tuple[socket.socket, int]:
         """What to wait for, after a read or a write has yielded False."""
@@ -149,15 +160,18 @@ class Link:
 
     @functools.cached_property
     def _sealed(self) -> memoryview:
-        return allocate(HEADER_BYTES + CHUNK_BYTES + 2 * TAG_BYTES)
+        return allocate(HEADER_BYTES + MAX_RECORD_BYTES + 2 * TAG_BYTES)
 
     @functools.cached_property
     def _unopened(self) -> memoryview:
-        return allocate(CHUNK_BYTES + TAG_BYTES)
+        return allocate(MAX_RECORD_BYTES + TAG_BYTES)
 
     @functools.cached_property
     def _chunk(self) -> memoryview:
-        return allocate(CHUNK_BYTES)
+        return allocate(MAX_RECORD_BYTES)
+
+    def _chunk_bytes(self, payload_bytes: int) -> int:
+        return frames.record_bytes(payload_bytes) if self._opener else CHUNK_BYTES
 
     def _expect(self, size: int) -> Steps[None]:
         yield from self._get_record(self._header)
@@ -166,14 +180,14 @@ class Link:
             raise FrameError(f"sent {found} bytes of {kind.name} where {size} of DATA were due")
 
     def _get_payload(self, buffer: memoryview) -> Steps[None]:
-        for start in range(0, len(buffer), CHUNK_BYTES):
+        for start in range(0, len(buffer), step := self._chunk_bytes(len(buffer))):
             if start:
                 yield True
-            yield from self._get_record(buffer[start : start + CHUNK_BYTES])
+            yield from self._get_record(buffer[start : start + step])
 
-    def _get_chunks(self, size: int, take: Callable[[int, memoryview], None]) -> Steps[None]:
-        for start in range(0, size, CHUNK_BYTES):
-            chunk = self._chunk[: size - start]
+    def _get_chunks(self, size: int, take: Take, room: memoryview | None) -> Steps[None]:
+        for start in range(0, size, step := self._chunk_bytes(size)):
+            chunk = room[start : start + step] if room else self._chunk[: min(step, size - start)]
             yield from self._get_record(chunk)
             take(start, chunk)
             yield True

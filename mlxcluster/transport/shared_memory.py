@@ -10,12 +10,12 @@ import mmap
 import secrets
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from mlxcluster.transport import frames
 from mlxcluster.transport.frames import CHUNK_BYTES, FrameError, Kind
-from mlxcluster.transport.link import JOIN_BYTES, READ, WRITE, Bytes, Link, Steps
+from mlxcluster.transport.link import JOIN_BYTES, READ, WRITE, Bytes, Link, Steps, Take
 
 FOLDER = Path("/dev/shm")
 SLOTS = 4
@@ -64,9 +64,9 @@ class SharedLink(Link):
         small = len(buffer) <= JOIN_BYTES
         return super()._get_payload(buffer) if small else self._get_chunks(len(buffer), take)
 
-    def _get_chunks(self, size: int, take: Callable[[int, memoryview], None]) -> Steps[None]:
+    def _get_chunks(self, size: int, take: Take, room: memoryview | None = None) -> Steps[None]:
         if size <= JOIN_BYTES:
-            return (yield from super()._get_chunks(size, take))
+            return (yield from super()._get_chunks(size, take, room))
         for start in range(0, size, CHUNK_BYTES):
             yield from self._get_record(self._signal)
             take(start, _slot(self._incoming, self._read, min(CHUNK_BYTES, size - start)))

@@ -77,6 +77,16 @@ def test_no_more_is_sent_than_must_be_though_it_outgrows_socket_buffers(size, ca
 
 
 @needs_posix
+@pytest.mark.parametrize("size", [2, 3])
+def test_an_encrypted_sum_is_right_in_records_of_every_size(size):
+    def work(group):
+        for elements in (300_001, 1_600_001, 3_000_001):
+            x = np.arange(elements, dtype="int32")
+            assert np.array_equal(group.all_reduce(x + group.rank), size * x + sum(range(size)))
+
+    on_ranks(size, work, encrypt=True)
+
+
 def test_ranks_of_one_machine_share_memory_that_has_no_name(monkeypatch, tmp_path):
     monkeypatch.setattr(shared_memory, "FOLDER", tmp_path)
 

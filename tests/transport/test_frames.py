@@ -10,7 +10,8 @@ from mlxcluster.transport.frames import CHUNK_BYTES, FrameError, Kind
 from mlxcluster.transport.link import Link
 
 LIMIT = 1 << 20
-both_ways = pytest.mark.parametrize("encrypted", [False, True])
+both_ways = pytest.mark.parametrize("encrypted", [False, *cipher.MODES])
+each_mode = pytest.mark.parametrize("mode", cipher.MODES)
 
 
 @contextlib.contextmanager
@@ -20,7 +21,7 @@ def link_and_far_end(encrypted):
         link = Link(near, epoch=3)
         far.setblocking(False)
         if encrypted:
-            link.encrypt(bytes(16), bytes(16))
+            link.encrypt(encrypted, bytes(16), bytes(16))
         yield link, far
 
 
@@ -60,7 +61,7 @@ def some_frames(rng, sizes=(0, 1, 300)):
 
 
 def test_the_header_is_as_documented():
-    expected = b"MX\x01\x05\x00\x00\x00\x03\x00\x00\x00\x00\x00\x00\x00\x02hi"
+    expected = b"MX\x02\x05\x00\x00\x00\x03\x00\x00\x00\x00\x00\x00\x00\x02hi"
     assert written([(Kind.DATA, b"hi")], encrypted=False) == expected
 
 
@@ -93,26 +94,28 @@ def test_a_fuzzed_stream_ends_in_an_error_and_if_encrypted_gives_nothing_false(e
     ("raw", "message"),
     [
         (b"GET / HTTP/1.1\r\n\r\n", "does not speak"),
-        (b"MX\x09" + bytes(13), "version 9 and this node 1"),
+        (b"MX\x09" + bytes(13), "version 9 and this node 2"),
         (frames.header(Kind.DATA, 4, 0), "epoch 4 during epoch 3"),
         (frames.header(Kind.DATA, 3, 1 << 60), f"announced {1 << 60} bytes"),
-        (b"MX\x01\x63\0\0\0\x03" + bytes(8), "unknown kind 99"),
+        (b"MX\x02\x63\0\0\0\x03" + bytes(8), "unknown kind 99"),
     ],
 )
 def test_a_bad_header_is_refused_before_its_payload(raw, message):
     assert message in str(parsed(raw, encrypted=False)[1])
 
 
-def test_a_record_that_is_played_again_is_refused():
-    stream = written([(Kind.DATA, b"secret weights")], encrypted=True)
+@each_mode
+def test_a_record_that_is_played_again_is_refused(mode):
+    stream = written([(Kind.DATA, b"secret weights")], mode)
     assert b"secret" not in stream
-    found, error = parsed(stream * 2, encrypted=True)
+    found, error = parsed(stream * 2, mode)
     assert (len(found), "changed on the way" in str(error)) == (1, True)
 
 
-def test_both_ends_change_keys_at_the_same_record(monkeypatch):
+@each_mode
+def test_both_ends_change_keys_at_the_same_record(monkeypatch, mode):
     sent = [(Kind.DATA, b"x")] * 6
-    with_one_key = written(sent, encrypted=True)
+    with_one_key = written(sent, mode)
     monkeypatch.setattr(cipher, "RECORDS_PER_KEY", 5)
-    assert parsed(written(sent, encrypted=True), encrypted=True)[0] == sent
-    assert len(parsed(with_one_key, encrypted=True)[0]) == 2
+    assert parsed(written(sent, mode), mode)[0] == sent
+    assert len(parsed(with_one_key, mode)[0]) == 2

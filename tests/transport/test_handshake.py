@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mlxcluster import Mismatch, PeerLost
-from mlxcluster.transport import frames
+from mlxcluster.transport import cipher, frames
 from mlxcluster.transport.door import MAX_STRANGERS
 from mlxcluster.transport.frames import FrameError
 from mlxcluster.transport.handshake import Membership, handshake
@@ -58,6 +58,19 @@ def test_both_learn_who_the_other_is_and_either_can_insist_on_encryption(
     assert [f.result() for f in futures] == [(rank, "data", b"the weights") for rank in (0, 1)]
     assert [b"the weights" in stream for stream in sent] == [readable] * 2
     assert SECRET not in b"".join(sent)
+
+
+def test_the_cipher_is_the_one_in_which_the_slower_end_is_fastest(monkeypatch):
+    def modes(*speeds):
+        monkeypatch.setattr(cipher, "speeds", iter(speeds).__next__)
+        with connection() as ends, ThreadPoolExecutor() as pool:
+            ranks = [Membership(rank, 2, SECRET, encrypt=True) for rank in (1, 0)]
+            callers = pool.map(handshake, ends, ranks, ["data", ""], [5, 5])
+            return {caller.link._sealer.mode for caller in callers}
+
+    assert min(cipher.speeds().values()) > 0
+    assert modes({"gcm": 9000, "ocb": 5000}, {"gcm": 4000, "ocb": 7500}) == {"ocb"}
+    assert modes({"gcm": 9000, "ocb": 1500}, {"gcm": 4000, "ocb": 7500}) == {"gcm"}
 
 
 def test_a_wrong_secret_fails_on_both_sides_and_is_shown_no_proof():
