@@ -20,7 +20,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.transport.connect import Peer, connect
 from mlxcluster.transport.door import Door
 from mlxcluster.transport.handshake import Membership
-from mlxcluster.transport.interfaces import Interface, interfaces
+from mlxcluster.transport.interfaces import Interface, interfaces, with_scopes
 from mlxcluster.transport.mesh import Mesh
 from mlxcluster.transport.routes import LOOPBACK, Route, candidates
 
@@ -106,9 +106,10 @@ def _board(seat: Seat, timeout_s: float) -> Board:
 
 def _routes_to_leader(seat: Seat, mine: Sequence[Interface], posted: Any) -> list[Route]:
     if not posted:
-        return [Route(host, port, seat.source) for host in seat.hosts for port in seat.ports]
+        hosts = [way for host in seat.hosts for way in with_scopes(host, mine)]
+        return [Route(host, port, seat.source) for host in hosts for port in seat.ports]
     port, addresses = posted
     if seat.one_host:
         return [Route(LOOPBACK, port)]
-    here, beside, routed = candidates(mine, addresses, port, same_name=True)
-    return [*here, *(beside or routed), *(Route(host, port) for host in seat.hosts)]
+    here, beside, routed, scoped = candidates(mine, addresses, port, same_name=True)
+    return [*here, *(beside or routed or scoped), *(Route(host, port) for host in seat.hosts)]

@@ -127,11 +127,12 @@ def _fastest(door: Door, rank: int, card: Card, links: dict[Route, Link]) -> Pat
     near = str(plain_address(links[best].sock.getsockname()[0]))
     for link in links.values():
         link.close()
-    return Path(door.me.rank, rank, best, (near, best.host), speeds[best])
+    return Path(door.me.rank, rank, best, (near, best.host.partition("%")[0]), speeds[best])
 
 
 def _whereabouts(card: Card) -> str:
-    return ", ".join([card.host, *(face.address for face in card.interfaces)])
+    faces = [face for face in card.interfaces if not face.is_scoped] or card.interfaces
+    return ", ".join([card.host, *(face.address for face in faces)])
 
 
 def order_ring(speeds: Sequence[Sequence[float]]) -> tuple[list[int], bool]:

@@ -12,7 +12,7 @@ from mlxcluster.transport.handshake import Caller, plain_address
 from mlxcluster.transport.link import Link
 from mlxcluster.transport.routes import Route, dial
 from mlxcluster.transport.shared_memory import share
-from mlxcluster.transport.tcp import stop_pacing_if_near
+from mlxcluster.transport.tcp import far_address, stop_pacing_if_near
 
 CHANNELS = ("control", "data", "mail", "returns")
 # Each pair's rings take 2 MiB, so larger jobs stay with sockets.
@@ -73,9 +73,10 @@ def _peer(callers: list[Caller], size: int, timeout_s: float) -> Peer:
     for link in (data, mail):
         stop_pacing_if_near(link.sock)
     try:
-        address = plain_address(data.sock.getpeername()[0])
-        willing = address.is_loopback and not data.encrypted and size <= MOST_RANKS_SHARING
+        address = far_address(data.sock)
+        is_here = plain_address(address).is_loopback
+        willing = is_here and not data.encrypted and size <= MOST_RANKS_SHARING
         data = share(data, returns, control, timeout_s, willing=willing)
     except (OSError, FrameError) as error:
         raise PeerLost(rank, f"rank {rank} ({host}) went away while connecting: {error}") from error
-    return Peer(rank, host, control, data, mail, str(address))
+    return Peer(rank, host, control, data, mail, address)

@@ -12,6 +12,7 @@ from mlxcluster.transport.frames import FrameError
 from mlxcluster.transport.handshake import Caller, Membership, WrongSecret, handshake, plain_address
 from mlxcluster.transport.link import READ, wait_for
 from mlxcluster.transport.routes import LOOPBACK, answer_probe
+from mlxcluster.transport.tcp import open_to_airdrop
 
 log = logging.getLogger(__name__)
 
@@ -124,6 +125,7 @@ def _listen(ports: Sequence[int], loopback_only: bool) -> socket.socket:
     else:
         listener = on(ports[-1])
     listener.setblocking(False)
+    open_to_airdrop(listener)
     return listener
 
 

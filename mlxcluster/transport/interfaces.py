@@ -2,22 +2,26 @@
 
 import functools
 import ipaddress
+import os
 import re
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-THUNDERBOLT = "Thunderbolt"
+THUNDERBOLT, AIRDROP = "Thunderbolt", "AirDrop"
 _KINDS = {
     THUNDERBOLT: r"thunderbolt",
+    AIRDROP: r"awdl",
     "Wi-Fi": r"wl|wi-?fi|airport|wireless",
-    "virtual": r"docker|br-|virbr|vmnet|vbox|vethernet|l4tbr|bridge1\d\d|cni|flannel",
+    "virtual": r"docker|br-|virbr|vmnet|vbox|veth|l4tbr|bridge1\d\d|cni|flannel|anpi|llw",
     "VPN": r"u?tun|tap|wg|tailscale|zt|ppp|ipsec",
 }
+_UNREAL = ("virtual", "VPN")
 
 
 class Interface(NamedTuple):
@@ -28,6 +32,10 @@ class Interface(NamedTuple):
     prefix: int
     kind: str
 
+    @property
+    def is_scoped(self) -> bool:
+        return needs_scope(self.address)
+
     def is_beside(self, address: str) -> bool:
         network = ipaddress.ip_network(f"{self.address}/{self.prefix}", strict=False)
         return ipaddress.ip_address(address) in network
@@ -35,6 +43,32 @@ class Interface(NamedTuple):
 
 def interfaces() -> list[Interface]:
     """Those by which another machine might reach this one, IPv4 first."""
+    skipped = _UNREAL if uses_airdrop() else (*_UNREAL, AIRDROP)
+    return [face for face in _every_address() if not (face.is_scoped and face.kind in skipped)]
+
+
+def needs_scope(host: str) -> bool:
+    """Whether it is an IPv6 link-local address, which means nothing without an interface."""
+    return host.lower().startswith("fe80:") and "%" not in host
+
+
+def with_scopes(host: str, mine: Sequence[Interface]) -> list[str]:
+    """The ways to call it: for a link-local address, one by each of this machine's links."""
+    if not needs_scope(host):
+        return [host]
+    return list(dict.fromkeys(f"{host}%{face.name}" for face in mine if face.is_scoped))
+
+
+@functools.cache
+def uses_airdrop() -> bool:
+    """By default only on a Mac that is on no network, since the radio slows its Wi-Fi down."""
+    is_mac, asked = sys.platform == "darwin", os.environ.get("MLXCLUSTER_AWDL")
+    if not is_mac or asked in ("0", "1"):
+        return is_mac and asked == "1"
+    return all(face.is_scoped or face.kind in _UNREAL for face in _every_address())
+
+
+def _every_address() -> list[Interface]:
     stats, found = psutil.net_if_stats(), []
     for family in (socket.AF_INET, socket.AF_INET6):
         for name, entries in psutil.net_if_addrs().items():
@@ -42,8 +76,9 @@ def interfaces() -> list[Interface]:
                 if entry.family != family:
                     continue
                 address = ipaddress.ip_address(entry.address.partition("%")[0])
-                # An IPv6 link-local address means nothing without the caller's own scope.
-                if not (address.is_loopback or (address.version == 6 and address.is_link_local)):
+                # Loopback on a Mac has a link-local address too. Windows names no scopes.
+                is_own = address.is_loopback or (name == "lo0" and address.is_link_local)
+                if not (is_own or needs_scope(entry.address)):
                     mask = int(ipaddress.ip_address(entry.netmask)) if entry.netmask else 2**64 - 1
                     prefix = min(mask.bit_count(), address.max_prefixlen)
                     found.append(Interface(name, str(address), prefix, kind_of(name)))

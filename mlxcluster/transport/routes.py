@@ -8,7 +8,6 @@ because interfaces misreport theirs.
 import contextlib
 import ipaddress
 import queue
-import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -16,8 +15,9 @@ from typing import NamedTuple
 
 from mlxcluster.transport.frames import FrameError, Refusal
 from mlxcluster.transport.handshake import Caller, Membership, handshake
-from mlxcluster.transport.interfaces import Interface
+from mlxcluster.transport.interfaces import Interface, needs_scope, with_scopes
 from mlxcluster.transport.link import Link
+from mlxcluster.transport.tcp import call
 
 LOOPBACK = "127.0.0.1"
 CONNECT_S = 3.0
@@ -37,8 +37,7 @@ class Route(NamedTuple):
 
 
 def dial(me: Membership, rank: int, channel: str, route: Route) -> Caller:
-    source = (route.source, 0) if route.source else None
-    sock = socket.create_connection((route.host, route.port), CONNECT_S, source)
+    sock = call(route.host, route.port, CONNECT_S, route.source)
     caller = handshake(sock, me, channel, HANDSHAKE_S)
     if caller.rank != rank:
         caller.link.close()
@@ -49,16 +48,19 @@ def dial(me: Membership, rank: int, channel: str, route: Route) -> Caller:
 def candidates(
     mine: Sequence[Interface], theirs: Sequence[str], port: int, *, same_name: bool
 ) -> list[list[Route]]:
-    """Routes to try, in tiers: this machine, networks that both are on, and through routers."""
-    beside, routed = list[Route](), list[Route]()
+    """Routes to try, in tiers: this machine, networks that both are on, through routers, and
+    last the IPv6 link-local addresses, of which most lead nowhere or to a radio."""
+    beside, routed, scoped = list[Route](), list[Route](), list[Route]()
     for address in (a for a in theirs if a not in [face.address for face in mine]):
         near = [face.address for face in mine if face.is_beside(address)]
-        if ipaddress.ip_address(address).is_link_local:  # As on every Thunderbolt port at once.
+        if needs_scope(address):
+            scoped += [Route(host, port) for host in with_scopes(address, mine)]
+        elif ipaddress.ip_address(address).is_link_local:  # As on every Thunderbolt port at once.
             beside += [Route(address, port, source) for source in near]
         else:
             (beside if near else routed).append(Route(address, port))
     here = [Route(LOOPBACK, port)]
-    return [here, beside, routed] if same_name else [beside, routed, here]
+    return [here, beside, routed, scoped] if same_name else [beside, routed, here, scoped]
 
 
 def probe(

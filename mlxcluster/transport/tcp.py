@@ -5,9 +5,41 @@ import socket
 import struct
 import sys
 
+from mlxcluster.transport.handshake import plain_address
+from mlxcluster.transport.interfaces import needs_scope, uses_airdrop
+
 # A round trip below this is over a cable, or within one machine.
 NEAR_US = 1000
 _MIN_RTT = struct.Struct("=148xI")  # In Linux's struct tcp_info.
+_SO_RECV_ANYIF = 0x1104  # In macOS's sys/socket.h.
+
+
+def call(host: str, port: int, timeout_s: float, source: str | None = None) -> socket.socket:
+    """A link-local `host` names its interface, as in fe80::1%en0. Raises OSError."""
+    if "%" not in host:
+        return socket.create_connection((host, port), timeout_s, (source, 0) if source else None)
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    with contextlib.ExitStack() as on_error:
+        sock = on_error.enter_context(socket.socket(family))
+        open_to_airdrop(sock)
+        sock.settimeout(timeout_s)
+        sock.connect(address)
+        on_error.pop_all()
+    return sock
+
+
+def open_to_airdrop(sock: socket.socket) -> None:
+    """Without this, macOS drops whatever comes by that radio."""
+    if uses_airdrop():
+        sock.setsockopt(socket.SOL_SOCKET, _SO_RECV_ANYIF, 1)
+
+
+def far_address(sock: socket.socket) -> str:
+    """Of the other end, as this machine would call it."""
+    host, _, *rest = sock.getpeername()
+    if needs_scope(host):
+        return f"{host}%{rest[-1]}"
+    return str(plain_address(host))
 
 
 def stop_pacing_if_near(sock: socket.socket) -> None:
