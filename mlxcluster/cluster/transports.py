@@ -17,7 +17,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import ClusterError, InputError, Timeout
 from mlxcluster.transport.engine import Engine
 from mlxcluster.transport.handshake import plain_address
-from mlxcluster.transport.interfaces import rdma_devices
+from mlxcluster.transport.interfaces import needs_scope, rdma_devices
 from mlxcluster.transport.mail import Letter
 from mlxcluster.transport.routes import LOOPBACK
 
@@ -119,6 +119,8 @@ def _torch(
     for rank, (offer, *_) in enumerate(ranks):
         if offer is None:
             return f"The torch of {group.name(rank)} was built without torch.distributed"
+    if any(needs_scope(path.addresses[0]) for path in network.paths.values()):
+        return "torch.distributed needs other addresses than IPv6 link-local ones"
     gpus = {(host, device) for offer, host, device in ranks if offer == "nccl"}
     mine = (network.address(group.rank, rank) for rank in range(group.size) if rank != group.rank)
     return module.TorchEngine(

@@ -11,7 +11,7 @@ from mlxcluster.transport.interfaces import THUNDERBOLT, interfaces, output_of, 
 
 
 def check_network() -> Iterator[Finding]:
-    found = interfaces()
+    found = [face for face in interfaces() if not face.is_scoped]  # Even idle ports have those.
     for name, kind in dict.fromkeys((face.name, face.kind) for face in found):
         addresses = ", ".join(f"{x.address}/{x.prefix}" for x in found if x.name == name)
         yield Finding("network", f"{name} ({kind}): {addresses}")

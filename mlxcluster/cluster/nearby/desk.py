@@ -56,8 +56,9 @@ class Desk:
 
     def invite(self, opening: str) -> None:
         name, port = self._job["name"], self._listener.port
-        real = [x.address for x in interfaces() if x.kind != "virtual" and ":" not in x.address]
-        addresses = " or ".join(f"{address}:{port}" for address in real or [LOOPBACK])
+        real = [x.address for x in interfaces() if x.kind != "virtual"]
+        shown = [x for x in real if ":" not in x] or [f"[{x}]" for x in real] or [LOOPBACK]
+        addresses = " or ".join(shlex.quote(f"{address}:{port}") for address in shown)
         log.info(
             f"{opening}\n    mlxcluster join {'' if ':' in name else shlex.quote(name)}\n"
             f"Pairing code: {'the one that you set' if self._is_users_code else self._code}\n"

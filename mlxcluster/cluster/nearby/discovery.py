@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 import zeroconf
 
+from mlxcluster.cluster.nearby.awdl import Radio
 from mlxcluster.errors import InputError
-from mlxcluster.transport.interfaces import interfaces
+from mlxcluster.transport.interfaces import interfaces, uses_airdrop
 from mlxcluster.transport.routes import LOOPBACK
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ class _Watcher:
 
     def __init__(self) -> None:
         self._stop = threading.Event()
+        self._radio = Radio() if uses_airdrop() else None
         self._thread = threading.Thread(target=self._watch, name="discovery", daemon=True)
         self._thread.start()
 
@@ -89,9 +91,24 @@ class _Watcher:
                     tick = self._begin(network, addresses)
                     while not self._stop.wait(REFRESH_S) and _ipv4_addresses() == addresses:
                         tick()
+                        self._use_radio()
             except (OSError, RuntimeError, zeroconf.Error) as error:
                 log.debug(f"Discovery starts again, after: {error!r}")
                 self._stop.wait(1.0)
+        if self._radio:
+            self._radio.close()
+
+    def _use_radio(self) -> None:
+        if self._radio:
+            try:
+                self._tune(self._radio)
+            except OSError as error:
+                log.warning(f"Going on without the AirDrop radio: {error}.")
+                self._radio.close()
+                self._radio = None
+
+    def _tune(self, radio: Radio) -> None:
+        raise NotImplementedError
 
     def _begin(self, network: zeroconf.Zeroconf, addresses: list[str]) -> Callable[[], None]:
         raise NotImplementedError
@@ -102,34 +119,38 @@ class Announcer(_Watcher):
         self._describe, self._id = describe, secrets.token_hex(6)
         super().__init__()
 
-    def _begin(self, network: zeroconf.Zeroconf, addresses: list[str]) -> Callable[[], None]:
-        def record(cluster: Cluster) -> zeroconf.ServiceInfo:
-            fields = {k: x for k, x in asdict(cluster).items() if k not in Door._fields}
-            return zeroconf.ServiceInfo(
-                SERVICE,
-                f"{self._id}.{SERVICE}",
-                port=cluster.port,
-                properties={field: str(value)[:100] for field, value in fields.items()},
-                server=f"mlxcluster-{self._id}.local.",
-                parsed_addresses=addresses or [LOOPBACK],
-                other_ttl=120,  # So that a machine which was unplugged drops off the lists.
-            )
+    def _record(self, cluster: Cluster, addresses: list[str]) -> zeroconf.ServiceInfo:
+        fields = {k: x for k, x in asdict(cluster).items() if k not in Door._fields}
+        return zeroconf.ServiceInfo(
+            SERVICE,
+            f"{self._id}.{SERVICE}",
+            port=cluster.port,
+            properties={field: str(value)[:100] for field, value in fields.items()},
+            server=f"mlxcluster-{self._id}.local.",
+            parsed_addresses=addresses or [LOOPBACK],
+            other_ttl=120,  # So that a machine which was unplugged drops off the lists.
+        )
 
+    def _tune(self, radio: Radio) -> None:
+        radio.announce(self._id, self._record(self._describe(), []))
+
+    def _begin(self, network: zeroconf.Zeroconf, addresses: list[str]) -> Callable[[], None]:
         shown = self._describe()
 
         def tick() -> None:
             nonlocal shown
             if (now := self._describe()) != shown:
-                network.update_service(record(shown := now))
+                network.update_service(self._record(shown := now, addresses))
 
         # The id is random, so there is no need to spend a second probing for a clash.
-        network.register_service(record(shown), cooperating_responders=True)
+        network.register_service(self._record(shown, addresses), cooperating_responders=True)
         return tick
 
 
 class Browser(_Watcher):
     def __init__(self) -> None:
         self._found: dict[str, Cluster] = {}
+        self._in_range: dict[str, Cluster] = {}
         super().__init__()
 
     def clusters(self) -> list[Cluster]:
@@ -143,7 +164,12 @@ class Browser(_Watcher):
         return same or [cluster.door]
 
     def _nodes(self) -> list[Cluster]:
-        return sorted(self._found.copy().values(), key=lambda node: (-node.epoch, node.rank))
+        nodes = self._in_range | self._found  # A network is faster than the radio.
+        return sorted(nodes.values(), key=lambda node: (-node.epoch, node.rank))
+
+    def _tune(self, radio: Radio) -> None:
+        heard = radio.listen(SERVICE)
+        self._in_range = {name: node for name, info in heard.items() if (node := _parse(info))}
 
     def _begin(self, network: zeroconf.Zeroconf, addresses: list[str]) -> Callable[[], None]:
         def changed(name: str, state_change: zeroconf.ServiceStateChange, **_: object) -> None:

@@ -26,8 +26,9 @@ from mlxcluster.cluster.supervisor import INTERRUPTED, Report, describe_exit, pr
 from mlxcluster.cluster.survival.contacts import Contacts
 from mlxcluster.cluster.ticket import Ticket
 from mlxcluster.errors import ClusterError
+from mlxcluster.transport import tcp
 from mlxcluster.transport.frames import FrameError
-from mlxcluster.transport.handshake import plain_address
+from mlxcluster.transport.interfaces import interfaces, with_scopes
 from mlxcluster.transport.link import Link
 from mlxcluster.transport.routes import CONNECT_S
 
@@ -125,7 +126,7 @@ class _Rank:
         self._starter, self._job, self._folder, self._offer = starter, job, folder, offer
         self._orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._reason, self._ended = "", threading.Event()
-        self._address = str(plain_address(starter.link.sock.getpeername()[0]))
+        self._address = tcp.far_address(starter.link.sock)
         self._ticket: Ticket | None = None
 
     def run(self) -> None:
@@ -233,7 +234,8 @@ def _last_word(ticket: Ticket, code: int) -> BaseException:
 
 def _first_to_answer(addresses: Sequence[str], port: int) -> socket.socket:
     pool = ThreadPoolExecutor()
-    calls = [pool.submit(socket.create_connection, (a, port), CONNECT_S) for a in addresses]
+    hosts = [host for address in addresses for host in with_scopes(address, interfaces())]
+    calls = [pool.submit(tcp.call, host, port, CONNECT_S) for host in hosts]
     pool.shutdown(wait=False)
     for call in as_completed(calls):
         if not call.exception():

@@ -20,6 +20,7 @@ from mlxcluster.transport.handshake import Membership, handshake
 from mlxcluster.transport.interfaces import interfaces
 from mlxcluster.transport.link import Link
 from mlxcluster.transport.routes import Route, candidates, probe
+from mlxcluster.transport.tcp import call
 
 MAX_STATUS_BYTES = 1 << 22
 # Between calls that have nothing new to say, and the most that one answer may take.
@@ -183,7 +184,7 @@ def reach(me: Membership, card: Card, known: Route | None = None) -> tuple[Route
     for found in probe(me, 0, list(dict.fromkeys(routes)), grace_s=0).items():
         return found
     if known:  # To tell a closed port from a machine that is out of reach.
-        socket.create_connection((known.host, known.port), REPEAT_S).close()
+        call(known.host, known.port, REPEAT_S).close()
     raise TimeoutError(f"{card.host} does not answer")
 
 
