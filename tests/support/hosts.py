@@ -24,6 +24,7 @@ class Host:
         return shell(f"{shlex.join(self.prefix)} {command}")
 
     def bring_up(self, device, *addresses, rate=None):
+        self.run(f"ip link set {device} addrgenmode none")  # It has only these addresses.
         for address in addresses:
             self.run(f"ip address add {address} dev {device}" + " nodad" * (":" in address))
         self.run(f"ip link set {device} up")
