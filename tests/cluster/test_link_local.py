@@ -21,6 +21,7 @@ def bare(on, lab):
         host.run("ip link set eth0 down")
         host.run(f"ip link set eth0 name en{i + 1}")
         host.bring_up(f"en{i + 1}", f"fe80::{i + 1}/64")
+        host.await_carrier(f"en{i + 1}")
     return on
 
 

@@ -8,6 +8,8 @@ import subprocess
 
 import pytest
 
+from tests.support.jobs import until
+
 _numbers = itertools.count()
 
 
@@ -30,6 +32,10 @@ class Host:
         self.run(f"ip link set {device} up")
         if rate:
             self.run(f"tc qdisc add dev {device} root tbf rate {rate} burst 16kb latency 50ms")
+
+    def await_carrier(self, device):
+        """The kernel may take a second to report it, and until then a rank skips the link."""
+        until(lambda: "state UP" in self.run(f"ip link show {device}"))
 
     def bytes_sent(self, device):
         return int(self.run(f"cat /sys/class/net/{device}/statistics/tx_bytes"))
@@ -57,6 +63,8 @@ class Lab(contextlib.ExitStack):
         shell(f"ip link add {devices[0]} netns {a.name} type veth peer {devices[1]} netns {b.name}")
         for host, device, address in zip((a, b), devices, addresses, strict=True):
             host.bring_up(device, *address.split(), rate=rate)
+        for host, device in zip((a, b), devices, strict=True):
+            host.await_carrier(device)
 
     def switch(self, hosts, device="eth0", network="10.1.0", rate=None):
         """Host i gets the address `network`.(i + 1)."""
