@@ -9,6 +9,7 @@ from mlxcluster.arrays import load_backend
 from tests.support import BACKENDS, needs_mlx, tiny_models
 from tests.support.hosts import Lab
 from tests.support.jobs import Jobs
+from tests.support.nearby import three_hosts
 from tests.support.runs import Cli
 
 # The models here are tiny and tests run side by side, so threads only get in each other's way.
@@ -52,6 +53,11 @@ def lab(jobs):
     with Lab() as hosts:
         yield hosts
         jobs.close()
+
+
+@pytest.fixture
+def on(jobs, lab):
+    return three_hosts(jobs, lab)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from types import FrameType
+from typing import ClassVar
 
 from mlxcluster.cluster.ticket import Ticket
 
@@ -15,15 +16,55 @@ from mlxcluster.cluster.ticket import Ticket
 ECHO_S = 1.0
 # How long a rank that cannot stop by itself outlives its launcher.
 ORPHAN_S = 120.0
+GRACE_S = 20.0
 
 _stopping_since: float | None = None
+
+
+class Deferral:
+    """While one is entered, a request to stop is only noted, for `GRACE_S`."""
+
+    current: ClassVar["Deferral | None"] = None
+
+    def __init__(self) -> None:
+        self.is_asked = False
+        self._timer = threading.Timer(GRACE_S, self._run_out)
+        self._timer.daemon = True
+
+    def __enter__(self) -> "Deferral":
+        Deferral.current = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        Deferral.current = None
+        self._timer.cancel()
+        if self.is_asked:
+            already_stopping()
+            raise KeyboardInterrupt
+
+    def note(self) -> None:
+        if not self.is_asked:
+            self.is_asked = True
+            self._timer.start()
+
+    def hold(self) -> None:
+        """What was waited for has come, and saving may take its time."""
+        self._timer.cancel()
+
+    def _run_out(self) -> None:
+        Deferral.current = None
+        interrupt_main()
 
 
 def stop_on_signals(ticket: Ticket | None) -> None:
     """A second Ctrl-C gives up on saving: in this process, or else in its launcher."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
-        if _stopping_since is None or (not ticket and time.monotonic() - _stopping_since > ECHO_S):
+        if Deferral.current:
+            Deferral.current.note()
+        elif _stopping_since is None or (
+            not ticket and time.monotonic() - _stopping_since > ECHO_S
+        ):
             already_stopping()
             raise KeyboardInterrupt
 

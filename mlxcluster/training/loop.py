@@ -4,16 +4,18 @@ A round is one step, unless the algorithm is asynchronous. So whatever ends a gr
 a lost rank or an error in a reward, each rank still holds its part of a whole step.
 """
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
 
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.objective import Update
 from mlxcluster.cluster import live
+from mlxcluster.cluster.interrupts import Deferral
 from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.errors import ClusterError
 from mlxcluster.training import best, replicas
@@ -43,8 +45,14 @@ class Loop:
     track: Track | None
     deadline: float  # As time.time().
     _skips_in_a_row: int = 0
+    _deferral: Deferral = field(default_factory=Deferral)
 
     def run(self) -> None:
+        # A state that is sharded can only be saved together, so Ctrl-C waits for the step's end.
+        with contextlib.nullcontext() if self.algorithm.holds_all(0) else self._deferral:
+            self._run()
+
+    def _run(self) -> None:
         settings, fleet, step = self.plan.settings, self.fleet, self.committed.step
         self._make_safe()
         # A run that was stopped while validating makes up for it.
@@ -56,9 +64,13 @@ class Loop:
             if fleet.has_newcomers and not self.algorithm.holds_all(0):
                 self._checkpoint()  # Shards are dealt anew from there.
             fleet.let_in()
-            self._round(steps := self._next_round())
-            if self._is_due(settings.checkpoint_steps, steps):
+            leavers = self._round(steps := self._next_round())
+            if fleet.group.rank in leavers:
+                self._deferral.hold()
+            if leavers or self._is_due(settings.checkpoint_steps, steps):
                 self._checkpoint()
+            if leavers and self._deferral.is_asked:
+                return
             if self._is_due(settings.val_steps, steps):
                 self._validate()
         self._checkpoint()
@@ -90,7 +102,8 @@ class Loop:
         pause = min([total, *(done + every - done % every for every in periods)])
         return self.algorithm.round(done + 1, pause)[: total - done]
 
-    def _round(self, steps: range) -> None:
+    def _round(self, steps: range) -> list[int]:
+        """Gives the ranks that wait to leave."""
         algorithm, group, count = self.algorithm, self.algorithm.group, len(steps)
         began, sent_before = time.perf_counter(), group.bytes_sent
         group.moment = f" at step {steps[0]}" if count == 1 else f" in steps {steps[0]}-{steps[-1]}"
@@ -115,13 +128,15 @@ class Loop:
 
         # The leader's lines, so that all folders hold the same bytes.
         is_late = time.time() > self.deadline
-        lines = self.fleet.share(None if group.rank else lines, stop=is_late)[0]
-        entries = [*map(Entry, lines, by_step)]
+        mine = [None if group.rank else lines, self._deferral.is_asked]
+        shared = self.fleet.share(mine, stop=is_late)
+        entries = [*map(Entry, shared[0][0], by_step)]
         self.committed = Commit(steps[-1], feed.position(steps.stop), state, entries)
         live.update(tokens_per_s=feed.tokens / seconds or None)
         for entry, update in zip(entries, updates, strict=True):
             self._report(entry, update.layer_norms)
         live.samples(record for records in by_step[-1] for record in records)
+        return [rank for rank, (_, is_leaving) in enumerate(shared) if is_leaving]
 
     def _review(self, step: int, update: Update) -> Record:
         """The update's metrics. A run that only ever skips is stopped."""

@@ -174,3 +174,17 @@ def test_a_node_that_stays_cut_off_gives_up_and_stop_ends_the_rest_from_outside(
     [(value, sizes), other] = said(*finish(nodes))
     assert [value, sizes] == other
     assert sizes == [3, 2]
+
+
+def test_a_cluster_that_still_waits_can_be_stopped_from_a_paired_machine(on, jobs):
+    Path("code").mkdir()
+    first = on(0, f"start {jobs.script('', 'code/main.py')} -n 2 --name lab", **CODE)
+    first.wait_for("multicast")
+    assert "Stopped  lab" in on(1, "stop lab", **CODE).finish().ok().out
+    first.finish().fails(130)
+
+
+def test_ranks_from_a_hostfile_go_on(jobs):
+    Path("hosts").write_text("localhost slots=3")
+    result = jobs.run(counting(signalling("SIGKILL", (2, 0), (5, 1))), "--hostfile hosts")
+    assert said(result) == [[undisturbed(), [3, 2, 1]]]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from mlxcluster.training.keeper import warn_if_left_behind
 from tests.support import BACKENDS, ROOT
 from tests.support.runs import column, completions, steps
 
@@ -27,3 +28,9 @@ def test_a_config_of_format_1_repeats_its_run(cli):
     shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
     cli.run(["train", "--config", "lora/config.yaml", "--out", "again"]).ok()
     assert completions("again") == completions("lora")
+
+
+def test_a_folder_that_release_1_left_behind_says_so(tmp_path, caplog):
+    shutil.copytree(ROOT / "tests/fixtures/keeper-1", tmp_path / "run")
+    warn_if_left_behind(tmp_path / "run")
+    assert "may have gone on in studio:/runs/5f0c2a9e71b4/run" in caplog.text

@@ -127,8 +127,11 @@ class Desk:
     def _show(self, link: Link, *, stop: bool) -> None:
         self._watchers.add(threading.current_thread())
         try:
+            snapshot = None
             while True:
-                is_last, snapshot = self._closing.is_set(), self._snapshot()
+                is_last, before, snapshot = self._closing.is_set(), snapshot, self._snapshot()
+                if self._lobby and not self._lobby.is_full and not snapshot:
+                    snapshot = before and before | {"state": "stopped"}  # Nodes never came.
                 if stop and snapshot:
                     live.request_stop(snapshot["id"])
                 link.send_object({"snapshot": snapshot}, SILENCE_S)

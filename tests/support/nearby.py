@@ -1,13 +1,12 @@
+"""Three hosts on a switch, with state folders and working folders of their own."""
+
 import shlex
 from pathlib import Path
-
-import pytest
 
 from tests.support.jobs import MLXCLUSTER
 
 
-@pytest.fixture
-def on(jobs, lab):
+def three_hosts(jobs, lab):
     """`on(i, line)` runs mlxcluster on host i. Only host 0 can see the test's folder."""
     hosts, folder = lab.hosts(3), Path.cwd()
     switch = lab.switch(hosts)

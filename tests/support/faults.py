@@ -1,0 +1,67 @@
+"""Faults that a rank brings on itself, at a chosen phase of a step. A model file imports this.
+
+A test writes [rank, phase, how] to the file that FAULT names. The rank that it strikes takes the
+file away, and leaves its HOST number in `struck`.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from mlxcluster.algorithms import Algorithm
+from mlxcluster.cluster.survival.fleet import Fleet
+from mlxcluster.training import recorder
+from mlxcluster.training.feed import RoundFeed
+from mlxcluster.training.loop import Loop
+
+ARMED = Path(os.environ["FAULT"])
+STEP_S = 0.03
+now = {"rank": None}
+
+
+def strike(phase):
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        rank, when, how = json.loads(ARMED.read_text())
+        if (rank, when) != (now["rank"], phase):
+            return
+        ARMED.write_text(os.environ.get("HOST", ""))
+        ARMED.rename(ARMED.with_name("struck"))
+        if how == "cut":
+            subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)
+        elif "HOST" in os.environ:  # The whole node, so no launcher is left to tell the others.
+            os.killpg(0, getattr(signal, how))
+        else:
+            os.kill(os.getpid(), getattr(signal, how))
+
+
+def wrap(owner, name, before=lambda *_: None, after=None):
+    inner = getattr(owner, name)
+
+    def wrapped(*args, **kwargs):
+        before(*args)
+        result = inner(*args, **kwargs)
+        if after:
+            strike(after)
+        return result
+
+    setattr(owner, name, wrapped)
+
+
+def pace(loop, steps):
+    now["rank"] = loop.algorithm.group.rank
+    time.sleep(STEP_S)
+
+
+wrap(Loop, "_round", pace)
+wrap(RoundFeed, "batch", after="sampling")
+wrap(Algorithm, "gradient_sums", after="exchanging")  # The others are in the all-reduce.
+wrap(Algorithm, "update", lambda *_: strike("updating"))
+wrap(Fleet, "share", lambda *_: strike("committing"))
+wrap(Loop, "_report", lambda *_: strike("committed"))
+wrap(recorder, "save_streamed", lambda *_: strike("saving"))  # Half of a checkpoint is written.
+wrap(Loop, "_checkpoint", after="saving")
+wrap(Algorithm, "score", after="validating")

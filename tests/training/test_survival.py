@@ -1,0 +1,207 @@
+"""`train` outlives its ranks, and ends with what one undisturbed process gets."""
+
+import itertools
+import json
+import os
+import random
+import re
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from mlxcluster.training.checkpoints import saved_steps
+from tests.support import ROOT, needs_mlx, needs_posix
+from tests.support.jobs import finish, until
+from tests.support.runs import all_gone, column, completions, lines, steps
+
+pytestmark = [needs_posix, needs_mlx]  # MLX ranks start in a fraction of torch's time.
+
+CODE = "orange kettle"
+TRAIN = (
+    "train --algo pretrain --model model.py:bigram --data corpus.txt --seq-len 8 --batch-size 6 "
+    "--optimizer sgd --momentum 0.9 --lr 0.02 --lr-schedule constant --dtype fp32 --backend mlx "
+    "--device cpu --val-examples 6 --val-steps 4 --checkpoint-steps 3 --steps 1000000 --out run"
+)
+PHASES = ["sampling", "exchanging", "updating", "committing", "committed", "saving", "validating"]
+HOWS = ["SIGKILL", "SIGSTOP", "cut"]
+
+
+@pytest.fixture(autouse=True)
+def inputs(jobs, monkeypatch):
+    monkeypatch.setenv("FAULT", str(Path("armed").resolve()))
+    monkeypatch.setenv("MLXCLUSTER_CODE", CODE)
+    Path("corpus.txt").write_text("".join(f"Line {i} of the corpus.\n" for i in range(200)))
+    model = (ROOT / "scripts/examples/model.py").read_text()
+    Path("plain.py").write_text(model)
+    Path("model.py").write_text(f"{model}\nimport tests.support.faults\n")
+
+
+def strike(rank, phase, how):
+    """Gives the host that it struck."""
+    Path("struck").unlink(missing_ok=True)
+    Path("armed").write_text(json.dumps([rank, phase, how]))
+    until(Path("struck").exists)
+    return Path("struck").read_text()
+
+
+def await_step(folder, ranks):
+    """A new one, taken by that many."""
+    done = len(steps(folder))
+    until(lambda: column(steps(folder)[done:], "world_size")[-1:] == [ranks])
+
+
+def assert_undisturbed(jobs, folder):
+    found = lines(f"{folder}/metrics.jsonl")
+    flags = f"--model plain.py:bigram --steps {found[-1]['step']} --checkpoint-steps 0 --out alone"
+    jobs.mlxcluster(f"{TRAIN} {flags}").finish().ok()
+    expected = lines("alone/metrics.jsonl")[: len(found)]  # A run that is stopped skips the last.
+    assert column(found, "step") == column(expected, "step")
+    for name in ("loss", "val_loss"):
+        ours, theirs = ([line.get(name, 0) for line in some] for some in (found, expected))
+        assert ours == pytest.approx(theirs, abs=1e-4)
+    weights, oracle = (load_file(f"{run}/latest/model.safetensors") for run in (folder, "alone"))
+    for name, x in oracle.items():
+        np.testing.assert_allclose(weights[name], x, atol=1e-4)
+
+
+class Nodes:
+    """Three hosts. The run was started on host 0."""
+
+    def __init__(self, on, flags=""):
+        self._on, self.jobs = on, {0: on(0, f"{TRAIN} -n 3 --name lab {flags}", HOST=0)}
+        for host in (1, 2):
+            self.join(host)
+            self.jobs[0].wait_for(f"{host + 1} of 3")
+        until(lambda: steps("run"))
+
+    def join(self, host):
+        self.jobs[host] = self._on(host, "join lab --backend mlx", HOST=host)
+
+    def folder(self, host):
+        return next(Path(f"home-{host}/runs").glob("*/run")) if host else Path("run")
+
+
+def test_each_rank_is_killed_frozen_or_cut_off_at_each_phase(on, jobs):
+    """Each pair of rank, phase and fault occurs. With ALL_FAULTS=1, each triple does."""
+    faults = [
+        (rank, phase, how)
+        for rank, (p, phase), (h, how) in itertools.product(
+            range(3), enumerate(PHASES), enumerate(HOWS)
+        )
+        if os.environ.get("ALL_FAULTS") or (rank + p) % 3 == h
+    ]
+    random.Random(0).shuffle(faults)
+    nodes = Nodes(on, "--timeout 1.5")
+    for fault in faults:
+        victim = int(strike(*fault))
+        survivor = nodes.folder((victim + 1) % 3)
+        await_step(survivor, 2)
+        if fault[2] == "SIGKILL":
+            nodes.join(victim)
+        elif fault[2] == "SIGSTOP":
+            os.killpg(nodes.jobs[victim].process.pid, signal.SIGCONT)
+        else:
+            on.hosts[victim].run("ip link set eth0 up")
+        await_step(survivor, 3)
+
+    on(1, "stop lab").finish().ok()
+    assert [result.code for result in finish(nodes.jobs.values())] == [0, 0, 0]
+    assert "Saved    run/latest" in nodes.jobs[0].output()[0].replace(f"{Path.cwd()}/", "")
+    assert len({(nodes.folder(host) / "metrics.jsonl").read_bytes() for host in range(3)}) == 1
+    assert_undisturbed(jobs, "run")
+
+
+def test_a_sharded_run_outlives_the_node_that_started_it(on, jobs):
+    nodes = Nodes(on, "--parallel fsdp --checkpoint-steps 20")
+    until(lambda: saved_steps(nodes.folder(1)))
+    strike(0, "saving", "SIGKILL")
+    heir = nodes.jobs[1].wait_for("has taken over").wait_for("Going back to the checkpoint")
+    assert f"The run folder is {nodes.folder(1).resolve()}" in heir.output()[1]
+    left_behind = jobs.mlxcluster("train -r run --dry-run").finish().ok().err
+    assert re.search(f"run was left behind.*{nodes.folder(1)}", left_behind)
+
+    await_step(nodes.folder(1), 2)
+    nodes.join(0)
+    await_step(nodes.folder(1), 3)
+    on(0, "stop lab").finish().ok()
+    for result in finish(nodes.jobs.values()):
+        result.ok()
+    assert "left behind" not in jobs.mlxcluster("train -r run --dry-run").finish().ok().err
+    assert f"data: {Path('corpus.txt').resolve()}" in Path("run/config.yaml").read_text()
+    assert_undisturbed(jobs, "run")
+
+
+def test_the_smaller_side_of_a_split_saves_and_says_how_to_resume(on, jobs):
+    nodes = Nodes(on, "--timeout 2 --rejoin-timeout 1 --checkpoint-steps 0")
+    for host in (0, 1):
+        os.killpg(nodes.jobs[host].process.pid, signal.SIGKILL)
+    result = nodes.jobs[2].finish().fails(1, "too few to go on", "did not come back")
+    [command] = set(re.findall(r"is saved. To go on: mlxcluster (.*)", result.err))
+    total = steps(nodes.folder(2))[-1]["step"] + 2
+    on(2, f"{command} --backend mlx --steps {total}").finish().ok()
+    assert_undisturbed(jobs, nodes.folder(2))
+
+
+@pytest.mark.parametrize(
+    ("parallel", "victim", "how", "goes_back"),
+    [
+        ("dp", 0, "SIGSTOP", False),
+        ("syncps", 1, "SIGKILL", False),
+        ("syncps", 0, "SIGKILL", True),
+    ],
+)
+def test_local_ranks_go_on(jobs, parallel, victim, how, goes_back):
+    flags = f"--local 3 --parallel {parallel} --timeout 2 --checkpoint-steps 0 --val-steps 1000"
+    job = jobs.mlxcluster(f"{TRAIN} {flags}")
+    until(lambda: steps("run"))
+    ranks = job.process.children()
+    strike(victim, "committed", how)
+    await_step("run", 2)
+    if how == "SIGSTOP":  # It was about to write a line to the folder that another now keeps.
+        for rank in ranks:
+            rank.resume()
+        await_step("run", 3)
+    jobs.mlxcluster("stop").finish().ok()
+    result = job.finish().ok()
+    assert ("Going back to the start, so" in result.err) == goes_back
+    assert ("has taken over. The run folder is run" in result.err) == (victim == 0)
+    assert result.out.count("Stopped") == 1
+    assert all_gone(ranks)
+    assert column(steps("run"), "step") == list(range(1, len(steps("run")) + 1))
+    jobs.mlxcluster(
+        f"{TRAIN} --steps {len(steps('run'))} --model plain.py:bigram --out alone"
+    ).finish().ok()
+    assert column(steps("run"), "loss") == pytest.approx(column(steps("alone"), "loss"), abs=1e-4)
+
+
+def test_grpo_goes_on_on_torch_when_its_mlx_leader_is_killed(cli):
+    process, ranks = cli.start("--local mlx,torch --lr-schedule constant --max-time 1h")
+    ranks[0].kill()
+    await_step("run", 1)
+    cli.command("stop").ok()
+    assert "going on with 1 rank" in cli.finish(process).ok().err
+    total = len(steps("run"))
+    cli.train(f"--steps {total} --lr-schedule constant --backend torch --out alone").ok()
+    assert column(lines("run/rollouts.jsonl"), "step") == sorted([*range(1, total + 1)] * 12)
+    at_the_loss = column(steps("run"), "world_size").index(1) + 1
+    assert completions("run")[: 12 * at_the_loss] == completions("alone")[: 12 * at_the_loss]
+
+
+def test_max_time_saves_and_stops(jobs, cli):
+    assert (
+        "Stopped  at step 1 of 1000000" in cli.train("--steps 1000000 --max-time 0.001s").ok().out
+    )
+    assert [*saved_steps(Path("run"))] == [1]
+    for bad in ("8", "soon", "-1h", "0m"):
+        cli.train(f"--max-time={bad}").fails(2, "--max-time must be like 8h")
+
+
+def test_ctrl_c_saves_a_sharded_run(jobs):
+    job = jobs.mlxcluster(f"{TRAIN} --local 2 --parallel fsdp --checkpoint-steps 0")
+    until(lambda: steps("run"))
+    os.killpg(job.process.pid, signal.SIGINT)
+    job.finish().fails(130, "is saved. To go on")
+    assert max(saved_steps(Path("run"))) == steps("run")[-1]["step"]
