@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs this checkout into a virtual environment, with every backend that the machine can run.
-# Then it runs its arguments there, if it has any.
+# Then it runs its arguments there, if it has any. It installs again when pyproject.toml changes.
 #   EXTRAS  further extras, such as `test`
 #   VENV    where (default: .venv in the checkout)
 #   PYTHON  the interpreter to build it from (default: the first that is new enough)
@@ -60,18 +60,34 @@ install_cpu_torch() {
     echo "No CPU build of torch was reachable, so the default build will be installed."
 }
 
+install_if_needed() {
+  local stamp extra extras=torch${EXTRAS:+,$EXTRAS} missing=''
+  stamp="$root $(cksum <"$root/pyproject.toml")"
+  for extra in ${extras//,/ }; do
+    [ "$(cat "$VENV/.has-$extra" 2>/dev/null)" = "$stamp" ] || missing=$extra
+  done
+  [ -n "$missing" ] || return 0
+
+  echo "Installing into $VENV. The first time takes a few minutes."
+  if [ "$(uname)" = Linux ] && ! has_module python torch && ! nvidia-smi >/dev/null 2>&1; then
+    install_cpu_torch
+  fi
+  if (cd "$root" && pip_install --editable ".[mlx,$extras]"); then
+    for extra in ${extras//,/ }; do
+      echo "$stamp" >"$VENV/.has-$extra"
+    done
+  else
+    (cd "$root" && pip_install --editable ".[$extras]")
+    echo "MLX does not install on this machine, so only torch ranks will run."
+  fi
+}
+
 [ -f "$VENV/pyvenv.cfg" ] || create_venv
 bin=$VENV/bin
 [ -d "$bin" ] || bin=$VENV/Scripts
 PATH=$(cd "$bin" && pwd):$PATH
 
-echo "Installing into $VENV. The first time takes a few minutes."
-if [ "$(uname)" = Linux ] && ! has_module python torch && ! nvidia-smi >/dev/null 2>&1; then
-  install_cpu_torch
-fi
-(cd "$root" && pip_install --editable ".[torch${EXTRAS:+,$EXTRAS}]")
-(cd "$root" && pip_install --editable ".[mlx]") ||
-  echo "MLX does not install on this machine, so only torch ranks will run."
+install_if_needed
 if [ "$(uname)" = Linux ] && has_module python mlx &&
   ! python -c 'import ctypes; ctypes.CDLL("libopenblas.so.0")' 2>/dev/null; then
   apt_install libopenblas0-pthread || echo "Without OpenBLAS, MLX ranks will be slow."

@@ -19,6 +19,11 @@ for variable in [name for name in os.environ if name.startswith("MLXCLUSTER_")]:
     del os.environ[variable]
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not item.get_closest_marker("real_model"))
+
+
 @pytest.fixture(params=[*BACKENDS, pytest.param("mlx-as-on-metal", marks=needs_mlx)])
 def xp(request):
     if request.param == "mlx-as-on-metal":  # The fused kernels, which a Linux CPU avoids.
