@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import importlib
 import io
 import sys
@@ -47,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     stop_on_signals(ticket)
     try:
         command = _parser().parse_args(arguments[:1] or ["--help"]).command
+        if command not in ("run", "start"):  # A script keeps Python's settings.
+            # Full collections would take a tenth of the time that importing the frameworks does.
+            gc.set_threshold(*gc.get_threshold()[:2], 200)
         module = importlib.import_module(f"mlxcluster.cli.{_SAME_AS.get(command, command)}")
         run = module.run
         if hasattr(module, "COMMAND"):
