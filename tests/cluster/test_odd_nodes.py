@@ -18,7 +18,9 @@ CODE = {"MLXCLUSTER_CODE": "orange kettle"}
 @pytest.fixture
 def other_release(jobs):
     """The variables for a process that has a copy of the package, with another version."""
-    shutil.copytree(ROOT / "mlxcluster", "old/mlxcluster")
+    shutil.copytree(
+        ROOT / "mlxcluster", "old/mlxcluster", ignore=shutil.ignore_patterns("__pycache__")
+    )
     file = Path("old/mlxcluster/__init__.py")
     file.write_text(file.read_text("utf-8").replace(__version__, "0.0.1"), "utf-8")
     return {"PYTHONPATH": Path("old").resolve()}
