@@ -69,7 +69,7 @@ class Bench:
             model, gaps = "moe-tiny" if way == "ep" else "gpt2-tiny", []
             for optimizer in ("sgd", "adamw"):
                 flags = f"--model {model} --optimizer {optimizer} --adam-eps 1e-6 --steps 10 "
-                flags += "--batch-size 7 --seq-len 32 --val-examples 0"
+                flags += "--batch-size 7 --seq-len 32 --val-examples 0 --warmup-steps 0"
                 alone = references[flags] = references.get(flags) or self.train(flags, ["torch"])
                 fleet = self.train(f"{flags} --parallel {way}", ["mlx", "torch", "mlx"])
                 pairs = zip(steps_of(alone), steps_of(fleet), strict=True)
@@ -119,7 +119,7 @@ class Bench:
         )
         print(f"{'':22}{'loss':>10}{'steps':>10}{'seconds':>10}{'MB sent':>10}")
         flags, target, costs = "--batch-size 8 --seq-len 64 --val-steps 50", math.inf, []
-        for way in ("dp --steps 250", "diloco --compress int8 --steps 600"):
+        for way in ("dp --steps 250", "diloco --compress int8 --steps 500"):
             with shaped_link("50mbit", burst="16kb") as prefixes:
                 how = {"prefixes": prefixes, "address": "10.0.0.1", "pinned": True}
                 out = self.train(f"{flags} --parallel {way}", ["torch"] * 2, **how)
