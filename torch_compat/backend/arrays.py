@@ -1,5 +1,6 @@
 """The torch side of the array protocol, on CUDA, MPS or the CPU."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -229,6 +230,7 @@ class TorchBackend:
         return [y.detach() for y in outputs], _pull_back(outputs, leaves, cotangents)
 
 
+@functools.cache  # Comparing versions takes longer than a small tensor's update.
 def _has_fused_adamw(device: str) -> bool:
     return device.startswith("cuda") or (device == "cpu" and torch.__version__ >= "2.4")
 
