@@ -4,6 +4,7 @@
 """
 
 import logging
+import zlib
 
 from mlxcluster.algorithms import fsdp
 from mlxcluster.algorithms.algorithm import Algorithm, Setup, Source
@@ -35,9 +36,18 @@ def make_algorithm(setup: Setup, group: Group) -> Algorithm:
         "pipeline": Pipeline,
         "ep": ExpertParallel,
     }
+    _require_one_model(setup, group)
     if isinstance(setup.objective, Passes):
+        setup.objective.agree_on_frozen(group)
         _warn_if_short(setup, setup.objective, group)
     return kinds[setup.settings.parallel](setup, group)
+
+
+def _require_one_model(setup: Setup, group: Group) -> None:
+    mine = {name: f"{t.role}, {list(t.shape)}" for name, t in sorted(setup.tensors.items())}
+    if len(set(group.gather_json(zlib.crc32(str(mine).encode())))) > 1:
+        names = sorted(set().union(*group.gather_json(list(mine))))
+        group.agree({f"the tensor {name}": mine.get(name, "none") for name in names})
 
 
 def _warn_if_short(setup: Setup, passes: Passes, group: Group) -> None:

@@ -13,7 +13,6 @@ import math
 import re
 import statistics
 import time
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -97,7 +96,6 @@ class Algorithm(abc.ABC):
                     parts[name] = self.xp.asarray(part)
             return parts
 
-        self._require_one_model()
         offer = [list(source.moments), source.updates] if source else None
         kinds, updates = self.group.gather_json(offer)[root]
         source = source or Source(_elsewhere, dict.fromkeys(kinds, _elsewhere), updates)
@@ -274,13 +272,6 @@ class Algorithm(abc.ABC):
             _, scalars = passes.forward(passes.model.segments, self.weights(state), context, None)
             sums = sums.plus(Sums({}, scalars, passes.weight(context)))
         return sums
-
-    def _require_one_model(self) -> None:
-        tensors = sorted(self.setup.tensors.items())
-        mine = {name: f"{tensor.role}, {list(tensor.shape)}" for name, tensor in tensors}
-        if len(set(self.group.gather_json(zlib.crc32(str(mine).encode())))) > 1:
-            names = sorted(set().union(*self.group.gather_json(list(mine))))
-            self.group.agree({f"the tensor {name}": mine.get(name, "absent") for name in names})
 
     def _home(self, name: str) -> Home:
         return "everywhere" if self.setup.tensors[name].role == "buffer" else self.home(name)

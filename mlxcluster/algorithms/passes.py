@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.collectives import Group
 from mlxcluster.models.segments import Context, Mixture, Model, Output, Segment, run
 
 Chain = Sequence[Segment | Mixture]
@@ -20,6 +21,17 @@ class Passes:
     def __init__(self, model: Model, xp: Backend, dtype: str) -> None:
         self.model, self.xp, self.dtype = model, xp, dtype
         self.frozen: Params = {}  # Loaded on first use, so a rank holds only those that it runs.
+        self._has_met = False
+
+    def agree_on_frozen(self, group: Group) -> None:
+        """Where ranks drew their own, all take those of the first that has been in a group."""
+        model, names = self.model, sorted(self.model.names("frozen"))
+        veterans = group.gather_json(self._has_met)
+        if model.overwrite and group.size > 1 and not all(veterans):
+            root = veterans.index(any(veterans))
+            for name in names:
+                model.overwrite(name, group.broadcast(model.initial(name), root=root))
+        self._has_met = True
 
     def gradient_sums(self, params: Params, batch: Context) -> Sums:
         sums, _ = self.backward(self.model.segments, params, batch, None, None)

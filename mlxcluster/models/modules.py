@@ -73,7 +73,7 @@ def from_module(module: Any) -> Model:
         )
         for i, part in enumerate(_links(adapter, module))
     ]
-    return Model(adapter.tensors, segments, adapter.read, weight=len)
+    return Model(adapter.tensors, segments, adapter.read, weight=len, overwrite=adapter.write)
 
 
 def between(

@@ -149,6 +149,8 @@ class Model:
     segments: Sequence[Segment | Mixture]
     initial: Fetch  # From a seed or a file: the same on every rank, in any order.
     weight: Callable[[Any], float]  # What a batch's sums are divided by: examples, or tokens.
+    # Sets what `initial` gives, for a model that each rank drew for itself, as a user's module is.
+    overwrite: Callable[[str, Host], None] | None = None
 
     def names(self, *roles: Role) -> list[str]:
         return [name for name, tensor in self.tensors.items() if tensor.role in roles]

@@ -71,12 +71,8 @@ def fit(
     chain = _with_loss(from_module(model), loss)
     if not chain.names("trainable"):
         raise Misuse("The model has no weights to train.")
-    adopt_leader(module, chain.names("frozen"), group)
     workload = _OwnWorkload(chain, examples, held_out or examples)
     shapes = json.dumps(sorted(chain.tensors.items())).encode()
-    frozen = hashlib.sha256()  # A node that joins later could not take rank 0's.
-    for name in sorted(chain.names("frozen")):
-        frozen.update(module.read(name).tobytes())
     checkpoint = _checkpoint(group, chosen, resume)
     group.agree({f"the tensor {name}": list(t.shape) for name, t in chain.tensors.items()})
     group.agree({"the number of held-out examples": len(held_out or ())})
@@ -90,7 +86,6 @@ def fit(
         validation_examples=len(held_out or ()),
         fingerprints={
             "the model": hashlib.sha256(shapes).hexdigest()[:16],
-            "the frozen weights": frozen.hexdigest()[:16],
             "the data": f"{len(examples)} examples",
         },
         summary={},

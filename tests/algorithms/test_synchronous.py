@@ -1,5 +1,6 @@
 """The synchronous algorithms on mixed ranks, against one process of plain torch."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.models.segments import Output, Segment, Tensor
 from tests.algorithms import toy
 from tests.algorithms.toy import MODEL, TENSORS, TRAINABLE, Oracle, examples_of, on_fleet
+from tests.support.ranks import on_ranks
 
 WAYS = {
     "dp": {},
@@ -178,3 +180,12 @@ def test_the_pipeline_runs_one_forward_one_backward():
 def test_a_model_that_cannot_be_split_that_way_is_refused(parallel, segments, message):
     with pytest.raises(InputError, match=message):
         on_fleet(id, model=replace(MODEL, segments=segments), parallel=parallel)
+
+
+def test_ranks_with_different_models_are_told_which_tensor_differs():
+    def work(group):
+        gain = Tensor((), "frozen" if group.rank else "trainable")
+        toy.Rank(group, model=replace(MODEL, tensors=TENSORS | {"gain": gain}))
+
+    for error in on_ranks(2, work, backends=["torch"] * 2, raises=True):
+        assert re.search(r"the tensor gain: rank 0 .* has trainable, .* has frozen", str(error))
