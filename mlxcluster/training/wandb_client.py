@@ -38,7 +38,7 @@ def _start(folder: str, project: str | None, config: dict[str, Any]) -> Any:
         settings = wandb.Settings(
             console="off",
             silent=True,
-            init_timeout=PATIENCE_S,
+            init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT") or PATIENCE_S),
             finish_timeout=PATIENCE_S,
             # These would describe this helper process, and only the leader's machine.
             x_disable_stats=True,
@@ -61,6 +61,7 @@ def _start(folder: str, project: str | None, config: dict[str, Any]) -> Any:
         run = init()
     except wandb.Error as error:
         _say("warning", f"W&B is offline for this run: {first_line(error)}")
+        wandb.teardown()  # The attempt that timed out still holds the run's id.
         run = init(mode="offline")
     if run.offline:
         _say("info", f"To upload to W&B: wandb sync {shlex.quote(str(Path(run.dir).parent))}")

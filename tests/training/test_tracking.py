@@ -30,7 +30,9 @@ def test_metrics_layers_and_hardware_arrive_and_a_resume_is_the_same_run(tmp_pat
     assert first["axes"]["train/loss"] == "step"
     assert (first["source"]["project"], first["exit_code"]) == ("digits", 0)
 
-    monkeypatch.delenv("WANDB_MODE")  # With no login, it stays offline by itself.
+    monkeypatch.delenv("WANDB_MODE")  # Nothing answers at its address, so it goes offline itself.
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "3")
     with pytest.raises(ZeroDivisionError), tracking(ON, tmp_path, {"lr": 0.1}) as tracker:
         tracker.metrics({"step": 2, "loss": 1.0}, {})
         raise ZeroDivisionError
