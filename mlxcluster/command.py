@@ -1,7 +1,7 @@
 """A command other than `train`: its settings, and a function that each of its ranks runs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,3 +38,5 @@ class Command:
     check: Callable[[Any], object] = lambda settings: None
     # Whether it lasts, and so has a dashboard and can be stopped.
     is_watched: bool = False
+    # Defaults for the environment of the ranks that --local starts.
+    local_variables: Mapping[str, str] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Running a `Command`: alone, as the launcher of its ranks, or as one of them."""
 
 import contextlib
+import os
 
 from mlxcluster.cli.flags import Parser
 from mlxcluster.cli.inputs import pack
@@ -42,6 +43,8 @@ def run_command(command: Command, name: list[str], arguments: list[str]) -> None
         command.check(settings)
         return pack(vars(settings) | {"config": file})
 
+    for variable, value in command.local_variables.items() if placement.local else ():
+        os.environ.setdefault(variable, value)
     if launch(placement, seat, [*name, *arguments], checked_inputs):
         return
     display = Progress(open_console(voice))

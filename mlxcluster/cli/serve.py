@@ -4,6 +4,7 @@ from mlxcluster.cluster import live
 from mlxcluster.cluster.placement import Slot
 from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.command import Command, Session
+from mlxcluster.serve.cores import BRIEF_SPINNING
 from mlxcluster.serve.model import describe
 from mlxcluster.serve.settings import ServeSettings
 
@@ -33,4 +34,5 @@ COMMAND = Command(
     run,
     check,
     is_watched=True,
+    local_variables=BRIEF_SPINNING,
 )

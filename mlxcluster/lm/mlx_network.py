@@ -1,7 +1,5 @@
 """The mlx-lm side of `Network`."""
 
-import contextlib
-import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +13,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm import utils
 from mlx_lm.models import gpt2
 from mlx_lm.models.cache import make_prompt_cache
+from threadpoolctl import ThreadpoolController
 
 from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
@@ -170,10 +169,7 @@ class MlxCpuNetwork(MlxNetwork):
         self.launch = None
 
     def twin(self) -> NumpyTwin | None:
-        if not NumpyTwin.fits(self._modules):
-            return None
-        mx.eval(self._model.parameters())
-        return NumpyTwin(self, self._modules)
+        return NumpyTwin(self, self._modules) if NumpyTwin.fits(self._modules) else None
 
     def module(self, path: str) -> Any:
         found = super().module(path)
@@ -237,5 +233,8 @@ class MlxCpuNetwork(MlxNetwork):
         return mx.concatenate(parts, -2).reshape(b, h, t, d)
 
     def use_threads(self, count: int) -> None:
-        with contextlib.suppress(AttributeError):  # Without OpenBLAS there is only one.
-            ctypes.CDLL(None).openblas_set_num_threads(count)
+        self._thread_pools.limit(limits=count, user_api="blas")  # MLX's, and NumPy's own.
+
+    @functools.cached_property
+    def _thread_pools(self) -> Any:
+        return ThreadpoolController()

@@ -2,9 +2,10 @@
 
 A token takes some 3,000 operations on small arrays. There MLX runs each as a scalar loop on a
 thread of its own, which also takes a core from the products. That costs more than the products
-do. Prompts and gradients, whose arrays are large, stay with MLX.
+do. In training, prompts and gradients, whose arrays are large, stay with MLX.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from mlxcluster.arrays import Array, Host
 from mlxcluster.arrays.mlx_setup import mx, nn
 from mlxcluster.arrays.numpy_backend import NumpyArrays
-from mlxcluster.lm.network import Layer, Network
+from mlxcluster.lm.network import Layer, LoraGate, Network
 
 _SWIGLU_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 # Up to here, OpenBLAS is faster with the weight on the left.
@@ -22,6 +23,8 @@ _FEW_ROWS = 12
 
 
 class _Arrays(NumpyArrays):
+    inference = staticmethod(contextlib.nullcontext)
+
     def transpose(self, x: Array, axes: Any) -> Array:
         return x.transpose(axes)
 
@@ -39,7 +42,13 @@ class NumpyTwin:
         self._network = network
         self._modules = modules
         self.module = functools.cache(self._translate)
-        self.head = self.module("lm_head") or _linear(modules["model.embed_tokens"])
+        self.lora_gate, self.use_threads = LoraGate(), network.use_threads
+
+    @functools.cached_property
+    def head(self) -> Layer:
+        """Not before it is needed, since a rank that serves may not have loaded it."""
+        tied = self._modules["model.embed_tokens"]
+        return self.module("lm_head") or _linear(tied, self.lora_gate)
 
     @staticmethod
     def fits(modules: Mapping[str, Any]) -> bool:
@@ -68,10 +77,18 @@ class NumpyTwin:
 
         return apply
 
+    def causal_attention(self, q_bhtd: Host, k_bhtd: Host, v_bhtd: Host) -> Host:
+        (b, _, t, d), (_, shared_heads, length, _) = q_bhtd.shape, k_bhtd.shape
+        scores = (q_bhtd * d**-0.5).reshape(b, shared_heads, -1, d) @ k_bhtd.swapaxes(-1, -2)
+        if t > 1:
+            future = np.triu(np.full((t, t), -np.inf, np.float32), 1)
+            scores.reshape(-1, t, length)[..., -t:] += future
+        return (self.xp.softmax(scores) @ v_bhtd).reshape(q_bhtd.shape)
+
     def _translate(self, path: str) -> Any:
         module = self._modules.get(path)
         if path in self._network.linears:
-            return _linear(module)
+            return _linear(module, self.lora_gate)
         if isinstance(module, nn.Embedding):
             return np.asarray(module.weight).__getitem__
         if isinstance(module, nn.RMSNorm):
@@ -82,7 +99,7 @@ class NumpyTwin:
         return module  # A block or a mixer, of which it only matters that it exists.
 
 
-def _linear(layer: Any) -> Callable[[Host], Host]:
+def _linear(layer: Any, gate: LoraGate) -> Callable[[Host], Host]:
     base = layer.get("base", layer)
     weight = np.asarray(base["weight"])
     bias, down_ir, up_ro = (
@@ -93,7 +110,7 @@ def _linear(layer: Any) -> Callable[[Host], Host]:
     def apply(x_nd: Host) -> Host:
         y = (weight @ x_nd.T).T if len(x_nd) <= _FEW_ROWS else x_nd @ weight.T
         y = y if bias is None else y + bias
-        return np.ascontiguousarray(y) if down_ir is None else x_nd @ down_ir @ up_ro + y
+        return np.ascontiguousarray(y) if down_ir is None else gate(x_nd @ down_ir) @ up_ro + y
 
     return apply
 

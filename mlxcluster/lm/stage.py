@@ -12,7 +12,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.lm.decoder import Tokens, indices
 from mlxcluster.lm.families import Family, family_of, head_features
 from mlxcluster.lm.history import History, Span
-from mlxcluster.lm.network import load_network
+from mlxcluster.lm.network import Network, load_network
 from mlxcluster.lm.predictor import apply_adapter
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.stack import Stack
@@ -64,7 +64,7 @@ def block_of(name: str) -> int | None:
 
 
 class Stage:
-    """With `ends`, it also holds the embedding and the head."""
+    """With `ends`, it also holds the embedding and the head. Its arrays are those of its `xp`."""
 
     def __init__(
         self, source: ModelSource, xp: Backend, dtype: str, blocks: range, *, ends: bool
@@ -73,11 +73,13 @@ class Stage:
             return ends if (block := block_of(name)) is None else block in blocks
 
         family = servable_family(source)
-        self.xp = xp
-        self.network = load_network(source, xp, dtype, frozen=True, only=is_mine)
-        apply_adapter(self.network, source, xp, dtype, is_mine)
+        network = load_network(source, xp, dtype, frozen=True, only=is_mine)
+        apply_adapter(network, source, xp, dtype, is_mine)
+        twin = network.twin()
+        self.network: Network = twin or network
+        self.xp: Backend = twin.xp if twin else xp
         self._dtype = dtype
-        self._stack = Stack(self.network, xp, family, head_features(source.config), blocks)
+        self._stack = Stack(self.network, self.xp, family, head_features(source.config), blocks)
         self._histories: dict[int, History] = {}
 
     def embed(self, tokens: Tokens, pieces: Sequence[Piece]) -> Array:

@@ -6,6 +6,10 @@ from mlxcluster.cluster.ticket import THREAD_VARIABLES, usable_cores
 from mlxcluster.lm.network import Network
 from mlxcluster.serve.plan import Plan
 
+# Idle threads of torch and of OpenBLAS would spin for milliseconds, on the cores that the next rank
+# of the ring needs just then. These make it a fifth of one, and count only at a process's start.
+BRIEF_SPINNING = {"GOMP_SPINCOUNT": "10000", "OPENBLAS_THREAD_TIMEOUT": "19"}
+
 
 class Cores:
     """The launcher gave each of `local_ranks` an equal part. A rank also takes the parts of those

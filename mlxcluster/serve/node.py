@@ -111,13 +111,14 @@ class Node:
             raise
 
     def _work(self, fleet: Fleet, plan: Plan) -> None:
-        group, post = fleet.group, Post(fleet.group, self._xp)
+        group = fleet.group
         live.update(status="loading")
         stage = self._load(plan.shares[group.rank])
         group.barrier()
         fleet.let_in()  # Nobody is invited yet. This node has settled in.
         self._has_served = True
         self._show(plan, group)
+        post = Post(group, stage.xp if stage else self._xp)
         ring = Ring(stage, post, plan, group.rank, self._cores) if stage else None
         figures = Figures(ring, self.server.dispatcher if self.server else None)
         with contextlib.closing(Pulse(fleet, figures.show)) as pulse:

@@ -105,7 +105,7 @@ def test_a_stage_goes_on_from_a_copied_prefix(xp, tiny, dtype, tolerance):
 
     def logits(tokens, piece, *changes):
         hidden = stage.run(stage.embed(tokens, [piece]), [piece], changes)
-        return xp.to_host(xp.astype(stage.logits(hidden), "float32"))
+        return stage.xp.to_host(stage.xp.astype(stage.logits(hidden), "float32"))
 
     logits([*PROMPT[:3], 9, 9], Piece(0, 0, 5, True, True))
     ours = [
@@ -126,6 +126,8 @@ def test_a_stage_holds_only_its_own_weights(xp, tmp_path):
 
         before = mx.get_active_memory()
         stage = Stage(source, xp, "float32", range(1, 2), ends=False)
+        stage.run(stage.xp.zeros((1, 256)), [Piece(0, 0, 1, True, True)], [])
+        stage.forget_all()
         assert (
             0.99
             < (mx.get_active_memory() - before) / measure(source, "float32").block_bytes[1]

@@ -97,7 +97,7 @@ def routes(service: Service) -> APIRouter:
     @router.get("/health")
     async def health() -> Response:
         healthy = dispatcher.plan is not None
-        status = {"status": "ok" if healthy else "regrouping", "healthy": healthy}
+        status = {"status": "ok" if healthy else "loading", "healthy": healthy}
         load = {"running": dispatcher.running, "queued": dispatcher.queued}
         return JSONResponse(status | load, 200 if healthy else 503)
 

@@ -41,7 +41,7 @@ class Errand:
 
 class Dispatcher:
     def __init__(self, max_batch: int, max_queue: int) -> None:
-        self.plan: Plan | None = None  # None while the ranks regroup. Jobs then wait.
+        self.plan: Plan | None = None  # None while the ranks regroup and load. Jobs then wait.
         self.dtype = ""
         self.tokens_written = 0
         self.first_token_s: float | None = None  # How long the latest job waited for it.

@@ -22,7 +22,7 @@ GRACE_S = 2
 
 
 class Server:
-    """It takes its port at once. Clients that come before the first `attach` wait for it."""
+    """It answers at once. Requests that come before the first `attach` wait for it."""
 
     def __init__(self, settings: ServeSettings, served: Served) -> None:
         settings.check_exposure()
@@ -40,6 +40,7 @@ class Server:
         self._socket = _listen(settings.host, settings.port)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="http", daemon=True)
+        self._thread.start()
 
     @property
     def url(self) -> str:
@@ -49,8 +50,6 @@ class Server:
 
     def attach(self, plan: Plan, dtype: str, replicas: Sequence[Callable[[Order], None]]) -> None:
         self._soon(self.dispatcher.attach, plan, dtype, replicas)
-        if self._thread.ident is None:
-            self._thread.start()
 
     def detach(self, lost: PeerLost | None) -> None:
         self._soon(self.dispatcher.detach, lost)
@@ -61,8 +60,7 @@ class Server:
     def close(self, reason: str) -> None:
         self._soon(self.dispatcher.close, reason)
         self._uvicorn.should_exit = True
-        if self._thread.is_alive():
-            self._thread.join(GRACE_S + 1)
+        self._thread.join(GRACE_S + 1)
         if not self._thread.is_alive():
             self._loop.close()
             self._socket.close()

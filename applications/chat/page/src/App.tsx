@@ -11,7 +11,7 @@ import { SettingsForm } from "./SettingsForm";
 import { Thread } from "./Thread";
 
 const TROUBLES: Partial<Record<Status, string>> = {
-  regrouping: "The fleet is changing. Messages wait until it is ready.",
+  loading: "The nodes are loading their layers. Messages wait until they are ready.",
   unreachable: "The server cannot be reached.",
 };
 const NOT_KEPT = "This browser cannot keep the conversation. Delete older ones to make room.";

@@ -10,7 +10,7 @@ export function Fleet({ config }: { config: Config }) {
       <h2>Fleet</h2>
       <p className="hint">
         {nodes.length > 1 && `${how} · `}
-        {dtype} · context {limits.context}
+        {dtype && `${dtype} · `}context {limits.context}
       </p>
       <ul className="nodes">
         {nodes.map((node) => {

@@ -31,7 +31,7 @@ export interface Figures {
   finish_reason: string;
 }
 
-export type Status = "connecting" | "ready" | "regrouping" | "locked" | "unreachable";
+export type Status = "connecting" | "ready" | "loading" | "locked" | "unreachable";
 
 const POLL_MS = 2000;
 const PATIENCE_MS = 10_000;
@@ -67,7 +67,7 @@ async function ask(key: string): Promise<{ config?: Config; status: Status }> {
     const response = await fetch("config", { headers: headers(key), signal });
     if (!response.ok) return { status: response.status === 401 ? "locked" : "unreachable" };
     const config: Config = await response.json();
-    return { config, status: config.nodes.length ? "ready" : "regrouping" };
+    return { config, status: config.nodes.length ? "ready" : "loading" };
   } catch {
     return { status: "unreachable" };
   }
