@@ -39,7 +39,7 @@ class TextSettings(ModelSettings, DataSettings, TrainSettings):
     system_prompt: str | None = setting(None, "Replaces the task's; '' for none.")
     max_tokens: int | None = setting(
         None,
-        "The limit on a completion. By default 128, 256 for gsm8k, or 48 for arithmetic.",
+        "The limit on a completion. By default 128, 256 for gsm8k, or 96 for arithmetic.",
         at_least=1,
     )
     max_prompt_tokens: int = setting(1024, "The limit on a prompt, template included.", at_least=1)

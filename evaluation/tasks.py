@@ -26,7 +26,7 @@ TASKS = {
         max_tokens=256,
     ),
     "arithmetic": Task(
-        "Solve the problem. End with the answer, as a number.", ("correct",), max_tokens=48
+        "Solve the problem. End with the answer, as a number.", ("correct",), max_tokens=96
     ),
     "custom": Task("", ()),
 }

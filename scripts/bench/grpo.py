@@ -1,17 +1,17 @@
-"""GRPO steps per second and peak memory: mlxcluster beside TRL's GRPOTrainer.
+"""GRPO beside TRL's GRPOTrainer: steps per second, peak memory, and the time to learn as much.
 
-    python scripts/bench/grpo.py --data TLDR_FOLDER
+    python scripts/bench/grpo.py --data TLDR_FOLDER            speed and memory
+    python scripts/bench/grpo.py --data TLDR_FOLDER --learn    time to TRL's held-out reward
+    python scripts/bench/grpo.py --data TLDR_FOLDER --phases   each phase against the machine
 
-Each contender runs alone, in a process of its own, on all cores and on the same work: the
-data's prompt of median length, 8 completions of at most 64 tokens, float32, and LoRA of rank 8
-on every linear layer. The reward never ties, so no backward pass can be skipped, and the
-learning rate is too small to change the completions' lengths. The first step is not timed.
-TRL needs about 13 GB of memory.
+Each contender runs alone, in a process of its own, on all cores and on the same work: one prompt
+a step, 8 completions of at most 64 tokens, float32, and LoRA of rank 8 on every linear layer.
+For speed, that is the data's prompt of median length, and the first step is not timed. TRL needs
+about 13 GB of memory.
 """
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -20,17 +20,19 @@ import time
 from pathlib import Path
 from typing import Any
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SYSTEM_PROMPT = "Summarize the post in one sentence."
-GROUP_SIZE, MAX_TOKENS, LR = 8, 64, 1e-7
+import grpo_runs as runs
+from grpo_runs import GROUP_SIZE, MAX_TOKENS, Child
+
 CONTENDERS = ("trl", "trl-checkpointing", "torch", "mlx")
+TARGET_TOKENS = 24
+LEARNING = {"reward": "length", "target_tokens": TARGET_TOKENS, "lr": 5e-4}
 
 
-def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    return [float(sum(ids) % 1009) for ids in completion_ids]
+def length(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [-abs(len(ids) - TARGET_TOKENS) / TARGET_TOKENS for ids in completion_ids]
 
 
-def train_with_trl(folder: Path, steps: int, checkpointing: bool) -> None:
+def train_with_trl(args: argparse.Namespace, contender: str, folder: Path) -> None:
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
@@ -49,99 +51,123 @@ def train_with_trl(folder: Path, steps: int, checkpointing: bool) -> None:
                 with (folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
                     print(json.dumps(line), file=file)
 
-    row = json.loads((folder / "prompt.jsonl").read_text(encoding="utf-8"))
+    rows = (folder / "prompts.jsonl").read_text(encoding="utf-8").splitlines()
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
-        max_steps=steps,
+        max_steps=args.steps,
         per_device_train_batch_size=GROUP_SIZE,
         num_generations=GROUP_SIZE,
         max_completion_length=MAX_TOKENS,
-        learning_rate=LR,
+        learning_rate=LEARNING["lr"] if args.learn else runs.LR,
+        lr_scheduler_type="constant",
+        shuffle_dataset=False,
         model_init_kwargs={"dtype": "float32"},
         bf16=False,
         use_cpu=True,
-        gradient_checkpointing=checkpointing,
+        gradient_checkpointing=contender == "trl-checkpointing",
         logging_steps=1,
         save_strategy="no",
         report_to="none",
     )
-    GRPOTrainer(
-        MODEL,
-        reward,
+    trainer = GRPOTrainer(
+        args.model,
+        length if args.learn else runs.reward,
         config,
-        Dataset.from_list([row] * steps),
+        Dataset.from_list([json.loads(row) for row in rows]),
         peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"),
         callbacks=[Timer()],
-    ).train()
-
-
-def command(contender: str, folder: Path, steps: int) -> list[str]:
-    if contender.startswith("trl"):
-        return [sys.executable, __file__, f"--steps={steps}", "--child", contender, str(folder)]
-    flags = {
-        "algo": "grpo",
-        "model": MODEL,
-        "data": folder / "prompt.jsonl",
-        "reward": f"{__file__}:reward",
-        "backend": contender,
-        "device": "cpu",
-        "dtype": "fp32",
-        "steps": steps,
-        "prompts-per-step": 1,
-        "group-size": GROUP_SIZE,
-        "max-tokens": MAX_TOKENS,
-        "lr": LR,
-        "val-examples": 0,
-        "out": folder,
-    }
-    return [sys.executable, "-m", "mlxcluster", "train", *(f"--{k}={v}" for k, v in flags.items())]
-
-
-def measure(contender: str, prompt: str, steps: int) -> tuple[float, float, float]:
-    """Mean seconds a step, mean tokens a completion, and the peak resident gigabytes."""
-    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile() as output:
-        folder = Path(name)
-        chat = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": prompt}]
-        (folder / "prompt.jsonl").write_text(json.dumps({"prompt": chat}), encoding="utf-8")
-        child = subprocess.Popen(command(contender, folder, steps), stdout=output, stderr=output)
-        _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            output.seek(0)
-            sys.exit(f"{contender} failed:\n{output.read().decode()[-3000:]}")
-        lines = (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
-    timed = [json.loads(line) for line in lines[1:]]
-    return (
-        statistics.mean(line["step_seconds"] for line in timed),
-        statistics.mean(line["completion_tokens"] for line in timed),
-        usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024),
     )
+    trainer.train()
+    trainer.model.save_pretrained(folder / "adapter")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", help="prompts, in any form that `mlxcluster train` reads")
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.child:
-        train_with_trl(Path(args.child[1]), args.steps, args.child[0] == "trl-checkpointing")
-        return
-    if not args.data or args.steps < 2:
-        parser.error("pass --data, and at least 2 --steps")
+def trl(args: argparse.Namespace, contender: str, folder: Path, prompts: list[Any]) -> Child:
+    runs.write_prompts(folder / "prompts.jsonl", [runs.chat(prompt) for prompt in prompts])
+    flags = [f"--steps={args.steps}", f"--model={args.model}", *["--learn"] * args.learn]
+    return Child([sys.executable, __file__, *flags, "--child", contender, str(folder)])
 
-    from mlxcluster.data import DataSettings, load_dataset
 
-    prompts = sorted((e.prompt for e in load_dataset(DataSettings(data=args.data)).train), key=len)
+def compare_speed(args: argparse.Namespace, top: Path) -> None:
+    prompt, first = runs.median_prompt(args.data), None
+    data = runs.write_prompts(top / "prompt.jsonl", [runs.chat(prompt)])
     print(f"{'':18}  s/step  tokens  peak GB  steps/s and memory, against {args.only[0]}")
-    first = None
     for contender in args.only:
-        seconds, tokens, gigabytes = measure(contender, prompts[len(prompts) // 2], args.steps)
+        (folder := top / contender).mkdir()
+        if contender.startswith("trl"):
+            gigabytes = trl(args, contender, folder, [prompt] * args.steps).wait()
+        else:
+            flags = {"model": args.model, "backend": contender, "steps": args.steps, **runs.STEADY}
+            gigabytes = Child(runs.train(data=data, prompts_per_step=1, out=folder, **flags)).wait()
+        timed = runs.metrics(folder)[1:]
+        seconds, tokens = (
+            statistics.mean(line[key] for line in timed)
+            for key in ("step_seconds", "completion_tokens")
+        )
         first = first or (seconds, gigabytes)
         ratios = f"{first[0] / seconds:6.2f}x {gigabytes / first[1]:6.2f}x"
         print(
             f"{contender:18}  {seconds:6.1f}  {tokens:6.1f}  {gigabytes:7.2f}  {ratios}", flush=True
         )
+
+
+def compare_learning(args: argparse.Namespace, top: Path) -> None:
+    """All see the same prompts in the same order, and our validation judges all, with the same
+    noise. Only training is timed. We get twice TRL's steps, and validate four times."""
+    from applications.grpo.plan import plan
+    from applications.grpo.settings import GrpoSettings
+    from mlxcluster.arrays import load_backend
+    from mlxcluster.data import DataSettings, load_dataset
+    from mlxcluster.training import sampler
+
+    shared = {"data": args.data, "val_examples": args.val_examples, **LEARNING}
+    train = load_dataset(DataSettings(data=args.data)).train
+    prompts = [train[i].prompt for _, i in sampler.draws(0, len(train), 0, args.steps)]
+    (folder := top / "trl").mkdir()
+    trl(args, "trl", folder, prompts).wait()
+    trl_s = sum(line["step_seconds"] for line in runs.metrics(folder))
+
+    given = shared | {"model": str(folder / "adapter"), "reward": ("length",)}
+    planned = plan(GrpoSettings(max_tokens=MAX_TOKENS, **given))
+    judge = planned.build(load_backend("torch", "cpu"), "float32")
+    records = judge.validate(judge.initial_params(), range(planned.validation_examples))
+    goal = judge.measure(records, validation=True)["val_reward"]
+    print(
+        f"trl: held-out reward {goal:+.3f} after {args.steps} steps and {trl_s:.0f} s", flush=True
+    )
+
+    for contender in (name for name in args.only if not name.startswith("trl")):
+        flags = {"model": args.model, "backend": contender, "out": (folder := top / contender)}
+        flags |= {"steps": 2 * args.steps, "val_steps": max(1, args.steps // 2), **shared}
+        Child(runs.train(prompts_per_step=1, **flags)).wait()
+        seconds = [line["step_seconds"] for line in runs.metrics(folder)]
+        for line in runs.metrics(folder, "val_reward"):
+            spent_s, reward = sum(seconds[: line["step"]]), line["val_reward"]
+            text = f"{contender}: {reward:+.3f} after {line['step']} steps and {spent_s:.0f} s"
+            print(text + f", reached in {spent_s / trl_s:.2f} of TRL's time" * (reward >= goal))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", help="prompts, in any form that `mlxcluster train` reads")
+    parser.add_argument("--model", default=runs.MODEL)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--learn", action="store_true")
+    parser.add_argument("--val-examples", type=int, default=16, help="for --learn")
+    parser.add_argument("--phases", action="store_true")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        return train_with_trl(args, args.child[0], Path(args.child[1]))
+    if not args.data or args.steps < 2:
+        parser.error("pass --data, and at least 2 --steps")
+    if args.phases:
+        for backend in (name for name in args.only if not name.startswith("trl")):
+            script = Path(__file__).with_name("grpo_phases.py")
+            subprocess.run([sys.executable, script, backend, args.model, args.data], check=True)
+        return None
+    with tempfile.TemporaryDirectory() as name:
+        return (compare_learning if args.learn else compare_speed)(args, Path(name))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,66 @@
+"""Whether GRPO's memory stays flat over a long run, and how it grows with the work.
+
+    python scripts/bench/grpo_memory.py --backend mlx
+
+The model is the tests' tiny Llama, so run this from a checkout. Figures are the process's resident
+megabytes. Growth is what a run's peak adds to that of the smallest possible run.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import grpo_runs as runs
+import psutil
+
+STEPS = 200
+USUAL = {"rows": 1000, "prompt_tokens": 100, "group_size": 8}
+
+
+def start(top: Path, backend: str, name: str, steps: int, **sizes: int) -> runs.Child:
+    """The tiny model has a token for each byte."""
+    prompts = [f"{row:06d}".ljust(sizes["prompt_tokens"], "x") for row in range(sizes["rows"])]
+    flags = {"data": runs.write_prompts(top / f"{name}.jsonl", prompts), "out": top / name}
+    flags |= {"model": top / "model", "backend": backend, "group_size": sizes["group_size"]}
+    return runs.Child(runs.train(steps=steps, max_prompt_tokens=2000, **flags, **runs.STEADY))
+
+
+def over_time(top: Path, backend: str) -> None:
+    child, by_step = start(top, backend, "long", STEPS + 10, **USUAL), {}
+    process, journal = psutil.Process(child.process.pid), top / "long/metrics.jsonl"
+    while max(by_step, default=0) < STEPS and process.status() != psutil.STATUS_ZOMBIE:
+        done = len(runs.metrics(journal.parent)) if journal.exists() else 0
+        by_step[done] = max(by_step.get(done, 0), process.memory_info().rss / 1e6)
+        time.sleep(0.02)
+    child.wait()
+    for last in (20, 50, 100, 150, STEPS):
+        peak = max((x for step, x in by_step.items() if last - 20 < step <= last), default=0)
+        print(f"steps {last - 19:3} to {last:3}: {peak:6.1f} MB", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--backend", default="torch")
+    backend = parser.parse_args().backend
+    sys.path.insert(0, str(Path(__file__).parents[2]))
+    from tests.support import tiny_models
+
+    with tempfile.TemporaryDirectory() as folder:
+        top = Path(folder)
+        tiny_models.build("llama", top / "model", max_position_embeddings=4096)
+        over_time(top, backend)
+        floor = start(top, backend, "floor", 1, rows=1, prompt_tokens=1, group_size=2).wait()
+        usual = start(top, backend, "usual", 3, **USUAL).wait() - floor
+        print(f"smallest run {1000 * floor:.0f} MB; {USUAL} adds {1000 * usual:.0f} MB")
+        for name, size in USUAL.items():
+            added = start(top, backend, name, 3, **USUAL | {name: 10 * size}).wait() - floor
+            print(
+                f"ten times the {name}: adds {1000 * added:.0f} MB, {added / usual:.1f}x",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

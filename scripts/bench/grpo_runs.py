@@ -1,0 +1,73 @@
+"""What the GRPO benchmarks share: the work, and running it in processes of their own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM_PROMPT = "Summarize the post in one sentence."
+GROUP_SIZE, MAX_TOKENS, LR = 8, 64, 1e-7
+# For timing: a reward that never ties, and a rate too small to change the completions' lengths.
+STEADY = {"reward": f"{__file__}:reward", "lr": LR, "val_examples": 0}
+
+
+def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [float(sum(ids) % 1009) for ids in completion_ids]
+
+
+def chat(prompt: Any) -> list[dict[str, str]]:
+    return [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": prompt}]
+
+
+def median_prompt(data: str | None) -> Any:
+    from mlxcluster.data import DataSettings, load_dataset
+
+    prompts = sorted((e.prompt for e in load_dataset(DataSettings(data=data)).train), key=len)
+    return prompts[len(prompts) // 2]
+
+
+def write_prompts(path: Path, prompts: Sequence[Any]) -> Path:
+    path.write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts), encoding="utf-8")
+    return path
+
+
+def command(*words: str, **flags: Any) -> list[str]:
+    typed = [f"--{k.replace('_', '-')}" + f"={v}" * (v is not True) for k, v in flags.items()]
+    return [sys.executable, "-m", "mlxcluster", *words, *typed]
+
+
+def train(**flags: Any) -> list[str]:
+    usual = {"device": "cpu", "dtype": "fp32", "group_size": GROUP_SIZE, "max_tokens": MAX_TOKENS}
+    return command("train", algo="grpo", **usual | flags)
+
+
+class Child:
+    """A process whose output is shown only if it fails."""
+
+    def __init__(self, words: Sequence[str], variables: Mapping[str, Any] | None = None) -> None:
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115  (closed by `wait`)
+        given = {"HF_HUB_DISABLE_TELEMETRY": 1, **(variables or {})}
+        environment = os.environ | {name: str(value) for name, value in given.items()}
+        self.process = subprocess.Popen(
+            words, stdout=self._output, stderr=self._output, env=environment
+        )
+
+    def wait(self) -> float:
+        """Its peak resident gigabytes."""
+        _, self.process.returncode, usage = os.wait4(self.process.pid, 0)
+        with self._output as output:
+            if self.process.returncode:
+                output.seek(0)
+                sys.exit(f"{self.process.args} failed:\n{output.read().decode()[-3000:]}")
+        return usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
+def metrics(run: Path, key: str = "step_seconds") -> list[dict[str, Any]]:
+    """The lines that have this key."""
+    text = (run / "metrics.jsonl").read_text(encoding="utf-8")
+    return [line for line in map(json.loads, text.split("\n")[:-1]) if key in line]
