@@ -45,6 +45,10 @@ class OutOfMemory(Leaving):
     """There is nothing left to shrink."""
 
 
+class RemoteError(ClusterError):
+    """A function raised an exception on a worker. The message holds its traceback."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Not one of ours, which may only tell of another rank's trouble."""
     signs = "out of memory|allocate memory|unable to allocate|metal::malloc|insufficient memory"

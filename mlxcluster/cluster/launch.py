@@ -4,7 +4,7 @@ import logging
 import secrets
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from mlxcluster.cluster import ssh
@@ -80,7 +80,13 @@ def local_tickets(
     ]
 
 
-def start_rank(words: Sequence[str], ticket: Ticket) -> Family:
+def start_rank(
+    words: Sequence[str],
+    ticket: Ticket,
+    variables: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+) -> Family:
     command = [sys.executable, "-m", "mlxcluster", *words]
-    process = subprocess.Popen(command, env=ticket.environment(), stdin=subprocess.DEVNULL)
+    env = {**ticket.environment(), **(variables or {})}
+    process = subprocess.Popen(command, env=env, cwd=cwd, stdin=subprocess.DEVNULL)
     return Family(process, process.pid)

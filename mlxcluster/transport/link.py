@@ -6,6 +6,7 @@ moves at most a chunk, and yields whether it moved anything.
 
 import contextlib
 import functools
+import hashlib
 import json
 import selectors
 import socket
@@ -43,6 +44,8 @@ class Link:
         self.sock = sock
         self.bytes_sent = 0
         self.epoch = epoch
+        # The same at both ends of an encrypted link and on no other, for a signature to cover.
+        self.binding = b""
         self._sealer: Cipher | None = None
         self._opener: Cipher | None = None
         self._header = memoryview(bytearray(HEADER_BYTES))
@@ -53,6 +56,7 @@ class Link:
 
     def encrypt(self, mode: str, sending_key: bytes, receiving_key: bytes) -> None:
         self._sealer, self._opener = Cipher(mode, sending_key), Cipher(mode, receiving_key)
+        self.binding = hashlib.sha256(b"".join(sorted([sending_key, receiving_key]))).digest()
 
     def write(self, payload: Bytes, kind: Kind = Kind.DATA) -> Steps[None]:
         size = len(payload)

@@ -45,6 +45,7 @@ _SHAPE = {
     "events": [{"at": float, "text": str}],
     "logs": [{"at": float, "node": str, "kind": str, "text": str}],
 }
+_QUEUE_SHAPE = {"join": str, "workers": [[str]], "jobs": [[str]]}
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,8 @@ def read_snapshot(path: Path) -> Snapshot | None:
 
 def checked(found: Any) -> Snapshot | None:
     if not isinstance(found, dict) or found.get("format") != FORMAT:
+        return None
+    if "queue" in found and not _fits(found["queue"], _QUEUE_SHAPE):
         return None
     return found if _fits(found, _SHAPE) and all(map(_is_curve, found["curves"].values())) else None
 

@@ -36,6 +36,12 @@ PORTS = (47470, 47471, 47472, 47473, 0)
 SNAPSHOT_S = 1.0
 
 
+def addresses_to_show(port: int) -> list[str]:
+    real = [x.address for x in interfaces() if x.kind != "virtual"]
+    shown = [x for x in real if ":" not in x] or [f"[{x}]" for x in real] or [LOOPBACK]
+    return [f"{address}:{port}" for address in shown]
+
+
 class Desk:
     def __init__(
         self,
@@ -56,9 +62,7 @@ class Desk:
 
     def invite(self, opening: str) -> None:
         name, port = self._job["name"], self._listener.port
-        real = [x.address for x in interfaces() if x.kind != "virtual"]
-        shown = [x for x in real if ":" not in x] or [f"[{x}]" for x in real] or [LOOPBACK]
-        addresses = " or ".join(shlex.quote(f"{address}:{port}") for address in shown)
+        addresses = " or ".join(map(shlex.quote, addresses_to_show(port)))
         log.info(
             f"{opening}\n    mlxcluster join {'' if ':' in name else shlex.quote(name)}\n"
             f"Pairing code: {'the one that you set' if self._is_users_code else self._code}\n"
@@ -114,13 +118,7 @@ class Desk:
 
     def _equip(self, joiner: Joiner) -> bool:
         joiner.link.send_object(self._job, shipping.TIMEOUT_S)
-        while "want" in (
-            message := joiner.link.receive_object(MAX_MESSAGE_BYTES, shipping.TIMEOUT_S)
-        ):
-            if (file := self._files.get(str(message["want"]))) is None:
-                raise FrameError("asked for a file that is not the job's")
-            shipping.send_file(joiner.link, file)
-        if problem := message.get("problem"):
+        if problem := shipping.serve(joiner.link, self._files).get("problem"):
             log.warning(f"{joiner.host} cannot take part: {problem}")
         return not problem
 

@@ -23,6 +23,7 @@ from mlxcluster.transport.routes import LOOPBACK
 log = logging.getLogger(__name__)
 
 SERVICE = "_mlxcluster._tcp.local."
+QUEUE = "queue"
 # How soon a new interface, or a new count of nodes, is noticed.
 REFRESH_S = 0.5
 NO_MULTICAST = (
@@ -45,7 +46,7 @@ class Cluster:
     started_at: float
     port: int
     addresses: tuple[str, ...] = ()
-    # waiting for nodes; open, if it is under way and takes more; or closed.
+    # waiting for nodes; open, if it is under way and takes more; closed; or queue.
     state: str = "waiting"
     # Each node of a run announces it. The first of the newest membership speaks for all.
     run: str = ""
@@ -54,7 +55,8 @@ class Cluster:
 
     @property
     def has_room(self) -> bool:
-        return self.state == "open" or (self.state == "waiting" and self.nodes < self.wanted)
+        is_short = self.state == "waiting" and self.nodes < self.wanted
+        return is_short or self.state in ("open", QUEUE)
 
     @property
     def door(self) -> Door:
@@ -63,7 +65,7 @@ class Cluster:
     def cells(self) -> list[str]:
         minutes = max(0, round(time.time() - self.started_at)) // 60
         age = f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min"
-        nodes = f"of {self.wanted}" if self.state == "waiting" else "at work"
+        nodes = {"waiting": f"of {self.wanted}", QUEUE: "for jobs"}.get(self.state, "at work")
         return [self.name, self.host, f"{self.nodes} {nodes}", age]
 
 

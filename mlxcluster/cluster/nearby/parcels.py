@@ -51,7 +51,19 @@ class Parcel:
         for file in self._follow_imports(path):
             self.files[f"{folder}/{file.relative_to(path.parent).as_posix()}"] = file
 
-    def add_script(self, typed: str, path: Path) -> None:
+    def add_modules(self, path: Path, place: str) -> None:
+        """A module or a package, and those beside it that it imports."""
+        inside = (x for x in path.rglob("*.py") if "/." not in f"/{x.relative_to(path).as_posix()}")
+        for start in inside if path.is_dir() else [path]:
+            for file in self._follow_imports(start, path.parent):
+                self.files[f"{place}/{file.relative_to(path.parent).as_posix()}"] = file
+
+    def add_folder(self, folder: Path, place: str, leaving: Iterable[str] = ()) -> None:
+        """Without what it ignores, or what the patterns `leaving` match."""
+        for file in _within_limits(folder, _unignored(folder, leaving)):
+            self.files[f"{place}/{file.relative_to(folder).as_posix()}"] = file
+
+    def add_script(self, typed: str, path: Path, leaving: Iterable[str] = ()) -> None:
         """With its folder, which lies as it does here if it is in the working folder."""
         script, here = path.resolve(), Path.cwd().resolve()
         folder, place = script.parent, Path("work")
@@ -60,8 +72,8 @@ class Parcel:
         elif here.is_relative_to(folder):
             self.working_folder = (place / here.relative_to(folder)).as_posix()
         self._follow_imports(script)
-        for file in (script, *_within_limits(folder, _unignored(folder))):
-            self.files[(place / file.relative_to(folder)).as_posix()] = file
+        self.files[(place / script.name).as_posix()] = script
+        self.add_folder(folder, place.as_posix(), leaving)
         self.copies[spelling(typed)] = (place / script.name).as_posix()
         # The script may put a folder of its own on sys.path.
         self.packages -= {
@@ -100,15 +112,15 @@ class Parcel:
         }
         return {"files": files, "copies": self.copies, **needs}
 
-    def _follow_imports(self, start: Path) -> list[Path]:
+    def _follow_imports(self, start: Path, top: Path | None = None) -> list[Path]:
         """Notes the packages too. Imports under `if`, `try` or `def` may be optional."""
-        found = [start]
+        found, top = [start], top or start.parent
         for file in found:
             for name, is_certain in _imports(file):
-                package = start.parent / name
+                package = top / name
                 inside = package.rglob("*.py") if any(package.glob("*.py")) else ()
                 shown = (x for x in inside if "/." not in f"/{x.relative_to(package).as_posix()}")
-                local = [*start.parent.glob(f"{name}.py"), *shown]
+                local = [*top.glob(f"{name}.py"), *shown]
                 found += [module for module in local if module not in found]
                 if is_certain and file == start and not local:
                     self.packages |= {name} - _OPTIONAL - set(sys.stdlib_module_names)
@@ -125,12 +137,13 @@ def _imports(file: Path) -> Iterator[tuple[str, bool]]:
                 yield node.module.partition(".")[0], node in tree.body
 
 
-def _unignored(folder: Path) -> Iterator[Path]:
+def _unignored(folder: Path, leaving: Iterable[str]) -> Iterator[Path]:
     """Never our keys, an environment, or what a link leads to outside the folder."""
-    rules = [*_rules(folder / ".gitignore"), *ALWAYS_IGNORED, *_rules(folder / ".mlxclusterignore")]
+    rules = [*_rules(folder / ".gitignore"), *ALWAYS_IGNORED, *leaving]
+    rules += _rules(folder / ".mlxclusterignore")
     ignored, home = pathspec.GitIgnoreSpec.from_lines(rules), keys.home().resolve()
     if folder.is_relative_to(home):
-        raise InputError(f"The script lies in {home}, which holds this machine's keys. Move it.")
+        raise InputError(f"{folder} lies in {home}, which holds this machine's keys. Move it.")
     for parent, folders, names in os.walk(folder):
         inside = Path(parent).relative_to(folder)
         folders[:] = [
@@ -166,8 +179,8 @@ def _within_limits(folder: Path, files: Iterable[Path]) -> list[Path]:
         if total > MAX_FOLDER_BYTES or len(sizes) > MAX_FOLDER_FILES:
             largest = max(sizes, key=sizes.__getitem__).relative_to(folder)
             raise InputError(
-                f"The script's folder {folder} has over {MAX_FOLDER_BYTES >> 20} MB or "
+                f"The folder {folder} has over {MAX_FOLDER_BYTES >> 20} MB or "
                 f"{MAX_FOLDER_FILES} files to send, such as {largest}. List what the job does not "
-                "need in .mlxclusterignore there, or give the script a folder of its own."
+                "need in .mlxclusterignore there, or give the job a folder of its own."
             )
     return list(sizes)

@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path, PureWindowsPath
@@ -12,12 +13,23 @@ from typing import Any
 from mlxcluster.arrays.files import sha256_of
 from mlxcluster.cluster import keys
 from mlxcluster.errors import ClusterError
+from mlxcluster.transport.frames import FrameError
 from mlxcluster.transport.link import Link
 
 PIECE_BYTES = 1 << 20
+MAX_MESSAGE_BYTES = 1 << 24
 TIMEOUT_S = 120.0
 # Smaller files are copied out of the cache, so that a script may change them.
 LINK_ABOVE_BYTES = 1 << 26
+
+
+def serve(link: Link, files: Mapping[str, Path], timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
+    """The other end of `unpack`. Gives the first message that asks for no file."""
+    while "want" in (message := link.receive_object(MAX_MESSAGE_BYTES, timeout_s)):
+        if (file := files.get(str(message["want"]))) is None:
+            raise FrameError("asked for a file that is not the job's")
+        send_file(link, file)
+    return message
 
 
 def send_file(link: Link, path: Path) -> None:
@@ -35,12 +47,12 @@ def unpack(
     link: Link, listing: Mapping[str, Any], folder: Path, say: Callable[[str], None]
 ) -> None:
     """Lay the files out in `folder`, after fetching those that the cache lacks."""
-    cache, files = _cache(), listing["files"]
+    cache, files = cache_folder(), listing["files"]
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     for place, (digest, _) in files.items():
         inside(folder, place)
         if not re.fullmatch(r"[0-9a-f]{64}", digest):
-            raise ClusterError(f"The first node gave {place!r} a malformed hash.")
+            raise ClusterError(f"{place!r} was given a malformed hash.")
     lacking = {
         digest: (place, size)
         for place, (digest, size) in files.items()
@@ -63,22 +75,22 @@ def unpack(
 
 def cached(listing: Mapping[str, Any]) -> dict[str, Path]:
     """The files as they were sent, for passing them on."""
-    return {place: _cache() / digest for place, (digest, _) in listing["files"].items()}
+    return {place: cache_folder() / digest for place, (digest, _) in listing["files"].items()}
 
 
-def _cache() -> Path:
+def cache_folder() -> Path:
     return keys.home() / "cache"
 
 
 def inside(folder: Path, place: str) -> Path:
     """Windows' rules know both kinds of slash, so they refuse a way out on any system."""
     if (path := PureWindowsPath(place)).anchor or ".." in path.parts or not path.parts:
-        raise ClusterError(f"The first node named {place!r}, which is outside the job's folder.")
+        raise ClusterError(f"Refused {place!r}, which is outside the job's folder.")
     return folder / place
 
 
 def _receive_file(link: Link, path: Path, size: int, place: str) -> None:
-    draft, digest = path.with_suffix(f".{os.getpid()}"), hashlib.sha256()
+    draft, digest = path.with_suffix(f".{secrets.token_hex(4)}"), hashlib.sha256()
     try:
         with draft.open("wb") as file:
             while (piece := link.receive(PIECE_BYTES, TIMEOUT_S)[1]) and file.tell() <= size:
