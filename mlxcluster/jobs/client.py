@@ -1,0 +1,178 @@
+"""What a command or a program asks of a queue. Every request may safely be made twice."""
+
+import contextlib
+import logging
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mlxcluster.cluster.nearby import shipping
+from mlxcluster.cluster.nearby.parcels import Parcel
+from mlxcluster.errors import ClusterError, InputError
+from mlxcluster.jobs import contact, files, wire
+from mlxcluster.jobs.contact import Contact, NoAnswer
+from mlxcluster.jobs.spec import Spec
+from mlxcluster.jobs.wire import Message
+from mlxcluster.transport.link import Link
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# How long to keep calling a queue that has gone: for an answer, and for a job that it accepted.
+BRIEFLY_S, PATIENTLY_S = 5.0, 600.0
+
+_connected: list[Contact] = []
+
+
+def connect(
+    address: str | None = None, *, token: str | None = None, fingerprint: str | None = None
+) -> None:
+    """Send this process's jobs to the queue at HOST:PORT or of that name, or the one nearby.
+
+    The token is needed once, to pair. With a fingerprint, no other machine is accepted.
+    """
+    found = contact.at(address, token, fingerprint)
+    found.call().close()
+    _connected[:] = [found]
+
+
+def pointed_at() -> Contact | None:
+    return _connected[0] if _connected else None
+
+
+class Client:
+    def __init__(self, target: str = "auto", given: Contact | None = None) -> None:
+        self._contact = contact.find(target, given or pointed_at())
+        self._link: Link | None = None
+        self._has_answered = False
+        self._lock = threading.RLock()
+
+    def twin(self) -> "Client":
+        """For the same queue, with a connection of its own."""
+        twin = Client("auto", self._contact)
+        twin._has_answered = self._has_answered
+        return twin
+
+    @property
+    def is_private(self) -> bool:
+        return self._contact.is_private
+
+    def close(self) -> None:
+        if link := self._link:
+            self._link = None
+            link.close()
+
+    def ask(self, request: str, **details: Any) -> Any:
+        return self._patiently(lambda link: exchange(link, request, details)[0])["answer"]
+
+    def submit(
+        self, spec: Spec, parcel: Parcel, calls: Sequence[bytes] = (), session: str = ""
+    ) -> int:
+        """The job's id. `session` is for following several jobs at once."""
+        details = {
+            "key": secrets.token_hex(16),
+            "session": session,
+            "sender": socket.gethostname(),
+            "spec": asdict(spec),
+            "sizes": [len(call) for call in calls],
+        }
+
+        def attempt(link: Link) -> int:
+            exchange(link, "check", {"spec": details["spec"]})  # Before any file is read.
+            offer = details | {"listing": parcel.listing()}
+            return exchange(link, "submit", offer, b"".join(calls), parcel)[0]["answer"]
+
+        return self._patiently(attempt)
+
+    def records(self, after: int, *, wait: bool = False, **whose: Any) -> list[Message]:
+        """What has happened to a `job` or a `session`'s jobs since the record `after`."""
+        details = {"after": after, "wait": wait, **whose}
+        reply, data = self._patiently(
+            lambda link: exchange(link, "records", details), PATIENTLY_S if wait else BRIEFLY_S
+        )
+        found = reply["answer"]
+        parts = wire.split(data, [record.pop("size") for record in found])
+        return [record | {"data": part} for record, part in zip(found, parts, strict=True)]
+
+    def follow(self, job: int, *, to_the_end: bool, **only: Any) -> Iterator[Message]:
+        after = 0
+        while (found := self.records(after, wait=to_the_end, job=job, **only)) or to_the_end:
+            for record in found:
+                after = record["id"]
+                yield record
+                if record["kind"] == "end":
+                    return
+
+    def fetch(self, job: int, folder: Path) -> list[Path]:
+        """Bring what it wrote under outputs/ into `folder`."""
+
+        def attempt(link: Link) -> list[Path]:
+            listing = exchange(link, "outputs", {"job": job})[0]["answer"]
+            brought = files.bring_back(link, listing, folder)
+            wire.send(link, {})
+            return brought
+
+        return self._patiently(attempt)
+
+    def _patiently(self, work: Callable[[Link], T], patience_s: float = BRIEFLY_S) -> T:
+        lost_at, is_told = None, False
+        while True:
+            with self._lock:
+                try:
+                    self._link = self._link or self._contact.call()
+                    self._has_answered = True
+                    return work(self._link)
+                except BaseException as error:
+                    self.close()  # It may be in the middle of a message.
+                    if not isinstance(error, (NoAnswer, *wire.LOST)):
+                        raise
+                    problem = error
+            lost_at = lost_at or time.monotonic()
+            gone_s, is_new = time.monotonic() - lost_at, not self._has_answered
+            if gone_s > patience_s or (is_new and not self._contact.is_private):
+                if isinstance(problem, NoAnswer):
+                    raise problem
+                raise NoAnswer(f"The connection to the queue at {self._contact} broke: {problem}.")
+            if gone_s > 1 and patience_s > BRIEFLY_S and not is_told:
+                log.warning(f"The queue at {self._contact} has gone. Waiting for it to come back.")
+                is_told = True
+            time.sleep(min(0.5, gone_s + 0.02))
+            self._look_again()
+
+    def _look_again(self) -> None:
+        """A private queue ends when it is idle, and any of this machine's may change its port."""
+        if self._contact.is_private:
+            self._contact = contact.find("local")
+        elif self._contact.is_here and (now := contact.noted(contact.HERE)):
+            self._contact = self._contact if now.is_private else now
+
+
+def exchange(
+    link: Link, request: str, details: Message, data: bytes = b"", parcel: Parcel | None = None
+) -> tuple[Message, bytes]:
+    """With a `parcel`, the queue first asks for those of its files that it lacks."""
+    wire.send(link, {"request": request, **details}, data)
+    if parcel:
+        reply, data = shipping.serve(link, parcel.files, wire.ANSWER_S), b""
+    else:
+        reply, data = wire.receive(link, wire.SILENCE_S if request == "records" else wire.ANSWER_S)
+    if "error" in reply:
+        raise (InputError if reply["exit_code"] == 2 else ClusterError)(reply["error"])
+    return reply, data
+
+
+@contextlib.contextmanager
+def cancelling(client: Client, job: int) -> Iterator[None]:
+    """A caller that is interrupted takes its job with it."""
+    try:
+        yield
+    except (KeyboardInterrupt, BrokenPipeError):
+        with contextlib.suppress(ClusterError):
+            client.ask("cancel", job=job)
+        raise

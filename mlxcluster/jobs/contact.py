@@ -1,0 +1,200 @@
+"""Finding a queue and calling it. If there is none, one is started for this machine alone."""
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import psutil
+
+from mlxcluster import __version__
+from mlxcluster.cluster import keys
+from mlxcluster.cluster.nearby import pairing, peers
+from mlxcluster.errors import ClusterError, InputError
+from mlxcluster.jobs import identity, state_folder, wire
+from mlxcluster.jobs.resources import NEUTRAL_FOLDER
+from mlxcluster.transport.link import Link
+from mlxcluster.transport.routes import CONNECT_S
+
+# Notes in the state folder: of the queue that runs here, and of the one that this machine joined.
+HERE, JOINED = "here", "joined"
+BROWSE_S, START_S = 3.0, 60.0
+ADDRESS, CODE, FINGERPRINT = "MLXCLUSTER_QUEUE", "MLXCLUSTER_CODE", "MLXCLUSTER_FINGERPRINT"
+
+
+class NoAnswer(ClusterError):
+    """Trying again may help."""
+
+
+@dataclass(frozen=True)
+class Contact:
+    host: str
+    port: int
+    code: str | None = None
+    fingerprint: str | None = None
+    is_here: bool = False
+    # It serves only this machine, and only for as long as it is needed.
+    is_private: bool = False
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def call(self) -> Link:
+        """Raises NoAnswer, or another ClusterError if the two will not have each other."""
+        known = peers.known()
+        try:
+            with contextlib.ExitStack() as on_error:
+                sock = socket.create_connection((self.host, self.port), CONNECT_S)
+                link = pairing.call_starter(on_error.enter_context(sock), self.code).link
+                link.send_object({"for": "jobs"}, wire.SILENCE_S)
+                vetted(link, wire.receive(link)[0], self.fingerprint, known)
+                on_error.pop_all()
+                return link
+        except pairing.NeedsCode as error:
+            why = "That is not its token" if self.code else "This machine is not paired with it"
+            raise type(error)(
+                f"Cannot use the queue at {self}. {why}. Give the token that `mlxcluster up` "
+                f"shows, as {CODE} or to mlxcluster.connect()."
+            ) from None
+        except wire.LOST as error:
+            problem = getattr(error, "strerror", None) or error
+            raise NoAnswer(
+                f"No queue answers at {self} ({problem}). Is `mlxcluster up` running there?"
+            ) from None
+
+
+def vetted(
+    link: Link, greeting: Mapping[str, Any], pinned: str | None, known: list[peers.Peer]
+) -> Contact:
+    """How to reach that queue again. A pairing with an impostor, since `known`, is undone."""
+    found = identity.proven(link, greeting)
+    if pinned and found != pinned:
+        if strangers := {peer.node for peer in peers.known() if peer not in known}:
+            peers.forget(strangers)
+        raise InputError(
+            f"The machine that answered has the fingerprint {found or 'of no queue'}, and not "
+            f"{pinned}. Nothing was sent to it. Check the address, and what `mlxcluster up` shows."
+        )
+    if greeting.get("version") != __version__:
+        raise ClusterError(
+            f"This machine has mlxcluster {__version__}, and the queue {greeting.get('version')}. "
+            "Install one release on both."
+        )
+    return replace(_other_end(link.sock), fingerprint=found)
+
+
+def pinned(typed: str | None) -> str | None:
+    text = typed or os.environ.get(FINGERPRINT, "").strip()
+    return identity.plain_fingerprint(text) if text else None
+
+
+def find(target: str, given: Contact | None = None) -> Contact:
+    here = noted(HERE)
+    if target != "local":
+        if not given and (address := os.environ.get(ADDRESS, "").strip()):
+            given = at(address)
+        if found := given or (here if here and not here.is_private else noted(JOINED)):
+            return found
+    if target == "cluster":
+        return at(None)
+    return here or _start_private()
+
+
+def at(address: str | None, code: str | None = None, fingerprint: str | None = None) -> Contact:
+    """By HOST:PORT, by its name, or with None the only queue nearby."""
+    from mlxcluster.cluster.nearby.discovery import parse_door
+
+    door = parse_door(address or "")
+    contact = Contact(door.addresses[0], door.port) if door else _nearby(address)
+    code = code or os.environ.get(CODE) or None
+    return replace(contact, code=code, fingerprint=pinned(fingerprint))
+
+
+@contextlib.contextmanager
+def noting(name: str, contact: Contact) -> Iterator[None]:
+    """So that this machine's other processes find it, while this one lives."""
+    path, me = state_folder() / f"{name}.json", psutil.Process()
+    note = {"pid": me.pid, "began": me.create_time(), "contact": asdict(contact)}
+    keys.write_private(path, note)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            if json.loads(path.read_bytes()) == note:
+                path.unlink()
+
+
+def noted(name: str) -> Contact | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, psutil.Error):
+        note = json.loads((state_folder() / f"{name}.json").read_bytes())
+        process = psutil.Process(note["pid"])
+        # A new process may have its number. Setting the clock shifts the times a little.
+        is_it = abs(process.create_time() - note["began"]) < 60
+        if is_it and process.status() != psutil.STATUS_ZOMBIE:
+            return Contact(**note["contact"])
+    return None
+
+
+@functools.cache
+def _nearby(name: str | None) -> Contact:
+    from mlxcluster.cluster.nearby import joiner
+    from mlxcluster.cluster.nearby.discovery import NO_MULTICAST, QUEUE, Browser
+
+    with contextlib.closing(Browser()) as browser:
+        for _ in range(round(BROWSE_S)):
+            time.sleep(1.0)
+            queues = [cluster for cluster in browser.clusters() if cluster.state == QUEUE]
+            if found := [c for c in queues if not name or c.name.lower() == name.lower()]:
+                break
+    if not found:
+        raise InputError(
+            f"No queue{f' named {name}' * bool(name)} was found. Start one with `mlxcluster up`, "
+            f"or set {ADDRESS} to the address that it shows. {NO_MULTICAST.partition(' Then')[0]}"
+        )
+    if len(found) > 1:
+        options = ", ".join(f"{c.name} ({c.addresses[0]}:{c.port})" for c in found)
+        raise InputError(f"Several queues are nearby: {options}. Set {ADDRESS} to one.")
+    with joiner.first_to_answer(*found[0].door) as sock:
+        return _other_end(sock)
+
+
+def _other_end(sock: socket.socket) -> Contact:
+    """A link-local IPv6 address means nothing without its interface."""
+    host, port, *more = sock.getpeername()
+    return Contact(f"{host}%{more[1]}" if more and more[1] else host, port)
+
+
+def _start_private() -> Contact:
+    """If several start at once, one of them wins, and the others end well."""
+    deadline, process = time.monotonic() + START_S, None
+    path = state_folder() / "private.log"
+    while not (found := noted(HERE)):
+        if process and process.poll():
+            said = path.read_text("utf-8", "replace").strip()
+            error = ClusterError(said or "The worker for this machine did not start.")
+            error.exit_code = 2 if process.returncode == 2 else 1
+            raise error
+        if time.monotonic() > deadline:
+            raise ClusterError(f"The worker for this machine did not start within {START_S:g} s.")
+        if not process or process.poll() == 0:
+            with path.open("wb") as log:
+                process = subprocess.Popen(
+                    [sys.executable, "-m", "mlxcluster.jobs.queue"],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    cwd=NEUTRAL_FOLDER,
+                    env=os.environ | {"MLXCLUSTER_HOME": str(keys.home().absolute())},
+                    start_new_session=True,
+                )
+            threading.Thread(target=process.wait, daemon=True).start()
+        time.sleep(0.01)
+    return found

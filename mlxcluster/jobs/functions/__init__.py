@@ -1,0 +1,1 @@
+"""`@mlxcluster.remote`. Functions travel as source, and values as JSON and arrays."""

@@ -1,0 +1,103 @@
+"""Choosing workers for a job, and saying why. Nothing here has state or does I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from mlxcluster.jobs import units
+from mlxcluster.jobs.resources import Resources
+from mlxcluster.jobs.spec import Needs
+
+
+@dataclass
+class Room:
+    """What is free on one worker. It may fall below 0, where a waiting job has a claim."""
+
+    worker: str
+    name: str
+    resources: Resources
+    is_own: bool = False
+    is_online: bool = True
+    cores: int = field(init=False)
+    memory_bytes: int = field(init=False)
+    gpus: list[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.cores, self.memory_bytes = self.resources.cores, self.resources.memory_bytes
+        self.gpus = list(range(self.resources.gpus))
+
+    def take(self, needs: Needs, gpus: Sequence[int] | None = None) -> list[int]:
+        """Gives the GPUs that it took: these, or else the first free ones."""
+        taken = self.gpus[: self._gpus_for(needs)] if gpus is None else list(gpus)
+        self.cores -= needs.cores
+        self.memory_bytes -= needs.memory_bytes
+        self.gpus = [gpu for gpu in self.gpus if gpu not in taken]
+        return taken
+
+    def never(self, needs: Needs) -> str | None:
+        """Why the job would not fit even if this worker were idle."""
+        has, kind = self.resources, needs.accelerator
+        reasons = [
+            needs.here and not self.is_own and "is not the machine that was asked for",
+            has.cores < needs.cores and f"has {units.count(has.cores, 'core')}",
+            has.memory_bytes < needs.memory_bytes and f"has {units.size(has.memory_bytes)}",
+            not has.has(kind) and f"has no {kind}",
+            has.has(kind) and has.gpus < self._gpus_for(needs) and f"has {has.accelerators()}",
+            *(f"cannot import {name}" for name in needs.frameworks if name not in has.frameworks),
+        ]
+        return ", ".join(reason for reason in reasons if reason) or None
+
+    def not_now(self, needs: Needs) -> str | None:
+        if not self.is_online:
+            return "is not connected"
+        if self.cores < needs.cores or (needs.memory_bytes > max(0, self.memory_bytes)):
+            return f"has {self.free()}"
+        return "has its GPUs in use" if len(self.gpus) < self._gpus_for(needs) else None
+
+    def free(self) -> str:
+        cores, memory = max(0, self.cores), units.size(max(0, self.memory_bytes))
+        return f"{cores} of {units.count(self.resources.cores, 'core')} and {memory} free"
+
+    def _gpus_for(self, needs: Needs) -> int:
+        """Processes take a CUDA device each, and share a Mac's one GPU."""
+        return needs.gpus if self.resources.cuda else min(1, needs.gpus)
+
+
+def candidates(needs: Needs, rooms: Sequence[Room]) -> list[Room]:
+    """Those that could ever run it: first those that can now, and of those the emptiest."""
+    able = (room for room in rooms if not room.never(needs))
+    return sorted(able, key=lambda x: (bool(x.not_now(needs)), -x.cores, -x.memory_bytes, x.name))
+
+
+def choose(needs: Needs, rooms: Sequence[Room]) -> list[Room]:
+    """All its nodes, or none."""
+    best = candidates(needs, rooms)[: needs.nodes]
+    return best if len(best) == needs.nodes and not best[-1].not_now(needs) else []
+
+
+def claim(needs: Needs, rooms: Sequence[Room]) -> None:
+    """For a job that must wait. Later ones get only what it leaves, so they cannot starve it."""
+    if len(best := candidates(needs, rooms)[: needs.nodes]) == needs.nodes:
+        for room in best:
+            room.take(needs)
+
+
+def explain(needs: Needs, rooms: Sequence[Room], chosen: Sequence[Room] = ()) -> dict[str, str]:
+    """A verdict on each worker, before `chosen` have been charged."""
+
+    def verdict(room: Room) -> str:
+        if room in chosen:
+            return f"chosen, with {room.free()}"
+        if why := room.never(needs) or room.not_now(needs):
+            return why
+        return f"{'passed over' if chosen else 'could run it'}, with {room.free()}"
+
+    return {room.name: verdict(room) for room in (*chosen, *rooms)}
+
+
+def refusal(needs: Needs, rooms: Sequence[Room]) -> str | None:
+    """Why no amount of waiting would help."""
+    if (able := len(candidates(needs, rooms))) >= needs.nodes:
+        return None
+    who = f"Only {units.count(able, 'worker')}" if able else "No worker"
+    reasons = "".join(f"\n  {x.name}: {x.never(needs) or 'could run it'}" for x in rooms)
+    return f"{who} can run this job, which needs {needs}.{reasons}"

@@ -1,0 +1,246 @@
+"""Giving jobs to workers and hearing back, with no socket in sight.
+
+Each change is one transaction, and orders go out only once it has committed. Each of a worker's
+messages has a number, which is stored with its effect. So after a crash of either side, the two
+can work out exactly what ran, and nothing takes effect twice.
+"""
+
+import contextlib
+import itertools
+import json
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from mlxcluster.errors import InputError
+from mlxcluster.jobs import units
+from mlxcluster.jobs.queue import placement
+from mlxcluster.jobs.queue.ledger import Ledger
+from mlxcluster.jobs.queue.placement import Room
+from mlxcluster.jobs.queue.roster import Line, Member, Roster, leader_address
+from mlxcluster.jobs.queue.store import Store
+from mlxcluster.jobs.spec import CANCELLED, FAILED, OPEN, QUEUED, RUNNING, Spec
+from mlxcluster.jobs.wire import Message
+
+log = logging.getLogger(__name__)
+
+# How long a job waits when the workers that could run it have gone.
+STRANDED_S = 600.0
+# Below the range from which systems give out ports of their own accord.
+MASTER_PORTS = range(20000, 30000)
+LISTING = -1
+
+# Jobs that have least running go first, so that a long map holds nobody up. Then the oldest.
+_WAITING = f"""
+    SELECT id FROM jobs WHERE state IN {OPEN} AND outcome IS NULL
+    AND EXISTS (SELECT 1 FROM tasks WHERE job = jobs.id AND state = '{QUEUED}')
+    ORDER BY (SELECT count(*) FROM runs WHERE job = jobs.id), id
+"""
+_NEXT_TASK = f"SELECT * FROM tasks WHERE job = ? AND state = '{QUEUED}' ORDER BY number LIMIT 1"
+
+
+class Scheduler:
+    def __init__(self, store: Store, *, is_private: bool = False) -> None:
+        """A private one leaves alone the jobs that wait for `up` to come back."""
+        self.store, self.roster, self.is_private = store, Roster(store), is_private
+        self.ledger = Ledger(store, self.roster)
+        self.changed = threading.Condition()
+        self._stranded_at: dict[int, float] = {}
+        self.roster.recall(only_own=is_private)
+        self.tick()
+
+    def rooms(self) -> list[Room]:
+        rooms = self.roster.empty_rooms()
+        for run in self.store.all("SELECT job, worker, gpus FROM runs"):
+            if room := rooms.get(run["worker"]):
+                room.take(self.ledger.spec(run["job"]).needs, run["gpus"])
+        return list(rooms.values())
+
+    def unfinished(self) -> list[int]:
+        """Those that are this queue's to finish."""
+        with self.changed:
+            return self._ours(f"SELECT id FROM jobs WHERE state IN {OPEN}")
+
+    def why_it_waits(self, job: int) -> dict[str, str]:
+        needs, rooms = self.ledger.spec(job).needs, self.rooms()
+        verdicts, free = placement.explain(needs, rooms), placement.candidates(needs, rooms)
+        for other in itertools.takewhile(lambda x: x != job, self._ours(_WAITING)):
+            if not (free := [room for room in free if not room.not_now(needs)]):
+                break
+            placement.claim(self.ledger.spec(other).needs, rooms)
+            verdicts |= {x.name: f"is kept for job {other}" for x in free if x.not_now(needs)}
+        return verdicts
+
+    def check(self, spec: Spec) -> None:
+        with self.changed:
+            if why := placement.refusal(spec.needs, self.rooms()):
+                hint = "\nNo queue is running. `mlxcluster up` starts one that others can join."
+                raise InputError(why + hint * self.is_private)
+
+    def submit(self, request: Message, spec: Spec, calls: Sequence[bytes]) -> int:
+        with self._changing(durable=True):
+            store, origin = self.store, {x: request[x] for x in ("key", "session", "sender")}
+            if known := store.value("SELECT id FROM jobs WHERE key = ?", request["key"]):
+                return known
+            self.check(spec)
+            facts = {"spec": asdict(spec), "state": QUEUED, "submitted_at": time.time()}
+            job = store.insert("jobs", **origin, **facts)
+            listing = json.dumps(request["listing"]).encode()
+            for number, data in enumerate([listing, *calls], LISTING):
+                store.insert("parcels", job=job, number=number, data=data)
+            for number in range(len(calls) or 1):
+                store.insert("tasks", job=job, number=number, state=QUEUED)
+            self.ledger.event(job, f"was submitted from {request['sender']}.")
+            self._place()
+            if spec.command and store.one(_NEXT_TASK, job):
+                verdicts = self.why_it_waits(job).items()
+                why = "; ".join(f"{name} {verdict}" for name, verdict in verdicts)
+                self.ledger.event(job, f"waits for {spec.needs}: {why}.", is_notable=True)
+            return job
+
+    def cancel(self, job: int) -> None:
+        with self._changing():
+            self.ledger.spec(job)
+            self.ledger.decide(job, CANCELLED, {"reason": "was cancelled.", "exit_code": 130})
+            self._place()
+
+    def connect(self, hello: Message, line: Line) -> Member:
+        """Squares what the worker holds with what it was given."""
+        with self._changing():
+            is_back = hello["worker"] in self.roster.members
+            member, held = self.roster.admit(hello, line), set(hello["runs"])
+            heard = self.store.value("SELECT heard FROM workers WHERE id = ?", member.id)
+            self.roster.order(member.id, {"kind": "welcome", "name": member.name, "heard": heard})
+            given = self.store.all("SELECT * FROM runs WHERE worker = ?", member.id)
+            for run in given:
+                if run["id"] not in held:
+                    self.ledger.undelivered(run, member.name)
+                elif self.ledger.is_doomed(run):
+                    self.ledger.stop(run)
+            for stray in held - {run["id"] for run in given}:
+                self.roster.order(member.id, {"kind": "stop", "run": stray})
+            if not (is_back or member.is_own):
+                log.info(f"{member.name} has joined, from {line.address}.")
+            self._place()
+            return member
+
+    def disconnect(self, member: Member) -> None:
+        with self.changed:
+            self.roster.hang_up(member)
+
+    def hear(self, member: Member, message: Message, data: bytes = b"") -> None:
+        with self._changing():
+            if self.roster.members.get(member.id) is not member:
+                raise ConnectionResetError("it has called again")
+            self.store.update("workers", {"id": member.id}, heard=message["number"])
+            ledger, kind = self.ledger, message["kind"]
+            query = "SELECT * FROM runs WHERE id = ? AND worker = ?"
+            if kind == "leaving":
+                self._lose(member, "was stopped")
+            elif not (run := self.store.one(query, message["run"], member.id)):
+                if kind == "done":
+                    self._note_stray(member, message)
+            elif kind == "output":
+                ledger.output(run, message["stream"], data)
+            elif kind == "warning":
+                ledger.event(run["job"], f"on {member.name}: {message['text']}", is_notable=True)
+            elif kind == "done":
+                ledger.end_run(run, member.name, message["failure"], data)
+                self._place()
+
+    def tick(self) -> None:
+        with self._changing():
+            for member in self.roster.overdue():
+                self._lose(member, "ended with the queue" if member.is_own else "was lost")
+            rooms, now = self.rooms(), time.monotonic()
+            refusals = {
+                job: why
+                for job in self._ours(_WAITING)
+                if (why := placement.refusal(self.ledger.spec(job).needs, rooms))
+            }
+            self._stranded_at = {job: self._stranded_at.get(job, now) for job in refusals}
+            for job, why in refusals.items():
+                if now - self._stranded_at[job] >= STRANDED_S:
+                    reason = f"failed after {units.duration(STRANDED_S)} of waiting. {why}"
+                    self.ledger.decide(job, FAILED, {"reason": reason, "exit_code": 1})
+            self._place()
+
+    def forget(self, jobs: Sequence[int]) -> None:
+        with self._changing():
+            for job in jobs:
+                self.store.rows("DELETE FROM jobs WHERE id = ?", job)
+            self.ledger.specs.clear()
+
+    @contextlib.contextmanager
+    def _changing(self, *, durable: bool = False) -> Iterator[None]:
+        with self.changed:
+            self.roster.orders.clear()
+            members = dict(self.roster.members)
+            try:
+                with self.store.transaction(durable=durable):
+                    yield
+            except BaseException:
+                self.roster.members = members
+                self.ledger.specs.clear()  # A job's id may be given out again.
+                raise
+            for line, message, data in self.roster.orders:
+                line.send(message, data)
+            self.changed.notify_all()
+
+    def _ours(self, query: str) -> list[int]:
+        jobs = (job for (job,) in self.store.all(query))
+        return [job for job in jobs if not self.is_private or self.ledger.spec(job).needs.here]
+
+    def _place(self) -> None:
+        rooms = self.rooms()
+        for job in self._ours(_WAITING):
+            if not any(room.cores > 0 for room in rooms):
+                return
+            needs = self.ledger.spec(job).needs
+            while task := self.store.one(_NEXT_TASK, job):
+                if not (chosen := placement.choose(needs, rooms)):
+                    placement.claim(needs, rooms)
+                    break
+                self._start(job, task["number"], task["attempts"] + 1, chosen, rooms)
+
+    def _start(
+        self, job: int, task: int, attempt: int, chosen: list[Room], rooms: Sequence[Room]
+    ) -> None:
+        store, spec, names = self.store, self.ledger.spec(job), [room.name for room in chosen]
+        begun = {"state": RUNNING, "attempts": attempt, "workers": names, "failure": None}
+        store.update("tasks", {"job": job, "number": task}, **begun)
+        if task == 0:
+            why = placement.explain(spec.needs, rooms, chosen)
+            store.update("jobs", {"id": job}, state=RUNNING, placement=why)
+            if attempt == 1:
+                store.update("jobs", {"id": job}, started_at=time.time())
+            again = f", as attempt {attempt}" * (attempt > 1)
+            self.ledger.event(job, f"started on {', '.join(names)}{again}.")
+        parcel = "SELECT data FROM parcels WHERE job = ? AND number = ?"
+        order = {"kind": "start", "job": job, "attempt": attempt, "spec": asdict(spec)}
+        order |= {"listing": json.loads(store.value(parcel, job, LISTING))}
+        order |= {"secret": secrets.token_hex(32), "port": secrets.choice(MASTER_PORTS)}
+        lines = [line for room in chosen if (line := self.roster.line(room.worker))]
+        for node, room in enumerate(chosen):
+            run, share = secrets.token_hex(8), {"node": node, "gpus": room.take(spec.needs)}
+            store.insert("runs", id=run, job=job, task=task, worker=room.worker, **share)
+            own = {"run": run, "leader": leader_address(lines, node), **share}
+            self.roster.order(room.worker, order | own, store.value(parcel, job, task) or b"")
+
+    def _lose(self, member: Member, how: str) -> None:
+        self.roster.remove(member)
+        if not member.is_own:
+            log.info(f"{member.name} {how}.")
+        failure = {"reason": f"may have run in part, and that worker {how}.", "exit_code": 1}
+        while run := self.store.one("SELECT * FROM runs WHERE worker = ?", member.id):
+            self.ledger.end_run(run, member.name, failure)
+        self._place()
+
+    def _note_stray(self, member: Member, done: Message) -> None:
+        if self.store.value("SELECT 1 FROM jobs WHERE id = ?", done["job"]):
+            end = "was stopped" if done["failure"] else "had succeeded, too late to count"
+            text = f"had gone on running on {member.name}, which is back. That attempt {end}."
+            self.ledger.event(done["job"], text, is_notable=True)

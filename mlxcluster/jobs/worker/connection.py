@@ -1,0 +1,164 @@
+"""A worker's connection to its queue, which it makes again whenever it breaks."""
+
+import contextlib
+import logging
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import filelock
+
+from mlxcluster.jobs import files, state_folder, units, wire
+from mlxcluster.jobs.contact import Contact, NoAnswer
+from mlxcluster.jobs.resources import Resources
+from mlxcluster.jobs.wire import Message
+from mlxcluster.jobs.worker.calls import Call, Interpreters
+from mlxcluster.jobs.worker.commands import Command
+from mlxcluster.jobs.worker.outbox import Outbox
+from mlxcluster.jobs.worker.runs import Run, Workplace
+
+log = logging.getLogger(__name__)
+
+ABSENCE_S = 1800.0
+LEAVE_S, REDIAL_S = 10.0, 0.5
+
+
+class Worker:
+    def __init__(self, queue: Contact, resources: Resources, *, is_own: bool = False) -> None:
+        """`is_own` is for the one in the queue's process."""
+        self.id, self.resources = secrets.token_hex(8), resources
+        self._queue, self._is_own = queue, is_own
+        self._outbox = Outbox()
+        self._place = Workplace(state_folder() / "work" / self.id, queue, self._outbox)
+        self._interpreters = Interpreters()
+        self._runs: dict[str, Run] = {}
+        self._sender: wire.Sender | None = None
+        self._welcomed, self._leaving = threading.Event(), threading.Event()
+        self._problem: Exception | None = None
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Begins once the queue has taken it on. At the end, its jobs are stopped."""
+        with self._scratch():
+            threading.Thread(target=self._keep_calling, name="worker", daemon=True).start()
+            try:
+                while not self._welcomed.wait(0.1):
+                    self.check()
+                yield
+            finally:
+                self._leave()
+
+    def check(self) -> None:
+        """Raises why it has given up on its queue, if it has."""
+        if self._problem:
+            raise self._problem
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[None]:
+        """Also clears away what killed workers have left."""
+        folder = self._place.folder
+        folder.parent.mkdir(exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock"), thread_local=False):
+            for other in (x for x in folder.parent.iterdir() if x.is_dir()):
+                with contextlib.suppress(OSError), filelock.FileLock(f"{other}.lock", timeout=0):
+                    shutil.rmtree(other, ignore_errors=True)
+            folder.mkdir()
+            try:
+                yield
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+        folder.with_suffix(".lock").unlink(missing_ok=True)
+
+    def _keep_calling(self) -> None:
+        lost_at, is_told = time.monotonic(), False
+        while not self._leaving.is_set():
+            try:
+                called_at = time.monotonic()
+                self._work_for_one_connection()
+                lost_at, is_told = time.monotonic(), False
+                self._leaving.wait(max(0.0, called_at + REDIAL_S - lost_at))
+            except NoAnswer as error:
+                if (gone_s := time.monotonic() - lost_at) > ABSENCE_S:
+                    self._problem = NoAnswer(f"{error} It has been {units.duration(gone_s)}.")
+                    return
+                if not is_told and not self._leaving.is_set():
+                    log.warning("The queue has gone. Jobs go on, and this machine keeps calling.")
+                    is_told = True
+                self._leaving.wait(0.2 if gone_s < 60 else 2.0)
+            except Exception as error:  # For the main thread to raise.
+                self._problem = error
+                return
+
+    def _work_for_one_connection(self) -> None:
+        link = self._queue.call()
+        with self._lock:  # In this order, since a run posts its end before it is taken off.
+            held = [*self._runs, *self._outbox.untold_runs()]
+        about = {"worker": self.id, "is_own": self._is_own, "resources": asdict(self.resources)}
+        self._sender = sender = wire.Sender(link)
+        sender.send({"request": "work", "runs": held, **about})
+        try:
+            with contextlib.suppress(*wire.LOST):
+                while True:
+                    self._obey(*wire.receive(link))
+                    self._interpreters.retire_idle()
+        finally:
+            self._outbox.use(None)
+            sender.close()
+
+    def _obey(self, order: Message, data: bytes) -> None:
+        if (kind := order["kind"]) in ("welcome", "heard"):
+            self._outbox.acknowledge(order["heard"])
+        if kind == "welcome":
+            self._outbox.use(self._sender)
+            if not self._is_own:
+                log.info(f"Working for the queue at {self._queue}, as {order['name']}.")
+            self._welcomed.set()
+        elif kind == "start":
+            self._start(order, data)
+        elif kind == "stop" and (run := self._runs.get(order["run"])):
+            run.stop()
+        elif kind == "gc":
+            files.sweep_cache(order["older_than_s"])
+
+    def _start(self, order: Message, arguments: bytes) -> None:
+        run: Run
+        if order["spec"]["command"]:
+            run = Command(order, self._place, self.resources)
+            if not self._is_own:
+                log.info(f"Running job {order['job']}: {run.spec.name}")
+        else:
+            run = Call(order, self._place, self.resources, self._interpreters, arguments)
+
+        def work() -> None:
+            failure, result = run.outcome()
+            if not self._leaving.is_set():  # Then the queue is told of the leaving instead.
+                done = {"kind": "done", "run": run.id, "job": order["job"], "failure": failure}
+                self._outbox.post(done, result)
+            with self._lock:
+                del self._runs[run.id]
+
+        with self._lock:
+            if not self._leaving.is_set():
+                self._runs[run.id] = run
+                threading.Thread(target=work, name="run", daemon=True).start()
+
+    def _leave(self) -> None:
+        with self._lock:
+            self._leaving.set()
+            runs = list(self._runs.values())
+        self._place.is_closing.set()
+        self._outbox.close()
+        for run in runs:
+            run.stop()
+        deadline = time.monotonic() + LEAVE_S
+        while self._runs and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._interpreters.close()
+        self._outbox.post({"kind": "leaving"})
+        self._outbox.drain(2.0)
+        if self._sender:
+            self._sender.close()

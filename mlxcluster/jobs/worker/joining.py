@@ -1,0 +1,26 @@
+"""`mlxcluster join`, once what answered has turned out to be a queue."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from mlxcluster.cluster import live
+from mlxcluster.cluster.awake import staying_awake
+from mlxcluster.jobs import contact, resources
+from mlxcluster.jobs.contact import Contact
+from mlxcluster.jobs.spec import WorkerSettings
+from mlxcluster.jobs.worker import Worker
+
+
+def work_for(queue: Contact, greeting: Mapping[str, Any], offer: WorkerSettings) -> NoReturn:
+    """Until it is interrupted, or has given up on the queue. Meanwhile `submit` here goes there."""
+    worker = Worker(queue, resources.detect().limited(offer))
+    with (
+        contact.noting(contact.JOINED, queue),
+        worker.in_background(),
+        live.waiting("worker", f"working for {greeting['queue']}"),
+        staying_awake(),
+    ):
+        while True:
+            time.sleep(0.5)
+            worker.check()

@@ -1,0 +1,210 @@
+"""What running a command and running a call share: files, processes, and how it can end."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from mlxcluster import paths
+from mlxcluster.cluster import keys
+from mlxcluster.cluster.nearby import shipping
+from mlxcluster.cluster.ticket import THREAD_VARIABLES
+from mlxcluster.errors import ClusterError
+from mlxcluster.jobs import contact, units, wire
+from mlxcluster.jobs.client import exchange
+from mlxcluster.jobs.contact import Contact, NoAnswer
+from mlxcluster.jobs.resources import NEUTRAL_FOLDER, Resources
+from mlxcluster.jobs.spec import Spec
+from mlxcluster.jobs.wire import Message
+from mlxcluster.jobs.worker.outbox import Outbox
+from mlxcluster.transport.link import Link
+
+# As GNU timeout has it.
+TIMED_OUT = 124
+CHUNK_BYTES = 1 << 16
+# A transfer that breaks off this often has a lasting cause, such as a full disk.
+MOST_BREAKS = 5
+# A worker's own business, or that of whatever launched it.
+_NOT_PASSED_ON = (contact.CODE, paths.VARIABLE, "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
+
+
+class Failed(Exception):
+    """`reason` continues "Job 7 failed on HOST: it ..."."""
+
+    def __init__(self, reason: str, exit_code: int = 1, **details: Any) -> None:
+        self.failure = {"reason": reason, "exit_code": exit_code, **details}
+
+
+@dataclass
+class Workplace:
+    folder: Path
+    queue: Contact
+    outbox: Outbox
+    is_closing: threading.Event = field(default_factory=threading.Event)
+
+
+class Run:
+    def __init__(self, order: Message, place: Workplace, resources: Resources) -> None:
+        self.id, self.spec = order["run"], Spec.of(order["spec"])
+        self._order, self._place, self._resources = order, place, resources
+        self._ending: Failed | None = None
+        self._kept: Kept | None = None
+
+    def outcome(self) -> tuple[Message | None, bytes]:
+        """The failure if there was one, and a call's result."""
+        try:
+            return None, self._work()
+        except Failed as error:
+            return error.failure, b""
+        except Exception as error:  # The queue must hear of every end.
+            text = str(error) if isinstance(error, ClusterError | OSError) else repr(error)
+            return Failed(f"could not be run: {text.rstrip('.')}.").failure, b""
+
+    def stop(self, why: Failed | None = None) -> None:
+        self._ending = self._ending or why or Failed("was stopped.")
+        if kept := self._kept:
+            kept.stop()
+
+    def output(self, stream: int, data: bytes) -> None:
+        message = {"kind": "output", "run": self.id, "stream": stream}
+        for start in range(0, len(data), CHUNK_BYTES):
+            self._place.outbox.post(message, data[start : start + CHUNK_BYTES])
+
+    def _work(self) -> bytes:
+        raise NotImplementedError
+
+    def _watch(self, kept: "Kept") -> contextlib.ExitStack:
+        """Until this is left, a stop or the timeout ends those processes."""
+        self._kept, stack = kept, contextlib.ExitStack()
+        stack.callback(setattr, self, "_kept", None)
+        if self._ending:
+            kept.stop()
+        if limit_s := self.spec.timeout_s:
+            late = Failed(f"ran past its timeout of {units.duration(limit_s)}.", TIMED_OUT)
+            timer = threading.Timer(min(limit_s, threading.TIMEOUT_MAX), self.stop, [late])
+            timer.daemon = True
+            timer.start()
+            stack.callback(timer.cancel)
+        return stack
+
+    def _fetch(self, folder: Path) -> None:
+        listing = self._order["listing"]
+
+        def fetch(link: Link) -> None:
+            exchange(link, "inputs", {"job": self._order["job"], "places": list(listing["files"])})
+            shipping.unpack(link, listing, folder, lambda _: None)
+            wire.send(link, {})
+
+        if listing["files"]:
+            self._on_the_side(fetch, lambda: bool(self._ending))
+        if self._ending:
+            raise self._ending
+
+    def _on_the_side(
+        self, work: Callable[[Link], object], is_pointless: Callable[[], bool]
+    ) -> None:
+        """Files move over a connection of their own, and wait for a queue that is away."""
+        breaks = 0
+        while not is_pointless() and not self._place.is_closing.is_set():
+            try:
+                with contextlib.closing(self._place.queue.call()) as link:
+                    work(link)
+                return
+            except (NoAnswer, *wire.LOST) as error:
+                if (breaks := breaks + isinstance(error, wire.LOST)) > MOST_BREAKS:
+                    raise
+                time.sleep(0.5)
+
+    def _environment(self) -> dict[str, str]:
+        needs, has = self.spec.needs, self._resources
+        threads = self.spec.threads or max(1, has.cores // needs.processes)
+        shares = dict.fromkeys(THREAD_VARIABLES, str(threads))
+        ours = {name: x for name, x in os.environ.items() if name not in _NOT_PASSED_ON}
+        env = ours | shares if self.spec.threads else shares | ours
+        env |= {
+            "PATH": os.pathsep.join(
+                [str(Path(sys.executable).parent), env.get("PATH", os.defpath)]
+            ),
+            "PYTHONUNBUFFERED": "1",
+            "MLXCLUSTER_HOME": str(keys.home().absolute()),
+        }
+        if needs.accelerator == "cpu" or (needs.gpus and has.cuda):
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            names = visible.split(",") if visible else [str(gpu) for gpu in range(has.gpus)]
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(names[gpu] for gpu in self._order["gpus"])
+        return env | dict(self.spec.variables)
+
+
+class Kept:
+    """Processes under a keeper (`keeper.py`), which lets none outlive the job or the worker."""
+
+    def __init__(
+        self,
+        folder: Path,
+        cwd: Path,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        each: Sequence[Mapping[str, str]] = ({},),
+        *,
+        is_fed: bool = False,
+    ) -> None:
+        """`each` has a process's own variables. `folder` is removed when this is closed."""
+        self.folder = folder
+        folder.mkdir(exist_ok=True)
+        plan = {
+            "command": command,
+            "cwd": str(cwd),
+            "env": env,
+            "each": each,
+            "parent": os.getpid(),
+        }
+        (folder / "plan.json").write_text(json.dumps(plan), "utf-8")
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "mlxcluster.jobs.keeper", folder],
+            stdin=subprocess.PIPE if is_fed else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=NEUTRAL_FOLDER,
+            start_new_session=True,
+        )
+        self._copiers: list[threading.Thread] = []
+
+    def copy(self, stream: int, to: Callable[[int, bytes], None]) -> None:
+        pipe: IO[bytes] | None = self.process.stdout if stream == 1 else self.process.stderr
+        assert pipe
+
+        def copy() -> None:
+            with pipe:
+                while data := os.read(pipe.fileno(), CHUNK_BYTES):
+                    to(stream, data)
+
+        self._copiers.append(threading.Thread(target=copy, name="output", daemon=True))
+        self._copiers[-1].start()
+
+    def stop(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / "stop").touch()
+
+    def wait(self, is_held_up: Callable[[], bool] = bool) -> int:
+        """The code of the first process that failed, negative for a signal."""
+        code = self.process.wait()
+        for copier in self._copiers:
+            copier.join(5.0)  # A process that escaped the keeper could hold the pipe for ever.
+            while copier.is_alive() and is_held_up():
+                copier.join(5.0)
+        with contextlib.suppress(OSError, ValueError):
+            return int((self.folder / "exit").read_text("utf-8"))
+        return code or 1
+
+    def close(self) -> None:
+        self.stop()
+        self.process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
