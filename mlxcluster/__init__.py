@@ -6,7 +6,7 @@ Importing this package loads neither framework. docs/api.md lists what is public
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mlxcluster.errors import ClusterError, Mismatch, PeerLost
+from mlxcluster.errors import ClusterError, Mismatch, PeerLost, RemoteError
 
 if TYPE_CHECKING:
     from mlxcluster.algorithms.own_loop import DiLoCo
@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from mlxcluster.cluster.program import init, report
     from mlxcluster.cluster.survival.elastic import elastic
     from mlxcluster.collectives import Group, Handle, Sampler
+    from mlxcluster.jobs.client import connect
+    from mlxcluster.jobs.fit.mlx_module import Module as Module
+    from mlxcluster.jobs.fit.trainer import Trainer
+    from mlxcluster.jobs.functions.remote import remote
     from mlxcluster.training.own_model import fit
 
 __version__ = "0.1.0"
@@ -24,26 +28,34 @@ __all__ = [
     "Handle",
     "Mismatch",
     "PeerLost",
+    "RemoteError",
     "Sampler",
+    "Trainer",
     "__version__",
+    "connect",
     "elastic",
     "fit",
     "init",
+    "remote",
     "report",
     "train",
 ]
 _HOMES = {
     "DiLoCo": "algorithms.own_loop",
+    "Module": "jobs.fit.mlx_module",  # Not in __all__, since it needs MLX.
+    "Trainer": "jobs.fit.trainer",
+    "connect": "jobs.client",
     "elastic": "cluster.survival.elastic",
     "fit": "training.own_model",
     "init": "cluster.program",
+    "remote": "jobs.functions.remote",
     "report": "cluster.program",
     "train": "cli.api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in (*__all__, *_HOMES):
         raise AttributeError(f"module 'mlxcluster' has no attribute {name!r}")
     home = _HOMES.get(name, "collectives")
     return getattr(importlib.import_module(f"mlxcluster.{home}"), name)

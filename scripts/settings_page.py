@@ -8,14 +8,20 @@ from mlxcluster.cli import (
     dashboard,
     doctor,
     export,
+    gc,
     generate,
+    job,
     join,
     peers,
     plot,
+    resources,
     serve,
     status,
     stop,
+    submit,
     terminal,
+    up,
+    worker,
 )
 from mlxcluster.cli.flags import describe, metavar
 from mlxcluster.cli.request import OWN_FLAGS
@@ -66,7 +72,7 @@ def page() -> str:
     applications = installed("applications", "grpo", "sft", "pretrain", "classify")
     text = INTRODUCTION + section("train", applications, own)
     text += section("run", {"run": PlacementSettings}, [])
-    text += "\n## train, run, join and serve\n" + table(list(terminal.FLAGS.items()))
+    text += "\n## train, run, join, serve and up\n" + table(list(terminal.FLAGS.items()))
     text += section("eval", installed("evaluators", "summarization", "gsm8k", "reward"), [])
     for name in ("judge-check", "compare"):
         text += section(f"eval {name}", installed("evaluators", name), [])
@@ -85,6 +91,11 @@ def page() -> str:
     ):
         name = module.__name__.rpartition(".")[2]
         text += section(name, {name: module.COMMAND.settings}, [])
+    text += section("up", {"up": up.UpSettings}, [])
+    text += section("submit", {"submit": submit.SubmitSettings}, [])
+    for name, module in (("job", job), ("worker", worker), ("resources", resources)):
+        text += section(name, {f"{name} {x}": y.settings for x, y in module.COMMANDS.items()}, [])
+    text += section("gc", {"gc": gc.GcSettings}, [])
     return text
 
 

@@ -3,6 +3,7 @@
 This is also the only package that imports torch: `backend/` holds the library's torch side.
 """
 
+from mlxcluster.jobs.fit.trainer import Trainer
 from torch_compat.distributed import (
     DistributedSampler,
     all_reduce,
@@ -14,6 +15,7 @@ from torch_compat.distributed import (
 )
 from torch_compat.elastic import ElasticTrainer
 from torch_compat.fsdp import FSDPConfig, FullyShardedDataParallel, MixedPrecision, ShardingStrategy
+from torch_compat.module import Module
 from torch_compat.spawn import launch
 from torch_compat.wrapper import DistributedWrapper
 
@@ -24,7 +26,9 @@ __all__ = [
     "FSDPConfig",
     "FullyShardedDataParallel",
     "MixedPrecision",
+    "Module",
     "ShardingStrategy",
+    "Trainer",
     "all_reduce",
     "barrier",
     "destroy_process_group",

@@ -9,11 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlxcluster.cluster import live
-from mlxcluster.cluster.nearby import joiner, pairing
+from mlxcluster.cluster.nearby import joiner, pairing, peers
 from mlxcluster.cluster.nearby.discovery import NO_MULTICAST, Browser, Cluster, Door, parse_door
 from mlxcluster.cluster.placement import DeviceSettings, PlacementSettings
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import ClusterError, InputError
+from mlxcluster.jobs import contact
+from mlxcluster.jobs.spec import WorkerSettings
+from mlxcluster.jobs.worker.joining import work_for
 from mlxcluster.settings import options, setting
 
 log = logging.getLogger(__name__)
@@ -24,7 +27,7 @@ RETRY_S = 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class JoinSettings(DeviceSettings):
+class JoinSettings(DeviceSettings, WorkerSettings):
     """Joining."""
 
     cluster: str | None = setting(
@@ -39,6 +42,12 @@ class JoinSettings(DeviceSettings):
         "The code that the first node shows, needed once. By default MLXCLUSTER_CODE, or else it "
         "is asked for.",
         metavar="CODE",
+        aliases=("--token",),
+    )
+    fingerprint: str | None = setting(
+        None,
+        "Join only the queue that `up` shows this for. By default MLXCLUSTER_FINGERPRINT.",
+        metavar="HEX",
     )
     stay: bool = setting(False, "After a job, wait for the next one, until stopped.")
     lead: bool = setting(False, options(PlacementSettings)["lead"].help)
@@ -52,6 +61,7 @@ def run(settings: JoinSettings, session: Session) -> None:
     code = settings.code or os.environ.get("MLXCLUSTER_CODE") or None
     offer = joiner.Offer(f"{slot.backend}:{slot.device}", code, settings.lead)
     address = parse_door(settings.cluster or "")
+    pinned, known = contact.pinned(settings.fingerprint), peers.known()
     with contextlib.nullcontext() if address else contextlib.closing(Browser()) as browser:
         tried: set[str] = set()
         nothing, may_ask = contextlib.nullcontext(), _may_ask(settings)
@@ -66,7 +76,11 @@ def run(settings: JoinSettings, session: Session) -> None:
                         tried.add(key := cluster.run)
                         paired = _pair(browser.doors(cluster), code, cluster.name, may_ask)
                 assert paired
-                joiner.take_part(paired, offer)
+                with contextlib.closing(paired.link):
+                    job = joiner.ask_for_work(paired)
+                    if pinned or "queue" in job:
+                        work_for(contact.vetted(paired.link, job, pinned, known), job, settings)
+                    joiner.take_part(paired, job, offer)
             except ClusterError as error:
                 # Each try gives whoever answers a guess at our code, and costs one of theirs.
                 wrong_codes += isinstance(error, pairing.WrongCode)
@@ -149,4 +163,6 @@ def _can_ask() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
 
 
-COMMAND = Command("Work as a node of a cluster on the local network.", JoinSettings, run)
+COMMAND = Command(
+    "Work as a node of a cluster, or for a queue, on the local network.", JoinSettings, run
+)

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 
 from mlxcluster import __version__
 from mlxcluster.cli import terminal
-from mlxcluster.cli.run_command import run_command
 from mlxcluster.cluster.interrupts import already_stopping, stop_on_signals
 from mlxcluster.cluster.supervisor import INTERRUPTED, Report
 from mlxcluster.cluster.ticket import Ticket
@@ -28,6 +27,12 @@ COMMANDS = {
     "dashboard": "watch a live run, or look at a finished one",
     "stop": "have a run save and end",
     "peers": "list or forget the machines that this one has paired with",
+    "up": "keep a queue of jobs, which other machines join as workers",
+    "submit": "run a command on a worker, with its files",
+    "job": "list, inspect or cancel jobs",
+    "worker": "list a queue's workers",
+    "resources": "show what this machine can offer a job",
+    "gc": "remove old jobs and cached files",
     "eval": "measure a model, or compare two measurements",
     "serve": "serve a model, with OpenAI's API and a chat page",
     "generate": "try a model or a checkpoint on a prompt",
@@ -54,6 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = importlib.import_module(f"mlxcluster.cli.{_SAME_AS.get(command, command)}")
         run = module.run
         if hasattr(module, "COMMAND"):
+            from mlxcluster.cli.run_command import run_command  # `submit` starts sooner without.
+
             run = functools.partial(run_command, module.COMMAND, [command])
         if command in terminal.COMMANDS:
             terminal.run_in_terminal(command, arguments[1:], run)

@@ -17,7 +17,7 @@ from mlxcluster.cluster.keys import home
 from mlxcluster.cluster.seat import find_seat
 from mlxcluster.errors import InputError
 
-COMMANDS = ("train", "run", "start", "join", "serve")
+COMMANDS = ("train", "run", "start", "join", "serve", "up")
 NO_TUI, DETACH = "--no-tui", "--detach"
 FLAGS = {
     NO_TUI: "Plain lines, instead of the dashboard.",

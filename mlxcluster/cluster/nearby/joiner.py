@@ -70,7 +70,7 @@ def pair(doors: Sequence[Door], code: str | None) -> pairing.Paired:
 def _pair_at(door: Door, code: str | None) -> pairing.Paired:
     where = f"{door.addresses[0]}:{door.port}"
     with contextlib.ExitStack() as on_error:
-        sock = on_error.enter_context(_first_to_answer(*door))
+        sock = on_error.enter_context(first_to_answer(*door))
         try:
             paired = pairing.call_starter(sock, code)
         except FrameError as error:
@@ -81,13 +81,20 @@ def _pair_at(door: Door, code: str | None) -> pairing.Paired:
     return paired
 
 
-def take_part(paired: pairing.Paired, offer: Offer) -> None:
+def ask_for_work(paired: pairing.Paired) -> dict[str, Any]:
+    """A job, or a queue's greeting."""
+    try:
+        paired.link.send_object({"for": "work"}, SILENCE_S)
+        return paired.link.receive_object(MAX_MESSAGE_BYTES, shipping.TIMEOUT_S)
+    except (OSError, FrameError) as error:
+        raise Unreachable(f"{printable(paired.host)} did not answer: {error}.") from None
+
+
+def take_part(paired: pairing.Paired, job: Mapping[str, Any], offer: Offer) -> None:
     """Returns when the job has ended well."""
     link, host = paired.link, printable(paired.host)
     with contextlib.closing(link), contextlib.ExitStack() as stack:
         try:
-            link.send_object({"for": "work"}, SILENCE_S)
-            job = link.receive_object(MAX_MESSAGE_BYTES, shipping.TIMEOUT_S)
             if "ended" in job:
                 raise ClusterError(f"Cannot join the job on {host}: {job['ended']}.")
             folder = stack.enter_context(job_folder.holding(job["run"]))
@@ -232,7 +239,7 @@ def _last_word(ticket: Ticket, code: int) -> BaseException:
     return KeyboardInterrupt() if said["exit_code"] == INTERRUPTED else Report(**said).error()
 
 
-def _first_to_answer(addresses: Sequence[str], port: int) -> socket.socket:
+def first_to_answer(addresses: Sequence[str], port: int) -> socket.socket:
     pool = ThreadPoolExecutor()
     hosts = [host for address in addresses for host in with_scopes(address, interfaces())]
     calls = [pool.submit(tcp.call, host, port, CONNECT_S) for host in hosts]

@@ -124,7 +124,7 @@ class Dashboard(App[bool]):
 
     def action_move(self, by: int) -> None:
         place = self._place
-        if place.page in ("overview", "node"):
+        if place.page in ("overview", "node") and "queue" not in self._snapshot:
             place.cursor += by
         else:
             place.scroll = max(0, place.scroll + (-by if place.page == "logs" else by))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mlxcluster.cluster.live.board import Row
 from mlxcluster.cluster.live.registry import ACTIVE, Snapshot
-from mlxcluster.tui.dashboard import nodes, plots
+from mlxcluster.tui.dashboard import nodes, plots, queue
 from mlxcluster.tui.dashboard.lines import (
     BLUE,
     BOLD,
@@ -41,6 +41,7 @@ _KEYS = {
         "?": "help",
         "q": "close",
     },
+    "queue": {"↑↓": "scroll", "l": "logs", "q": "close"},
     "node": {"↑↓": "node", "l": "its logs", **_BACK},
     "logs": {"↑↓": "scroll", "←→": "node", **_BACK},
     "samples": {"↑↓": "scroll", **_BACK},
@@ -87,13 +88,17 @@ def draw(
         body = _scrolled(_whole_samples(snapshot, inner), place, room)
     elif place.page == "logs":
         body = _log_page(snapshot, place, inner, room)
+    elif "queue" in snapshot:
+        logs = _log_lines(snapshot, snapshot["logs"][-room:])
+        body = _scrolled(queue.overview(snapshot, logs, inner, room), place, room)
     elif place.page == "node" and snapshot["nodes"]:
         body = _node_page(snapshot, snapshot["nodes"][place.cursor], inner, room)
     else:
         body = _overview(snapshot, place, inner, room)
+    is_queue = "queue" in snapshot and place.page in ("overview", "node")
     keys = [
         piece
-        for key, what in _KEYS[place.page].items()
+        for key, what in _KEYS["queue" if is_queue else place.page].items()
         if key != "s" or snapshot["samples"]
         for piece in [(key, f"{BOLD} {BLUE}"), (f" {what}  ", GREY)]
     ]
@@ -109,6 +114,7 @@ def plain(snapshot: Snapshot, width: int = 130) -> str:
         *_outcome(snapshot),
         *(nodes.table(snapshot, None, width, 1 << 16) if snapshot["nodes"] else ()),
         nodes.holdup(snapshot),
+        *(queue.overview(snapshot, [], width, 0) if "queue" in snapshot else ()),
         [(f"{one_line(name)} {number(curve['last'])}  ", "") for name, curve in curves],
         *map(_event, snapshot["events"][-10:]),
     ]
