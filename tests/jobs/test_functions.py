@@ -1,5 +1,6 @@
 """`@mlxcluster.remote`, against a queue and real workers on loopback."""
 
+import argparse
 import collections
 import concurrent.futures
 import dataclasses
@@ -107,7 +108,11 @@ def test_an_exception_comes_back_with_its_traceback(queue):
 def test_calls_of_a_worker_that_leaves_are_tried_elsewhere(queue):
     worker, marks = queue.add("big", cores=3), str(Path.cwd())
 
-    @mlxcluster.remote(retries=1)
+    flags = argparse.Namespace(retries=1)  # Neither sendable, nor needed there.
+
+    @mlxcluster.remote(
+        retries=flags.retries,
+    )
     def once_slow():
         if not (mark := Path(marks, "mark")).exists():
             mark.touch()

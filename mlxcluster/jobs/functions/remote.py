@@ -19,7 +19,7 @@ class Remote(Generic[P, T]):
         if not inspect.isfunction(inspect.unwrap(function)):
             raise Misuse(f"remote takes a function made with def, not a {type(function).__name__}.")
         functools.update_wrapper(self, function)
-        self._function, self._options = function, options
+        self._function, self.given_options = function, options
         if options:
             self._settings()
 
@@ -28,7 +28,7 @@ class Remote(Generic[P, T]):
 
     def options(self, **options: Any) -> "Remote[P, T]":
         """The same function with other needs."""
-        return Remote(self._function, self._options | options)
+        return Remote(self._function, self.given_options | options)
 
     def submit(self, *args: P.args, **kwargs: P.kwargs) -> "Future[T]":
         """Returns once the queue has accepted the call."""
@@ -54,7 +54,7 @@ class Remote(Generic[P, T]):
         from mlxcluster.jobs.spec import CallSettings
 
         try:
-            settings = CallSettings.merge(CallSettings.check(self._options, "remote()"))
+            settings = CallSettings.merge(CallSettings.check(self.given_options, "remote()"))
             settings.spec("")
         except InputError as error:
             raise Misuse(str(error)) from None

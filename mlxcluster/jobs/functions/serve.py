@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import IO, Any
 
 from mlxcluster.jobs.functions import pipe, source, values
+from mlxcluster.jobs.functions.remote import remote
 
 FUNCTION, MODULES = "function", "modules"
 MAX_TRACEBACK_CHARS = 50_000
@@ -55,8 +56,9 @@ def load(data: bytes) -> Callable[..., Any]:
     about = values.decode(data)
     if "mlx" in about["packages"]:
         importlib.import_module("mlxcluster.arrays.mlx_setup")
-    module = sys.modules["__remote__"] = ModuleType("__remote__")
+    module = sys.modules["__function__"] = ModuleType("__function__")
     names = vars(module)
+    names[source.DECORATOR] = remote
     for step in about["steps"]:
         if "maybe" in step:
             with contextlib.suppress(ImportError):

@@ -22,7 +22,9 @@ from typing import Any
 
 from mlxcluster.errors import Misuse
 from mlxcluster.jobs.functions import values
+from mlxcluster.jobs.functions.remote import Remote, remote
 
+DECORATOR = "__remote__"
 _INSTALLED = [Path(sysconfig.get_path(x)).resolve() for x in ("stdlib", "purelib", "platlib")]
 _OURS = ("mlxcluster", "torch_compat", "evaluation", "applications")
 
@@ -95,13 +97,14 @@ class _Bundler:
 
     def _define(self, value: Any, name: str = "") -> None:
         plain = _plain(value)
-        text, file, first_line = _source(plain, name)
-        scope = {**self._globals, **_enclosed(plain)}
+        node, lines, file = _source(plain, name)
+        scope, first_line = {**self._globals, **_enclosed(plain)}, _first_line(node)
+        text = "".join(_with_options_spelled_out(node, lines, scope, value)[first_line - 1 :])
         for used, is_needed_now in self._names(compiled(text, file, first_line)):
             if used in scope and not used.startswith("__"):
                 task = used, scope[used], plain.__name__
                 self._bind(*task) if is_needed_now else self._later.append(task)
-        self._bundle.packages.update(_certain_imports(text))
+        self._bundle.packages.update(_certain_imports(node))
         self._bundle.steps.append({"source": text, "file": file, "line": first_line})
 
     def _names(self, code: CodeType, runs_now: bool = True) -> Iterator[tuple[str, bool]]:
@@ -143,10 +146,8 @@ class _Bundler:
                 self._bundle.steps.insert(0, {"maybe": name})
 
 
-def _certain_imports(text: str) -> Iterator[str]:
+def _certain_imports(definition: Definition) -> Iterator[str]:
     """The packages that a function imports in its body, under no `if` or `try`."""
-    [block] = ast.parse(f"if 1:\n{text}" if text[0] in " \t" else text).body
-    definition: Any = block.body[0] if isinstance(block, ast.If) else block
     for node in definition.body:
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)
@@ -199,8 +200,28 @@ def _enclosed(plain: Any) -> Mapping[str, Any]:
     return found
 
 
-def _source(plain: Any, name: str) -> tuple[str, str, int]:
-    """Its text with its decorators, its file, and its first line."""
+def _with_options_spelled_out(
+    node: Definition, lines: list[str], scope: Mapping[str, Any], value: Any
+) -> list[str]:
+    """`@remote(target=flags.target)` must not make `flags` something to send."""
+    lines = lines.copy()
+    for decorator in node.decorator_list:
+        name = ast.unparse(decorator.func if isinstance(decorator, ast.Call) else decorator)
+        if scope.get(name) is remote or name.rpartition(".")[2] == "remote":
+            given = value.given_options.items() if isinstance(value, Remote) else ()
+            options = {key: str(x) for key, x in given if x is not None}
+            start, end = decorator.lineno - 1, decorator.end_lineno or 0
+            indent = lines[start].partition("@")[0]
+            lines[start:end] = [f"{indent}@{DECORATOR}(**{options})\n", *"\n" * (end - start - 1)]
+    return lines
+
+
+def _first_line(node: Definition) -> int:
+    return min(x.lineno for x in (node, *node.decorator_list))
+
+
+def _source(plain: Any, name: str) -> tuple[Definition, list[str], str]:
+    """Its definition, its file's lines up to the end of that, and its file."""
     if plain.__name__ == "<lambda>":
         raise Misuse(f"{name or 'This function'} is a lambda, which cannot be sent. Use def.")
     codes = [function.__code__ for function in _functions(plain)]
@@ -208,9 +229,8 @@ def _source(plain: Any, name: str) -> tuple[str, str, int]:
     for file, line in [*((x.co_filename, x.co_firstlineno) for x in codes), (home, None)]:
         lines = linecache.getlines(file) if file else []
         for node in reversed(_definitions("".join(lines)).get(plain.__name__, [])):
-            first = min(x.lineno for x in (node, *node.decorator_list))
-            if line is None or first <= line <= (node.end_lineno or 0):
-                return "".join(lines[first - 1 : node.end_lineno]), str(file), first
+            if line is None or _first_line(node) <= line <= (node.end_lineno or 0):
+                return node, lines[: node.end_lineno], str(file)
     raise Misuse(
         f"The source of {plain.__name__} cannot be found. Define it with def or class, in a file "
         "or a notebook."
