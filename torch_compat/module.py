@@ -1,6 +1,7 @@
 """`Module`: a torch model that a Trainer can fit, with Lightning's hooks."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,7 +26,7 @@ _HALVES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 class Module(Trainable, nn.Module):
     @property
     def device(self) -> torch.device:
-        return next(iter(self.state_dict(keep_vars=True).values()), torch.empty(0)).device
+        return next(itertools.chain(self.parameters(), self.buffers()), torch.empty(0)).device
 
     def learner(self, settings: FitSettings) -> Learner:
         return TorchLearner(self, settings)

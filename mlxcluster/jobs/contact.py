@@ -121,26 +121,30 @@ def at(address: str | None, code: str | None = None, fingerprint: str | None = N
 @contextlib.contextmanager
 def noting(name: str, contact: Contact) -> Iterator[None]:
     """So that this machine's other processes find it, while this one lives."""
-    path, me = state_folder() / f"{name}.json", psutil.Process()
-    note = {"pid": me.pid, "began": me.create_time(), "contact": asdict(contact)}
-    keys.write_private(path, note)
+    path = state_folder() / f"{name}-{os.getpid()}.json"
+    keys.write_private(path, {"began": psutil.Process().create_time(), "contact": asdict(contact)})
     try:
         yield
     finally:
-        with contextlib.suppress(OSError, ValueError):
-            if json.loads(path.read_bytes()) == note:
-                path.unlink()
+        path.unlink(missing_ok=True)
 
 
 def noted(name: str) -> Contact | None:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, psutil.Error):
-        note = json.loads((state_folder() / f"{name}.json").read_bytes())
-        process = psutil.Process(note["pid"])
-        # A new process may have its number. Setting the clock shifts the times a little.
-        is_it = abs(process.create_time() - note["began"]) < 60
-        if is_it and process.status() != psutil.STATUS_ZOMBIE:
-            return Contact(**note["contact"])
+    for path in state_folder().glob(f"{name}-*.json"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            note = json.loads(path.read_bytes())
+            if _is_alive(int(path.stem.rpartition("-")[2]), note["began"]):
+                return Contact(**note["contact"])
+            path.unlink()
     return None
+
+
+def _is_alive(pid: int, began: float) -> bool:
+    """A new process may have its number. Setting the clock shifts the times a little."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return abs(process.create_time() - began) < 60 and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @functools.cache

@@ -182,6 +182,7 @@ def test_mistakes_are_explained():
         "raise devices": lambda: Trainer(num_nodes=2, target="local"),
         "Linear is neither": lambda: Trainer(1).fit(nn.Linear(1, 1), loader),
         "needs a configure_optimizers": lambda: Trainer(1).fit(Module(), loader),
+        "needs a validation_step": lambda: Trainer(1).fit(Module(), loader, loader),
         "Put it in a DataLoader": lambda: Trainer(1).fit(Net(), DATA),
         "no batch in epoch 2": lambda: Trainer(2).fit(Net(), iter(loader)),
         r"mean loss .* shape \(5, 1\)": lambda: Trainer(1).fit(unreduced(), loader),

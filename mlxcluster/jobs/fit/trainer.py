@@ -49,6 +49,10 @@ class Trainer:
         self.metrics = Metrics()
 
     @property
+    def max_epochs(self) -> int | None:
+        return self._settings.max_epochs
+
+    @property
     def is_global_zero(self) -> bool:
         return self.global_rank == 0
 
@@ -63,6 +67,8 @@ class Trainer:
         """Afterwards `model` holds the trained weights, wherever the training ran."""
         learner, settings, number = self._learner(model), self._settings, next(_numbers)
         data, seed = (train_dataloaders, val_dataloaders), learner.draw_seed()
+        if val_dataloaders is not None and type(model).validation_step is Trainable.validation_step:
+            model.validation_step(None, 0)  # It says what is missing now, and not after an epoch.
         if handover := Handover.received():
             self._fit_as_a_rank(handover, number, learner, data, seed, ckpt_path)
             return

@@ -66,6 +66,7 @@ class Worker:
             for other in (x for x in folder.parent.iterdir() if x.is_dir()):
                 with contextlib.suppress(OSError), filelock.FileLock(f"{other}.lock", timeout=0):
                     shutil.rmtree(other, ignore_errors=True)
+                    other.with_suffix(".lock").unlink()
             folder.mkdir()
             try:
                 yield
