@@ -52,6 +52,10 @@ def test_bytes_survive_the_trip_to_the_device_and_back(arrays, dtype, shape):
     assert (back.dtype, back.shape, back.tobytes()) == (host.dtype, shape, host.tobytes())
 
 
+def test_a_numpy_scalar_goes_to_the_device_too(arrays):
+    assert arrays.to_host(arrays.asarray(np.float32(1.5))).tolist() == 1.5
+
+
 def test_a_transposed_array_comes_back_contiguous(arrays):
     host = arrays.to_host(arrays.asarray(np.float32([[1, 2, 3], [4, 5, 6]])).T)
     assert host.flags.c_contiguous

@@ -77,7 +77,8 @@ def tired(completions, prompts, **_):
         raise KeyError("score")
     return [len(text) for text in completions]
 """)
-    result = cli.train(f"{TWO_RANKS} --steps 9 --val-examples 0 --reward rewards.py:tired")
+    flags = "--no-balance --steps 9 --val-examples 0 --reward rewards.py:tired"
+    result = cli.train(f"{TWO_RANKS} {flags}")
     result.fails(
         1, "rewards.py:tired failed on posts.jsonl, line", "KeyError", "rewards.py, line 8"
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import statistics
 import threading
 import time
@@ -128,7 +129,9 @@ def test_the_run_folder_keeps_the_last_picture(tmp_path):
     assert [(x["node"], x["text"]) for x in kept["logs"]] == [("0", "before the group")]
 
 
-def test_who_never_asks_about_a_stop_is_interrupted():
+def test_who_never_asks_about_a_stop_is_interrupted(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # Ignored after `&`.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with pytest.raises(KeyboardInterrupt), live.watching("demo", "run"):
         live.request_stop("run")
         time.sleep(20)

@@ -125,7 +125,7 @@ def test_mixed_precision_computes_in_half_and_adds_up_in_float32(on_fleet):
     config = FSDPConfig(mixed_precision=MixedPrecision(param="bf16", reduce="fp32"))
 
     def work(group):
-        layers = nn.Sequential(nn.BatchNorm1d(1, eps=0).eval(), nn.Linear(1, 2, bias=False))
+        layers = nn.Sequential(nn.BatchNorm1d(1, eps=1e-12).eval(), nn.Linear(1, 2, bias=False))
         model = FullyShardedDataParallel(layers, config)
         output = model(torch.tensor([[256.0 if group.rank else 1.0]]))
         output.sum().backward()

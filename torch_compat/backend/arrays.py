@@ -69,7 +69,7 @@ class TorchBackend:
             return self.adopt(host.view(np.int16)).view(torch.bfloat16)
         if host.dtype == np.float64 and self.device.startswith("mps"):
             return self.asarray(host)
-        x = torch.from_numpy(host if host.flags.carray else host.copy())
+        x = torch.from_numpy(host if host.flags.carray else np.array(host, order="C"))
         return x if self.device == "cpu" else x.to(self.device)
 
     def staging(self, elements: int, dtype: str) -> tuple[Host, Callable[[], Array]]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ from torch_compat.backend.packed_linear import pack
 
 # The name depends on the architecture and on the release of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# transformers patches its classes while it loads. Two threads could leave the patches in place.
+_LOADING = threading.Lock()
 
 
 def load(
@@ -36,10 +39,11 @@ def load(
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{source.name} ({source.model_type}) is not a causal language model.")
     kind, precision = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], getattr(torch, dtype)
-    if only:
-        model, missing = _load_part(kind, config, source, precision, xp.device, only)
-    else:
-        model, missing = _load_whole(kind, config, source, precision, xp.device)
+    with _LOADING:
+        if only:
+            model, missing = _load_part(kind, config, source, precision, xp.device, only)
+        else:
+            model, missing = _load_whole(kind, config, source, precision, xp.device)
     if missing:  # transformers would fill them at random.
         raise InputError(f"{source.name} lacks {len(missing)} tensors, such as {min(missing)}.")
     for layer in model.modules():
