@@ -73,6 +73,7 @@ def _add_model(parcel: Parcel, typed: str, path: Path) -> None:
     files = [file for pattern in _MODEL_FILES for file in folder.glob(pattern)]
     parcel.add(typed, folder, [f for f in files if f.is_file() and not f.name.startswith(".")])
     parcel.copies[spelling(typed)] += "/adapters" * is_part
+    parcel.fleeting.update(files if (folder / MANIFEST).exists() else ())
     for config in (file for file in files if file.name == ADAPTER_CONFIG):
         about = read_json(config)
         pack({"model": about.get("base_model_name_or_path") or about.get("model")}, parcel)

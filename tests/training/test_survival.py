@@ -177,6 +177,31 @@ def test_local_ranks_go_on(jobs, parallel, victim, how, goes_back):
     assert column(steps("run"), "loss") == pytest.approx(column(steps("alone"), "loss"), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("parallel", "victim", "goes_back"),
+    [("edp", 1, False), ("edp", 0, True), ("diloco --local-steps 4", 0, False)],
+)
+def test_asynchronous_ranks_go_on(jobs, parallel, victim, goes_back):
+    job = jobs.mlxcluster(f"{TRAIN} --local 3 --parallel {parallel} --checkpoint-steps 0")
+    until(lambda: steps("run"))
+    strike(victim, "committed", "SIGKILL")
+    await_step("run", 2)
+    jobs.mlxcluster("stop").finish().ok()
+    assert ("Going back to the start, so" in job.finish().ok().err) == goes_back
+    assert column(steps("run"), "step") == list(range(1, len(steps("run")) + 1))
+
+
+def test_a_run_is_resumed_with_n_and_takes_a_latecomer(on, jobs):
+    jobs.mlxcluster(f"{TRAIN} --steps 4").finish().ok()
+    nodes = [on(0, "train -r run --steps 1000000 --backend mlx -n 2 --name lab")]
+    for host in (1, 2):
+        nodes.append(on(host, "join lab --backend mlx"))
+        await_step("run", host + 1)
+    on(2, "stop lab").finish().ok()
+    assert [result.code for result in finish(nodes)] == [0, 0, 0]
+    assert_undisturbed(jobs, "run")
+
+
 def test_grpo_goes_on_on_torch_when_its_mlx_leader_is_killed(cli):
     process, ranks = cli.start("--local mlx,torch --lr-schedule constant --max-time 1h")
     ranks[0].kill()

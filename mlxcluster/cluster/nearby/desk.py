@@ -118,7 +118,11 @@ class Desk:
 
     def _equip(self, joiner: Joiner) -> bool:
         joiner.link.send_object(self._job, shipping.TIMEOUT_S)
-        if problem := shipping.serve(joiner.link, self._files).get("problem"):
+        try:
+            problem = shipping.serve(joiner.link, self._files).get("problem")
+        except FileNotFoundError as error:
+            problem = f"{error.filename} has been removed since the job started. Put it back."
+        if problem:
             log.warning(f"{joiner.host} cannot take part: {problem}")
         return not problem
 

@@ -33,6 +33,8 @@ class Parcel:
     copies: dict[str, str] = field(default_factory=dict)
     working_folder: str = "work"
     packages: set[str] = field(default_factory=set)
+    # Files that a run may prune before a latecomer asks for them.
+    fleeting: set[Path] = field(default_factory=set)
     _places: dict[Path, str] = field(default_factory=dict)
     _code: dict[Path, Path] = field(default_factory=dict)  # Each original, and its snapshot.
 
@@ -87,10 +89,12 @@ class Parcel:
         """Serve code and the script's folder from copies, since a log there keeps growing."""
         for i, (place, file) in enumerate(self.files.items()):
             is_code = file.suffix in (".py", ".yaml", ".yml")
-            if is_code or place.startswith("work/"):
+            if is_code or place.startswith("work/") or file in self.fleeting:
+                keep = _link_or_copy if file in self.fleeting else shutil.copy
                 with contextlib.suppress(OSError):  # `listing` names a file that cannot be read.
-                    self.files[place] = Path(shutil.copy(file, folder / f"file-{i}"))
-                    self._code |= {file: self.files[place]} if is_code else {}
+                    keep(file, kept := folder / f"file-{i}")
+                    self.files[place] = kept
+                    self._code |= {file: kept} if is_code else {}
 
     def check_code_is_unchanged(self) -> None:
         """Rank 0 runs the originals."""
@@ -184,3 +188,10 @@ def _within_limits(folder: Path, files: Iterable[Path]) -> list[Path]:
                 "need in .mlxclusterignore there, or give the job a folder of its own."
             )
     return list(sizes)
+
+
+def _link_or_copy(file: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(file.resolve())
+    except OSError:  # Another file system, or one without links.
+        shutil.copy(file, target)
