@@ -3,10 +3,11 @@
 They apply identical gradients, but MLX and torch round the update differently.
 """
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mlxcluster.arrays import Arrays
+from mlxcluster.arrays import Arrays, nest
 from mlxcluster.collectives import Group
 from mlxcluster.errors import Mismatch
 from mlxcluster.optim import State, global_norm
@@ -21,7 +22,10 @@ def realign(
     """With the leader's values of these tensors, and each rank's distance, relative to its norm."""
     mine = {name: state.params[name] for name in names}
     moments = {kind: {name: of[name] for name in names} for kind, of in state.moments.items()}
-    params, moments = group.broadcast((mine, moments)) if group.size > 1 else (mine, moments)
+    # Ranks of one kind stay the same to the bit, and need not send three times a gradient's bytes.
+    if group.size == 1 or len(set(group.gather_json(_digest(xp, (mine, moments))))) == 1:
+        return state, [0.0] * group.size
+    params, moments = group.broadcast((mine, moments))
     gap = {name: x - params[name] for name, x in mine.items()}
     drifts = group.gather_json(global_norm(xp, gap) / (global_norm(xp, params) or 1.0))
     for rank, drift in enumerate(drifts):
@@ -33,3 +37,10 @@ def realign(
             )
     moments = {kind: of | moments[kind] for kind, of in state.moments.items()}
     return replace(state, params=state.params | params, moments=moments), drifts
+
+
+def _digest(xp: Arrays, arrays: object) -> str:
+    digest = hashlib.sha256()
+    for x in nest.flatten(arrays).values():
+        digest.update(xp.to_host(x).tobytes())
+    return digest.hexdigest()

@@ -65,6 +65,14 @@ def test_ranks_adopt_the_leaders_weights_and_moments():
         assert drifts == pytest.approx([0, 1e-5], rel=0.02)
 
 
+def test_replicas_that_are_the_same_send_no_weights():
+    def work(group):
+        before, state = group.bytes_sent, State({"w": np.ones(1 << 18, np.float32)}, {})
+        return realign(state, "w", group, NUMPY)[1], group.bytes_sent - before < 1000
+
+    assert on_ranks(2, work) == [([0, 0], True)] * 2
+
+
 def test_drift_past_the_bound_fails_the_run_on_every_rank():
     errors = on_ranks(2, lambda g: realign(replica(1 + 2e-4 * g.rank), "w", g, NUMPY), raises=True)
     for error in errors:
