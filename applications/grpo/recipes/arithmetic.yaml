@@ -2,8 +2,9 @@
 algo: grpo
 task: arithmetic
 data: arithmetic
-steps: 60
+steps: 30
 prompts_per_step: 4
-val_examples: 64
-val_steps: 20
+max_tokens: 64
+val_examples: 32
+val_steps: 15
 keep_best: true

@@ -2,12 +2,14 @@
 algo: grpo
 data: mlabonne/smoltldr
 task: summarize
-reward: [length, "rouge_l:8@11-"]
-target_tokens: 32
-max_tokens: 64
-steps: 150
+reward: [length, "rouge_l:10@4-"]
+target_tokens: 28
+max_tokens: 48
+steps: 40
 prompts_per_step: 4
-lr: 3.0e-4
+temperature: 0.8
+lr: 7.0e-4
 lr_schedule: cosine
-val_steps: 25
+val_examples: 16
+val_steps: 20
 keep_best: true
