@@ -3,9 +3,10 @@
 import contextlib
 from dataclasses import dataclass
 
+from mlxcluster import units
 from mlxcluster.cli.subcommands import JsonSettings, print_json
 from mlxcluster.command import Command, Session
-from mlxcluster.jobs import files, units
+from mlxcluster.jobs import files
 from mlxcluster.jobs.client import Client
 from mlxcluster.jobs.spec import QueueSettings
 from mlxcluster.settings import setting

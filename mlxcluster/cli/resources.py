@@ -2,9 +2,10 @@
 
 from dataclasses import asdict
 
+from mlxcluster import units
 from mlxcluster.cli.subcommands import JsonSettings, print_json, run_one_of
 from mlxcluster.command import Command, Session
-from mlxcluster.jobs import resources, units
+from mlxcluster.jobs import resources
 
 
 def detect(settings: JsonSettings, session: Session) -> None:

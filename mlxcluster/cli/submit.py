@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlxcluster import units
 from mlxcluster.cli.flags import Parser
 from mlxcluster.errors import InputError
-from mlxcluster.jobs import attach, files, units
+from mlxcluster.jobs import attach, files
 from mlxcluster.jobs.client import Client
 from mlxcluster.jobs.spec import MAX_NODES, MAX_PROCESSES, CallSettings
 from mlxcluster.settings import read_yaml, setting

@@ -8,13 +8,14 @@ import socket
 import time
 from dataclasses import dataclass
 
+from mlxcluster import units
 from mlxcluster.cluster.awake import staying_awake
 from mlxcluster.cluster.nearby import pairing
 from mlxcluster.cluster.nearby.desk import PORTS, addresses_to_show
 from mlxcluster.cluster.nearby.discovery import QUEUE, Announcer, Cluster
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import InputError
-from mlxcluster.jobs import contact, identity, resources, state_folder, units
+from mlxcluster.jobs import contact, identity, resources, state_folder
 from mlxcluster.jobs.client import Client
 from mlxcluster.jobs.queue.picture import publishing
 from mlxcluster.jobs.queue.server import Server

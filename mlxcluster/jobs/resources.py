@@ -20,7 +20,8 @@ from typing import Any
 
 import psutil
 
-from mlxcluster.jobs import state_folder, units
+from mlxcluster import units
+from mlxcluster.jobs import state_folder
 from mlxcluster.jobs.spec import WorkerSettings
 
 FRAMEWORKS = ("mlx", "numpy", "torch")

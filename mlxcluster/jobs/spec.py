@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from mlxcluster import units
 from mlxcluster.errors import InputError
-from mlxcluster.jobs import units
 from mlxcluster.settings import Settings, setting
 
 QUEUED, RUNNING = OPEN = ("queued", "running")
@@ -95,14 +95,16 @@ class CallSettings(QueueSettings):
 
     def spec(self, name: str, frameworks: Sequence[str] = (), **details: Any) -> Spec:
         nodes, processes = details.pop("nodes", 1), details.pop("processes", 1)
-        timeout_s = None if self.timeout is None else units.parse_duration(self.timeout, "timeout")
+        timeout_s = (
+            None if self.timeout is None else units.parse_duration(self.timeout, "--timeout")
+        )
         if timeout_s == 0:
-            raise InputError("The timeout must be above 0. Leave it out for none.")
+            raise InputError("--timeout must be above 0. Leave it out for none.")
         needs = Needs(
             nodes=nodes,
             processes=processes,
             cores=self.cores or processes,
-            memory_bytes=0 if self.memory is None else units.parse_size(self.memory, "memory"),
+            memory_bytes=0 if self.memory is None else units.parse_size(self.memory, "--memory"),
             accelerator=self.accelerator,
             frameworks=tuple(frameworks),
             here=self.target == "local",

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from mlxcluster.jobs import units
+from mlxcluster import units
 from mlxcluster.jobs.resources import Resources
 from mlxcluster.jobs.wire import Message
 

@@ -1,18 +1,15 @@
 """The settings that every `mlxcluster train` takes."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Literal
 
+from mlxcluster import units
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
 from mlxcluster.training.tracking import TrackingSettings
-
-_DURATION = r"([0-9]{1,9}(?:\.[0-9]+)?)(d|h|min|m|s)"
-_UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +65,4 @@ class TrainSettings(TrackingSettings, ParallelSettings, PlacementSettings):
     @property
     def max_seconds(self) -> float:
         """0 for what cannot be read. A bare number is not guessed at."""
-        if self.max_time is None:
-            return math.inf
-        text = self.max_time.lower().replace(" ", "")
-        parts = re.findall(_DURATION, text) if re.fullmatch(f"({_DURATION})+", text) else []
-        return sum(float(number) * _UNIT_S[unit[0]] for number, unit in parts)
+        return math.inf if self.max_time is None else units.seconds_in(self.max_time) or 0.0

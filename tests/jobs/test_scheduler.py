@@ -10,8 +10,8 @@ from dataclasses import asdict
 
 import pytest
 
+from mlxcluster import units
 from mlxcluster.errors import InputError
-from mlxcluster.jobs import units
 from mlxcluster.jobs.queue import reports, roster, scheduler
 from mlxcluster.jobs.queue.roster import Line, leader_address
 from mlxcluster.jobs.queue.scheduler import Scheduler

@@ -14,9 +14,10 @@ from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any
 
+from mlxcluster import units
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.errors import ClusterError, Misuse, RemoteError
-from mlxcluster.jobs import attach, contact, units, wire
+from mlxcluster.jobs import attach, contact, wire
 from mlxcluster.jobs.client import Client, pointed_at
 from mlxcluster.jobs.contact import Contact
 from mlxcluster.jobs.functions import source, values

@@ -4,8 +4,8 @@ import logging
 import sqlite3
 import time
 
+from mlxcluster import units
 from mlxcluster.errors import InputError
-from mlxcluster.jobs import units
 from mlxcluster.jobs.queue.roster import Roster
 from mlxcluster.jobs.queue.store import Store
 from mlxcluster.jobs.spec import CANCELLED, FAILED, OPEN, QUEUED, SUCCEEDED, Spec

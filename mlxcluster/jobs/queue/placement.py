@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mlxcluster.jobs import units
+from mlxcluster import units
 from mlxcluster.jobs.resources import Resources
 from mlxcluster.jobs.spec import Needs
 

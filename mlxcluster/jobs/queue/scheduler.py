@@ -15,8 +15,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from mlxcluster import units
 from mlxcluster.errors import InputError
-from mlxcluster.jobs import units
 from mlxcluster.jobs.queue import placement
 from mlxcluster.jobs.queue.ledger import Ledger
 from mlxcluster.jobs.queue.placement import Room

@@ -11,7 +11,8 @@ from dataclasses import asdict
 
 import filelock
 
-from mlxcluster.jobs import files, state_folder, units, wire
+from mlxcluster import units
+from mlxcluster.jobs import files, state_folder, wire
 from mlxcluster.jobs.contact import Contact, NoAnswer
 from mlxcluster.jobs.resources import Resources
 from mlxcluster.jobs.wire import Message

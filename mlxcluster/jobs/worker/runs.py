@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from mlxcluster import paths
+from mlxcluster import paths, units
 from mlxcluster.cluster import keys
 from mlxcluster.cluster.nearby import shipping
 from mlxcluster.cluster.ticket import THREAD_VARIABLES
 from mlxcluster.errors import ClusterError
-from mlxcluster.jobs import contact, units, wire
+from mlxcluster.jobs import contact, wire
 from mlxcluster.jobs.client import exchange
 from mlxcluster.jobs.contact import Contact, NoAnswer
 from mlxcluster.jobs.resources import NEUTRAL_FOLDER, Resources

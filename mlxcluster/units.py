@@ -20,12 +20,18 @@ def parse_size(text: str, where: str) -> int:
 
 def parse_duration(text: str, where: str) -> float:
     """A bare number is seconds."""
-    plain, part = text.strip().lower(), rf"{_NUMBER} ?{_TIME_UNIT} ?"
-    if re.fullmatch(_NUMBER, plain):
-        return float(plain)
-    if re.fullmatch(f"(?:{part})+", plain):
-        return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(part, plain))
-    raise InputError(f"{where} must be a time such as 90s, 30m, 2h or 1d, not {text!r}.")
+    is_bare = re.fullmatch(_NUMBER, text.strip())
+    if (seconds := float(text) if is_bare else seconds_in(text)) is None:
+        raise InputError(f"{where} must be a time such as 90s, 30m, 2h or 1d, not {text!r}.")
+    return seconds
+
+
+def seconds_in(text: str) -> float | None:
+    """Of a time whose every number has a unit, such as 1h30m."""
+    plain, part = text.strip().lower(), rf"{_NUMBER} *{_TIME_UNIT} *"
+    if not re.fullmatch(f"(?:{part})+", plain):
+        return None
+    return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(part, plain))
 
 
 def size(count: float) -> str:
