@@ -15,6 +15,7 @@ from mlxcluster.cluster.live import board, monitor, registry
 from mlxcluster.cluster.live.monitor import Monitor
 from mlxcluster.cluster.live.registry import Entry
 from mlxcluster.collectives import Group
+from mlxcluster.errors import PeerLost
 from tests.support.jobs import until
 from tests.support.ranks import on_ranks
 
@@ -77,6 +78,16 @@ def test_a_stop_and_a_lone_reporter_reach_a_machine_with_another_state_folder(tm
     on_ranks(2, work, timeout=2)
     for there in (each.entry.read() for each in monitors):
         assert (there["state"], there["curves"]["loss"]["values"]) == ("stopped", [0.25])
+
+
+@pytest.mark.parametrize(("is_asked", "state"), [(True, "stopped"), (False, "failed")])
+def test_a_script_whose_other_rank_obeys_a_stop_first_has_not_failed(monkeypatch, is_asked, state):
+    monkeypatch.setattr(monitor, "TICK_S", 600)
+    with pytest.raises(PeerLost), Monitor("demo", "run", "starting"):
+        if is_asked:
+            live.request_stop("run")
+        raise PeerLost(1, "rank 1 was interrupted")
+    assert live.snapshot("run")["state"] == state
 
 
 def test_a_flood_of_any_text_fits_the_heartbeats():

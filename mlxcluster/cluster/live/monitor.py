@@ -25,7 +25,7 @@ from mlxcluster.cluster.live.registry import (
     new_holder,
     write_snapshot,
 )
-from mlxcluster.errors import first_line
+from mlxcluster.errors import PeerLost, first_line
 
 if TYPE_CHECKING:
     from mlxcluster.collectives import Group
@@ -77,7 +77,9 @@ class Monitor:
             if isinstance(error, SystemExit) and not error.code:
                 error = None
             state = "failed" if error else "finished"
-            if self._row.get("stop") and (self._interrupted or not error):
+            # A script's other ranks may be interrupted before this one has looked.
+            is_forestalled = isinstance(error, PeerLost) and not self._polls
+            if self._is_asked_to_stop() and (self._interrupted or is_forestalled or not error):
                 state = "stopped"
             with self._lock:
                 self._board.state = "stopped" if isinstance(error, KeyboardInterrupt) else state
@@ -211,10 +213,14 @@ class Monitor:
         while not self._closing.wait(TICK_S):
             self._tick(copy=(ticks := ticks + 1) % TICKS_PER_COPY == 0)
 
-    def _tick(self, *, copy: bool) -> None:
+    def _is_asked_to_stop(self) -> bool:
         with contextlib.suppress(OSError):
             if self.entry.is_asked_to_stop:
                 self._row["stop"] = True
+        return bool(self._row.get("stop"))
+
+    def _tick(self, *, copy: bool) -> None:
+        stops = self._is_asked_to_stop()
         use = device_use(self._row.get("device")) | {
             "cpu_cores": self._process.cpu_percent() / 100,
             "memory_bytes": self._process.memory_info().rss,
@@ -227,10 +233,10 @@ class Monitor:
             together = len(self._readings) > BEGUN_TICKS and len(self._board.members) > 1
             if together and self._row["status"] == "starting":
                 self._begin()
-            if self._row.get("stop"):
+            if stops:
                 self._board.state = "stopping"
         self._publish(copy=copy)
-        if self._row.get("stop") and not (self._polls or self._interrupted):
+        if stops and not (self._polls or self._interrupted):
             self._interrupted = True
             interrupt_main()
 
