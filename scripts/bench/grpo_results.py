@@ -17,10 +17,11 @@ from typing import Any
 
 import grpo_runs as runs
 
-# The recipe, the evaluator with its flags, and the metric that decides.
+# The recipe, the evaluator with its flags, and the metric that decides. The limits are far above
+# those of training, so that the base model loses little by being cut off.
 TASKS = {
-    "arithmetic": ("arithmetic", ["gsm8k"], "accuracy"),
-    "summaries": ("staged-summaries", ["summarization", "--no-judge"], "rougeL"),
+    "arithmetic": ("arithmetic", ["gsm8k", "--max-tokens=192"], "accuracy"),
+    "summaries": ("staged-summaries", ["summarization", "--no-judge", "--max-tokens=96"], "rougeL"),
 }
 SAMPLES = 3
 

@@ -5,6 +5,7 @@ data: arithmetic
 steps: 30
 prompts_per_step: 4
 max_tokens: 64
+temperature: 0.7
 val_examples: 32
-val_steps: 15
+val_steps: 10
 keep_best: true
