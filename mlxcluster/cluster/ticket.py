@@ -56,8 +56,12 @@ class Ticket:
         return Ticket(**json.loads(text)) if text else None
 
     def environment(self) -> dict[str, str]:
-        """For the rank's process. A machine's ranks share its cores evenly."""
-        threads = dict.fromkeys(THREAD_VARIABLES, str(max(1, usable_cores() // self.local_size)))
+        """For the rank's process. A machine's ranks share its cores evenly, unless the user says.
+
+        The libraries' own variables outrank OMP_NUM_THREADS, so they must not contradict it.
+        """
+        count = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // self.local_size))
+        threads = dict.fromkeys(THREAD_VARIABLES, count)
         return {**threads, **os.environ, VARIABLE: json.dumps(asdict(self))}
 
     def launcher_lock(self) -> FileLock:
