@@ -26,6 +26,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def default_threads(cores: int) -> dict[str, str]:
+    """The libraries' own variables outrank OMP_NUM_THREADS, so they must follow a user's."""
+    return dict.fromkeys(THREAD_VARIABLES, os.environ.get("OMP_NUM_THREADS") or str(max(1, cores)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Ticket:
     rank: int
@@ -56,12 +61,8 @@ class Ticket:
         return Ticket(**json.loads(text)) if text else None
 
     def environment(self) -> dict[str, str]:
-        """For the rank's process. A machine's ranks share its cores evenly, unless the user says.
-
-        The libraries' own variables outrank OMP_NUM_THREADS, so they must not contradict it.
-        """
-        count = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // self.local_size))
-        threads = dict.fromkeys(THREAD_VARIABLES, count)
+        """For the rank's process. A machine's ranks share its cores evenly."""
+        threads = default_threads(usable_cores() // self.local_size)
         return {**threads, **os.environ, VARIABLE: json.dumps(asdict(self))}
 
     def launcher_lock(self) -> FileLock:

@@ -28,6 +28,12 @@ def test_importing_the_package_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).strip() == b"set()"
 
 
+def test_a_users_thread_count_holds_for_torch_too(jobs, monkeypatch):
+    monkeypatch.delenv("MKL_NUM_THREADS")
+    body = "import torch\nsay(torch.get_num_threads())"
+    assert said(jobs.run(body, "--local torch", OMP_NUM_THREADS=1).ok()) == [1]
+
+
 def test_output_is_labelled_and_the_script_gets_its_arguments_and_neighbours(jobs):
     Path("code").mkdir()
     Path("code/neighbour.py").write_text("NAME = 'é'", encoding="utf-8")

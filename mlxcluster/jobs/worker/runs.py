@@ -16,7 +16,7 @@ from typing import IO, Any
 from mlxcluster import paths, units
 from mlxcluster.cluster import keys
 from mlxcluster.cluster.nearby import shipping
-from mlxcluster.cluster.ticket import THREAD_VARIABLES
+from mlxcluster.cluster.ticket import THREAD_VARIABLES, default_threads
 from mlxcluster.errors import ClusterError
 from mlxcluster.jobs import contact, wire
 from mlxcluster.jobs.client import exchange
@@ -125,10 +125,10 @@ class Run:
 
     def _environment(self) -> dict[str, str]:
         needs, has = self.spec.needs, self._resources
-        threads = self.spec.threads or max(1, has.cores // needs.processes)
-        shares = dict.fromkeys(THREAD_VARIABLES, str(threads))
         ours = {name: x for name, x in os.environ.items() if name not in _NOT_PASSED_ON}
-        env = ours | shares if self.spec.threads else shares | ours
+        env = default_threads(has.cores // needs.processes) | ours
+        if self.spec.threads:
+            env |= dict.fromkeys(THREAD_VARIABLES, str(self.spec.threads))
         env |= {
             "PATH": os.pathsep.join(
                 [str(Path(sys.executable).parent), env.get("PATH", os.defpath)]
