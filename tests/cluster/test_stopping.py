@@ -40,7 +40,7 @@ def test_ctrl_c_saves_a_checkpoint_that_continues_the_unbroken_run(cli, ranks):
     [(0, "SIGKILL", "died or lost its connection"), (1, "SIGSTOP", "sent nothing for 5 s")],
 )
 def test_with_min_nodes_a_loss_ends_the_run_with_its_name(cli, victim, how, message):
-    process, children = cli.start(f"{TWO_RANKS} --timeout 5 --min-nodes 2")
+    process, children = cli.start_light(f"{TWO_RANKS} --timeout 5 --min-nodes 2")
     children[victim].send_signal(getattr(signal, how))
     result = cli.finish(process, 40).fails(1, f"error: rank {victim} (", message, "--min-nodes")
     assert result.err.count("error:") == 1
@@ -49,7 +49,7 @@ def test_with_min_nodes_a_loss_ends_the_run_with_its_name(cli, victim, how, mess
 
 
 def test_sigterm_frees_a_rank_that_is_blocked_on_a_frozen_one(cli):
-    process, children = cli.start(f"{TWO_RANKS} --timeout 500")
+    process, children = cli.start_light(f"{TWO_RANKS} --timeout 500")
     children[1].suspend()
     process.terminate()
     cli.finish(process, 30).fails(130, "is saved")
@@ -57,7 +57,7 @@ def test_sigterm_frees_a_rank_that_is_blocked_on_a_frozen_one(cli):
 
 
 def test_ranks_do_not_outlive_a_killed_launcher_and_listen_only_on_loopback(cli):
-    process, children = cli.start(TWO_RANKS)
+    process, children = cli.start_light(TWO_RANKS)
     links = [link for child in children for link in child.net_connections()]
     assert {link.laddr.ip for link in links} == {"127.0.0.1"}
     process.kill()

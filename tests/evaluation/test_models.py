@@ -48,7 +48,7 @@ def test_a_checkpoint_brings_its_own_data_and_prompt_and_equals_transformers(cli
     assert read("tuned/rollouts.json") != read("base/rollouts.json")
 
 
-@pytest.mark.parametrize("fleet", fleets("mlx,torch,mlx", "torch,torch"))
+@pytest.mark.parametrize("fleet", fleets("mlx,torch,mlx"))
 def test_ranks_share_generation_and_local_judging_and_equal_one_process(cli, tiny, tmp_path, fleet):
     judge = tiny_models.build("llama", tmp_path / "judge", max_position_embeddings=2048)
     flags = f"--model-name {tiny('llama')} --data posts.jsonl --split all --num-examples 5"

@@ -13,11 +13,14 @@ from pathlib import Path
 import psutil
 
 from mlxcluster.cli.main import main
+from tests.support import ROOT
 
 SMALL = (
     "--steps 3 --group-size 4 --prompts-per-step 3 --max-tokens 12 --target-tokens 5 "
     "--val-examples 3 --dtype fp32 --device cpu --lr 0.01 --out run"
 )
+LIGHT = "--algo pretrain --data corpus.txt --seq-len 8 --batch-size 6 --device cpu --out run"
+ENDLESS = "--steps 1000000 --val-examples 0"
 
 
 @dataclass
@@ -72,8 +75,16 @@ class Cli:
 
     def start(self, flags):
         """A run that goes on until it is stopped, once it has a few steps behind it."""
-        endless = f"{SMALL} --steps 1000000 --val-examples 0 {flags}"
-        process = self.spawn(["train", *self._base, *shlex.split(endless)])
+        return self._start([*self._base, *shlex.split(f"{SMALL} {ENDLESS} {flags}")])
+
+    def start_light(self, flags):
+        """The same with a bigram model, whose ranks need no transformers and start far sooner."""
+        model = ["--model", f"{ROOT / 'scripts/examples/model.py'}:bigram"]
+        Path("corpus.txt").write_text("".join(f"Line {i}.\n" for i in range(200)))
+        return self._start([*model, *shlex.split(f"{LIGHT} {ENDLESS} {flags}")])
+
+    def _start(self, arguments):
+        process = self.spawn(["train", *arguments])
         deadline = time.monotonic() + 180
         while len(lines("run/metrics.jsonl")) < 3:
             assert process.poll() is None, self.finish(process).err
