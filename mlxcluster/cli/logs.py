@@ -56,7 +56,14 @@ class Logs(logging.Handler):
         if self._speaks or record.name.startswith(_ABOUT_THIS_RANK):
             label = "warning: " if record.levelno >= logging.WARNING else ""
             text = Text.assemble((label, "yellow"), harmless(record.getMessage()))
-            self._console.print(text, soft_wrap=True)
+            self._outlet().print(text, soft_wrap=True)
+
+    def _outlet(self) -> Console:
+        """On a terminal only the display's console can print without running into its live line."""
+        display = self.display_console
+        if display and display.is_interactive and not display.quiet and self._console.is_terminal:
+            return display
+        return self._console
 
 
 class _ToDashboard(logging.Handler):

@@ -37,7 +37,7 @@ def run_command(command: Command, name: list[str], arguments: list[str]) -> None
     }
     placement, seat = PlacementSettings(**placed), find_seat() if takes_ranks else Seat()
     voice = 0 if command.is_watched and seat.is_nearby else seat.rank  # Each has a terminal.
-    Logs(voice)
+    logs = Logs(voice)
 
     def checked_inputs() -> Parcel:
         command.check(settings)
@@ -47,7 +47,8 @@ def run_command(command: Command, name: list[str], arguments: list[str]) -> None
         os.environ.setdefault(variable, value)
     if launch(placement, seat, [*name, *arguments], checked_inputs):
         return
-    display = Progress(open_console(voice))
+    logs.display_console = console = open_console(voice)
+    display = Progress(console)
 
     def slot() -> Slot:  # Alone, a command that needs no framework runs without one.
         return placement.slot(seat.entry, seat.natural_backend)
