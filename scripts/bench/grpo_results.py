@@ -13,6 +13,7 @@ import json
 import shlex
 import subprocess
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import grpo_runs as runs
@@ -50,7 +51,7 @@ def report(out: Path, training: list[str], metric: str) -> str:
         cells = [f"{x[key]:.3f}" for key in ("baseline", "candidate", "difference")]
         cells += ["{:+.3f} to {:+.3f}".format(*x["interval"]), f"{x['p_adjusted']:.2g}"]
         lines.append(f"| {name} | {' | '.join(cells)} |")
-    tokens = [f"{sum(row['tokens'] for row in each) / len(each):.1f}" for each in rows]
+    tokens = [f"{fmean(row['scores']['tokens'] for row in each):.1f}" for each in rows]
     lines += [f"| tokens | {' | '.join(tokens)} | | | |\n", "![The run's curves](curves.png)\n"]
     for before, after in list(zip(*rows, strict=True))[:SAMPLES]:
         texts = {"Prompt": before["document"][:400], "Reference": before["reference"]}
