@@ -72,6 +72,12 @@ def parse_request(arguments: list[str]) -> Request:
         )
     application: Application = applications[algo]
     schema = application.settings
+    for key in (key for key in from_file if key not in options(schema)):
+        if owners := [name for name, app in applications.items() if key in options(app.settings)]:
+            raise InputError(
+                f"{file}: {algo} has no setting {key!r}. Remove it, or set algo to "
+                f"{' or '.join(sorted(owners))}."
+            )
 
     parser = _parser(usage=f"{PROG} --algo {algo} [flags]", description=_description(application))
     parser.add_settings(schema)
