@@ -50,8 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # A completion may hold any character.
             stream.reconfigure(errors="backslashreplace")
     ticket = Ticket.take()
-    stop_on_signals(ticket)
     try:
+        stop_on_signals(ticket)  # A launcher that has given up already interrupts at once.
         command = _parser().parse_args(arguments[:1] or ["--help"]).command
         if command not in ("run", "start"):  # A script keeps Python's settings.
             # Full collections would take a tenth of the time that importing the frameworks does.
