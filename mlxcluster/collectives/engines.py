@@ -72,6 +72,8 @@ class Watched:
         if self._thread.is_busy:
             self.engine.abort()
             self._thread.stop(2.0)
+            # gloo's threads need the GIL to let go of the call, and abort if Python has ended.
+            time.sleep(0.5)
 
     def _run(self, work: Callable[[], Array], bucket: Bucket, elements: int) -> Array | None:
         if self.failure or bucket.dtype not in DTYPES or not elements:
