@@ -11,9 +11,9 @@ import pytest
 
 from mlxcluster.cli.streams import Lines
 from mlxcluster.cluster.live import registry
-from tests.support import ROOT, needs_posix
+from tests.support import needs_posix
 from tests.support.jobs import MLXCLUSTER, until
-from tests.support.runs import ENDLESS, LIGHT, all_gone
+from tests.support.runs import all_gone, light_run
 from tests.support.terminal import Terminal, needs_tmux
 
 pytestmark = needs_posix
@@ -103,9 +103,7 @@ def test_a_run_outlives_its_terminal_and_stop_ends_it(terminal, jobs, flags, sho
 
 @needs_tmux
 def test_a_message_gets_a_line_of_its_own_above_the_live_one(terminal):
-    Path("corpus.txt").write_text("".join(f"Line {i}.\n" for i in range(200)))
-    model = f"--model {ROOT / 'scripts/examples/model.py'}:bigram"
-    terminal.mlxcluster(f"train {model} {LIGHT} {ENDLESS} --no-tui")
+    terminal.mlxcluster(f"train {light_run()} --no-tui")
     terminal.wait_for("grad ")
     terminal.press("C-c")
     assert re.search(r"(?m)^Step \d+ is saved", terminal.wait_for("exit=130"))

@@ -19,7 +19,6 @@ SMALL = (
     "--steps 3 --group-size 4 --prompts-per-step 3 --max-tokens 12 --target-tokens 5 "
     "--val-examples 3 --dtype fp32 --device cpu --lr 0.01 --out run"
 )
-LIGHT = "--algo pretrain --data corpus.txt --seq-len 8 --batch-size 6 --device cpu --out run"
 ENDLESS = "--steps 1000000 --val-examples 0"
 
 
@@ -78,10 +77,7 @@ class Cli:
         return self._start([*self._base, *shlex.split(f"{SMALL} {ENDLESS} {flags}")])
 
     def start_light(self, flags):
-        """The same with a bigram model, whose ranks need no transformers and start far sooner."""
-        model = ["--model", f"{ROOT / 'scripts/examples/model.py'}:bigram"]
-        Path("corpus.txt").write_text("".join(f"Line {i}.\n" for i in range(200)))
-        return self._start([*model, *shlex.split(f"{LIGHT} {ENDLESS} {flags}")])
+        return self._start(shlex.split(f"{light_run()} {flags}"))
 
     def _start(self, arguments):
         process = self.spawn(["train", *arguments])
@@ -114,6 +110,16 @@ class Cli:
         for name in ("mlxcluster", "applications", "evaluation", "torch_compat"):
             logging.getLogger(name).handlers = []
             logging.getLogger(name).propagate = True
+
+
+def light_run():
+    """Writes a corpus, and gives the flags of an endless run whose ranks need no transformers."""
+    Path("corpus.txt").write_text("".join(f"Line {i}.\n" for i in range(200)))
+    model = shlex.quote(f"{ROOT / 'scripts/examples/model.py'}:bigram")
+    return (
+        f"--algo pretrain --model {model} --data corpus.txt --seq-len 8 --batch-size 6 "
+        f"--device cpu --out run {ENDLESS}"
+    )
 
 
 def write_rows(path, rows):
