@@ -39,8 +39,8 @@ def tiny(tmp_path_factory):
     """`tiny("llama")` is the folder of a small random model of that family."""
 
     @functools.cache
-    def folder(family):
-        return tiny_models.build(family, tmp_path_factory.mktemp(family))
+    def folder(family, saved_as="float32"):
+        return tiny_models.build(family, tmp_path_factory.mktemp(family), saved_as)
 
     return folder
 

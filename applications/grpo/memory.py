@@ -23,6 +23,8 @@ SAMPLING_ROWS_PER_MICRO_BATCH = 4
 class Memory:
     def __init__(self, model: LanguageModel, footprint: Footprint, micro_batch: int) -> None:
         self._model, self._footprint, self._who = model, footprint, "this rank"
+        if model.shares_prompts:  # Now, so that any copy of the weights counts.
+            model.predictor.network.twin(compiled=True)
         # On a CPU the libraries take the same memory as the arrays.
         is_cpu = model.xp.device == "cpu"
         loaded = psutil.Process().memory_info().rss if is_cpu else footprint.weights

@@ -13,6 +13,7 @@ from mlxcluster.errors import InputError
 
 # Every batch has new shapes, so an unbounded cache of freed buffers only grows.
 CACHE_BYTES = 1 << 30
+LINUX_CPU_CACHE_BYTES = 1 << 28  # There the heap keeps freed memory too, and for any shape.
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -24,11 +25,12 @@ def create(device: str) -> Backend:
         raise InputError("MLX finds no GPU on this machine. Pass --device cpu.")
     if device != "auto":
         mx.set_default_device(getattr(mx, device))
-    mx.set_cache_limit(CACHE_BYTES)
     if sys.platform == "linux" and mx.default_device() == mx.cpu:
         from mlxcluster.arrays.mlx_cpu import MlxCpuBackend
 
+        mx.set_cache_limit(LINUX_CPU_CACHE_BYTES)
         return MlxCpuBackend()
+    mx.set_cache_limit(CACHE_BYTES)
     return MlxBackend()
 
 

@@ -32,16 +32,14 @@ class Grid:
         cells: Sequence[int],
         prompt_lengths: Sequence[int],
     ) -> None:
-        self.shape = shape_pgt
+        self.shape, self.cells, self.prompt_lengths = shape_pgt, cells, prompt_lengths
         self._xp = xp
         self._cells = self._sources = None
         if len(cells) < math.prod(shape_pgt):
             sources = np.zeros(math.prod(shape_pgt))
             sources[list(cells)] = range(len(cells))
             self._cells, self._sources = indices(xp, cells), indices(xp, sources)
-        self._tokens = len(cells)
         self._can_thin = self._cells is not None and shape_pgt[0] == 1 and shape_pgt[2] > 1
-        self._prompt_lengths = prompt_lengths
         self._masks: dict[str, Array] = {}
 
     def spread(self, x_n: Array) -> Array:
@@ -63,13 +61,13 @@ class Grid:
         """The inverse of `thin`."""
         p, h, _, d = x_phqd.shape
         if self._can_thin:
-            x_phqd = self._xp.take(x_phqd.reshape(h, self._tokens, -1), self._sources, 1)
+            x_phqd = self._xp.take(x_phqd.reshape(h, len(self.cells), -1), self._sources, 1)
         return x_phqd.reshape(p, h, self.shape[1], -1, d)
 
     def hide_padding(self, scores_phql: Array) -> Array:
-        if min(self._prompt_lengths) == scores_phql.shape[-1]:
+        if min(self.prompt_lengths) == scores_phql.shape[-1]:
             return scores_phql
-        lengths = np.reshape(self._prompt_lengths, (-1, 1, 1, 1))
+        lengths = np.reshape(self.prompt_lengths, (-1, 1, 1, 1))
         return self._hide("padding", scores_phql, np.arange(scores_phql.shape[-1]) >= lengths)
 
     def hide_future(self, scores: Array) -> Array:

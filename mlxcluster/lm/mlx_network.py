@@ -4,7 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.arrays.kernels import Panels, fits_bfloat16, load_kernels
 from mlxcluster.arrays.mlx_cpu import MlxCpuBackend
 from mlxcluster.arrays.mlx_setup import mx, nn
 
@@ -17,8 +20,9 @@ from threadpoolctl import ThreadpoolController
 
 from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
+from mlxcluster.lm.compiled_twin import CompiledTwin
 from mlxcluster.lm.network import Layer, LoraGate, Network, Wanted
-from mlxcluster.lm.numpy_twin import NumpyTwin
+from mlxcluster.lm.numpy_twin import Linear, Norm, NumpyTwin
 from mlxcluster.lm.source import ModelSource
 
 
@@ -41,7 +45,7 @@ def load(
     named = tree_flatten(model.parameters())  # One that is never evaluated is never read.
     mx.eval([w for n, w in named if not only or only(spelling.from_mlx(source.model_type, n))])
     if isinstance(xp, MlxCpuBackend):
-        return MlxCpuNetwork(model, source.model_type, xp)
+        return MlxCpuNetwork(model, source.model_type, xp, frozen=frozen)
     return MlxNetwork(model, source.model_type)
 
 
@@ -144,7 +148,7 @@ class MlxNetwork:
             q_bhtd, k_bhtd, v_bhtd, scale=scale, mask="causal"
         )
 
-    def twin(self) -> NumpyTwin | None:
+    def twin(self, *, compiled: bool) -> NumpyTwin | None:
         return None
 
     def use_threads(self, count: int) -> None:
@@ -163,13 +167,24 @@ class MlxCpuNetwork(MlxNetwork):
     # Up to here, OpenBLAS is faster with the weight on the left.
     FEW_ROWS = 12
 
-    def __init__(self, model: Any, model_type: str, xp: MlxCpuBackend) -> None:
+    def __init__(self, model: Any, model_type: str, xp: MlxCpuBackend, *, frozen: bool) -> None:
         super().__init__(model, model_type)
         self._xp = xp
+        self._frozen = frozen
         self.launch = None
 
-    def twin(self) -> NumpyTwin | None:
-        return NumpyTwin(self, self._modules) if NumpyTwin.fits(self._modules) else None
+    def twin(self, *, compiled: bool) -> NumpyTwin | None:
+        others = nn.LayerNorm | nn.QuantizedLinear | nn.QuantizedEmbedding
+        embedding = self._modules.get("model.embed_tokens")
+        is_plain = not any(isinstance(module, others) for module in self._modules.values())
+        if not (is_plain and embedding is not None and embedding.weight.dtype == mx.float32):
+            return None
+        adapted = [layer for layer in self._modules.values() if isinstance(layer, _Adapted)]
+        mx.eval([(layer["down_ir"], layer["up_ro"]) for layer in adapted])  # Slow one by one.
+        if compiled and (panels := self._panels):
+            describe = functools.partial(self._describe, panels)
+            return CompiledTwin(self, self._xp, describe, panels["lm_head"].kernels)
+        return NumpyTwin(self, self._xp, functools.partial(self._describe, {}))
 
     def module(self, path: str) -> Any:
         found = super().module(path)
@@ -234,6 +249,32 @@ class MlxCpuNetwork(MlxNetwork):
 
     def use_threads(self, count: int) -> None:
         self._thread_pools.limit(limits=count, user_api="blas")  # MLX's, and NumPy's own.
+
+    def _describe(self, panels: dict[str, Panels], path: str) -> Any:
+        if path in self.linears or path == "lm_head":
+            layer, base = self._modules.get(path), self._unadapted(path)
+            lora = None
+            if isinstance(layer, _Adapted):
+                lora = np.asarray(layer["down_ir"]), np.asarray(layer["up_ro"])
+            bias = np.asarray(base["bias"]) if "bias" in base else None
+            return Linear(panels.get(path) or np.asarray(base["weight"]), bias, lora)
+        if isinstance(module := self._modules.get(path), nn.RMSNorm):
+            return Norm(np.asarray(module.weight), module.eps)
+        return np.asarray(module.weight) if isinstance(module, nn.Embedding) else module
+
+    def _unadapted(self, path: str) -> Any:
+        """A linear layer without its LoRA. A head that is not there is the embedding."""
+        layer = self._modules.get(path) or self._modules["model.embed_tokens"]
+        return layer.get("base", layer)
+
+    @functools.cached_property
+    def _panels(self) -> dict[str, Panels]:
+        """A copy of every linear layer's weight for the kernels, or of none."""
+        paths = {*self.linears, "lm_head"} if self._frozen else ()
+        weights = {path: np.asarray(self._unadapted(path)["weight"]) for path in paths}
+        if weights and all(map(fits_bfloat16, weights.values())) and (kernels := load_kernels()):
+            return {path: Panels(kernels, weight) for path, weight in weights.items()}
+        return {}
 
     @functools.cached_property
     def _thread_pools(self) -> Any:

@@ -68,8 +68,11 @@ class Network(Protocol):
     def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
         """Where there are fewer queries than keys, they stand at the last positions."""
 
-    def twin(self) -> Any:
-        """These parts on the arrays of its own `xp`, if those decode faster. Or else None."""
+    def twin(self, *, compiled: bool) -> Any:
+        """These parts on the arrays of its own `xp`, if those decode faster. Or else None.
+
+        `compiled` allows one that only continues shared prompts, and may copy the weights.
+        """
 
     def use_threads(self, count: int) -> None:
         """Multiply on this many of the CPU's threads from now on."""

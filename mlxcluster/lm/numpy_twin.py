@@ -1,25 +1,43 @@
-"""Decoding with NumPy, on the memory of an MLX model's weights. Only for Linux CPUs.
+"""Decoding with NumPy, on the memory of a float32 model's weights. Only for Linux CPUs.
 
 A token takes some 3,000 operations on small arrays. There MLX runs each as a scalar loop on a
 thread of its own, which also takes a core from the products. That costs more than the products
-do. In training, prompts and gradients, whose arrays are large, stay with MLX.
+do. In training, prompts and gradients, whose arrays are large, stay with the framework.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlxcluster.arrays import Array, Host
-from mlxcluster.arrays.mlx_setup import mx, nn
+from mlxcluster.arrays import Array, Backend, Host
 from mlxcluster.arrays.numpy_backend import NumpyArrays
+from mlxcluster.lm.decoder import indices
+from mlxcluster.lm.mixers import Attention
 from mlxcluster.lm.network import Layer, LoraGate, Network
 
 _SWIGLU_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 # Up to here, OpenBLAS is faster with the weight on the left.
 _FEW_ROWS = 12
+
+
+class Linear(NamedTuple):
+    weight_oi: Any
+    bias: Host | None
+    lora: tuple[Host, Host] | None  # Adds `x @ lora[0] @ lora[1]`.
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    weight: Host
+    eps: float
+
+
+# The module at a path as a `Linear`, a `Norm` or an embedding's table. Any other comes as it is.
+Describe = Callable[[str], Any]
 
 
 class _Arrays(NumpyArrays):
@@ -34,48 +52,41 @@ class _Arrays(NumpyArrays):
 
 
 class NumpyTwin:
-    """The parts of a `Network` that a decoding step uses, with its weights as they are now."""
+    """The parts of a `Network` that a decoding step uses, with its weights as they are now.
+
+    Its norms must be RMS norms, and its MLPs SwiGLU.
+    """
 
     xp = _Arrays()
+    attention: type[Attention] = Attention
 
-    def __init__(self, network: Network, modules: Mapping[str, Any]) -> None:
-        self._network = network
-        self._modules = modules
-        self.module = functools.cache(self._translate)
+    def __init__(self, network: Network, xp: Backend, describe: Describe) -> None:
+        self._network, self._their_xp, self._describe = network, xp, describe
+        self._layers: dict[str, Any] = {}
+        self._turns: list[Host] = [np.empty(0)]
         self.lora_gate, self.use_threads = LoraGate(), network.use_threads
 
-    @functools.cached_property
-    def head(self) -> Layer:
+    def module(self, path: str) -> Any:
         """Not before it is needed, since a rank that serves may not have loaded it."""
-        tied = self._modules["model.embed_tokens"]
-        return self.module("lm_head") or _linear(tied, self.lora_gate)
+        if path not in self._layers:
+            self._layers[path] = self._translate(path)
+        return self._layers[path]
 
-    @staticmethod
-    def fits(modules: Mapping[str, Any]) -> bool:
-        """Whether the model is in float32, unquantized, and has RMS norms and so SwiGLU."""
-        others = nn.LayerNorm | nn.QuantizedLinear | nn.QuantizedEmbedding
-        embedding = modules.get("model.embed_tokens")
-        is_plain = not any(isinstance(module, others) for module in modules.values())
-        return is_plain and embedding is not None and embedding.weight.dtype == mx.float32
+    def head(self, hidden_nd: Host) -> Host:
+        return self.module("lm_head")(hidden_nd)
 
     def weight(self, name: str) -> Host | None:
-        return None if (found := self._network.weight(name)) is None else np.asarray(found)
+        found = self._network.weight(name)
+        return None if found is None else self._their_xp.to_host(found)
 
     def rotation(self, attention_path: str, positions_n: Host) -> Layer:
-        rotate = self._network.rotation(attention_path, mx.array(positions_n))
-
         @functools.cache
-        def tables(half: int) -> tuple[Host, Host]:
-            unit = np.broadcast_to(np.arange(2 * half) < half, (positions_n.size, 1, 2 * half))
-            cos, sin = np.split(np.asarray(rotate(mx.array(unit, mx.float32))), 2, -1)
-            return np.concatenate([cos, cos], -1), np.concatenate([-sin, sin], -1)
+        def tables(features: int) -> list[Host]:
+            if (needed := positions_n.max() + 1) > len(self._turns[0]):
+                self._turns = self._turns_up_to(2 * needed, attention_path, features)
+            return [table[positions_n] for table in self._turns]
 
-        def apply(x_nhd: Host) -> Host:
-            cos, signed_sin = tables(half := x_nhd.shape[-1] // 2)
-            swapped = np.concatenate([x_nhd[..., half:], x_nhd[..., :half]], -1)
-            return x_nhd * cos + swapped * signed_sin
-
-        return apply
+        return lambda x_nhd: self._rotate(tables(x_nhd.shape[-1]), x_nhd)
 
     def causal_attention(self, q_bhtd: Host, k_bhtd: Host, v_bhtd: Host) -> Host:
         (b, _, t, d), (_, shared_heads, length, _) = q_bhtd.shape, k_bhtd.shape
@@ -86,39 +97,46 @@ class NumpyTwin:
         return (self.xp.softmax(scores) @ v_bhtd).reshape(q_bhtd.shape)
 
     def _translate(self, path: str) -> Any:
-        module = self._modules.get(path)
-        if path in self._network.linears:
-            return _linear(module, self.lora_gate)
-        if isinstance(module, nn.Embedding):
-            return np.asarray(module.weight).__getitem__
-        if isinstance(module, nn.RMSNorm):
-            return functools.partial(_rms_norm, np.asarray(module.weight), module.eps)
         for names in _SWIGLU_NAMES:
             if f"{path}.{names[0]}" in self._network.linears:
-                return functools.partial(_swiglu, *(self.module(f"{path}.{n}") for n in names))
-        return module  # A block or a mixer, of which it only matters that it exists.
+                return functools.partial(self._mlp, *(self.module(f"{path}.{n}") for n in names))
+        match found := self._describe(path):
+            case Linear():
+                return self._linear(found)
+            case Norm():
+                return self._norm(found)
+            case np.ndarray():
+                return found.__getitem__
+        return found  # A block or a mixer, of which it only matters that it exists.
 
+    def _turns_up_to(self, positions: int, attention_path: str, features: int) -> list[Host]:
+        """Cosines and signed sines, read off the framework's rotation of (1, ..., 0, ...)."""
+        xp, unit = self._their_xp, np.repeat([1.0, 0.0], features // 2)
+        rotate = self._network.rotation(attention_path, indices(xp, range(positions)))
+        cos, sin = np.split(xp.to_host(rotate(xp.asarray(np.tile(unit, (positions, 1, 1))))), 2, -1)
+        return [np.concatenate([cos, cos], -1), np.concatenate([-sin, sin], -1)]
 
-def _linear(layer: Any, gate: LoraGate) -> Callable[[Host], Host]:
-    base = layer.get("base", layer)
-    weight = np.asarray(base["weight"])
-    bias, down_ir, up_ro = (
-        None if x is None else np.asarray(x)
-        for x in (base.get("bias"), layer.get("down_ir"), layer.get("up_ro"))
-    )
+    def _rotate(self, turns: list[Host], x_nhd: Host) -> Host:
+        (cos_n1d, signed_sin_n1d), half = turns, x_nhd.shape[-1] // 2
+        swapped = np.concatenate([x_nhd[..., half:], x_nhd[..., :half]], -1)
+        return x_nhd * cos_n1d + swapped * signed_sin_n1d
 
-    def apply(x_nd: Host) -> Host:
-        y = (weight @ x_nd.T).T if len(x_nd) <= _FEW_ROWS else x_nd @ weight.T
-        y = y if bias is None else y + bias
-        return np.ascontiguousarray(y) if down_ir is None else gate(x_nd @ down_ir) @ up_ro + y
+    def _mlp(self, gate: Layer, up: Layer, down: Layer, x_nd: Host) -> Host:
+        return down(self._swiglu(gate(x_nd), up(x_nd)))
 
-    return apply
+    def _linear(self, layer: Linear) -> Layer:
+        weight, bias, lora = layer
 
+        def apply(x_nd: Host) -> Host:
+            y = (weight @ x_nd.T).T if len(x_nd) <= _FEW_ROWS else x_nd @ weight.T
+            y = y if bias is None else y + bias
+            return self.lora_gate(x_nd @ lora[0]) @ lora[1] + y if lora else np.ascontiguousarray(y)
 
-def _rms_norm(weight: Host, eps: float, x: Host) -> Host:
-    return x * ((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps) ** -0.5 * weight
+        return apply
 
+    def _norm(self, norm: Norm) -> Layer:
+        weight, eps = norm
+        return lambda x: x * ((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps) ** -0.5 * weight
 
-def _swiglu(gate: Layer, up: Layer, down: Layer, x_nd: Host) -> Host:
-    gates = gate(x_nd)
-    return down(gates / (1 + np.exp(np.minimum(-gates, 88))) * up(x_nd))
+    def _swiglu(self, gates: Host, x: Host) -> Host:
+        return gates / (1 + np.exp(np.minimum(-gates, 88))) * x

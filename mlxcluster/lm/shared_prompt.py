@@ -11,7 +11,7 @@ from typing import NamedTuple
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.lm.decoder import Generation, Tokens, indices
 from mlxcluster.lm.families import Family
-from mlxcluster.lm.mixers import Grid, Mixer
+from mlxcluster.lm.mixers import Attention, Grid, Mixer
 from mlxcluster.lm.network import Layer, Network
 from mlxcluster.lm.stack import Stack
 
@@ -28,20 +28,27 @@ class Passage(NamedTuple):
 class SharedPromptDecoder:
     """Memories are flat dicts (`model.layers.3/keys`), so that they can be differentiated."""
 
-    def __init__(self, network: Network, xp: Backend, family: Family, head_features: int) -> None:
+    def __init__(
+        self,
+        network: Network,
+        xp: Backend,
+        family: Family,
+        head_features: int,
+        attention: type[Attention] = Attention,
+    ) -> None:
         self.xp = xp
         self._network = network
         self._layout = family, head_features
-        self._stack = Stack(network, xp, family, head_features)
+        self._stack = Stack(network, xp, family, head_features, attention_type=attention)
         self.blocks = self._stack.blocks
 
     def start(
         self, prompts: Sequence[Tokens], group_size: int, memories: Sequence[Params]
     ) -> Generation:
-        if not (twin := self._network.twin()):
+        if not (twin := self._network.twin(compiled=True)):
             return _SharedGeneration(self, prompts, group_size, memories)
         on_host = [{name: self.xp.to_host(x) for name, x in each.items()} for each in memories]
-        decoder = SharedPromptDecoder(twin, twin.xp, *self._layout)
+        decoder = SharedPromptDecoder(twin, twin.xp, *self._layout, twin.attention)
         return _SharedGeneration(decoder, prompts, group_size, on_host)
 
     def prefill(self, prompt: Tokens) -> Params:

@@ -24,6 +24,7 @@ class Stack:
         family: Family,
         head_features: int,
         numbers: Iterable[int] | None = None,
+        attention_type: type[Attention] = Attention,
     ) -> None:
         self._network = network
         self._xp = xp
@@ -37,7 +38,7 @@ class Stack:
             if network.module(attention := f"{block}.{family.attention}") is None:
                 self._mixers[block] = ShortConvolution(network, xp, f"{block}.conv")
             else:
-                self._mixers[block] = Attention(network, xp, attention, family, head_features)
+                self._mixers[block] = attention_type(network, xp, attention, family, head_features)
                 self._rotary = None if family.position_table else attention
 
     @property

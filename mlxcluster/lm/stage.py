@@ -75,7 +75,7 @@ class Stage:
         family = servable_family(source)
         network = load_network(source, xp, dtype, frozen=True, only=is_mine)
         apply_adapter(network, source, xp, dtype, is_mine)
-        twin = network.twin()
+        twin = network.twin(compiled=False)
         self.network: Network = twin or network
         self.xp: Backend = twin.xp if twin else xp
         self._dtype = dtype

@@ -1,7 +1,6 @@
 """Every family on every backend, against transformers run one sequence at a time."""
 
 import importlib.util
-import shutil
 
 import numpy as np
 import pytest
@@ -11,9 +10,10 @@ from mlxcluster.arrays import load_backend
 from mlxcluster.arrays.random import Stream
 from mlxcluster.errors import InputError
 from mlxcluster.lm import Sampling
+from mlxcluster.lm.compiled_twin import CompiledTwin
 from mlxcluster.lm.sampling import draw
 from mlxcluster.lm.shared_prompt import SharedPromptDecoder
-from tests.support import needs, needs_mlx, tiny_models
+from tests.support import BACKENDS, needs, needs_kernels, needs_mlx, tiny_models
 from tests.support.language_models import (
     COMPLETIONS,
     PROMPT,
@@ -68,9 +68,11 @@ def test_gradients_at_any_micro_batch(tiny, xp, tmp_path, family, micro_batch, w
 
 
 @every_family
-def test_batched_sampling_equals_a_plain_loop_without_a_cache(tiny, xp, tmp_path, family):
+@pytest.mark.parametrize("saved_as", ["float32", "bfloat16"])
+def test_batched_sampling_equals_a_plain_loop_without_a_cache(tiny, xp, tmp_path, family, saved_as):
+    """Weights that were saved as bfloat16 are decoded by the CPU kernels."""
     has_peft = importlib.util.find_spec("peft")
-    model, params = load(tiny(family), xp)
+    model, params = load(tiny(family, saved_as), xp)
     params = nudged(xp, params) if has_peft else params
     model.tuning.save(params, tmp_path)
     prompts, sizes = [PROMPT, PROMPT[3:], PROMPT[:1]], [3, 2, 3]
@@ -78,7 +80,7 @@ def test_batched_sampling_equals_a_plain_loop_without_a_cache(tiny, xp, tmp_path
     streams = [[Stream(p, g) for g in range(size)] for p, size in enumerate(sizes)]
     groups = model.sample(params, prompts, streams, sampling)
 
-    reference = with_transformers(tiny(family), has_peft and tmp_path / "adapters")
+    reference = with_transformers(tiny(family, saved_as), has_peft and tmp_path / "adapters")
     cpu = load_backend("torch", "cpu")
     for p, g in [(p, g) for p, size in enumerate(sizes) for g in range(size)]:
         tokens, stream = [], Stream(p, g)
@@ -89,6 +91,36 @@ def test_batched_sampling_equals_a_plain_loop_without_a_cache(tiny, xp, tmp_path
         full_softmax = torch_log_probs(reference, prompts[p], [tokens], 0.8).detach()
         np.testing.assert_allclose(groups[p][g].log_probs, full_softmax, atol=1e-4)
     assert len({len(row.tokens) for group in groups for row in group}) > 1, "no row ended early"
+
+
+@needs_kernels
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "lfm2"])
+def test_the_kernels_decode_long_rows_with_the_newest_adapter(tiny, backend, family):
+    """Past the first sizes of the rows' cache and of the table of rotations."""
+    model, first = load(tiny(family, "bfloat16"), xp := load_backend(backend, "cpu"))
+    assert isinstance(model.predictor.network.twin(compiled=True), CompiledTwin)
+    sampling, prompt = Sampling(70, (), scored=True), PROMPT[:3]
+    for params in (first, nudged(xp, first)):
+        [rows] = model.sample(params, [prompt], [[Stream(0), Stream(1)]], sampling)
+        [expected] = model.log_probs(params, prompt, [[row.tokens for row in rows]], 1.0)
+        found = [x for row in rows for x in row.log_probs]
+        np.testing.assert_allclose(found, xp.to_host(expected), atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_weights_that_would_be_rounded_or_that_train_are_not_copied(tiny, backend):
+    for saved_as, rank in [("float32", 4), ("float16", 4), ("bfloat16", 0)]:
+        model, _ = load(tiny("llama", saved_as), load_backend(backend, "cpu"), lora_rank=rank)
+        assert not isinstance(model.predictor.network.twin(compiled=True), CompiledTwin)
+
+
+def test_an_mlp_that_is_not_swiglu_is_left_to_torch(tmp_path):
+    folder = tiny_models.build("llama", tmp_path, "bfloat16", hidden_act="gelu")
+    model, params = load(folder, load_backend("torch", "cpu"))
+    [[row]] = model.sample(params, [PROMPT], [[Stream()]], Sampling(5, (), scored=True))
+    expected = torch_log_probs(with_transformers(folder), PROMPT, [row.tokens]).detach()
+    np.testing.assert_allclose(row.log_probs, expected, atol=1e-4)
 
 
 @needs("peft")
@@ -121,10 +153,10 @@ def test_lora_on_the_last_block_of_a_tuned_model_over_several_chunks(tiny, xp, t
 
 
 @needs("peft")
-def test_weights_saved_in_16_bits_give_float32s_gradient(tiny, tmp_path):
-    """On x86, torch keeps these as float16."""
-    shutil.copytree(tiny("qwen2"), folder := tmp_path / "model")
-    with_transformers(folder).bfloat16().save_pretrained(folder)
+@pytest.mark.parametrize("saved_as", ["bfloat16", "float16"])
+def test_weights_saved_in_16_bits_give_float32s_gradient(tiny, tmp_path, saved_as):
+    """On a CPU, torch keeps them in 16 bits."""
+    folder = tiny("qwen2", saved_as)
     model, params = load(folder, xp := load_backend("torch", "cpu"))
     model.tuning.save(params := nudged(xp, params), tmp_path)
     grads, _ = model.gradient(params, PROMPT, [(COMPLETIONS, lambda x: (xp.sum(x), {}))], 1.0)

@@ -23,9 +23,14 @@ def needs_program(*names):
 
 needs_mlx = needs("mlx")
 needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
+needs_kernels = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("gcc"), reason="the CPU kernels need Linux and gcc"
+)
 needs_tldr = pytest.mark.skipif(not TLDR.exists(), reason="the TL;DR data set is absent")
 BACKENDS = [pytest.param("mlx", marks=needs_mlx), "torch"]
 
 
 def fleets(*names):
     return [pytest.param(name, marks=[needs_mlx] if "mlx" in name else []) for name in names]
+
+

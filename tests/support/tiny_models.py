@@ -37,7 +37,7 @@ SHARED_PROMPT_FAMILIES = ["llama", "qwen2", "qwen3", "lfm2", "gpt2"]
 FAMILIES = [*SHARED_PROMPT_FAMILIES, "gemma2"]
 
 
-def build(family, folder, **overrides):
+def build(family, folder, saved_as="float32", **overrides):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -53,7 +53,7 @@ def build(family, folder, **overrides):
     with torch.no_grad():  # Large enough that a wrong position, bias or norm shows in the logits.
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight) * 0.15)
-    model.save_pretrained(folder)
+    model.to(getattr(torch, saved_as)).save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, *MORE_ENDS]}))
     _tokenizer(chat=family != "gpt2").save_pretrained(folder)
     return folder

@@ -15,8 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
+from mlxcluster.lm.compiled_twin import CompiledTwin
 from mlxcluster.lm.families import family_of
 from mlxcluster.lm.network import Layer, LoraGate, Network, Wanted
+from mlxcluster.lm.numpy_twin import Linear, Norm
 from mlxcluster.lm.source import ModelSource
 from torch_compat.backend.packed_linear import pack
 
@@ -49,7 +51,7 @@ def load(
     for layer in model.modules():
         if isinstance(layer, torch.nn.Embedding):
             layer.padding_idx = None  # Or that row gets no gradient, though it may end every turn.
-    network = TorchNetwork(model.eval().requires_grad_(False))
+    network = TorchNetwork(model.eval().requires_grad_(False), xp)
     # Other architectures may read a layer's weight instead of calling the layer.
     if frozen and family_of(source.config):
         embedding = model.get_input_embeddings().weight
@@ -137,8 +139,9 @@ def _with_lora(layer: Any, base: Layer, gate: LoraGate, x: Array) -> Array:
 class TorchNetwork:
     launch: Callable[..., None] | None = None
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, xp: Backend) -> None:
         self._model = model
+        self._xp = xp
         self.lora_gate = LoraGate()
         self._modules = dict(model.named_modules())
         arguments = inspect.signature(model.forward).parameters
@@ -212,8 +215,21 @@ class TorchNetwork:
         k_bhtd, v_bhtd = (x.repeat_interleave(repeats, 1) for x in (k_bhtd, v_bhtd))
         return functional.scaled_dot_product_attention(q_bhtd, k_bhtd, v_bhtd, is_causal=True)
 
-    def twin(self) -> None:
+    def twin(self, *, compiled: bool) -> CompiledTwin | None:
+        is_packed = all(hasattr(self._modules[path], "panels") for path in self.linears)
+        if compiled and is_packed and getattr(self._model.config, "hidden_act", "silu") == "silu":
+            return CompiledTwin(self, self._xp, self._describe, self._model.lm_head.panels.kernels)
         return None
 
     def use_threads(self, count: int) -> None:
         torch.set_num_threads(count)
+
+    def _describe(self, path: str) -> Any:
+        module: Any = self._modules.get(path)
+        host = self._xp.to_host
+        if path in self.linears:
+            lora = (host(module.lora[0]), host(module.lora[1])) if hasattr(module, "lora") else None
+            return Linear(module.panels, None if module.bias is None else host(module.bias), lora)
+        if hasattr(module, "variance_epsilon"):
+            return Norm(host(module.weight), module.variance_epsilon)
+        return host(module.weight) if isinstance(module, torch.nn.Embedding) else module

@@ -1,11 +1,12 @@
-"""Frozen linear layers on x86 CPUs, with their weights laid out for the kernels once.
+"""Frozen linear layers on CPUs, with their weights laid out for the kernels once.
 
 The default kernels rearrange the weight on every call, which is most of the time that decoding
-a few rows takes. The rest is reading it. So float32 weights that were saved in 16 bits go to
-FBGEMM, which stores them as float16 and widens them in registers: the same sums from half the
-bytes. Others go to the oneDNN operators that torch.compile uses when it freezes a model.
+a few rows takes. The rest is reading it. So float32 weights that were saved in 16 bits stay so,
+and are widened in registers: the same sums from half the bytes. Our own kernels do that for
+bfloat16 where they build, and on x86 FBGEMM does for the rest. Other weights go to the oneDNN
+operators that torch.compile uses when it freezes a model.
 
-All these operators are private, so a torch without them keeps its usual layers.
+Those two's operators are private, so a torch without them keeps its usual layers.
 """
 
 import functools
@@ -17,6 +18,7 @@ from typing import Any, Protocol
 import torch
 
 from mlxcluster.arrays import Array
+from mlxcluster.arrays.kernels import Dense, Panels, fits_bfloat16, load_kernels
 
 _TYPICAL_ROWS = 8
 _FLOAT32_ROUNDING = 2.0**-24
@@ -33,7 +35,11 @@ def pack(layer: torch.nn.Linear, *, tied: bool = False) -> None:
     if weight.device.type != "cpu":
         return
     packed: _Packed
-    if weight.dtype == torch.float32 and _works(_Halved, weight.dtype) and _fits_float16(weight):
+    is_float32 = weight.dtype == torch.float32
+    if is_float32 and fits_bfloat16(weight.numpy()) and (kernels := load_kernels()):
+        packed = _Compiled(panels := Panels(kernels, weight.numpy()), bias)
+        vars(layer)["panels"] = panels  # For the twin.
+    elif is_float32 and _works(_Halved, weight.dtype) and _fits_float16(weight):
         packed = _Halved(weight, bias)
     elif _works(_Reordered, weight.dtype):
         packed = _Reordered(weight, bias, keep=tied)
@@ -43,6 +49,23 @@ def pack(layer: torch.nn.Linear, *, tied: bool = False) -> None:
     layer.forward = lambda x: (  # type: ignore[method-assign,assignment]
         _differentiable(x, packed) if x.requires_grad else packed.forward(x)
     )
+
+
+class _Compiled:
+    def __init__(self, panels: Panels, bias: Array | None) -> None:
+        self._panels, self._dense = panels, Dense(panels, None if bias is None else bias.numpy())
+
+    def forward(self, x: Array) -> Array:
+        rows = self._dense(x.detach().numpy().reshape(-1, x.shape[-1]))
+        return torch.from_numpy(rows.reshape(*x.shape[:-1], self._panels.outputs))
+
+    def backward(self, grad: Array) -> Array:
+        return self._transposed.forward(grad)
+
+    @functools.cached_property
+    def _transposed(self) -> "_Compiled":
+        """Only training needs it. The two together are as large as the float32 weight."""
+        return _Compiled(self._panels.transposed(), None)
 
 
 class _Halved:
@@ -57,7 +80,6 @@ class _Halved:
 
     @functools.cached_property
     def _transposed(self) -> "_Halved":
-        """Only training needs it. The two together are as large as the float32 weight."""
         return _Halved(torch.ops.quantized.linear_unpack_fp16(self._weight)[0].float().T, None)
 
 
