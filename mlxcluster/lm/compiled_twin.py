@@ -49,19 +49,13 @@ class CompiledTwin(NumpyTwin):
 
     def __init__(self, network: Network, xp: Backend, describe: Describe, kernels: Kernels) -> None:
         super().__init__(network, xp, describe)
-        self.kernels = kernels
+        self.kernels, self._rotate, self._swiglu = kernels, kernels.rotate, kernels.swiglu
 
     def _linear(self, layer: Linear) -> Layer:
         return Dense(*layer)
 
-    def _rotate(self, turns: list[Host], x_nhd: Host) -> Host:
-        return self.kernels.rotate(turns[0], turns[1], x_nhd)
-
     def _norm(self, norm: Norm) -> Layer:
         return functools.partial(self.kernels.rms_norm, *norm)
-
-    def _swiglu(self, gates: Host, x: Host) -> Host:
-        return self.kernels.swiglu(gates, x)
 
 
 def _with_room(cache_pghcd: Host, length: int) -> Host:

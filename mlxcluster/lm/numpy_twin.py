@@ -62,6 +62,9 @@ class NumpyTwin:
 
     def __init__(self, network: Network, xp: Backend, describe: Describe) -> None:
         self._network, self._their_xp, self._describe = network, xp, describe
+        self._rotate: Callable[..., Host] = _rotate
+        self._swiglu: Callable[..., Host] = _swiglu
+        # No layer refers back to the twin, so it goes at once, and the old adapter with it.
         self._layers: dict[str, Any] = {}
         self._turns: list[Host] = [np.empty(0)]
         self.lora_gate, self.use_threads = LoraGate(), network.use_threads
@@ -86,7 +89,7 @@ class NumpyTwin:
                 self._turns = self._turns_up_to(2 * needed, attention_path, features)
             return [table[positions_n] for table in self._turns]
 
-        return lambda x_nhd: self._rotate(tables(x_nhd.shape[-1]), x_nhd)
+        return lambda x_nhd: self._rotate(*tables(x_nhd.shape[-1]), x_nhd)
 
     def causal_attention(self, q_bhtd: Host, k_bhtd: Host, v_bhtd: Host) -> Host:
         (b, _, t, d), (_, shared_heads, length, _) = q_bhtd.shape, k_bhtd.shape
@@ -99,7 +102,9 @@ class NumpyTwin:
     def _translate(self, path: str) -> Any:
         for names in _SWIGLU_NAMES:
             if f"{path}.{names[0]}" in self._network.linears:
-                return functools.partial(self._mlp, *(self.module(f"{path}.{n}") for n in names))
+                return functools.partial(
+                    _mlp, self._swiglu, *(self.module(f"{path}.{n}") for n in names)
+                )
         match found := self._describe(path):
             case Linear():
                 return self._linear(found)
@@ -116,21 +121,13 @@ class NumpyTwin:
         cos, sin = np.split(xp.to_host(rotate(xp.asarray(np.tile(unit, (positions, 1, 1))))), 2, -1)
         return [np.concatenate([cos, cos], -1), np.concatenate([-sin, sin], -1)]
 
-    def _rotate(self, turns: list[Host], x_nhd: Host) -> Host:
-        (cos_n1d, signed_sin_n1d), half = turns, x_nhd.shape[-1] // 2
-        swapped = np.concatenate([x_nhd[..., half:], x_nhd[..., :half]], -1)
-        return x_nhd * cos_n1d + swapped * signed_sin_n1d
-
-    def _mlp(self, gate: Layer, up: Layer, down: Layer, x_nd: Host) -> Host:
-        return down(self._swiglu(gate(x_nd), up(x_nd)))
-
     def _linear(self, layer: Linear) -> Layer:
-        weight, bias, lora = layer
+        (weight, bias, lora), gate = layer, self.lora_gate
 
         def apply(x_nd: Host) -> Host:
             y = (weight @ x_nd.T).T if len(x_nd) <= _FEW_ROWS else x_nd @ weight.T
             y = y if bias is None else y + bias
-            return self.lora_gate(x_nd @ lora[0]) @ lora[1] + y if lora else np.ascontiguousarray(y)
+            return gate(x_nd @ lora[0]) @ lora[1] + y if lora else np.ascontiguousarray(y)
 
         return apply
 
@@ -138,5 +135,16 @@ class NumpyTwin:
         weight, eps = norm
         return lambda x: x * ((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps) ** -0.5 * weight
 
-    def _swiglu(self, gates: Host, x: Host) -> Host:
-        return gates / (1 + np.exp(np.minimum(-gates, 88))) * x
+
+def _rotate(cos_n1d: Host, signed_sin_n1d: Host, x_nhd: Host) -> Host:
+    half = x_nhd.shape[-1] // 2
+    swapped = np.concatenate([x_nhd[..., half:], x_nhd[..., :half]], -1)
+    return x_nhd * cos_n1d + swapped * signed_sin_n1d
+
+
+def _swiglu(gates: Host, x: Host) -> Host:
+    return gates / (1 + np.exp(np.minimum(-gates, 88))) * x
+
+
+def _mlp(swiglu: Callable[..., Host], gate: Layer, up: Layer, down: Layer, x_nd: Host) -> Host:
+    return down(swiglu(gate(x_nd), up(x_nd)))

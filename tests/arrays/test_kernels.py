@@ -98,7 +98,8 @@ def test_arrays_that_a_kernel_would_overrun_are_refused(kernels):
 
 
 def test_one_value_that_would_be_rounded_rules_a_weight_out():
-    assert fits_bfloat16(weight := in_16_bits(normal(5, 9)))
+    weight = in_16_bits(normal(5, 9))
+    assert fits_bfloat16(weight)
     weight[4, 8] = 1.001
     assert not fits_bfloat16(weight)
 

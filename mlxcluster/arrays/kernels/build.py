@@ -10,7 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.c"))
+_SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 # Sums may be reordered, so that they vectorize. -ffast-math would also change the whole process.
 _MATH = "-fassociative-math -fno-signed-zeros -fno-trapping-math -fno-math-errno -ffp-contract=fast"
 _TIMEOUT_S = 120
@@ -32,18 +32,8 @@ def build(target: list[str]) -> Path:
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:  # Ranks may race.
             made = Path(folder, library.name)
-            _run(
-                [
-                    *compiler,
-                    *target,
-                    "-shared",
-                    "-fPIC",
-                    *map(str, _SOURCES),
-                    "-o",
-                    str(made),
-                    "-lm",
-                ]
-            )
+            units = [str(path) for path in _SOURCES if path.suffix == ".c"]
+            _run([*compiler, *target, "-shared", "-fPIC", *units, "-o", str(made), "-lm"])
             made.replace(library)
     return library
 

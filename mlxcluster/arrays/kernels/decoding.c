@@ -1,28 +1,12 @@
-// What lies between the products of a decoding step. Plain loops, which the compiler vectorizes.
+// What lies between the products of a decoding step.
 
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 
-enum { KEYS_AT_ONCE = 128, WORTH_THREADS = 1 << 14 };
+#include "vectors.h"
 
-static inline float dot(const float *x, const float *y, int64_t size) {
-    float sum = 0;
-    for (int64_t i = 0; i < size; i++) sum += x[i] * y[i];
-    return sum;
-}
-
-// y += weights @ rows. Four rows at a time, so that y is loaded and stored less often.
-static inline void add_rows(
-    float *restrict y, const float *weights, const float *rows, int64_t count, int64_t size
-) {
-    for (; count >= 4; count -= 4, weights += 4, rows += 4 * size)
-        for (int64_t i = 0; i < size; i++)
-            y[i] += weights[0] * rows[i] + weights[1] * rows[size + i] +
-                    weights[2] * rows[2 * size + i] + weights[3] * rows[3 * size + i];
-    for (; count > 0; count--, weights++, rows += size)
-        for (int64_t i = 0; i < size; i++) y[i] += weights[0] * rows[i];
-}
+enum { KEYS_AT_ONCE = 128 };
 
 // To about 1e-6, as 2^n times a series for 2^r, with r within 1/2. libm's is a call for each value.
 static inline float exponential(float x) {
@@ -36,7 +20,9 @@ static inline float exponential(float x) {
     return y > -60 ? series * power.value : 0;  // Nothing comes near a slow, subnormal number.
 }
 
-void rms_norm(const float *x, const float *weight, float *y, int64_t rows, int64_t size, float eps) {
+void rms_norm(
+    const float *x, const float *weight, float *y, int64_t rows, int64_t size, float eps
+) {
     for (int64_t r = 0; r < rows; r++, x += size, y += size) {
         const float scale = 1 / sqrtf(dot(x, x, size) / size + eps);
         for (int64_t i = 0; i < size; i++) y[i] = x[i] * scale * weight[i];
@@ -60,32 +46,6 @@ void rotate(
             }
 }
 
-void multiply(const float *, const uint32_t *, float *, int64_t, int64_t, int64_t);
-
-// All that stays the same between a layer's calls, since Python pays for each argument.
-typedef struct {
-    const uint32_t *panels;
-    const float *bias, *down_ri, *up_ro;
-    int64_t inputs, outputs, rank;
-} Dense;
-
-// y = x @ weight.T + bias + x @ down.T @ up
-void dense(const Dense *layer, const float *x, float *y, int64_t rows) {
-    const int64_t inputs = layer->inputs, outputs = layer->outputs, rank = layer->rank;
-    multiply(x, layer->panels, y, rows, inputs, outputs);
-#pragma omp parallel for if (rows * rank * (inputs + outputs) > WORTH_THREADS)
-    for (int64_t r = 0; r < rows; r++) {
-        float low[4], one = 1;
-        if (layer->bias) add_rows(y + r * outputs, &one, layer->bias, 1, outputs);
-        for (int64_t first = 0; first < rank; first += 4) {
-            const int64_t some = rank - first < 4 ? rank - first : 4;
-            for (int64_t j = 0; j < some; j++)
-                low[j] = dot(x + r * inputs, layer->down_ri + (first + j) * inputs, inputs);
-            add_rows(y + r * outputs, low, layer->up_ro + first * outputs, some, outputs);
-        }
-    }
-}
-
 // A softmax that is under way (Milakov and Gimelshein, 2018), and its weighted sum of values.
 typedef struct {
     float peak, total, *mixed;
@@ -96,7 +56,7 @@ static inline __attribute__((always_inline)) void absorb_keys(
 ) {
     const float scale = 1 / sqrtf(d);
     for (; count > 0; count -= KEYS_AT_ONCE, keys += KEYS_AT_ONCE * d, values += KEYS_AT_ONCE * d) {
-        const int64_t some = count < KEYS_AT_ONCE ? count : KEYS_AT_ONCE;
+        const int64_t some = least(count, KEYS_AT_ONCE);
         float weights[KEYS_AT_ONCE], peak = s->peak, total = 0;
         for (int64_t j = 0; j < some; j++) {
             weights[j] = scale * dot(query, keys + j * d, d);

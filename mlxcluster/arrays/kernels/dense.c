@@ -1,4 +1,4 @@
-// Float32 rows times a matrix that is stored as bfloat16, and widened in registers.
+// A linear layer on float32 rows, whose matrix is stored as bfloat16, and widened in registers.
 //
 // The matrix lies in panels of 2 * LANES columns, each contiguous. A row of a panel is LANES
 // words, and a word holds a weight of column j in its low half and of j + LANES in its high one.
@@ -6,6 +6,8 @@
 #include <omp.h>
 #include <stdint.h>
 #include <string.h>
+
+#include "vectors.h"
 
 // A tile's sums, two vectors for each of its rows, must leave four registers free.
 #if defined(__AVX512F__)
@@ -25,15 +27,12 @@ enum {
     BLOCK_DEPTH = 768,
     STRIDE = BLOCK_DEPTH + 16,
     PREFETCH_WORDS = 512,
-    WORTH_THREADS = 1 << 16,  // Multiplications.
 };
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
 
 const int32_t lanes = LANES;
-
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 typedef struct {
     float *start;
@@ -79,8 +78,8 @@ static void block_times_panel(
         }
 }
 
-// A thread takes a range of the panels. With more threads than suits that, also one of the rows.
-void multiply(
+// A thread takes a range of the panels. Where that leaves each too few, teams divide the rows.
+static void multiply(
     const float *x, const uint32_t *weights, float *y, int64_t rows, int64_t inputs, int64_t outputs
 ) {
     const int64_t panels = (outputs + PANEL - 1) / PANEL;
@@ -103,10 +102,35 @@ void multiply(
                     memcpy(block + r * STRIDE, x + (top + r) * inputs + k, depth * sizeof(float));
                 for (int64_t p = first; p < last; p++) {
                     const int64_t columns = least(PANEL, outputs - p * PANEL);
+                    const uint32_t *panel = weights + (p * inputs + k) * LANES;
                     Sums sums = {y + top * outputs + p * PANEL, outputs, columns, k > 0};
-                    block_times_panel(height, block, weights + (p * inputs + k) * LANES, depth, sums);
+                    block_times_panel(height, block, panel, depth, sums);
                 }
             }
+        }
+    }
+}
+
+// All that stays the same between a layer's calls, since Python pays for each argument.
+typedef struct {
+    const uint32_t *panels;
+    const float *bias, *down_ri, *up_ro;
+    int64_t inputs, outputs, rank;
+} Dense;
+
+// y = x @ weight.T + bias + x @ down.T @ up
+void dense(const Dense *layer, const float *x, float *y, int64_t rows) {
+    const int64_t inputs = layer->inputs, outputs = layer->outputs, rank = layer->rank;
+    multiply(x, layer->panels, y, rows, inputs, outputs);
+#pragma omp parallel for if (rows * rank * (inputs + outputs) > WORTH_THREADS)
+    for (int64_t r = 0; r < rows; r++) {
+        float low[4], one = 1;
+        if (layer->bias) add_rows(y + r * outputs, &one, layer->bias, 1, outputs);
+        for (int64_t first = 0; first < rank; first += 4) {
+            const int64_t some = least(rank - first, 4);
+            for (int64_t j = 0; j < some; j++)
+                low[j] = dot(x + r * inputs, layer->down_ri + (first + j) * inputs, inputs);
+            add_rows(y + r * outputs, low, layer->up_ro + first * outputs, some, outputs);
         }
     }
 }
