@@ -5,13 +5,13 @@ import importlib.util
 import platform
 import shutil
 import sys
-import time
 from collections.abc import Iterator
 
 import numpy as np
 
-from mlxcluster.arrays import Array, Backend, Params, choose_backend, load_backend
+from mlxcluster.arrays import Array, Backend, Params, capacity, choose_backend, load_backend
 from mlxcluster.arrays.conformance import TOLERANCES, wrong_operations
+from mlxcluster.arrays.kernels import Dense, Panels, load_kernels
 from mlxcluster.doctor import Finding
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.optim import OptimizerSettings, make_optimizer
@@ -36,13 +36,15 @@ def check_backends(device: str, *, self_test: bool) -> Iterator[Finding]:
         yield from _describe(xp)
         if self_test:
             yield from _self_test(xp)
+    if sys.platform == "linux" and installed:
+        yield _check_kernels()
 
 
 def _describe(xp: Backend) -> Iterator[Finding]:
     version = importlib.metadata.version(xp.name)
     dtype = "bf16" if xp.fast_bfloat16() else "fp32"
     yield Finding(xp.name, f"{version} on {xp.device}, fastest in {dtype}", _device_advice(xp))
-    gflops, fix = _gflops(xp), ""
+    gflops, fix = capacity.flops(xp) / 1e9, ""
     if gflops < SLOW_GFLOPS:
         fix = "Close other programs, and check that OMP_NUM_THREADS is not set too low."
         if xp.name == "mlx" and sys.platform == "linux":
@@ -66,13 +68,14 @@ def _device_advice(xp: Backend) -> str:
     return ""
 
 
-def _gflops(xp: Backend, n: int = 768) -> float:
-    x, times = xp.asarray(np.ones((n, n), np.float32)), []
-    for _ in range(4):
-        began = time.perf_counter()
-        xp.to_host((x @ x)[0])
-        times.append(time.perf_counter() - began)
-    return 2 * n**3 / min(times) / 1e9
+def _check_kernels() -> Finding:
+    if not (kernels := load_kernels()):
+        fix = "Sampling on the CPU is faster with them. Run: apt install gcc"
+        return Finding("kernels", "not built", fix)
+    x = np.arange(40 * 7, dtype=np.float32).reshape(40, 7) % 13
+    if not np.array_equal(Dense(Panels(kernels, x))(x), x @ x.T):
+        return Finding("kernels", "wrong", "Set CC=false, and please report this.", fatal=True)
+    return Finding("kernels", f"built for this CPU, with vectors of {32 * kernels.lanes} bits")
 
 
 def _self_test(xp: Backend) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import pytest
 
 from mlxcluster.arrays import load_backend
 from mlxcluster.doctor.compute import _training_error
+from tests.support import needs_kernels
 from tests.support.jobs import MLXCLUSTER, TOKEN, finish
 
 
@@ -12,6 +13,13 @@ def test_the_self_test_passes_here(cli):
     assert re.search(r"torch +\S+ on cpu", out)
     for phrase in ("GFLOP/s", "float32 is right", "bfloat16 is right", "Thunderbolt", "RDMA"):
         assert phrase in out
+
+
+@needs_kernels
+def test_it_tells_whether_the_kernels_build(cli, jobs):
+    assert re.search(r"kernels +built for this CPU", cli.command("doctor --device cpu").ok().out)
+    out = jobs.start([*MLXCLUSTER, "doctor", "--device=cpu"], CC="false").finish().ok().out
+    assert re.search(r"kernels +not built\s+Fix: .*gcc", out)
 
 
 def test_a_device_that_multiplies_coarsely_fails_the_training_check():
