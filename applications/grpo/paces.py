@@ -15,7 +15,8 @@ from applications.grpo.dealing import Deal, Piece, Work, Worker, deal
 DECODING_STEP_TOKENS = 16
 STEPS_JUDGED = 3
 # A rank that is too slow to help is tried on one row after this many deals, then four times that.
-FIRST_PATIENCE = 8
+# The first try is soon, since a first measurement includes whatever is done only once.
+FIRST_PATIENCE = 2
 
 
 class Paces:

@@ -77,5 +77,5 @@ def test_an_idle_rank_is_tried_ever_less_often_and_noticed_once_it_is_fast():
         for rank in (rank for rank, hand in enumerate(hands) if hand):
             paces.observe(rank, truth[rank])
         tried += [step] * bool(hands[1])
-    assert tried[:4] == [8, 40, 168, 169]
+    assert tried[:5] == [2, 10, 42, 170, 171]
     assert math.prod(len(hand[0].rows) for hand in hands) == 64
