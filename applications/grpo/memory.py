@@ -23,8 +23,6 @@ SAMPLING_ROWS_PER_MICRO_BATCH = 4
 class Memory:
     def __init__(self, model: LanguageModel, footprint: Footprint, micro_batch: int) -> None:
         self._model, self._footprint, self._who = model, footprint, "this rank"
-        if model.shares_prompts:  # Now, so that any copy of the weights counts.
-            model.predictor.network.twin(compiled=True)
         # On a CPU the libraries take the same memory as the arrays.
         is_cpu = model.xp.device == "cpu"
         loaded = psutil.Process().memory_info().rss if is_cpu else footprint.weights
@@ -45,6 +43,8 @@ class Memory:
                 f"its optimizer take on {who}. Raise it."
             )
         self._who, self._room_bytes = who, min(own_bytes, allowed_bytes) - self.held_bytes
+        if self._model.shares_prompts:
+            self._room_bytes -= self._model.predictor.network.copy_for_twin(self._room_bytes / 2)
 
     def to_learn(self, prompt_tokens: int, lengths: Sequence[int]) -> int:
         """The micro-batch for a group. If not one row fits, blocks are recomputed."""

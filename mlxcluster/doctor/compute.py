@@ -11,7 +11,7 @@ import numpy as np
 
 from mlxcluster.arrays import Array, Backend, Params, capacity, choose_backend, load_backend
 from mlxcluster.arrays.conformance import TOLERANCES, wrong_operations
-from mlxcluster.arrays.kernels import Dense, Panels, load_kernels
+from mlxcluster.arrays.kernels import NoKernels, open_kernels
 from mlxcluster.doctor import Finding
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.optim import OptimizerSettings, make_optimizer
@@ -69,12 +69,10 @@ def _device_advice(xp: Backend) -> str:
 
 
 def _check_kernels() -> Finding:
-    if not (kernels := load_kernels()):
-        fix = "Sampling on the CPU is faster with them. Run: apt install gcc"
-        return Finding("kernels", "not built", fix)
-    x = np.arange(40 * 7, dtype=np.float32).reshape(40, 7) % 13
-    if not np.array_equal(Dense(Panels(kernels, x))(x), x @ x.T):
-        return Finding("kernels", "wrong", "Set CC=false, and please report this.", fatal=True)
+    try:
+        kernels = open_kernels()
+    except NoKernels as error:
+        return Finding("kernels", "not built, so sampling on the CPU is slower", str(error))
     return Finding("kernels", f"built for this CPU, with vectors of {32 * kernels.lanes} bits")
 
 

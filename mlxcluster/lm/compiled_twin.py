@@ -11,11 +11,11 @@ from mlxcluster.lm.mixers import Attention, Grid
 from mlxcluster.lm.network import Layer, Network
 from mlxcluster.lm.numpy_twin import Describe, Linear, Norm, NumpyTwin
 
-_FIRST_CAPACITY = 16
+_GROWTH_TOKENS = 16
 
 
 class _CompiledAttention(Attention):
-    """For one new token a row. The rows' cache is written in place, and doubles when it is full."""
+    """For one new token a row. The rows' cache is written in place, and grows when it is full."""
 
     _network: Any
 
@@ -61,5 +61,4 @@ class CompiledTwin(NumpyTwin):
 def _with_room(cache_pghcd: Host, length: int) -> Host:
     if length < cache_pghcd.shape[3]:
         return cache_pghcd
-    more = max(length, _FIRST_CAPACITY)
-    return np.pad(cache_pghcd, [(0, more * (axis == 3)) for axis in range(5)])
+    return np.pad(cache_pghcd, [(0, _GROWTH_TOKENS * (axis == 3)) for axis in range(5)])

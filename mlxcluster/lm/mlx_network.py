@@ -21,7 +21,7 @@ from threadpoolctl import ThreadpoolController
 from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
 from mlxcluster.lm.compiled_twin import CompiledTwin
-from mlxcluster.lm.network import Layer, LoraGate, Network, Wanted
+from mlxcluster.lm.network import Layer, LoraGate, Network, Wanted, free_bytes
 from mlxcluster.lm.numpy_twin import Linear, Norm, NumpyTwin
 from mlxcluster.lm.source import ModelSource
 
@@ -151,6 +151,9 @@ class MlxNetwork:
     def twin(self, *, compiled: bool) -> NumpyTwin | None:
         return None
 
+    def copy_for_twin(self, most_bytes: float) -> int:
+        return 0
+
     def use_threads(self, count: int) -> None:
         pass  # Metal and Accelerate decide for themselves.
 
@@ -170,21 +173,38 @@ class MlxCpuNetwork(MlxNetwork):
     def __init__(self, model: Any, model_type: str, xp: MlxCpuBackend, *, frozen: bool) -> None:
         super().__init__(model, model_type)
         self._xp = xp
-        self._frozen = frozen
         self.launch = None
-
-    def twin(self, *, compiled: bool) -> NumpyTwin | None:
         others = nn.LayerNorm | nn.QuantizedLinear | nn.QuantizedEmbedding
         embedding = self._modules.get("model.embed_tokens")
         is_plain = not any(isinstance(module, others) for module in self._modules.values())
-        if not (is_plain and embedding is not None and embedding.weight.dtype == mx.float32):
+        self._has_twin = is_plain and embedding is not None and embedding.weight.dtype == mx.float32
+        # A copy of every linear layer's weight for the kernels, or of none. None until settled.
+        self._panels: dict[str, Panels] | None = None if frozen and self._has_twin else {}
+
+    def twin(self, *, compiled: bool) -> NumpyTwin | None:
+        if not self._has_twin:
             return None
         adapted = [layer for layer in self._modules.values() if isinstance(layer, _Adapted)]
         mx.eval([(layer["down_ir"], layer["up_ro"]) for layer in adapted])  # Slow one by one.
+        if compiled and self._panels is None:
+            self.copy_for_twin(free_bytes(self._xp) / 2)
         if compiled and (panels := self._panels):
             describe = functools.partial(self._describe, panels)
             return CompiledTwin(self, self._xp, describe, panels["lm_head"].kernels)
         return NumpyTwin(self, self._xp, functools.partial(self._describe, {}))
+
+    def copy_for_twin(self, most_bytes: float) -> int:
+        if self._panels is None:
+            paths, self._panels = {*self.linears, "lm_head"}, {}
+            weights = {path: np.asarray(self._unadapted(path)["weight"]) for path in paths}
+            has_room = sum(weight.nbytes for weight in weights.values()) / 2 <= most_bytes
+            if (
+                has_room
+                and all(map(fits_bfloat16, weights.values()))
+                and (kernels := load_kernels())
+            ):
+                self._panels = {path: Panels(kernels, weight) for path, weight in weights.items()}
+        return sum(panels.words.nbytes for panels in self._panels.values())
 
     def module(self, path: str) -> Any:
         found = super().module(path)
@@ -266,15 +286,6 @@ class MlxCpuNetwork(MlxNetwork):
         """A linear layer without its LoRA. A head that is not there is the embedding."""
         layer = self._modules.get(path) or self._modules["model.embed_tokens"]
         return layer.get("base", layer)
-
-    @functools.cached_property
-    def _panels(self) -> dict[str, Panels]:
-        """A copy of every linear layer's weight for the kernels, or of none."""
-        paths = {*self.linears, "lm_head"} if self._frozen else ()
-        weights = {path: np.asarray(self._unadapted(path)["weight"]) for path in paths}
-        if weights and all(map(fits_bfloat16, weights.values())) and (kernels := load_kernels()):
-            return {path: Panels(kernels, weight) for path, weight in weights.items()}
-        return {}
 
     @functools.cached_property
     def _thread_pools(self) -> Any:

@@ -74,6 +74,9 @@ class Network(Protocol):
         `compiled` allows one that only continues shared prompts, and may copy the weights.
         """
 
+    def copy_for_twin(self, most_bytes: float) -> int:
+        """Settle now whether `twin` may copy the weights, and give the bytes that it takes."""
+
     def use_threads(self, count: int) -> None:
         """Multiply on this many of the CPU's threads from now on."""
 

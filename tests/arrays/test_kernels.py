@@ -9,7 +9,15 @@ import pytest
 from scipy.special import expit, softmax
 from threadpoolctl import threadpool_limits
 
-from mlxcluster.arrays.kernels import Dense, Kernels, Panels, fits_bfloat16, load_kernels
+from mlxcluster.arrays.kernels import (
+    Dense,
+    Kernels,
+    NoKernels,
+    Panels,
+    fits_bfloat16,
+    load_kernels,
+    open_kernels,
+)
 from mlxcluster.arrays.kernels.build import build, for_this_cpu
 from tests.support import needs_kernels
 
@@ -111,3 +119,22 @@ def test_without_a_compiler_there_is_advice_and_no_error(monkeypatch, caplog, co
     with caplog.at_level(logging.INFO, "mlxcluster"):
         assert load_kernels.__wrapped__() is None
     assert "Install gcc" in caplog.text
+
+
+def test_a_damaged_library_is_built_again_and_a_bad_cache_is_named(monkeypatch, tmp_path):
+    name = Path(open_kernels().library._name).name
+    (tmp_path / "mlxcluster").mkdir()
+    (damaged := tmp_path / "mlxcluster" / name).touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert open_kernels().library._name == str(damaged)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(damaged))
+    with pytest.raises(NoKernels, match="XDG_CACHE_HOME"):
+        open_kernels()
+
+
+def test_kernels_that_were_compiled_wrongly_are_not_used(monkeypatch, tmp_path):
+    (header := tmp_path / "wrong.h").write_text("#include <math.h>\n#define sqrtf(x) (x)\n")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", f"gcc -include {header}")
+    with pytest.raises(NoKernels, match="`rms_norm` is wrong"):
+        open_kernels()

@@ -19,7 +19,7 @@ def test_the_self_test_passes_here(cli):
 def test_it_tells_whether_the_kernels_build(cli, jobs):
     assert re.search(r"kernels +built for this CPU", cli.command("doctor --device cpu").ok().out)
     out = jobs.start([*MLXCLUSTER, "doctor", "--device=cpu"], CC="false").finish().ok().out
-    assert re.search(r"kernels +not built\s+Fix: .*gcc", out)
+    assert re.search(r"kernels +not built.*\s+Fix: `false` cannot compile", out)
 
 
 def test_a_device_that_multiplies_coarsely_fails_the_training_check():

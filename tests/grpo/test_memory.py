@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from applications.grpo.objective import Rollouts
+from mlxcluster.arrays import load_backend
 from mlxcluster.errors import InputError, OutOfMemory
+from mlxcluster.lm.compiled_twin import CompiledTwin
+from mlxcluster.lm.numpy_twin import NumpyTwin
 from mlxcluster.training.sampler import Draw
 from tests.grpo.parts import objective_of, workload_of
-from tests.support import needs_mlx
+from tests.support import needs_kernels, needs_mlx
 from tests.support.language_models import load, nudged, relative_error
 
 PROMPT, COMPLETIONS = list(range(40, 140)), [list(range(g, g + 60)) for g in range(8)]
@@ -58,8 +61,6 @@ def test_less_room_means_fewer_rows_and_then_recomputation(tiny, xp):
 def test_the_estimate_bounds_what_mlx_allocates(tiny):
     import mlx.core as mx
 
-    from mlxcluster.arrays import load_backend
-
     memory, gradient, sizes = learning(tiny, load_backend("mlx", "cpu"))
     for room in (40e6, 8e6):
         memory.limit("rank 0", memory.held_bytes + room, 1e12)
@@ -68,6 +69,16 @@ def test_the_estimate_bounds_what_mlx_allocates(tiny):
         gradient()
         assert room / 8 < mx.get_peak_memory() - before < room
     assert sizes[0] > sizes[1]
+
+
+@needs_mlx
+@needs_kernels
+def test_mlx_copies_its_weights_for_the_kernels_only_where_there_is_room(tiny):
+    for room, twin in [(1e6, CompiledTwin), (8e4, NumpyTwin)]:
+        model, initial = load(tiny("llama", "bfloat16"), load_backend("mlx", "cpu"))
+        memory = objective_of(model, initial, tiny("llama"), 60).memory
+        memory.limit("rank 0", 1e12, memory.held_bytes + room)
+        assert type(model.predictor.network.twin(compiled=True)) is twin
 
 
 def test_running_out_halves_the_micro_batch_for_good(tiny, xp):

@@ -32,5 +32,3 @@ BACKENDS = [pytest.param("mlx", marks=needs_mlx), "torch"]
 
 def fleets(*names):
     return [pytest.param(name, marks=[needs_mlx] if "mlx" in name else []) for name in names]
-
-

@@ -221,6 +221,9 @@ class TorchNetwork:
             return CompiledTwin(self, self._xp, self._describe, self._model.lm_head.panels.kernels)
         return None
 
+    def copy_for_twin(self, most_bytes: float) -> int:
+        return 0
+
     def use_threads(self, count: int) -> None:
         torch.set_num_threads(count)
 

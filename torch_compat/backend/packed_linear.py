@@ -6,7 +6,7 @@ and are widened in registers: the same sums from half the bytes. Our own kernels
 bfloat16 where they build, and on x86 FBGEMM does for the rest. Other weights go to the oneDNN
 operators that torch.compile uses when it freezes a model.
 
-Those two's operators are private, so a torch without them keeps its usual layers.
+FBGEMM's and oneDNN's operators are private, so a torch without them keeps its usual layers.
 """
 
 import functools
@@ -64,7 +64,7 @@ class _Compiled:
 
     @functools.cached_property
     def _transposed(self) -> "_Compiled":
-        """Only training needs it. The two together are as large as the float32 weight."""
+        """Only training needs it. The two together take the heap that the float32 weight left."""
         return _Compiled(self._panels.transposed(), None)
 
 

@@ -4,7 +4,17 @@ Decoding is bound by reading the weights and by the cost of each small operation
 were saved as bfloat16 are read as that, and a layer is one call. The sums are those of float32.
 """
 
+from mlxcluster.arrays.kernels.build import NoKernels
 from mlxcluster.arrays.kernels.dense import Dense, Panels, fits_bfloat16
-from mlxcluster.arrays.kernels.library import Kernels, load_kernels
+from mlxcluster.arrays.kernels.library import Kernels
+from mlxcluster.arrays.kernels.loading import load_kernels, open_kernels
 
-__all__ = ["Dense", "Kernels", "Panels", "fits_bfloat16", "load_kernels"]
+__all__ = [
+    "Dense",
+    "Kernels",
+    "NoKernels",
+    "Panels",
+    "fits_bfloat16",
+    "load_kernels",
+    "open_kernels",
+]

@@ -1,5 +1,7 @@
 """Compiling the kernels for this very CPU, once, with the system's C compiler."""
 
+import contextlib
+import ctypes
 import hashlib
 import os
 import platform
@@ -10,10 +12,16 @@ from pathlib import Path
 
 import platformdirs
 
+from mlxcluster.errors import first_line
+
 _SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 # Sums may be reordered, so that they vectorize. -ffast-math would also change the whole process.
 _MATH = "-fassociative-math -fno-signed-zeros -fno-trapping-math -fno-math-errno -ffp-contract=fast"
 _TIMEOUT_S = 120
+
+
+class NoKernels(Exception):
+    """Says why, and what to do."""
 
 
 def for_this_cpu() -> list[str]:
@@ -22,23 +30,43 @@ def for_this_cpu() -> list[str]:
     return ["-mcpu=native"]
 
 
-def build(target: list[str]) -> Path:
-    """The library. Its name stands for the compiler and the CPU, as machines may share a home."""
-    compiler = [*shlex.split(os.environ.get("CC") or "cc"), "-O3", "-fopenmp", *_MATH.split()]
-    macros = _run([*compiler, *target, "-dM", "-E", "-x", "c", os.devnull]).splitlines()
-    digest = hashlib.sha256(b"".join([*sorted(macros), *map(Path.read_bytes, _SOURCES)]))
-    library = platformdirs.user_cache_path("mlxcluster") / f"kernels-{digest.hexdigest()[:24]}.so"
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:  # Ranks may race.
+def build(target: list[str]) -> ctypes.CDLL:
+    """The file's name stands for the compiler and the CPU too, as machines may share a home."""
+    flags = ["-O3", "-fopenmp", *_MATH.split(), *target]
+    macros = _compile(*flags, "-dM", "-E", "-x", "c", os.devnull).splitlines()
+    known = [*map(str.encode, flags), *sorted(macros), *map(Path.read_bytes, _SOURCES)]
+    cache = platformdirs.user_cache_path("mlxcluster")
+    library = cache / f"kernels-{hashlib.sha256(b''.join(known)).hexdigest()[:24]}.so"
+    with contextlib.suppress(OSError):  # It is not there yet, or it is damaged.
+        return ctypes.CDLL(str(library))
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as folder:  # Ranks may race.
             made = Path(folder, library.name)
             units = [str(path) for path in _SOURCES if path.suffix == ".c"]
-            _run([*compiler, *target, "-shared", "-fPIC", *units, "-o", str(made), "-lm"])
+            _compile(*flags, "-shared", "-fPIC", *units, "-o", str(made), "-lm")
             made.replace(library)
-    return library
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        raise NoKernels(
+            f"They cannot be kept in {cache} ({first_line(error)}). "
+            "Set XDG_CACHE_HOME to another folder."
+        ) from error
 
 
-def _run(command: list[str]) -> bytes:
-    return subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=_TIMEOUT_S
-    ).stdout
+def _compile(*arguments: str) -> bytes:
+    compiler = os.environ.get("CC") or "cc"
+    try:
+        return subprocess.run(
+            [*shlex.split(compiler), *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=True,
+            timeout=_TIMEOUT_S,
+        ).stdout
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
+        why = f" ({said.splitlines()[0]})" if said else ""
+        raise NoKernels(
+            f"`{compiler}` cannot compile them{why}. Install gcc, or set CC."
+        ) from error

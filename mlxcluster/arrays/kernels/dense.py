@@ -9,6 +9,7 @@ from mlxcluster.arrays.kernels.library import Kernels, address, at, floats
 from mlxcluster.arrays.protocol import Host
 
 _CACHE_LINE = 64
+_WEIGHTS_AT_ONCE = 1 << 16  # So that laying them out takes little memory.
 
 
 def fits_bfloat16(weight: Host) -> bool:
@@ -25,17 +26,23 @@ class Panels:
     def __init__(self, kernels: Kernels, weight_oi: Host) -> None:
         self.kernels, lanes = kernels, kernels.lanes
         self.outputs, self.inputs = weight_oi.shape
-        bits = weight_oi.view(np.uint32)
-        if padding := -self.outputs % (2 * lanes):
-            bits = np.pad(bits, ((0, padding), (0, 0)))
-        halves = bits.reshape(-1, 2, lanes, self.inputs).transpose(1, 0, 3, 2)
-        self.words = _aligned(halves.shape[1:])
-        self.words[:] = halves[0] >> 16 | halves[1]
+        width = 2 * lanes
+        self.words = _aligned((-(-self.outputs // width), self.inputs, lanes))
+        at_once = max(1, _WEIGHTS_AT_ONCE // (width * self.inputs))
+        for first in range(0, len(self.words), at_once):
+            bits = weight_oi[first * width : (first + at_once) * width].view(np.uint32)
+            if padding := -len(bits) % width:
+                bits = np.pad(bits, ((0, padding), (0, 0)))
+            low, high = bits.reshape(-1, 2, lanes, self.inputs).transpose(1, 0, 3, 2)
+            self.words[first : first + at_once] = low >> 16 | high
 
     def transposed(self) -> "Panels":
         words = self.words.transpose(1, 0, 2)
-        bits = np.concatenate([words << 16, words & 0xFFFF0000], -1).reshape(self.inputs, -1)
-        return Panels(self.kernels, bits[:, : self.outputs].view(np.float32))
+        bits = np.empty((*words.shape[:2], 2, words.shape[2]), np.uint32)
+        np.left_shift(words, 16, out=bits[:, :, 0])
+        np.bitwise_and(words, np.uint32(0xFFFF0000), out=bits[:, :, 1])
+        weight_io = bits.reshape(self.inputs, -1).view(np.float32)[:, : self.outputs]
+        return Panels(self.kernels, weight_io)
 
 
 class Dense:

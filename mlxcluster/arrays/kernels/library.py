@@ -1,22 +1,13 @@
-"""Loading the kernels, and calling them only on arrays that they will not overrun."""
+"""Calling the kernels, and only on arrays that they will not overrun."""
 
 import ctypes
-import functools
-import logging
 import struct
-import subprocess
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlxcluster.arrays.kernels.build import build, for_this_cpu
 from mlxcluster.arrays.protocol import Host
-from mlxcluster.errors import first_line
-
-log = logging.getLogger(__name__)
 
 _FLOAT32 = np.dtype(np.float32)
 _ARRAY, _SIZE = ctypes.c_void_p, ctypes.c_int64
@@ -29,24 +20,9 @@ _SIGNATURES: dict[str, list[Any]] = {
 }
 
 
-@functools.cache
-def load_kernels() -> "Kernels | None":
-    if sys.platform != "linux":
-        return None
-    try:
-        return Kernels(build(for_this_cpu()))
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
-        log.info(
-            "Sampling is slower than it could be, since the CPU kernels did not build "
-            f"({said.splitlines()[0] if said else first_line(error)}). Install gcc, or set CC."
-        )
-        return None
-
-
 class Kernels:
-    def __init__(self, path: Path) -> None:
-        self.library = ctypes.CDLL(str(path))
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.library = library
         self.lanes = ctypes.c_int32.in_dll(self.library, "lanes").value
         for name, arguments in _SIGNATURES.items():
             function = getattr(self.library, name)
