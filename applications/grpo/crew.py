@@ -67,7 +67,7 @@ class Crew:
             self._under_way = later, self._sample(params, later, sampling.hands), step
         else:
             learning = deal(to_learn, list(map(Worker, paces)))
-        mine = self._paces["learning"].with_trials(learning.hands)[self.group.rank]
+        mine = self._paces["learning"].with_trials(learning.hands, to_learn)[self.group.rank]
         return [groups[piece.group].part(piece.rows) for piece in mine], outcomes
 
     def roll_out(self, params: Params, orders: list[Order], step: int) -> list[Outcome]:
@@ -79,10 +79,8 @@ class Crew:
             self._untold["learning"] = seconds / tokens
 
     def _sample(self, params: Params, orders: list[Order], hands: list[list[Piece]]) -> list[Part]:
-        began, mine = (
-            time.perf_counter(),
-            self._paces["sampling"].with_trials(hands)[self.group.rank],
-        )
+        began, work = time.perf_counter(), self._sampling_work(orders)
+        mine = self._paces["sampling"].with_trials(hands, work)[self.group.rank]
         found = self._roller.sample(params, [(orders[i], rows) for i, rows in mine])
         parts: list[Part] = []
         for (i, rows), sampled in zip(mine, found, strict=True):

@@ -37,15 +37,19 @@ class Paces:
         scale = statistics.median([x / self._guesses[rank] for rank, x in known.items()] or [1])
         return [known.get(rank, guess * scale) for rank, guess in enumerate(self._guesses)]
 
-    def with_trials(self, hands: list[list[Piece]]) -> list[list[Piece]]:
+    def with_trials(self, hands: list[list[Piece]], groups: Sequence[Work]) -> list[list[Piece]]:
         """So that a rank which has become faster is noticed, at a cost that dies away."""
+
+        def is_work(piece: Piece) -> bool:
+            return any(groups[piece.group].rows)  # A tied group is none, and measures nothing.
+
         for rank, hand in enumerate(hands):
-            self._idle[rank] = 0 if hand else self._idle[rank] + 1
-            donor = next((other for other in hands if other and len(other[-1].rows) > 1), None)
-            if self._learns and donor and self._idle[rank] >= self._patience[rank]:
-                group, rows = donor.pop()
-                donor.append(Piece(group, rows[:-1]))
-                hand.append(Piece(group, rows[-1:]))
+            self._idle[rank] = 0 if any(map(is_work, hand)) else self._idle[rank] + 1
+            spare = [(other, x) for other in hands for x in other if is_work(x) and len(x.rows) > 1]
+            if self._learns and spare and self._idle[rank] >= self._patience[rank]:
+                donor, piece = spare[-1]
+                donor[donor.index(piece)] = Piece(piece.group, piece.rows[:-1])
+                hand.append(Piece(piece.group, piece.rows[-1:]))
                 self._idle[rank], self._patience[rank] = 0, 4 * self._patience[rank]
                 self._seen[rank].clear()
         return hands

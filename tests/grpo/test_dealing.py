@@ -1,7 +1,6 @@
 """Hands against their plain meaning, and against the best of all possible ones."""
 
 import itertools
-import math
 import random
 
 import pytest
@@ -69,13 +68,16 @@ def test_with_a_lag_one_rank_samples_while_the_other_learns():
     assert [bool(hand) for hand in learning.hands] == [False, True]
 
 
-def test_an_idle_rank_is_tried_ever_less_often_and_noticed_once_it_is_fast():
+@pytest.mark.parametrize("tied", [[], [Work(0, [0] * 8)]])
+def test_an_idle_rank_is_tried_ever_less_often_and_noticed_once_it_is_fast(tied):
     paces, truth, tried = Paces([1, 1000], learns=True), [1, 1000], []
+    groups = [Work(10, [5] * 8)] * 2 + tied
     for step in range(1, 200):
         truth[1] = 1000 if step < 100 else 1
-        hands = paces.with_trials(deal([Work(10, [5] * 8)] * 2, [*map(Worker, paces.now())]).hands)
-        for rank in (rank for rank, hand in enumerate(hands) if hand):
+        hands = paces.with_trials(deal(groups, [*map(Worker, paces.now())]).hands, groups)
+        rows = [sum(len(piece.rows) for piece in hand if piece.group < 2) for hand in hands]
+        for rank in (rank for rank in range(2) if rows[rank]):
             paces.observe(rank, truth[rank])
-        tried += [step] * bool(hands[1])
+        tried += [step] * bool(rows[1])
     assert tried[:5] == [2, 10, 42, 170, 171]
-    assert math.prod(len(hand[0].rows) for hand in hands) == 64
+    assert rows == [8, 8]
