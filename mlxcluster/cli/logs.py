@@ -13,7 +13,7 @@ from mlxcluster.tui.progress import harmless
 
 _PACKAGES = ("mlxcluster", "applications", "evaluation", "torch_compat")
 # Other messages are the same on every rank, so only the leader shows them.
-_ABOUT_THIS_RANK = ("mlxcluster.arrays", "mlxcluster.cluster.survival")
+_ABOUT_THIS_RANK = ("mlxcluster.arrays", "mlxcluster.cluster.survival", "applications.grpo.memory")
 
 
 def open_console(rank: int) -> Console:
