@@ -1,5 +1,6 @@
 """`mlxcluster.train(...)` is the command."""
 
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import mlxcluster
-from tests.support import needs_mlx
+from tests.support import ROOT, needs_mlx
 from tests.support.runs import column, completions, lines, steps
 
 ROWS = [{"prompt": f"Post {i}: " + "la " * (i % 7), "completion": f"A {i}"} for i in range(60)]
@@ -79,6 +80,17 @@ def test_rows_and_functions_train_as_files_and_flags_do(cli, tiny):
 def test_bad_arguments(cli, tiny, given, message):
     with pytest.raises(mlxcluster.ClusterError, match=message):
         mlxcluster.train(**{"model": tiny("llama"), "data": ROWS} | given)
+
+
+def test_the_example_trains_on_its_own_rewards(cli, tiny):
+    example = (ROOT / "scripts/examples/own_task.py").read_text().replace("steps=12", "steps=2")
+    model = tiny("llama").as_posix()
+    Path("own.py").write_text(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model))
+    run = runpy.run_path("own.py", run_name="__main__")["run"]
+    assert (run / "latest/adapters").is_dir()
+    for step in steps(run):
+        assert step["reward"] == pytest.approx(step["reward_on_topic"] + step["reward_brief"] / 2)
+    assert len(steps(run)) == 2
 
 
 def test_a_script_with_no_main_guard_is_told_so(cli):
