@@ -5,11 +5,14 @@ task: summarize
 reward: [length, "rouge_l:10@4-"]
 target_tokens: 28
 max_tokens: 48
-steps: 40
+steps: 60
 prompts_per_step: 4
-temperature: 0.8
-lr: 7.0e-4
+group_size: 16
+micro_batch: 16
+temperature: 0.7
+lr: 1.2e-3
+warmup_steps: 3
 lr_schedule: cosine
-val_examples: 16
+val_examples: 32
 val_steps: 20
 keep_best: true
