@@ -62,7 +62,7 @@ class Memory:
         if is_lower and not self._has_told:
             self._has_told = True
             how = ", and recomputes blocks" * self._model.recomputes
-            log.info(f"To fit its memory, {self._who} lowers its micro-batch to {rows}{how}.")
+            log.info(f"To fit its memory, {self._who} uses a micro-batch of {rows}{how}.")
         return rows
 
     def to_sample(self, prompt_tokens: int, max_tokens: int, wanted_rows: int) -> tuple[int, int]:
