@@ -10,6 +10,7 @@ FBGEMM's and oneDNN's operators are private, so a torch without them keeps its u
 """
 
 import functools
+import os
 import platform
 import warnings
 from collections.abc import Callable
@@ -22,6 +23,10 @@ from mlxcluster.arrays.kernels import Dense, Panels, fits_bfloat16, load_kernels
 
 _TYPICAL_ROWS = 8
 _FLOAT32_ROUNDING = 2.0**-24
+
+# oneDNN and torch each keep the code for 1,024 shapes, some 600 MB. Text seldom repeats one.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "64")
 
 
 class _Packed(Protocol):
