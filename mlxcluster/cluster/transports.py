@@ -75,7 +75,9 @@ def _mlx(
     addresses = {rank: network.address(rank, left) for left, rank in _hops(ring)}
     if any(plain_address(address).version != 4 for address in addresses.values()):
         return "mx.distributed needs IPv4 between neighbours"
-    with socket.create_server((addresses[group.rank], 0)) as holder:
+    # Bound but not listening, or a quicker neighbour would take it for MLX's and never call again.
+    with socket.socket() as holder:
+        holder.bind((addresses[group.rank], 0))
         ports, present = zip(
             *group.gather_json([holder.getsockname()[1], rdma_devices()]), strict=True
         )

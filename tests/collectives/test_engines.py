@@ -68,3 +68,22 @@ def test_ctrl_c_frees_a_rank_that_is_blocked_in_the_engine(jobs, engine):
 def test_an_engine_is_refused_for_a_mixed_fleet(jobs):
     result = jobs.run("", "--local mlx,torch --transport mlx")
     assert "--transport mlx does not suit rank 1" in result.fails(2).err
+
+
+@needs_mlx
+def test_the_ring_closes_though_a_rank_is_slow_to_hand_its_port_to_mlx(jobs):
+    dawdling = """
+from mlxcluster.collectives import Group
+gather = Group.gather_json
+
+def slowly(group, value):
+    found = gather(group, value)
+    time.sleep(0.2 * (group.rank == 0))
+    return found
+
+Group.gather_json = slowly
+group = mlxcluster.init()
+"""
+    script = jobs.script("say(group.transport)", init=dawdling)
+    result = jobs.mlxcluster(f"run {script} --local mlx,mlx --transport mlx --timeout 20").finish()
+    assert said(result) == ["mx.distributed (ring)"] * 2
