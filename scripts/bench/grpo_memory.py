@@ -3,7 +3,8 @@
     python scripts/bench/grpo_memory.py --backend mlx
 
 The model is the tests' tiny Llama, so run this from a checkout. Figures are the process's resident
-megabytes. Growth is what a run's peak adds to that of the smallest possible run.
+megabytes. Growth is what a run's peak adds to that of the smallest possible run. For that the model
+is made wider, or the work would vanish beside the libraries.
 """
 
 import argparse
@@ -49,8 +50,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         top = Path(folder)
-        tiny_models.build("llama", top / "model", max_position_embeddings=4096)
+        tiny_models.build("llama", top / "model")
         over_time(top, backend)
+        wider = {"hidden_size": 512, "intermediate_size": 2048, "max_position_embeddings": 4096}
+        tiny_models.build("llama", top / "model", **wider)
         floor = start(top, backend, "floor", 1, rows=1, prompt_tokens=1, group_size=2).wait()
         usual = start(top, backend, "usual", 3, **USUAL).wait() - floor
         print(f"smallest run {1000 * floor:.0f} MB; {USUAL} adds {1000 * usual:.0f} MB")
