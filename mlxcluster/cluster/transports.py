@@ -69,7 +69,7 @@ def _mlx(
         backend = next(name for variable, name in known.items() if variable in os.environ)
         if backend == "nccl":
             return "mlxcluster does not drive MLX's NCCL backend"
-        return make(backend, group.rank, range(group.size), {})
+        return make(backend, group.rank, range(group.size), {}, settings.timeout)
 
     # A rank listens for its left neighbour, at the address by which they are joined.
     addresses = {rank: network.address(rank, left) for left, rank in _hops(ring)}
@@ -87,7 +87,8 @@ def _mlx(
     backend, variables = "jaccl", jaccl_variables(devices, ring, coordinator)
     if not variables:
         backend, variables = "ring", {"MLX_HOSTFILE": [[door] for door in doors]}
-    return make(backend, group.rank, ring, variables | {"MLX_RANK": str(ring.index(group.rank))})
+    variables |= {"MLX_RANK": str(ring.index(group.rank))}
+    return make(backend, group.rank, ring, variables, settings.timeout)
 
 
 def rdma_matrix(network: Network, present: Sequence[Sequence[str]]) -> Devices:

@@ -10,23 +10,30 @@ from typing import Any
 
 from mlxcluster.arrays import Array, attach
 from mlxcluster.arrays.mlx_setup import mx
+from mlxcluster.transport.deadman import killed_after
 from mlxcluster.transport.engine import Sockets
 
 _REDUCE = {"sum": "all_sum", "max": "all_max", "min": "all_min"}
+_RETRIES_S = 5  # MLX pauses for whole seconds before it calls a neighbour again.
 # MLX keeps the group of its first `init` for good, even a broken one.
 _was_started = False
 
 
 class MlxEngine:
     def __init__(
-        self, backend: str, rank: int, order: Sequence[int], variables: Mapping[str, Any]
+        self,
+        backend: str,
+        rank: int,
+        order: Sequence[int],
+        variables: Mapping[str, Any],
+        timeout_s: float,
     ) -> None:
         """`order` lists our ranks as MLX numbers them. `variables` are MLX's own, unless its
         launcher has set them; one that is not a string is passed as a JSON file."""
         self.name = f"mx.distributed ({backend})"
         self.xp = attach("mlx")
         self._backend, self._rank, self._order = backend, rank, list(order)
-        self._variables = variables
+        self._variables, self._timeout_s = variables, timeout_s
         self._sockets = Sockets()
         self._group: Any = None
 
@@ -35,7 +42,13 @@ class MlxEngine:
         if _was_started:
             raise RuntimeError("MLX sets it up only once in a process")
         _was_started = True
-        with _environment(self._variables), self._sockets.noting():
+        limit_s = self._timeout_s + _RETRIES_S
+        why = (
+            f"error: {self.name} did not connect on rank {self._rank} within {limit_s:.0f} s. "
+            "Check that no firewall is between the ranks, or pass --transport socket."
+        )
+        # It waits for its neighbour without end, and keeps the GIL meanwhile.
+        with killed_after(limit_s, why), _environment(self._variables), self._sockets.noting():
             self._group = mx.distributed.init(strict=True, backend=self._backend)
 
     def working(self) -> contextlib.AbstractContextManager[object]:

@@ -87,3 +87,18 @@ group = mlxcluster.init()
     script = jobs.script("say(group.transport)", init=dawdling)
     result = jobs.mlxcluster(f"run {script} --local mlx,mlx --transport mlx --timeout 20").finish()
     assert said(result) == ["mx.distributed (ring)"] * 2
+
+
+@needs_mlx
+def test_a_rank_ends_whose_neighbour_never_joins_the_ring(jobs):
+    deserting = """
+if os.environ["RANK"] == "1":
+    from mlxcluster.transport.mlx_engine import MlxEngine
+    MlxEngine.start = lambda *_: (time.sleep(0.5), os._exit(1))
+group = mlxcluster.init()
+"""
+    variables = {"MLXCLUSTER_BACKEND": "mlx", "MLXCLUSTER_TRANSPORT": "mlx"}
+    ranks = jobs.by_hand("", [[]] * 2, init=deserting, MLXCLUSTER_TIMEOUT=3, **variables)
+    result = ranks[0].finish()
+    assert result.code == -signal.SIGKILL
+    assert "mx.distributed (ring) did not connect on rank 0 within 8 s" in result.err

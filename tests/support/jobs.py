@@ -19,6 +19,7 @@ from tests.support.runs import Result
 
 MLXCLUSTER = [sys.executable, "-m", "mlxcluster"]
 TOKEN = "a token of the tests' own"
+INIT = "group = mlxcluster.init()"
 PRELUDE = """\
 import json, os, signal, sys, time
 import numpy as np
@@ -64,7 +65,7 @@ class Jobs:
     def __init__(self):
         self._started = []
 
-    def script(self, body, name="script.py", init="group = mlxcluster.init()"):
+    def script(self, body, name="script.py", init=INIT):
         Path(name).write_text(f"{PRELUDE}\n{init}\n{textwrap.dedent(body)}", encoding="utf-8")
         return name
 
@@ -78,9 +79,9 @@ class Jobs:
     def run(self, body, flags, **env):
         return self.mlxcluster(f"run {self.script(body)} {flags}", **env).finish()
 
-    def by_hand(self, body, prefixes, address="127.0.0.1", each=lambda rank: {}, **env):
+    def by_hand(self, body, prefixes, address="127.0.0.1", each=lambda rank: {}, init=INIT, **env):
         """A rank behind each prefix, such as a namespace's."""
-        script, size = self.script(body), len(prefixes)
+        script, size = self.script(body, init=init), len(prefixes)
         env = {"MASTER_ADDR": address, "MASTER_PORT": free_port(), "MLXCLUSTER_TOKEN": TOKEN, **env}
         return [
             self.start(
