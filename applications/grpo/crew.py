@@ -18,6 +18,7 @@ from applications.grpo.objective import Rollouts
 from applications.grpo.paces import DECODING_STEP_TOKENS, Paces, overlapped, samplers
 from applications.grpo.rollout import Order, Outcome, Roller
 from applications.grpo.settings import GrpoSettings
+from mlxcluster.algorithms.nodes import settled
 from mlxcluster.arrays import Arrays, Params, capacity
 from mlxcluster.collectives import Group
 from mlxcluster.lm.sampling import Sampled
@@ -31,7 +32,8 @@ class Crew:
     def __init__(self, group: Group, xp: Arrays, roller: Roller, settings: GrpoSettings) -> None:
         self.group, self._roller, self._settings = group, roller, settings
         balances = settings.balance and group.size > 1
-        guesses = group.gather_json(1 / capacity.flops(xp, 384) if balances else 1.0)
+        speeds = group.gather_json(capacity.sustained_flops(xp) if balances else 1.0)
+        guesses = [1 / speed for speed in settled(speeds)]
         self._paces = {phase: Paces(guesses, learns=balances) for phase in ("sampling", "learning")}
         self._untold: dict[str, float] = {}  # This rank's newest paces.
         self._lengths = [roller.max_tokens]  # Of the last completions.

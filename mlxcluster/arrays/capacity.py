@@ -31,3 +31,15 @@ def flops(xp: Arrays, n: int = 768) -> float:
         xp.to_host((x @ x)[0])
         times.append(time.perf_counter() - began)
     return 2 * n**3 / min(times)
+
+
+def sustained_flops(xp: Arrays, n: int = 384, seconds: float = 0.2) -> float:
+    """What this process really gets. A single product can slip in between the turns of other
+    programs, and so a busy machine's best is as good as an idle one's."""
+    x = xp.asarray(np.ones((n, n), np.float32))
+    xp.to_host((x @ x)[0])
+    began, products = time.perf_counter(), 0
+    while (spent := time.perf_counter() - began) < seconds or not products:
+        xp.to_host((x @ x)[0])
+        products += 1
+    return 2 * n**3 * products / spent
