@@ -4,8 +4,9 @@
     sudo python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only pair link
 
 Linux only. Every prompt is the data's one of median length, and a step has `--prompts` of them for
-each full core. Speed is in tokens a second, prompts counted once. A core is slowed by two busy
-loops that share it with the rank. The link is a veth pair between two network namespaces.
+each full core. Speed is in tokens a second, prompts counted once, over all the rounds in which the
+fleets take turns. A core is slowed by two busy loops that share it with the rank. The link is a
+veth pair between two network namespaces.
 """
 
 import argparse
@@ -18,19 +19,14 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import grpo_runs as runs
 from collectives import shaped_link
 
 LINK_BITS = 50e6
-# The share of its core that each rank gets, and how many first steps are not timed.
-FLEETS = {
-    "one": ([1], 1),
-    "pair": ([1, 1], 1),
-    "slow": ([1 / 3], 1),
-    "slow-pair": ([1, 1 / 3], 2),
-    "link": ([1, 1], 1),
-}
+# The share of its core that each rank gets.
+FLEETS = {"one": [1], "pair": [1, 1], "slow": [1 / 3], "slow-pair": [1, 1 / 3], "link": [1, 1]}
 
 
 def run_ranks(words: list[str], shares: Sequence[float], *, shaped: bool) -> None:
@@ -56,6 +52,25 @@ def run_ranks(words: list[str], shares: Sequence[float], *, shaped: bool) -> Non
             child.wait()
 
 
+def timed_steps(name: str, steps: int, flags: dict[str, Any], more: list[str]) -> list[Any]:
+    """The first step is left out, and so is the one that is dealt by the first one's paces."""
+    shares = FLEETS[name]
+    untimed = 1 if len(shares) == 1 else 2
+    steps = untimed + max(1, round(steps * min(1, sum(shares))))
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "run")
+        words = runs.train(**flags, **runs.STEADY, steps=steps, out=out) + more
+        run_ranks(words, shares, shaped=name == "link")
+        return runs.metrics(out)[untimed:]
+
+
+def report_traffic(lines: list[Any]) -> None:
+    for line in lines:
+        share = 8 * line["bytes_sent"] / LINK_BITS / line["step_seconds"]
+        what = "with the replicas' check" if "drift" in line else "plain"
+        print(f"  {line['bytes_sent'] / 1e6:.1f} MB, {what}: {share:.1%} of the step")
+
+
 def main() -> None:
     from mlxcluster.lm import Tokenizer, find_model
 
@@ -63,37 +78,33 @@ def main() -> None:
     parser.add_argument("--data", help="by default the bundled sample")
     parser.add_argument("--model", default=runs.MODEL)
     parser.add_argument("--backend", default="torch")
-    parser.add_argument("--prompts", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=3, help="that are timed")
+    parser.add_argument("--prompts", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2, help="that are timed in a round")
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=FLEETS, default=list(FLEETS)[:4])
     args, more = parser.parse_known_args()
     chat, source = runs.chat(runs.median_prompt(args.data)), find_model(args.model)
-    prompt_tokens, speeds = len(Tokenizer(source).encode_chat(chat)), {}
+    prompt_tokens = len(Tokenizer(source).encode_chat(chat))
+    tokens, seconds = dict.fromkeys(args.only, 0.0), dict.fromkeys(args.only, 0.0)
 
-    for name in args.only:
-        shares, untimed = FLEETS[name]
-        prompts = max(args.prompts, round(args.prompts * sum(shares)))
-        steps = untimed + max(1, round(args.steps * min(1, sum(shares))))
-        with tempfile.TemporaryDirectory() as folder:
-            flags = {"model": source.folder, "backend": args.backend, "transport": "socket"}
-            flags |= {"data": runs.write_prompts(Path(folder, "prompt.jsonl"), [chat])}
-            flags |= {"prompts_per_step": prompts, "steps": steps, "out": Path(folder, "run")}
-            run_ranks(runs.train(**flags, **runs.STEADY) + more, shares, shaped=name == "link")
-            timed = runs.metrics(flags["out"])[untimed:]
-        seconds = sum(line["step_seconds"] for line in timed)
-        tokens = sum(prompt_tokens + runs.GROUP_SIZE * line["completion_tokens"] for line in timed)
-        speeds[name] = prompts * tokens / seconds
-        each = " ".join(f"{line['step_seconds']:.1f}" for line in timed)
-        print(
-            f"{name:10}{prompts} prompts  {speeds[name]:6.1f} tokens/s  steps of {each} s",
-            flush=True,
-        )
-        if name == "link":
+    with tempfile.TemporaryDirectory() as folder:
+        flags = {"model": source.folder, "backend": args.backend, "transport": "socket"}
+        flags |= {"data": runs.write_prompts(Path(folder, "prompt.jsonl"), [chat])}
+        for name in args.only * args.rounds:
+            prompts = max(args.prompts, round(args.prompts * sum(FLEETS[name])))
+            timed = timed_steps(name, args.steps, flags | {"prompts_per_step": prompts}, more)
             for line in timed:
-                share = 8 * line["bytes_sent"] / LINK_BITS / line["step_seconds"]
-                what = "with the replicas' check" if "drift" in line else "plain"
-                print(f"  {line['bytes_sent'] / 1e6:.1f} MB, {what}: {share:.1%} of the step")
+                group_tokens = prompt_tokens + runs.GROUP_SIZE * line["completion_tokens"]
+                tokens[name] += prompts * group_tokens
+                seconds[name] += line["step_seconds"]
+            each = " ".join(f"{line['step_seconds']:.1f}" for line in timed)
+            print(f"{name:10}{prompts} prompts in steps of {each} s", flush=True)
+            if name == "link":
+                report_traffic(timed)
 
+    speeds = {name: tokens[name] / seconds[name] for name in args.only}
+    for name, speed in speeds.items():
+        print(f"{name:10}{speed:6.1f} tokens/s")
     if {"one", "pair"} <= speeds.keys():
         print(f"Two ranks do {speeds['pair'] / speeds['one']:.2f} times the work of one.")
     if {"one", "slow", "slow-pair"} <= speeds.keys():
