@@ -13,7 +13,6 @@ from mlxcluster.errors import InputError
 
 # Every batch has new shapes, so an unbounded cache of freed buffers only grows.
 CACHE_BYTES = 1 << 30
-LINUX_CPU_CACHE_BYTES = 1 << 28  # There the heap keeps freed memory too, and for any shape.
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -28,7 +27,7 @@ def create(device: str) -> Backend:
     if sys.platform == "linux" and mx.default_device() == mx.cpu:
         from mlxcluster.arrays.mlx_cpu import MlxCpuBackend
 
-        mx.set_cache_limit(LINUX_CPU_CACHE_BYTES)
+        mx.set_cache_limit(0)  # Here the heap keeps freed memory, and for any shape.
         return MlxCpuBackend()
     mx.set_cache_limit(CACHE_BYTES)
     return MlxBackend()
