@@ -20,6 +20,13 @@ STEPS = 200
 USUAL = {"rows": 1000, "prompt_tokens": 100, "group_size": 8}
 
 
+def build_model(top: Path, **sizes: int) -> None:
+    """In a process of its own, since a child's peak is never less than its parent's."""
+    code = "import pathlib; from tests.support import tiny_models; "
+    code += f"tiny_models.build('llama', pathlib.Path({str(top / 'model')!r}), **{sizes})"
+    runs.Child([sys.executable, "-c", code], {"PYTHONPATH": Path(__file__).parents[2]}).wait()
+
+
 def start(top: Path, backend: str, name: str, steps: int, **sizes: int) -> runs.Child:
     """The tiny model has a token for each byte."""
     prompts = [f"{row:06d}".ljust(sizes["prompt_tokens"], "x") for row in range(sizes["rows"])]
@@ -45,15 +52,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backend", default="torch")
     backend = parser.parse_args().backend
-    sys.path.insert(0, str(Path(__file__).parents[2]))
-    from tests.support import tiny_models
 
     with tempfile.TemporaryDirectory() as folder:
         top = Path(folder)
-        tiny_models.build("llama", top / "model")
+        build_model(top)
         over_time(top, backend)
-        wider = {"hidden_size": 512, "intermediate_size": 2048, "max_position_embeddings": 4096}
-        tiny_models.build("llama", top / "model", **wider)
+        build_model(top, hidden_size=512, intermediate_size=2048, max_position_embeddings=4096)
         floor = start(top, backend, "floor", 1, rows=1, prompt_tokens=1, group_size=2).wait()
         usual = start(top, backend, "usual", 3, **USUAL).wait() - floor
         print(f"smallest run {1000 * floor:.0f} MB; {USUAL} adds {1000 * usual:.0f} MB")
