@@ -10,7 +10,7 @@ from collections.abc import Iterator
 _WATCHER = """
 import os, select, signal, sys
 pid, seconds, last_words = sys.argv[1:]
-if not select.select([sys.stdin], [], [], float(seconds))[0]:
+if not select.select([sys.stdin], [], [], min(float(seconds), 1e8))[0]:
     try:
         print(last_words, file=sys.stderr, flush=True)
     finally:

@@ -44,8 +44,8 @@ class MlxEngine:
         _was_started = True
         limit_s = self._timeout_s + _RETRIES_S
         why = (
-            f"error: {self.name} did not connect on rank {self._rank} within {limit_s:.0f} s. "
-            "Check that no firewall is between the ranks, or pass --transport socket."
+            f"error: {self.name} got no call on rank {self._rank} in {limit_s:.0f} s, so "
+            "the rank is killed. Check for a firewall between ranks, or pass --transport socket."
         )
         # It waits for its neighbour without end, and keeps the GIL meanwhile.
         with killed_after(limit_s, why), _environment(self._variables), self._sockets.noting():

@@ -101,4 +101,4 @@ group = mlxcluster.init()
     ranks = jobs.by_hand("", [[]] * 2, init=deserting, MLXCLUSTER_TIMEOUT=3, **variables)
     result = ranks[0].finish()
     assert result.code == -signal.SIGKILL
-    assert "mx.distributed (ring) did not connect on rank 0 within 8 s" in result.err
+    assert "mx.distributed (ring) got no call on rank 0 in 8 s, so the rank is killed" in result.err
