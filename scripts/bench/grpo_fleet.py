@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--model", default=runs.MODEL)
     parser.add_argument("--backend", default="torch")
     parser.add_argument("--prompts", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=2, help="that are timed in a round")
+    parser.add_argument("--steps", type=int, default=2, help="timed a round; fewer on a slow core")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=FLEETS, default=list(FLEETS)[:4])
     args, more = parser.parse_known_args()

@@ -8,6 +8,7 @@ is made wider, or the work would vanish beside the libraries.
 """
 
 import argparse
+import random
 import sys
 import tempfile
 import time
@@ -21,15 +22,17 @@ USUAL = {"rows": 1000, "prompt_tokens": 100, "group_size": 8}
 
 
 def build_model(top: Path, **sizes: int) -> None:
-    """In a process of its own, since a child's peak is never less than its parent's."""
-    code = "import pathlib; from tests.support import tiny_models; "
-    code += f"tiny_models.build('llama', pathlib.Path({str(top / 'model')!r}), **{sizes})"
+    """In a process of its own, since a child's peak is never less than its parent's. It is saved in
+    bfloat16 as published models are, so the CPU kernels take it."""
+    code = "import pathlib; from tests.support.tiny_models import build; "
+    code += f"build('llama', pathlib.Path({str(top / 'model')!r}), 'bfloat16', **{sizes})"
     runs.Child([sys.executable, "-c", code], {"PYTHONPATH": Path(__file__).parents[2]}).wait()
 
 
 def start(top: Path, backend: str, name: str, steps: int, **sizes: int) -> runs.Child:
-    """The tiny model has a token for each byte."""
-    prompts = [f"{row:06d}".ljust(sizes["prompt_tokens"], "x") for row in range(sizes["rows"])]
+    """The tiny model has a token for each byte. Lengths vary, since new shapes fill caches."""
+    longest, draw = sizes["prompt_tokens"], random.Random(0).randint
+    prompts = [f"{row:06d}".ljust(draw(longest // 2, longest), "x") for row in range(sizes["rows"])]
     flags = {"data": runs.write_prompts(top / f"{name}.jsonl", prompts), "out": top / name}
     flags |= {"model": top / "model", "backend": backend, "group_size": sizes["group_size"]}
     return runs.Child(runs.train(steps=steps, max_prompt_tokens=2000, **flags, **runs.STEADY))
