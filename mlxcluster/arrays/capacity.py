@@ -1,7 +1,9 @@
 """How much a device can hold, and how fast it multiplies."""
 
+import itertools
 import sys
 import time
+from collections.abc import Iterator
 
 import numpy as np
 import psutil
@@ -25,21 +27,22 @@ def memory_bytes(xp: Arrays) -> int:
 
 def flops(xp: Arrays, n: int = 768) -> float:
     """A second's worth, in float32: the best of a few products of square matrices."""
-    x, times = xp.asarray(np.ones((n, n), np.float32)), []
-    for _ in range(4):
-        began = time.perf_counter()
-        xp.to_host((x @ x)[0])
-        times.append(time.perf_counter() - began)
-    return 2 * n**3 / min(times)
+    return 2 * n**3 / min(itertools.islice(_product_seconds(xp, n), 4))
 
 
 def sustained_flops(xp: Arrays, n: int = 384, seconds: float = 0.2) -> float:
     """What this process really gets. A single product can slip in between the turns of other
     programs, and so a busy machine's best is as good as an idle one's."""
-    x = xp.asarray(np.ones((n, n), np.float32))
-    xp.to_host((x @ x)[0])
-    began, products = time.perf_counter(), 0
-    while (spent := time.perf_counter() - began) < seconds or not products:
-        xp.to_host((x @ x)[0])
-        products += 1
+    times, products, spent = _product_seconds(xp, n), 0, 0.0
+    next(times)  # The first includes what is done only once.
+    while spent < seconds:
+        products, spent = products + 1, spent + next(times)
     return 2 * n**3 * products / spent
+
+
+def _product_seconds(xp: Arrays, n: int) -> Iterator[float]:
+    x = xp.asarray(np.ones((n, n), np.float32))
+    while True:
+        began = time.perf_counter()
+        xp.to_host((x @ x)[0])
+        yield time.perf_counter() - began
