@@ -1,9 +1,12 @@
 """`submit` and its fellow commands, against a queue and real workers on loopback."""
 
+import contextlib
 import json
 import re
 import shlex
 import sys
+import threading
+from dataclasses import asdict
 from pathlib import Path
 
 import psutil
@@ -13,8 +16,11 @@ import mlxcluster
 from mlxcluster.cluster.live import registry
 from mlxcluster.errors import InputError
 from mlxcluster.jobs import contact, identity, resources
+from mlxcluster.jobs.client import Client
 from mlxcluster.jobs.queue import ledger
 from mlxcluster.jobs.queue.picture import publishing
+from mlxcluster.jobs.queue.server import Server
+from mlxcluster.jobs.spec import Spec
 from mlxcluster.tui.dashboard import pages
 from tests.support import needs_posix
 from tests.support.jobs import until
@@ -232,6 +238,20 @@ def test_with_no_queue_a_worker_of_its_own_comes_and_goes(command):
     until(lambda: not contact.noted(contact.HERE))
     Path("home/jobs/queue.sqlite").write_text("damaged " * 100)
     command("job list").fails(2, "queue.sqlite", "move it away")
+
+
+def test_a_job_that_reaches_a_private_queue_as_it_ends_gets_another(jobs):
+    with Server("local", "orange kettle", None) as ending:
+        with contextlib.closing(Client()) as early:
+            early.ask("check", spec=(spec := asdict(Spec(name="true", command=["true"]))))
+            assert not ending.end_if_idle()
+        until(ending.end_if_idle)
+        with contextlib.closing(Client()) as late:
+            ending.working.close()  # Its worker has left, and its port is still open.
+            threading.Timer(0.5, ending.close).start()
+            late.ask("check", spec=spec)
+            assert contact.noted(contact.HERE).port != ending.contact.port
+    until(lambda: not contact.noted(contact.HERE))
 
 
 def test_a_fingerprint_pins_the_queue_and_cannot_be_borrowed(queue):

@@ -21,7 +21,7 @@ def main() -> None:
         while not server.is_asked_to_stop:
             time.sleep(TICK_S)
             is_expected = not server.has_been_called and time.monotonic() < began + FIRST_CALL_S
-            if not (is_expected or server.clients or server.scheduler.unfinished()):
+            if not is_expected and server.end_if_idle():
                 return
 
 

@@ -55,7 +55,8 @@ class Server(contextlib.ExitStack):
         """Without an `offer` it is private, and finds out what the machine has once it must."""
         super().__init__()
         self.name, self._code, self._guesses = name, code, pairing.Guesses()
-        self.clients: set[Link] = set()
+        self._clients: set[Link] = set()
+        self._admitting, self._has_ended = threading.Lock(), False
         self.has_been_called = self.has_been_watched = self.is_asked_to_stop = False
         self.snapshot: Snapshot | None = None
         self._is_probed, self._probing = offer is not None, threading.Lock()
@@ -82,6 +83,12 @@ class Server(contextlib.ExitStack):
             threading.Thread(target=self._tick, name="ticks", daemon=True).start()
             stack.callback(self._closing.set)
             self.push(stack.pop_all())
+
+    def end_if_idle(self) -> bool:
+        """From then on it hangs up on clients, who start another. Its worker is about to leave."""
+        with self._admitting:
+            self._has_ended = not (self._clients or self.scheduler.unfinished())
+            return self._has_ended
 
     def _tick(self) -> None:
         while not self._closing.wait(TICK_S):
@@ -120,15 +127,18 @@ class Server(contextlib.ExitStack):
         if request["request"] == "work":
             self._lead(link, request)
             return
+        with self._admitting:
+            if self._has_ended:
+                return
+            self._clients.add(link)
         self.has_been_called = True
-        self.clients.add(link)
         try:
             requests = Requests(link, self.scheduler, self._folder / "files", self._ready)
             while True:
                 self._answer(requests, link, request, data)
                 request, data = wire.receive(link, IDLE_S)
         finally:
-            self.clients.discard(link)
+            self._clients.discard(link)
 
     def _answer(self, requests: Requests, link: Link, request: wire.Message, data: bytes) -> None:
         try:
