@@ -18,8 +18,8 @@ from applications.grpo.objective import Rollouts
 from applications.grpo.paces import DECODING_STEP_TOKENS, Paces, overlapped, samplers
 from applications.grpo.rollout import Order, Outcome, Roller
 from applications.grpo.settings import GrpoSettings
-from mlxcluster.algorithms.nodes import settled
-from mlxcluster.arrays import Arrays, Params, capacity
+from mlxcluster.algorithms import nodes
+from mlxcluster.arrays import Arrays, Params
 from mlxcluster.collectives import Group
 from mlxcluster.lm.sampling import Sampled
 
@@ -32,8 +32,7 @@ class Crew:
     def __init__(self, group: Group, xp: Arrays, roller: Roller, settings: GrpoSettings) -> None:
         self.group, self._roller, self._settings = group, roller, settings
         balances = settings.balance and group.size > 1
-        speeds = group.gather_json(capacity.sustained_flops(xp) if balances else 1.0)
-        guesses = [1 / speed for speed in settled(speeds)]
+        guesses = [1 / x for x in nodes.speeds(group, xp)] if balances else [1.0] * group.size
         self._paces = {phase: Paces(guesses, learns=balances) for phase in ("sampling", "learning")}
         self._untold: dict[str, float] = {}  # This rank's newest paces.
         self._lengths = [roller.max_tokens]  # Of the last completions.

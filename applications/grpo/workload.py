@@ -53,8 +53,8 @@ class GrpoWorkload(TextWorkload):
 
     def check_fleet(self, params: Params, group: Group) -> None:
         super().check_fleet(params, group)
-        node = nodes.survey(group, self._model.xp)[group.rank]
-        self._memory.limit(node.name, node.memory_bytes, self._settings.max_memory_bytes)
+        own_bytes = nodes.memories(group, self._model.xp)[group.rank]
+        self._memory.limit(group.name(group.rank), own_bytes, self._settings.max_memory_bytes)
 
     def collect(
         self, params: Params, step: int, draws: Sequence[Draw], group: Group | None = None

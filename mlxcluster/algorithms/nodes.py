@@ -17,14 +17,20 @@ class Node(NamedTuple):
 
 
 def survey(group: Group, xp: Arrays) -> list[Node]:
-    """Ranks that share a device share its memory."""
-    mine = _place(xp.device), capacity.memory_bytes(xp), capacity.flops(xp, 384)
-    places, memories, speeds = zip(*group.gather_json(mine), strict=True)
-    sharers = Counter(places)
-    return [
-        Node(group.name(rank), memories[rank] / sharers[place], speed)
-        for rank, (place, speed) in enumerate(zip(places, settled(speeds), strict=True))
-    ]
+    names = map(group.name, range(group.size))
+    return list(map(Node, names, memories(group, xp), speeds(group, xp)))
+
+
+def memories(group: Group, xp: Arrays) -> list[float]:
+    """Each rank's bytes. Ranks that share a device share its memory."""
+    found = group.gather_json([_place(xp.device), capacity.memory_bytes(xp)])
+    sharers = Counter(place for place, _ in found)
+    return [memory / sharers[place] for place, memory in found]
+
+
+def speeds(group: Group, xp: Arrays) -> list[float]:
+    """Only their ratios count, so a lone rank is not timed."""
+    return settled(group.gather_json(capacity.sustained_flops(xp) if group.size > 1 else 1.0))
 
 
 def in_bytes(count: float) -> str:
@@ -38,6 +44,6 @@ def _place(device: str) -> str:
     return f"{socket.gethostname()} {device if device.startswith('cuda') else ''}"
 
 
-def settled(speeds: Sequence[float]) -> list[float]:
+def settled(flops: Sequence[float]) -> list[float]:
     """A short timing is rough, so ranks within a quarter of the fastest count as its equals."""
-    return [max(speeds) if speed > 0.75 * max(speeds) else speed for speed in speeds]
+    return [max(flops) if each > 0.75 * max(flops) else each for each in flops]

@@ -67,7 +67,7 @@ def _nodes(settings: TrainSettings) -> tuple[list[Node], list[Backend]]:
     slots = [settings.slot(entry) for entry in entries]
     backends = [load_backend(slot.backend, slot.device) for slot in slots]
     places = [xp.device if xp.device.startswith("cuda") else "" for xp in backends]
-    sharers, flops = Counter(places), {xp: capacity.flops(xp, 384) for xp in set(backends)}
+    sharers, flops = Counter(places), {xp: capacity.sustained_flops(xp) for xp in set(backends)}
     speeds = settled([flops[xp] for xp in backends])
     here = [
         Node(f"{xp.name}:{xp.device}", capacity.memory_bytes(xp) / sharers[place], speed)

@@ -30,7 +30,7 @@ WAYS = [
 
 @pytest.mark.parametrize("way", WAYS, ids=lambda way: "-".join(map(str, way.values())))
 def test_the_traffic_is_within_a_tenth_of_the_forecast(way, monkeypatch):
-    monkeypatch.setattr(capacity, "flops", lambda *_: 1.0)
+    monkeypatch.setattr(capacity, "sustained_flops", lambda *_: 1.0)
     model = built_in("moe-tiny", 8, 0).model if way["parallel"] == "ep" else GPT
 
     def work(rank):
