@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# Splitting a group has each part read the prompt, so it has to gain at least this much.
-LEAST_GAIN = 0.03
+# A split must promise to gain this much. Each part's reading of the prompt is a sure cost, and the
+# gain rests on paces that vary by about as much from step to step.
+LEAST_GAIN = 0.08
 _BISECTIONS = 16
 
 

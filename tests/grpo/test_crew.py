@@ -51,7 +51,7 @@ def ranks_of(lines):
     "options",
     [
         {"prompts_per_step": 1, "kl_beta": 0.1},
-        {"prompts_per_step": 2, "rollout_lag": 2, "mask_truncated": True, "loss": "grpo"},
+        {"prompts_per_step": 1, "rollout_lag": 2, "mask_truncated": True, "loss": "grpo"},
     ],
 )
 def test_three_ranks_split_a_group_and_repeat_one_process(tiny, tmp_path, options):

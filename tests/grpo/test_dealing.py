@@ -61,6 +61,13 @@ def test_groups_stay_whole_unless_splitting_pays():
     assert (fast, slow) == ([Piece(0, range(7))], [Piece(0, range(7, 8))])
 
 
+def test_a_pace_that_is_misjudged_by_a_quarter_splits_no_group():
+    groups = [Work(358, [40] * 8)] * 4
+    for slow_pace in (2.4, 3, 3.8):
+        hands = deal(groups, [Worker(1), Worker(slow_pace)]).hands
+        assert [[len(piece.rows) for piece in hand] for hand in hands] == [[8, 8, 8], [8]]
+
+
 def test_with_a_lag_one_rank_samples_while_the_other_learns():
     group = [Work(400, [40] * 8)]
     sampling, learning = overlapped(group, group, samplers([1, 1], 64), [2.4, 2.4])
