@@ -15,7 +15,13 @@ from typing import Any
 
 from applications.grpo.dealing import Piece, Work, Worker, deal
 from applications.grpo.objective import Rollouts
-from applications.grpo.paces import DECODING_STEP_TOKENS, Paces, overlapped, samplers
+from applications.grpo.paces import (
+    DECODING_STEP_TOKENS,
+    LEARNING_PASSES,
+    Paces,
+    overlapped,
+    samplers,
+)
 from applications.grpo.rollout import Order, Outcome, Roller
 from applications.grpo.settings import GrpoSettings
 from mlxcluster.algorithms import nodes
@@ -60,7 +66,7 @@ class Crew:
         to_learn = [self._learning_work(group) for group in groups]
         last = min(step + settings.rollout_lag, settings.steps or step + settings.rollout_lag)
         later = [o for s in range(step + 1, last + 1) if s not in self._ready for o in orders_of(s)]
-        paces = self._paces["learning"].now()
+        paces = self._learning_paces()
         if later:
             sampling, learning = overlapped(
                 self._sampling_work(later), to_learn, self._samplers(), paces
@@ -123,6 +129,12 @@ class Crew:
 
     def _samplers(self) -> list[Worker]:
         return samplers(self._paces["sampling"].now(), max(self._lengths))
+
+    def _learning_paces(self) -> list[float]:
+        """In the same unit as the samplers', since with a lag one is weighed against the other."""
+        if self._paces["learning"].is_measured:
+            return self._paces["learning"].now()
+        return [LEARNING_PASSES * pace for pace in self._paces["sampling"].now()]
 
     def _sampling_work(self, orders: Sequence[Order]) -> list[Work]:
         usual = statistics.fmean(self._lengths)

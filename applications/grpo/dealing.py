@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# A split must promise to gain this much. Each part's reading of the prompt is a sure cost, and the
-# gain rests on paces that vary by about as much from step to step.
+# A split, or any other departure from the plain deal, must promise to gain this much. The gain
+# rests on paces that vary by about as much, while reading a prompt twice is a sure cost.
 LEAST_GAIN = 0.08
 _BISECTIONS = 16
 

@@ -9,10 +9,12 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 
-from applications.grpo.dealing import Deal, Piece, Work, Worker, deal
+from applications.grpo.dealing import LEAST_GAIN, Deal, Piece, Work, Worker, deal
 
 # A decoding step reads all the weights, however few rows it has.
 DECODING_STEP_TOKENS = 16
+# Learning from a token takes about this many times as long as sampling's reading of it.
+LEARNING_PASSES = 3
 STEPS_JUDGED = 3
 # A rank that is too slow to help is tried on one row after this many deals, then four times that.
 # The first try is soon, since a first measurement includes whatever is done only once.
@@ -31,6 +33,11 @@ class Paces:
     def observe(self, rank: int, pace: float | None) -> None:
         if pace and self._learns:
             self._seen[rank].append(pace)
+
+    @property
+    def is_measured(self) -> bool:
+        """Until then, paces compare ranks but are not in seconds."""
+        return any(self._seen)
 
     def now(self) -> list[float]:
         known = {rank: statistics.median_low(seen) for rank, seen in enumerate(self._seen) if seen}
@@ -66,7 +73,7 @@ def overlapped(
     learning_paces: Sequence[float],
 ) -> tuple[Deal, Deal]:
     """Both phases with no meeting between them. Each further sampler has to decode every step,
-    so it is often best that only some sample: those that are the best at it for their learning."""
+    so it can be best that only some sample: those that are the best at it for their learning."""
     order = sorted(range(len(sampling)), key=lambda r: sampling[r].pace / learning_paces[r])
 
     def with_samplers(count: int) -> tuple[Deal, Deal]:
@@ -74,5 +81,9 @@ def overlapped(
         sampled = deal(to_sample, chosen)
         return sampled, deal(to_learn, list(map(Worker, learning_paces, sampled.ends_s)))
 
-    options = map(with_samplers, range(1, len(order) + 1))
-    return min(options, key=lambda deals: max(each.seconds for each in deals))
+    def seconds(deals: tuple[Deal, Deal]) -> float:
+        return max(each.seconds for each in deals)
+
+    options = [*map(with_samplers, range(1, len(order) + 1))]
+    best, with_all = min(options, key=seconds), options[-1]
+    return best if seconds(best) < (1 - LEAST_GAIN) * seconds(with_all) else with_all

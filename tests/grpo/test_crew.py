@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from applications.grpo.workload import GrpoWorkload
-from mlxcluster.arrays import load_backend
+from mlxcluster.arrays import capacity, load_backend
 from mlxcluster.training import sampler
 from tests.grpo.parts import plan_of, workload_of
 from tests.support.language_models import (
@@ -95,6 +95,13 @@ def test_a_slow_rank_is_left_with_little(tiny):
     _, _, lines, learned = found[-1]
     assert ranks_of(lines).count(0) <= 10
     assert learned <= 10
+
+
+def test_with_a_lag_the_first_step_is_dealt_as_evenly_as_any(tiny, monkeypatch):
+    monkeypatch.setattr(capacity, "sustained_flops", lambda *_: 1e15)
+    plan = plan_of(tiny("llama"), prompts_per_step=8, rollout_lag=1, kl_beta=0.1)
+    for [(*_, learned)], _ in on_ranks(2, lambda group: steps(plan, "torch", group, count=1)):
+        assert 8 <= learned <= 56
 
 
 def test_a_lagged_batch_was_sampled_by_the_older_policy_and_remembers_it(tiny, xp, tmp_path):

@@ -75,6 +75,13 @@ def test_with_a_lag_one_rank_samples_while_the_other_learns():
     assert [bool(hand) for hand in learning.hands] == [False, True]
 
 
+def test_with_a_lag_a_slow_rank_that_seems_better_at_sampling_does_not_get_it_all():
+    groups = [Work(400, [40] * 8)] * 4
+    sampling, learning = overlapped(groups, groups, samplers([1, 2.4], 64), [2.7, 8.1])
+    assert [len(hand) for hand in sampling.hands] == [4, 0]
+    assert [len(hand) for hand in learning.hands] == [3, 1]
+
+
 @pytest.mark.parametrize("tied", [[], [Work(0, [0] * 8)]])
 def test_an_idle_rank_is_tried_ever_less_often_and_noticed_once_it_is_fast(tied):
     paces, truth, tried = Paces([1, 1000], learns=True), [1, 1000], []
