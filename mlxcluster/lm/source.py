@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from mlxcluster.arrays.files import sha256_of
 from mlxcluster.errors import InputError, first_line
+from mlxcluster.lm.hub import download
 from mlxcluster.paths import user_path
 
 # Weights are read from safetensors only, and no code is fetched.
@@ -117,15 +117,8 @@ def _find_folder(name: str) -> tuple[str, Path]:
         raise InputError(
             f"The model {name!r} is not a folder. Pass one, or a hub name, as --model."
         )
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
     try:
-        patterns = [*SIDE_FILES, WEIGHT_FILES, "adapter*.safetensors"]
-        is_cached = isinstance(try_to_load_from_cache(name, "model.safetensors"), str)
-        if is_cached and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
-            disable_progress_bars()  # They would only count to zero.
-        return name, Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        return name, download(name, [*SIDE_FILES, WEIGHT_FILES, "adapter*.safetensors"])
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         raise InputError(
             f"The model {name} is no folder here, and the hub did not serve it "

@@ -1,17 +1,13 @@
 """Folders, lone files and the hub, and the splits that they give."""
 
 import hashlib
-import http.server
 import json
-import os
-import subprocess
-import sys
-import threading
 
 import pytest
 
 from mlxcluster.data import DataSettings, load_dataset
 from mlxcluster.errors import InputError
+from tests.support.hub import hub
 from tests.support.runs import write_rows
 
 
@@ -80,30 +76,18 @@ def test_a_missing_file_is_not_taken_for_a_hub_name():
         prompts("data/posts.csv")
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    """The two routes of the hub that its client needs for `owner/sums`."""
-
-    def do_GET(self):
-        files = {
-            f"{subset}/{split}-00000-of-00001.jsonl": json.dumps({"question": f"{subset} {split}"})
-            for subset in ("main", "socratic")
-            for split in ("train", "test")
-        }
-        body = files.get("/".join(self.path.split("/")[-2:]))
-        if self.path.startswith("/api/datasets/owner/sums/tree/"):
-            entries = [
-                {"type": "file", "path": k, "size": len(v), "oid": "0"} for k, v in files.items()
-            ]
-            body = json.dumps(entries)
-        self.send_response(200 if body else 404)
-        self.send_header("Content-Length", str(len(body or "")))
-        self.send_header("ETag", hashlib.sha1((body or "").encode()).hexdigest())
-        self.send_header("X-Repo-Commit", "a" * 40)
-        self.end_headers()
-        if body and self.command == "GET":
-            self.wfile.write(body.encode())
-
-    do_HEAD = do_GET
+def sums_on_the_hub(path):
+    files = {
+        f"{subset}/{split}-00000-of-00001.jsonl": json.dumps({"question": f"{subset} {split}"})
+        for subset in ("main", "socratic")
+        for split in ("train", "test")
+    }
+    if path.startswith("/api/datasets/owner/sums/tree/"):
+        entries = [
+            {"type": "file", "path": k, "size": len(v), "oid": "0"} for k, v in files.items()
+        ]
+        return json.dumps(entries)
+    return files.get("/".join(path.split("/")[-2:]))
 
 
 def test_a_hub_data_set_through_the_real_client(tmp_path):
@@ -113,20 +97,9 @@ from mlxcluster.data import DataSettings, load_dataset
 data = load_dataset(DataSettings(data=sys.argv[1]))
 print(data.train[0].prompt, data.test[0].prompt, sep=", ")
 """
-
-    def fetch(name, **extra):
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        env = {**os.environ, "HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(tmp_path), **extra}
-        done = subprocess.run(
-            [sys.executable, "-c", script, name], env=env, capture_output=True, check=False
-        )
-        return (done.stdout or done.stderr).decode().strip()
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with hub(sums_on_the_hub, script, tmp_path) as fetch:
         assert fetch("owner/sums") == "main train, main test"
         assert not list(tmp_path.rglob("socratic")), "only the chosen subset is downloaded"
         assert fetch("owner/sums:socratic") == "socratic train, socratic test"
         assert "--data owner/other is no file or folder here" in fetch("owner/other")
-        server.shutdown()
     assert fetch("owner/sums", HF_HUB_OFFLINE="1") == "main train, main test"
