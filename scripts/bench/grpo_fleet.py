@@ -1,35 +1,50 @@
 """GRPO on two ranks, each on a core of its own: equal, one slowed three times, and on a slow link.
 
     python scripts/bench/grpo_fleet.py --data TLDR_FOLDER
-    sudo python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only pair link
+    python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only one pair
+    sudo python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only link
 
 Linux only. Every prompt is the data's one of median length, and a step has `--prompts` of them for
-each full core. Speed is in tokens a second, prompts counted once, over all the rounds in which the
-fleets take turns. A core is slowed by two busy loops that share it with the rank. The link is a
+each full core. Speed is in tokens a second, prompts counted once. A core is slowed by two busy
+loops that share it with the rank. `lagging` is the slow pair with `--rollout-lag 1`. The link is a
 veth pair between two network namespaces.
+
+A shared machine's speed drifts by more than the differences that are looked for. So the fleets take
+turns of a second, while the others are stopped. Each is charged for its own turns alone, and all
+are timed over the same span. Allow 3 GB of memory for each rank of them all.
 """
 
 import argparse
 import contextlib
+import itertools
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import grpo_runs as runs
+import numpy as np
 from collectives import shaped_link
 
 LINK_BITS = 50e6
+TURN_S, POLL_S = 1.0, 0.05
 # The share of its core that each rank gets.
-FLEETS = {"one": [1], "pair": [1, 1], "slow": [1 / 3], "slow-pair": [1, 1 / 3], "link": [1, 1]}
+FLEETS = {"one": [1], "slow": [1 / 3], "slow-pair": [1, 1 / 3], "lagging": [1, 1 / 3]}
+FLEETS |= {"pair": [1, 1], "link": [1, 1]}
 
 
-def run_ranks(words: list[str], shares: Sequence[float], *, shaped: bool) -> None:
+@contextlib.contextmanager
+def started(
+    words: list[str], shares: Sequence[float], *, shaped: bool
+) -> Iterator[tuple[list[runs.Child], list[int]]]:
+    """The ranks, and the ids of all the processes."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         variables = {"MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": len(shares)}
@@ -39,34 +54,67 @@ def run_ranks(words: list[str], shares: Sequence[float], *, shaped: bool) -> Non
     with contextlib.ExitStack() as stack:
         link = shaped_link(f"{LINK_BITS:.0f}bit", burst="16kb")
         prefixes = stack.enter_context(link) if shaped else [[], []]
-        cores, ranks = sorted(os.sched_getaffinity(0)), []
+        cores, ranks, pids = sorted(os.sched_getaffinity(0)), [], []
         for rank, share in enumerate(shares):
-            pinned = ["taskset", "--cpu-list", str(cores[rank])]
+            # Cores differ too, so a slowed rank has the same one alone as in company.
+            pinned = ["taskset", "--cpu-list", str(cores[1 if share < 1 else rank])]
             for _ in range(round(1 / share) - 1):
                 busy = subprocess.Popen([*pinned, sys.executable, "-c", "while True: pass"])
-                stack.enter_context(busy)
+                pids.append(stack.enter_context(busy).pid)
                 stack.callback(busy.kill)
             ranks.append(runs.Child([*prefixes[rank], *pinned, *words], variables | {"RANK": rank}))
             stack.callback(ranks[-1].process.kill)
-        for child in ranks:
-            child.wait()
+        yield ranks, pids + [child.process.pid for child in ranks]
 
 
-def timed_steps(name: str, steps: int, flags: dict[str, Any], more: list[str]) -> list[Any]:
-    """The first step is left out, and so is the one that is dealt by the first one's paces."""
-    shares = FLEETS[name]
-    untimed = 1 if len(shares) == 1 else 2
-    steps = untimed + max(1, round(steps * min(1, sum(shares))))
-    with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "run")
-        words = runs.train(**flags, **runs.STEADY, steps=steps, out=out) + more
-        run_ranks(words, shares, shaped=name == "link")
-        return runs.metrics(out)[untimed:]
+class Fleet:
+    """A run that goes on only in its turns."""
+
+    def __init__(self, ranks: list[runs.Child], pids: list[int], out: Path) -> None:
+        self._ranks, self._pids, self._out = ranks, pids, out
+        self._ran_s, self._ends_s = 0.0, list[float]()  # By a clock of its own turns.
+        # The first step is left out, and so is the one that is dealt by the first one's paces.
+        self._untimed = 1 if len(ranks) == 1 else 2
+        self._signal(signal.SIGSTOP)
+
+    def run_until(self, until_s: float) -> None:
+        self._signal(signal.SIGCONT)
+        while self._ran_s < until_s:
+            self._poll()
+        self._signal(signal.SIGSTOP)
+
+    @property
+    def bounds_s(self) -> list[float]:
+        """When the first timed step began, and when each ended."""
+        return self._ends_s[self._untimed - 1 :]
+
+    @property
+    def steps(self) -> list[tuple[float, dict[str, Any]]]:
+        seconds = np.diff(self.bounds_s)
+        return list(zip(seconds, runs.metrics(self._out)[self._untimed :], strict=False))
+
+    def _poll(self) -> None:
+        began = time.perf_counter()
+        time.sleep(POLL_S)
+        for child in self._ranks:
+            child.check_alive()
+        done = len(runs.metrics(self._out)) if (self._out / "metrics.jsonl").exists() else 0
+        self._ran_s += time.perf_counter() - began
+        self._ends_s += [self._ran_s] * (done - len(self._ends_s))
+
+    def _signal(self, number: int) -> None:
+        for pid in self._pids:
+            os.kill(pid, number)
 
 
-def report_traffic(lines: list[Any]) -> None:
-    for line in lines:
-        share = 8 * line["bytes_sent"] / LINK_BITS / line["step_seconds"]
+def common_span(fleets: Iterable[Fleet]) -> tuple[float, float]:
+    bounds = [fleet.bounds_s for fleet in fleets]
+    return (max(x[0] for x in bounds), min(x[-1] for x in bounds)) if all(bounds) else (0, 0)
+
+
+def report_traffic(fleet: Fleet) -> None:
+    for seconds, line in fleet.steps:
+        share = 8 * line["bytes_sent"] / LINK_BITS / seconds
         what = "with the replicas' check" if "drift" in line else "plain"
         print(f"  {line['bytes_sent'] / 1e6:.1f} MB, {what}: {share:.1%} of the step")
 
@@ -79,37 +127,49 @@ def main() -> None:
     parser.add_argument("--model", default=runs.MODEL)
     parser.add_argument("--backend", default="torch")
     parser.add_argument("--prompts", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=2, help="timed a round; fewer on a slow core")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=300, help="the least span that is timed")
     parser.add_argument("--only", nargs="+", choices=FLEETS, default=list(FLEETS)[:4])
     args, more = parser.parse_known_args()
     chat, source = runs.chat(runs.median_prompt(args.data)), find_model(args.model)
     prompt_tokens = len(Tokenizer(source).encode_chat(chat))
-    tokens, seconds = dict.fromkeys(args.only, 0.0), dict.fromkeys(args.only, 0.0)
+    prompts = {name: round(args.prompts * max(1, sum(FLEETS[name]))) for name in args.only}
+    fleets: dict[str, Fleet] = {}
+    speeds: dict[str, float] = {}
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         flags = {"model": source.folder, "backend": args.backend, "transport": "socket"}
-        flags |= {"data": runs.write_prompts(Path(folder, "prompt.jsonl"), [chat])}
-        for name in args.only * args.rounds:
-            prompts = max(args.prompts, round(args.prompts * sum(FLEETS[name])))
-            timed = timed_steps(name, args.steps, flags | {"prompts_per_step": prompts}, more)
-            for line in timed:
-                group_tokens = prompt_tokens + runs.GROUP_SIZE * line["completion_tokens"]
-                tokens[name] += prompts * group_tokens
-                seconds[name] += line["step_seconds"]
-            each = " ".join(f"{line['step_seconds']:.1f}" for line in timed)
-            print(f"{name:10}{prompts} prompts in steps of {each} s", flush=True)
-            if name == "link":
-                report_traffic(timed)
+        flags |= {"data": runs.write_prompts(Path(folder, "prompt.jsonl"), [chat]), "steps": 10**4}
+        for name, count in prompts.items():
+            out = Path(folder, name)
+            words = runs.train(**flags, **runs.STEADY, prompts_per_step=count, out=out) + more
+            words += ["--rollout-lag=1"] * (name == "lagging")
+            processes = stack.enter_context(started(words, FLEETS[name], shaped=name == "link"))
+            fleets[name] = Fleet(*processes, out)
+        # All take turns from first to last. Ranks time themselves, and would misjudge a change.
+        for turn in itertools.count(1):
+            for fleet in fleets.values():
+                fleet.run_until(turn * TURN_S)
+            first_s, last_s = common_span(fleets.values())
+            if last_s - first_s >= args.seconds:
+                break
 
-    speeds = {name: tokens[name] / seconds[name] for name in args.only}
-    for name, speed in speeds.items():
-        print(f"{name:10}{speed:6.1f} tokens/s")
+        print(f"Timed for {last_s - first_s:.0f} s. A step that is partly in counts pro rata.")
+        for name, fleet in fleets.items():
+            lengths = np.array([line["completion_tokens"] for _, line in fleet.steps])
+            done = np.cumsum([0, *prompts[name] * (prompt_tokens + runs.GROUP_SIZE * lengths)])
+            before, after = np.interp([first_s, last_s], fleet.bounds_s, done)
+            speeds[name] = (after - before) / (last_s - first_s)
+            each = " ".join(f"{seconds:.1f}" for seconds, _ in fleet.steps)
+            print(f"{name:10}{speeds[name]:6.1f} tokens/s, {prompts[name]} prompts in {each} s")
+            if name == "link":
+                report_traffic(fleet)
+
     if {"one", "pair"} <= speeds.keys():
         print(f"Two ranks do {speeds['pair'] / speeds['one']:.2f} times the work of one.")
-    if {"one", "slow", "slow-pair"} <= speeds.keys():
-        share = speeds["slow-pair"] / (speeds["one"] + speeds["slow"])
-        print(f"With one slowed, the pair reaches {share:.0%} of the sum of their lone speeds.")
+    for name in ("slow-pair", "lagging"):
+        if {"one", "slow", name} <= speeds.keys():
+            share = speeds[name] / (speeds["one"] + speeds["slow"])
+            print(f"{name} reaches {share:.1%} of the sum of its ranks' lone speeds.")
     if {"pair", "link"} <= speeds.keys():
         print(f"The slow link takes {1 - speeds['link'] / speeds['pair']:.1%} of the run's time.")
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM_PROMPT = "Summarize the post in one sentence."
@@ -60,11 +60,18 @@ class Child:
     def wait(self) -> float:
         """Its peak resident gigabytes."""
         _, self.process.returncode, usage = os.wait4(self.process.pid, 0)
-        with self._output as output:
-            if self.process.returncode:
-                output.seek(0)
-                sys.exit(f"{self.process.args} failed:\n{output.read().decode()[-3000:]}")
+        if self.process.returncode:
+            self._fail()
+        self._output.close()
         return usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+    def check_alive(self) -> None:
+        if self.process.poll() is not None:
+            self._fail()
+
+    def _fail(self) -> NoReturn:
+        self._output.seek(0)
+        sys.exit(f"{self.process.args} failed:\n{self._output.read().decode()[-3000:]}")
 
 
 def metrics(run: Path, key: str = "step_seconds") -> list[dict[str, Any]]:
