@@ -1,13 +1,14 @@
 """GRPO on two ranks, each on a core of its own: equal, one slowed three times, and on a slow link.
 
     python scripts/bench/grpo_fleet.py --data TLDR_FOLDER
-    python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only one pair
-    sudo python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only link
+    python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only one pair:8
+    sudo python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only link:8
 
-Linux only. Every prompt is the data's one of median length, and a step has `--prompts` of them for
-each full core. Speed is in tokens a second, prompts counted once. A core is slowed by two busy
-loops that share it with the rank. `lagging` is the slow pair with `--rollout-lag 1`. The link is a
-veth pair between two network namespaces.
+Linux only. Every prompt is the data's one of median length. A step has four, or as many as follow
+the fleet's name. Four fill a batch of sampling, so a lone rank is no faster with more. Speed is in
+tokens a second, prompts counted once. A core is slowed by two busy loops that share it with the
+rank. `lagging` is the slow pair with `--rollout-lag 1`. The link is a veth pair between two network
+namespaces. Run it alone, since it goes on draining while its ranks are stopped.
 
 A shared machine's speed drifts by more than the differences that are looked for. So the fleets take
 turns of a second, while the others are stopped. Each is charged for its own turns alone, and all
@@ -34,10 +35,12 @@ import numpy as np
 from collectives import shaped_link
 
 LINK_BITS = 50e6
+PROMPTS = 4
 TURN_S, POLL_S = 1.0, 0.05
 # The share of its core that each rank gets.
 FLEETS = {"one": [1], "slow": [1 / 3], "slow-pair": [1, 1 / 3], "lagging": [1, 1 / 3]}
 FLEETS |= {"pair": [1, 1], "link": [1, 1]}
+USUAL = ["one", "slow", "slow-pair", "slow-pair:8"]
 
 
 @contextlib.contextmanager
@@ -126,13 +129,17 @@ def main() -> None:
     parser.add_argument("--data", help="by default the bundled sample")
     parser.add_argument("--model", default=runs.MODEL)
     parser.add_argument("--backend", default="torch")
-    parser.add_argument("--prompts", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=300, help="the least span that is timed")
-    parser.add_argument("--only", nargs="+", choices=FLEETS, default=list(FLEETS)[:4])
+    parser.add_argument("--only", nargs="+", default=USUAL, help=f"of {', '.join(FLEETS)}")
     args, more = parser.parse_known_args()
+    kinds = {name: name.partition(":")[0] for name in args.only}
+    if not set(kinds.values()) <= FLEETS.keys() or len(os.sched_getaffinity(0)) < 2:
+        parser.error(f"It needs two cores, and fleets among {', '.join(FLEETS)}.")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # Or stopped ranks would stay behind.
+        signal.signal(number, signal.default_int_handler)
     chat, source = runs.chat(runs.median_prompt(args.data)), find_model(args.model)
     prompt_tokens = len(Tokenizer(source).encode_chat(chat))
-    prompts = {name: round(args.prompts * max(1, sum(FLEETS[name]))) for name in args.only}
+    prompts = {name: int(name.partition(":")[2] or PROMPTS) for name in args.only}
     fleets: dict[str, Fleet] = {}
     speeds: dict[str, float] = {}
 
@@ -142,8 +149,9 @@ def main() -> None:
         for name, count in prompts.items():
             out = Path(folder, name)
             words = runs.train(**flags, **runs.STEADY, prompts_per_step=count, out=out) + more
-            words += ["--rollout-lag=1"] * (name == "lagging")
-            processes = stack.enter_context(started(words, FLEETS[name], shaped=name == "link"))
+            words += ["--rollout-lag=1"] * (kinds[name] == "lagging")
+            shares, is_shaped = FLEETS[kinds[name]], kinds[name] == "link"
+            processes = stack.enter_context(started(words, shares, shaped=is_shaped))
             fleets[name] = Fleet(*processes, out)
         # All take turns from first to last. Ranks time themselves, and would misjudge a change.
         for turn in itertools.count(1):
@@ -160,18 +168,15 @@ def main() -> None:
             before, after = np.interp([first_s, last_s], fleet.bounds_s, done)
             speeds[name] = (after - before) / (last_s - first_s)
             each = " ".join(f"{seconds:.1f}" for seconds, _ in fleet.steps)
-            print(f"{name:10}{speeds[name]:6.1f} tokens/s, {prompts[name]} prompts in {each} s")
-            if name == "link":
+            print(f"{name:12}{speeds[name]:6.1f} tokens/s, {prompts[name]} prompts in {each} s")
+            if kinds[name] == "link":
                 report_traffic(fleet)
 
-    if {"one", "pair"} <= speeds.keys():
-        print(f"Two ranks do {speeds['pair'] / speeds['one']:.2f} times the work of one.")
-    for name in ("slow-pair", "lagging"):
-        if {"one", "slow", name} <= speeds.keys():
-            share = speeds[name] / (speeds["one"] + speeds["slow"])
-            print(f"{name} reaches {share:.1%} of the sum of its ranks' lone speeds.")
-    if {"pair", "link"} <= speeds.keys():
-        print(f"The slow link takes {1 - speeds['link'] / speeds['pair']:.1%} of the run's time.")
+    lone = {1: speeds.get("one"), 1 / 3: speeds.get("slow")}
+    for name, speed in speeds.items():
+        alone = [lone[share] for share in FLEETS[kinds[name]]]
+        if len(alone) > 1 and all(alone):
+            print(f"{name} is {speed / alone[0]:.2f}x one, {speed / sum(alone):.1%} of their sum.")
 
 
 if __name__ == "__main__":
