@@ -44,6 +44,11 @@ class Leaving(ClusterError):
 class OutOfMemory(Leaving):
     """There is nothing left to shrink."""
 
+    @classmethod
+    def of(cls, who: str) -> "OutOfMemory":
+        advice = "Lower --micro-batch, --max-tokens or --max-prompt-tokens."
+        return cls(f"{who} ran out of memory. {advice}")
+
 
 class RemoteError(ClusterError):
     """A function raised an exception on a worker. The message holds its traceback."""

@@ -64,8 +64,8 @@ class Crew:
         groups = [outcome.rollouts(settings.mask_truncated) for outcome in outcomes]
         groups = [group for group in groups if group.completions]
         to_learn = [self._learning_work(group) for group in groups]
-        last = min(step + settings.rollout_lag, settings.steps or step + settings.rollout_lag)
-        later = [o for s in range(step + 1, last + 1) if s not in self._ready for o in orders_of(s)]
+        ahead = range(step + 1, step + settings.rollout_lag + 1)
+        later = [order for s in ahead if s not in self._ready for order in orders_of(s)]
         paces = self._learning_paces()
         if later:
             sampling, learning = overlapped(

@@ -54,7 +54,8 @@ def deal(groups: Sequence[Work], workers: Sequence[Worker]) -> Deal:
 def _whole(groups: Sequence[Work], workers: Sequence[Worker]) -> Deal:
     """The largest first, each to the worker that would be done with it soonest."""
     found = Deal([[] for _ in workers], [0.0] * len(workers))
-    costs = [prompt + sum(rows) for prompt, rows in groups]
+    # The last bit of a plain sum depends on Python's version, and could break a tie differently.
+    costs = [prompt + math.fsum(rows) for prompt, rows in groups]
     for group in sorted(range(len(groups)), key=lambda group: -costs[group]):
         end_s, rank = min(
             ((found.ends_s[rank] or start_s) + pace * costs[group], rank)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import psutil
 
+from applications.grpo.settings import MAX_MEMORY
 from mlxcluster.errors import InputError, OutOfMemory, is_out_of_memory
 from mlxcluster.lm import LanguageModel
 from mlxcluster.lm.footprint import Footprint
@@ -40,7 +41,7 @@ class Memory:
         if self.held_bytes > allowed_bytes:
             raise InputError(
                 f"--max-memory is less than the {self.held_bytes / 1e9:.2f} GB that the model and "
-                f"its optimizer take on {who}. Raise it."
+                f"its optimizer take on {who}. Raise it, or {MAX_MEMORY} if that is set there."
             )
         self._who, self._room_bytes = who, min(own_bytes, allowed_bytes) - self.held_bytes
         if self._model.shares_prompts:

@@ -1,6 +1,7 @@
 """The settings of `mlxcluster train --algo grpo`."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +10,8 @@ from applications.inputs import TextSettings
 from evaluation.judges.settings import JudgeSettings
 from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
+
+MAX_MEMORY = "MLXCLUSTER_MAX_MEMORY"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +69,8 @@ class GrpoSettings(TextSettings):
     )
     max_memory: str | None = setting(
         None,
-        "What each rank may use, such as 6GB or 800MB. By default all that its device has free.",
+        "What each rank may use, such as 6GB or 800MB. By default all that its device has free. "
+        f"A machine can set a lower limit of its own in {MAX_MEMORY}.",
         metavar="SIZE",
     )
     judge_model: str = setting(
@@ -78,22 +82,24 @@ class GrpoSettings(TextSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.max_memory_bytes:
-            raise InputError(f"--max-memory must be like 6GB or 800MB, not {self.max_memory!r}.")
+        self.allowed_bytes()
         if self.rollout_lag and self.is_asynchronous:
             raise InputError(
                 "--rollout-lag needs ranks that step together. Drop it, or pass --parallel dp with "
                 "no --staleness-bound."
             )
 
-    @property
-    def max_memory_bytes(self) -> float:
-        """A bare number is gigabytes. 0 for what cannot be read."""
-        if self.max_memory is None:
-            return math.inf
-        size = re.fullmatch(
-            r"([0-9]{1,9}(?:\.[0-9]+)?) *(?:([mgt])(i?)b?)?", self.max_memory.strip().lower()
-        )
-        if not size:
-            return 0.0
-        return float(size[1]) * (1024 if size[3] else 1000) ** (2 + "mgt".index(size[2] or "g"))
+    def allowed_bytes(self) -> float:
+        """The run's limit on a rank's memory, or this machine's own if that is less."""
+        own = os.environ.get(MAX_MEMORY, "").strip() or None
+        return min(_bytes_in(self.max_memory, "--max-memory"), _bytes_in(own, MAX_MEMORY))
+
+
+def _bytes_in(text: str | None, source: str) -> float:
+    """A bare number is gigabytes."""
+    if text is None:
+        return math.inf
+    size = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *(?:([mgt])(i?)b?)?", text.strip().lower())
+    if not size or not float(size[1]):
+        raise InputError(f"{source} must be like 6GB or 800MB, not {text!r}.")
+    return float(size[1]) * (1024 if size[3] else 1000) ** (2 + "mgt".index(size[2] or "g"))

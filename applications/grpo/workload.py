@@ -20,7 +20,9 @@ from mlxcluster.algorithms import nodes
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
+from mlxcluster.errors import InputError, OutOfMemory
 from mlxcluster.lm.footprint import Footprint
+from mlxcluster.settings import options
 from mlxcluster.training import sampler
 from mlxcluster.training.application import Record
 from mlxcluster.training.sampler import Draw
@@ -28,6 +30,9 @@ from mlxcluster.training.sampler import Draw
 log = logging.getLogger(__name__)
 
 WARN_AFTER_TIED_STEPS = 3
+# Ranks that were started by hand could differ in these, and would deal a step differently.
+SHARED = ["seed", "prompts_per_step", "group_size", "max_tokens", "mask_truncated", "kl_beta"]
+SHARED += ["balance", "rollout_lag", "resample_tied", "updates_per_batch"]
 
 
 class GrpoWorkload(TextWorkload):
@@ -47,14 +52,21 @@ class GrpoWorkload(TextWorkload):
         reference = dict(self._initial) if settings.kl_beta else None
         self._objective = GrpoObjective(self._model, settings, inputs.max_tokens, reference, memory)
         self._roller = Roller(inputs, rewards, self._model, memory)
-        self._alone = Group()
+        self._allowed_bytes, self._alone = settings.allowed_bytes(), Group()
         self._crew = Crew(self._alone, xp, self._roller, settings)
         self._tied_steps = 0
 
     def check_fleet(self, params: Params, group: Group) -> None:
+        group.agree({options(GrpoSettings)[x].flag: getattr(self._settings, x) for x in SHARED})
         super().check_fleet(params, group)
         own_bytes = nodes.memories(group, self._model.xp)[group.rank]
-        self._memory.limit(group.name(group.rank), own_bytes, self._settings.max_memory_bytes)
+        some_fit = any(group.gather_json(self._memory.held_bytes <= self._allowed_bytes))
+        try:
+            self._memory.limit(group.name(group.rank), own_bytes, self._allowed_bytes)
+        except InputError as error:
+            if some_fit:
+                raise OutOfMemory(f"{error} The other nodes go on.") from error
+            raise
 
     def collect(
         self, params: Params, step: int, draws: Sequence[Draw], group: Group | None = None
@@ -63,6 +75,9 @@ class GrpoWorkload(TextWorkload):
             settings, train, found = self._settings, self._inputs.train, draws
             if wanted > step:
                 start = draws[0].position + (wanted - step) * len(draws)
+                left = (settings.epochs or 1) * len(train) - start
+                if wanted > settings.steps if settings.steps else left <= 0:
+                    return []
                 found = sampler.draws(settings.seed, len(train), start, len(draws))
             return [Order(wanted, at, train[i], settings.group_size) for at, i in found]
 

@@ -14,7 +14,7 @@ from mlxcluster.cli import terminal
 from mlxcluster.cluster.interrupts import already_stopping, stop_on_signals
 from mlxcluster.cluster.supervisor import INTERRUPTED, Report
 from mlxcluster.cluster.ticket import Ticket
-from mlxcluster.errors import ClusterError, is_out_of_memory
+from mlxcluster.errors import ClusterError, OutOfMemory, is_out_of_memory
 from mlxcluster.tui.progress import harmless
 
 # Each is a module of this package, with a `COMMAND` or its own `run(arguments)`.
@@ -110,7 +110,6 @@ def _explain(error: BaseException, ticket: Ticket | None) -> Report:
         return Report.of(error)
     who = f"rank {ticket.rank}" if ticket else "mlxcluster"
     if is_out_of_memory(error):
-        advice = "Lower --micro-batch, --max-tokens or --max-prompt-tokens."
-        return Report(f"{who} ran out of memory. {advice}", 1)
+        return Report(str(OutOfMemory.of(who)), 1)
     details = "".join(traceback.format_exception(error)).rstrip()
     return Report(f"{who} failed unexpectedly. Please report this:\n{details}", 1)

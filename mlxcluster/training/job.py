@@ -17,7 +17,7 @@ from mlxcluster.cluster.placement import Slot
 from mlxcluster.cluster.seat import Seat
 from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.collectives import Group
-from mlxcluster.errors import InputError, Leaving, Mismatch
+from mlxcluster.errors import InputError, Leaving, Mismatch, OutOfMemory, is_out_of_memory
 from mlxcluster.training.application import Plan
 from mlxcluster.training.copies import Copies
 from mlxcluster.training.course import Course, course_of
@@ -87,9 +87,7 @@ class _Job:
 
     def run(self) -> Outcome:
         try:
-            if self.seat.is_newcomer:  # Before it knocks, so that nobody waits for this.
-                self._load()
-            self.fleet.outlast(self._work, self._save_alone)
+            self._take_part()
         except BaseException as error:
             interrupts.already_stopping()
             self._end_badly(error)
@@ -102,6 +100,16 @@ class _Job:
         has_result = self.fleet.group.rank == 0 or (self._place.is_origin and self.seat.is_nearby)
         step, total_steps = self._loop.committed.step, self.plan.total_steps
         return Outcome(self.fleet.group, recorder.folder, step, total_steps, has_result)
+
+    def _take_part(self) -> None:
+        try:
+            if self.seat.is_newcomer:  # Before it knocks, so that nobody waits for this.
+                self._load()
+            self.fleet.outlast(self._work, self._save_alone)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemory.of(self.fleet.group.name(self.fleet.group.rank)) from error
 
     def _work(self, group: Group) -> None:
         self.voice.speak(self.seat.is_nearby or group.rank == 0)
@@ -250,5 +258,7 @@ def _settle_dtype(settings: TrainSettings, xp: Backend, group: Group) -> Any:
     if settings.dtype == "bf16" and slow:
         log.warning(f"bf16 may be much slower than --dtype fp32 on {group.name(slow[0])}.")
     if settings.dtype == "auto":
+        if 0 < len(slow) < group.size:
+            log.info(f"All use fp32, as bf16 is slow on {group.name(slow[0])}. See --dtype.")
         return "fp32" if slow else "bf16"
     return settings.dtype

@@ -23,6 +23,9 @@ BY_PLACE = """
 def by_place(completion_ids):
     assert len(completion_ids) in (1, 8), "a reward sees a whole group"
     return [float(sorted(completion_ids).index(ids)) for ids in completion_ids]
+
+def often_tied(completion_ids):
+    return [x * (completion_ids[0][0] % 2) for x in by_place(completion_ids)]
 """
 
 
@@ -52,11 +55,14 @@ def ranks_of(lines):
     [
         {"prompts_per_step": 1, "kl_beta": 0.1},
         {"prompts_per_step": 1, "rollout_lag": 2, "mask_truncated": True, "loss": "grpo"},
+        {"prompts_per_step": 2, "rollout_lag": 2, "mask_truncated": True, "loss": "grpo"},
+        {"prompts_per_step": 5, "rollout_lag": 1, "balance": True, "resample_tied": 2},
     ],
 )
 def test_three_ranks_split_a_group_and_repeat_one_process(tiny, tmp_path, options):
     (tmp_path / "own.py").write_text(BY_PLACE)
-    given = {"reward": (f"{tmp_path}/own.py:by_place",), "balance": False, "max_tokens": 24}
+    reward = "often_tied" if "resample_tied" in options else "by_place"
+    given = {"reward": (f"{tmp_path}/own.py:{reward}",), "balance": False, "max_tokens": 24}
     plan = plan_of(tiny("llama"), max_prompt_tokens=40, **given | options)
     backends = ["torch", "mlx" if importlib.util.find_spec("mlx") else "torch", "torch"]
     alone, validated = steps(plan, "torch", count=4)
@@ -68,7 +74,7 @@ def test_three_ranks_split_a_group_and_repeat_one_process(tiny, tmp_path, option
         shared |= len(set(ranks_of(their_lines)[:8])) > 1
         assert (their_lines, their_weight) == (lines, pytest.approx(weight))
         assert relative_error(their_grads, grads) < 1e-4
-    assert shared, "no group was split"
+    assert shared or options["prompts_per_step"] > 1, "no group was split"
     assert [[x["completion"] for x in some] for some in fleet[1][1]] == [
         [x["completion"] for x in some] for some in validated
     ]
@@ -119,6 +125,27 @@ def test_a_lagged_batch_was_sampled_by_the_older_policy_and_remembers_it(tiny, x
     lagged.save(policies[2], tmp_path)
     then = torch_log_probs(with_transformers(tmp_path), group.prompt, group.completions, 0.7)
     np.testing.assert_allclose(np.concatenate(group.old_log_probs), then.detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [{"steps": 2}, {"epochs": 0.05}])
+def test_nothing_is_sampled_for_steps_past_the_end(tiny, length):
+    plan = plan_of(tiny("llama"), rollout_lag=3, prompts_per_step=1, **length)
+    workload, sampled = plan.build(load_backend("torch", "cpu"), "float32"), []
+    sample = workload._roller.sample
+    workload._roller.sample = lambda params, some: sampled.extend(some) or sample(params, some)
+    workload.collect(workload.initial_params(), 1, sampler.draws(0, plan.examples, 0, 1))
+    assert [order.step for order, _ in sampled] == [*range(1, plan.total_steps + 1)]
+
+
+def test_ranks_that_would_deal_differently_are_refused(tiny):
+    plans = [plan_of(tiny("llama"), group_size=size) for size in (4, 8)]
+
+    def check(group):
+        workload = plans[group.rank].build(load_backend("torch", "cpu"), "float32")
+        workload.check_fleet(workload.initial_params(), group)
+
+    for error in on_ranks(2, check, raises=True):
+        assert "Ranks differ in --group-size" in str(error)
 
 
 def test_only_tied_groups_are_sampled_again(tiny, tmp_path):

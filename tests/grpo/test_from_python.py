@@ -15,24 +15,36 @@ ROWS = [{"prompt": f"Post {i}: " + "la " * (i % 7), "completion": f"A {i}"} for 
 SMALL = {"steps": 3, "group_size": 4, "prompts_per_step": 3, "max_tokens": 12, "target_tokens": 5}
 SMALL |= {"val_examples": 3, "dtype": "fp32", "device": "cpu", "lr": 0.01}
 
-# Rank 1 runs out of memory in its second step, whatever it does.
+# Rank 1 is given too little memory. Ranks 2 and 3 run out of it, where a rank can take on less and
+# where it cannot.
 SCRIPT = """
+import os
 import sys
 
 import mlxcluster
+from applications.grpo.objective import GrpoObjective
 from mlxcluster.cluster.seat import find_seat
 from mlxcluster.lm import LanguageModel
 
-if find_seat().rank == 1:
-    sample, calls = LanguageModel.sample, []
 
-    def starved(model, *arguments):
+def starve(owner, name, after):
+    method, calls = getattr(owner, name), []
+
+    def starved(*arguments):
         calls.append(None)
-        if len(calls) > 1:
+        if len(calls) > after:
             bytearray(1 << 60)
-        return sample(model, *arguments)
+        return method(*arguments)
 
-    LanguageModel.sample = starved
+    setattr(owner, name, starved)
+
+
+if (rank := find_seat().rank) == 1:
+    os.environ["MLXCLUSTER_MAX_MEMORY"] = "1MB"
+elif rank == 2:
+    starve(GrpoObjective, "gradient_sums", after=1)
+elif rank == 3:
+    starve(LanguageModel, "sample", after=3)
 
 
 def first_token(completion_ids):
@@ -99,16 +111,17 @@ def test_a_script_with_no_main_guard_is_told_so(cli):
 
 
 @needs_mlx
-def test_a_script_starts_its_ranks_and_outlives_one_that_runs_out_of_memory(cli, tiny):
-    given = SMALL | {"local": ["mlx", "mlx"], "balance": False, "val_examples": 0}
+def test_a_script_starts_its_ranks_and_outlives_those_that_run_out_of_memory(cli, tiny):
+    given = SMALL | {"local": ["mlx"] * 4, "balance": False, "val_examples": 0}
     Path("own.py").write_text(SCRIPT.format(given))
     done = subprocess.run(
         [sys.executable, "own.py", tiny("llama")], capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr
-    assert "ran out of memory" in done.stderr
+    for why in ("MLXCLUSTER_MAX_MEMORY", "ran out of memory. Lower", "on a single completion"):
+        assert why in done.stderr
     run = done.stdout.splitlines()[-1]
-    assert column(steps(run), "world_size") == [2, 1, 1]
+    assert column(steps(run), "world_size") == [3, 2, 1]
     cli.train("--reward own.py:first_token --backend mlx").ok()
     assert completions(run) == completions("run")
-    assert {line.get("rank") for line in lines(f"{run}/rollouts.jsonl")} == {0, 1, None}
+    assert {line.get("rank") for line in lines(f"{run}/rollouts.jsonl")} == {0, 1, 2, None}
