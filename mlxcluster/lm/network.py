@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import psutil
 
 from mlxcluster.arrays import Array, Backend, Params
-from mlxcluster.errors import InputError, first_line
+from mlxcluster.errors import InputError, first_line, is_out_of_memory
 from mlxcluster.lm.source import ModelSource
 
 Layer = Callable[[Array], Array]
@@ -96,9 +96,9 @@ def load_network(
     module = _side(xp)
     try:
         return module.load(source, xp, dtype, frozen=frozen, only=only)
-    except (InputError, MemoryError):
-        raise
     except Exception as error:  # The libraries raise every kind of error for a bad folder.
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
         raise InputError(
             f"The model {source.name} does not load on {xp.name}: {first_line(error)}. "
             "Check its files, or try the other --backend."
