@@ -1,8 +1,8 @@
 """GRPO on two ranks, each on a core of its own: equal, one slowed three times, and on a slow link.
 
     python scripts/bench/grpo_fleet.py --data TLDR_FOLDER
-    python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only one pair:8
-    sudo python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only link:8
+    python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only one:3 pair:6
+    sudo python scripts/bench/grpo_fleet.py --data TLDR_FOLDER --only link:6
 
 Linux only. Every prompt is the data's one of median length. A step has four, or as many as follow
 the fleet's name. Four fill a batch of sampling, so a lone rank is no faster with more. Speed is in
@@ -172,9 +172,9 @@ def main() -> None:
             if kinds[name] == "link":
                 report_traffic(fleet)
 
-    lone = {1: speeds.get("one"), 1 / 3: speeds.get("slow")}
+    lone = {FLEETS[kind][0]: speeds[name] for name, kind in kinds.items() if not FLEETS[kind][1:]}
     for name, speed in speeds.items():
-        alone = [lone[share] for share in FLEETS[kinds[name]]]
+        alone = [lone.get(share) for share in FLEETS[kinds[name]]]
         if len(alone) > 1 and all(alone):
             print(f"{name} is {speed / alone[0]:.2f}x one, {speed / sum(alone):.1%} of their sum.")
 
