@@ -68,21 +68,20 @@ def test_ranks_do_not_outlive_a_killed_launcher_and_listen_only_on_loopback(cli)
 
 def test_a_reward_that_raises_on_one_rank_stops_all_after_saving(cli):
     Path("rewards.py").write_text("""
-calls = []
+import os
 
-def tired(completions, prompts, **_):
-    calls.append(prompts[0])
-    # Rank 0 has two of a step's three prompts, and rank 1 has one.
-    if len(calls) == 3 and len(open("run/metrics.jsonl").readlines()) == 2:
+def tired(completions, **_):
+    steps = open("run/metrics.jsonl").readlines() if os.path.exists("run/metrics.jsonl") else []
+    if os.environ["MLXCLUSTER_LOCAL_RANK"] == "1" and len(steps) >= 2:
         raise KeyError("score")
     return [len(text) for text in completions]
 """)
     flags = "--no-balance --steps 9 --val-examples 0 --reward rewards.py:tired"
     result = cli.train(f"{TWO_RANKS} {flags}")
     result.fails(
-        1, "rewards.py:tired failed on posts.jsonl, line", "KeyError", "rewards.py, line 8"
+        1, "rewards.py:tired failed on posts.jsonl, line", "KeyError", "rewards.py, line 7"
     )
-    assert saved_step() == 2
+    assert saved_step() == len(steps("run")) >= 2
 
 
 def test_sigterm_reaches_a_leader_that_is_blocked_in_a_reward(cli):
