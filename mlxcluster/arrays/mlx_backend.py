@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mlxcluster.arrays.mlx_attention import sparing
 from mlxcluster.arrays.mlx_setup import mx, nn
 from mlxcluster.arrays.protocol import Array, Backend, Host, Params
 from mlxcluster.errors import InputError
@@ -46,6 +47,7 @@ class MlxBackend:
 
     def __init__(self) -> None:
         self.device = "gpu" if mx.default_device() == mx.gpu else "cpu"
+        self._attend_sparingly = sparing(self._attend)
 
     def fast_bfloat16(self) -> bool:
         return self.device == "gpu"
@@ -186,6 +188,9 @@ class MlxBackend:
         return nn.MaxPool2d(size, stride, padding)(x_nhwc)
 
     def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        return self._attend_sparingly(q_bhtd, k_bhtd, v_bhtd)
+
+    def _attend(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
         scale = q_bhtd.shape[-1] ** -0.5
         return mx.fast.scaled_dot_product_attention(
             q_bhtd, k_bhtd, v_bhtd, scale=scale, mask="causal"

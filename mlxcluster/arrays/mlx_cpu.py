@@ -144,15 +144,19 @@ class MlxCpuBackend(MlxBackend):
     def gelu(self, x: Array) -> Array:
         return self._gelu(x)[0]
 
-    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+    def _attend(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
         """A block of queries at a time, so that most of the masked half is never computed."""
         b, h, t, d = q_bhtd.shape
+        if t == 1:  # Nothing to mask, and so little to add up that fewer operations win.
+            q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, d)
+            weights = mx.softmax(q @ k_bhtd.swapaxes(-1, -2), -1, precise=True)
+            return (weights @ v_bhtd).reshape(b, h, t, d)
         q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, t, d)
-        parts = []
+        parts, past = [], k_bhtd.shape[2] - t
         for start in range(0, t, self.QUERIES_AT_ONCE):
             end = min(start + self.QUERIES_AT_ONCE, t)
-            keys, values = k_bhtd[:, :, None, :end], v_bhtd[:, :, None, :end]
-            future = mx.triu(mx.full((end - start, end), -mx.inf, q.dtype), start + 1)
+            keys, values = k_bhtd[:, :, None, : past + end], v_bhtd[:, :, None, : past + end]
+            future = mx.triu(mx.full((end - start, past + end), -mx.inf, q.dtype), past + start + 1)
             scores = q[..., start:end, :] @ keys.swapaxes(-1, -2) + future
             parts.append(self.softmax(scores) @ values)
         return mx.concatenate(parts, -2).reshape(b, h, t, d)

@@ -46,7 +46,7 @@ def load(
     mx.eval([w for n, w in named if not only or only(spelling.from_mlx(source.model_type, n))])
     if isinstance(xp, MlxCpuBackend):
         return MlxCpuNetwork(model, source.model_type, xp, frozen=frozen)
-    return MlxNetwork(model, source.model_type)
+    return MlxNetwork(model, source.model_type, xp)
 
 
 def free_device_bytes(xp: Backend) -> int | None:
@@ -76,8 +76,9 @@ class _Adapted(nn.Module):  # type: ignore[misc]
 
 
 class MlxNetwork:
-    def __init__(self, model: Any, model_type: str) -> None:
+    def __init__(self, model: Any, model_type: str, xp: Backend) -> None:
         self._model = model
+        self._xp = xp
         self._type = model_type
         self.lora_gate = LoraGate()
         self.launch: Callable[..., None] | None = mx.async_eval
@@ -143,10 +144,7 @@ class MlxNetwork:
         return lambda x_nhd: rope(x_nhd[:, :, None], offset=positions_n)[:, :, 0]
 
     def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
-        scale = q_bhtd.shape[-1] ** -0.5
-        return mx.fast.scaled_dot_product_attention(
-            q_bhtd, k_bhtd, v_bhtd, scale=scale, mask="causal"
-        )
+        return self._xp.causal_attention(q_bhtd, k_bhtd, v_bhtd)
 
     def twin(self, *, compiled: bool) -> NumpyTwin | None:
         return None
@@ -165,14 +163,11 @@ class MlxNetwork:
 class MlxCpuNetwork(MlxNetwork):
     """Without the work that MLX's fallbacks for its fused kernels waste on a CPU."""
 
-    QUERIES_AT_ONCE = 64
-
     # Up to here, OpenBLAS is faster with the weight on the left.
     FEW_ROWS = 12
 
     def __init__(self, model: Any, model_type: str, xp: MlxCpuBackend, *, frozen: bool) -> None:
-        super().__init__(model, model_type)
-        self._xp = xp
+        super().__init__(model, model_type, xp)
         self.launch = None
         others = nn.LayerNorm | nn.QuantizedLinear | nn.QuantizedEmbedding
         embedding = self._modules.get("model.embed_tokens")
@@ -249,23 +244,6 @@ class MlxCpuNetwork(MlxNetwork):
             return x_nhd * cos + mx.concatenate(mx.split(x_nhd, 2, -1)[::-1], -1) * signed_sin
 
         return apply
-
-    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
-        """A block of queries at a time, so that most of the masked half is never computed."""
-        b, h, t, d = q_bhtd.shape
-        if t == 1:  # Nothing to mask, and so little to add up that fewer operations win.
-            q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, d)
-            weights = mx.softmax(q @ k_bhtd.swapaxes(-1, -2), -1, precise=True)
-            return (weights @ v_bhtd).reshape(b, h, t, d)
-        q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, t, d)
-        parts, past = [], k_bhtd.shape[2] - t
-        for start in range(0, t, self.QUERIES_AT_ONCE):
-            end = min(start + self.QUERIES_AT_ONCE, t)
-            keys, values = k_bhtd[:, :, None, : past + end], v_bhtd[:, :, None, : past + end]
-            future = mx.triu(mx.full((end - start, past + end), -mx.inf, q.dtype), past + start + 1)
-            scores = q[..., start:end, :] @ keys.swapaxes(-1, -2) + future
-            parts.append(self._xp.softmax(scores) @ values)
-        return mx.concatenate(parts, -2).reshape(b, h, t, d)
 
     def use_threads(self, count: int) -> None:
         self._thread_pools.limit(limits=count, user_api="blas")  # MLX's, and NumPy's own.
