@@ -3,8 +3,8 @@
     python scripts/bench/grpo_memory.py --backend mlx
 
 The model is the tests' tiny Llama, so run this from a checkout. Figures are the process's resident
-megabytes. Growth is what a run's peak adds to that of the smallest possible run. For that the model
-is made wider, or the work would vanish beside the libraries.
+megabytes. Growth is what a run's peak adds to that of the smallest possible run, and is taken with
+a larger model.
 """
 
 import argparse
@@ -19,6 +19,11 @@ import psutil
 
 STEPS = 200
 USUAL = {"rows": 1000, "prompt_tokens": 100, "group_size": 8}
+SMALLEST = {"rows": 1, "prompt_tokens": 1, "group_size": 2, "max_tokens": 1}
+# The last shows whether memory rises with the square of the prompt's length, as attention could.
+GROWTH = [("rows", 10), ("group_size", 10), ("prompt_tokens", 10), ("prompt_tokens", 20)]
+# So that activations dwarf the brief peak of loading, which even the smallest run has.
+LARGER = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8}
 
 
 def build_model(top: Path, **sizes: int) -> None:
@@ -35,7 +40,8 @@ def start(top: Path, backend: str, name: str, steps: int, **sizes: int) -> runs.
     prompts = [f"{row:06d}".ljust(draw(longest // 2, longest), "x") for row in range(sizes["rows"])]
     flags = {"data": runs.write_prompts(top / f"{name}.jsonl", prompts), "out": top / name}
     flags |= {"model": top / "model", "backend": backend, "group_size": sizes["group_size"]}
-    return runs.Child(runs.train(steps=steps, max_prompt_tokens=2000, **flags, **runs.STEADY))
+    flags |= {"max_tokens": sizes.get("max_tokens", runs.MAX_TOKENS)}
+    return runs.Child(runs.train(steps=steps, max_prompt_tokens=3000, **flags, **runs.STEADY))
 
 
 def over_time(top: Path, backend: str) -> None:
@@ -60,16 +66,15 @@ def main() -> None:
         top = Path(folder)
         build_model(top)
         over_time(top, backend)
-        build_model(top, hidden_size=512, intermediate_size=2048, max_position_embeddings=4096)
-        floor = start(top, backend, "floor", 1, rows=1, prompt_tokens=1, group_size=2).wait()
+        build_model(top, **LARGER, max_position_embeddings=4096)
+        floor = start(top, backend, "floor", 1, **SMALLEST).wait()
         usual = start(top, backend, "usual", 3, **USUAL).wait() - floor
         print(f"smallest run {1000 * floor:.0f} MB; {USUAL} adds {1000 * usual:.0f} MB")
-        for name, size in USUAL.items():
-            added = start(top, backend, name, 3, **USUAL | {name: 10 * size}).wait() - floor
-            print(
-                f"ten times the {name}: adds {1000 * added:.0f} MB, {added / usual:.1f}x",
-                flush=True,
-            )
+        for name, times in GROWTH:
+            sizes = USUAL | {name: times * USUAL[name]}
+            added = start(top, backend, f"{name}-{times}", 3, **sizes).wait() - floor
+            ratio = f"adds {1000 * added:.0f} MB, {added / usual:.1f}x"
+            print(f"{times} times the {name}: {ratio}", flush=True)
 
 
 if __name__ == "__main__":
