@@ -25,7 +25,7 @@ from applications.grpo.paces import (
 from applications.grpo.rollout import Order, Outcome, Roller
 from applications.grpo.settings import GrpoSettings
 from mlxcluster.algorithms import nodes
-from mlxcluster.arrays import Arrays, Params
+from mlxcluster.arrays import Arrays, Params, capacity
 from mlxcluster.collectives import Group
 from mlxcluster.lm.sampling import Sampled
 
@@ -36,11 +36,12 @@ Part = tuple[int, int, list[Sampled], Any]
 
 class Crew:
     def __init__(self, group: Group, xp: Arrays, roller: Roller, settings: GrpoSettings) -> None:
-        self.group, self._roller, self._settings = group, roller, settings
+        self.group, self._xp, self._roller, self._settings = group, xp, roller, settings
         balances = settings.balance and group.size > 1
         guesses = [1 / x for x in nodes.speeds(group, xp)] if balances else [1.0] * group.size
         self._paces = {phase: Paces(guesses, learns=balances) for phase in ("sampling", "learning")}
         self._untold: dict[str, float] = {}  # This rank's newest paces.
+        self._untold_guesses: dict[str, float] = {}
         self._lengths = [roller.max_tokens]  # Of the last completions.
         self._ready: dict[int, list[Outcome]] = {}  # By step.
         self._under_way: tuple[list[Order], list[Part], int] | None = None
@@ -74,7 +75,7 @@ class Crew:
             self._under_way = later, self._sample(params, later, sampling.hands), step
         else:
             learning = deal(to_learn, list(map(Worker, paces)))
-        mine = self._paces["learning"].with_trials(learning.hands, to_learn)[self.group.rank]
+        mine = self._take("learning", learning.hands, to_learn)
         return [groups[piece.group].part(piece.rows) for piece in mine], outcomes
 
     def roll_out(self, params: Params, orders: list[Order], step: int) -> list[Outcome]:
@@ -85,9 +86,16 @@ class Crew:
         if tokens := sum(prompt + sum(rows) for prompt, rows in map(self._learning_work, batch)):
             self._untold["learning"] = seconds / tokens
 
+    def _take(self, phase: str, hands: list[list[Piece]], work: Sequence[Work]) -> list[Piece]:
+        """This rank's hand. If it has long had none, it times itself while the others work."""
+        mine = self._paces[phase].with_trials(hands, work)[self.group.rank]
+        if self._paces[phase].wants_guess(self.group.rank):
+            self._untold_guesses[phase] = 1 / capacity.sustained_flops(self._xp)
+        return mine
+
     def _sample(self, params: Params, orders: list[Order], hands: list[list[Piece]]) -> list[Part]:
-        began, work = time.perf_counter(), self._sampling_work(orders)
-        mine = self._paces["sampling"].with_trials(hands, work)[self.group.rank]
+        mine = self._take("sampling", hands, self._sampling_work(orders))
+        began = time.perf_counter()
         found = self._roller.sample(params, [(orders[i], rows) for i, rows in mine])
         parts: list[Part] = []
         for (i, rows), sampled in zip(mine, found, strict=True):
@@ -105,14 +113,17 @@ class Crew:
         rows: list[dict[int, Sampled]] = [{} for _ in orders]
         ranks: list[dict[int, int]] = [{} for _ in orders]
         scores: dict[int, Any] = {}
-        for rank, (parts, paces) in enumerate(self.group.gather_json([mine, self._untold])):
+        told = self.group.gather_json([mine, self._untold, self._untold_guesses])
+        for rank, (parts, paces, guesses) in enumerate(told):
             for phase, pace in paces.items():
                 self._paces[phase].observe(rank, pace)
+            for phase, guess in guesses.items():
+                self._paces[phase].reconsider(rank, guess)
             for i, first, sampled, their_scores in parts:
                 rows[i].update(enumerate((Sampled(*row) for row in sampled), first))
                 ranks[i].update(enumerate([rank] * len(sampled), first))
                 scores |= {} if their_scores is None else {i: their_scores}
-        self._untold = {}
+        self._untold, self._untold_guesses = {}, {}
         groups = [[each[g] for g in range(len(each))] for each in rows]
         if split := [i for i in range(len(orders)) if i not in scores]:
             own = [i for i in split if ranks[i][0] == self.group.rank]

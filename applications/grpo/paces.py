@@ -16,9 +16,11 @@ DECODING_STEP_TOKENS = 16
 # Learning from a token takes about this many times as long as sampling's reading of it.
 LEARNING_PASSES = 3
 STEPS_JUDGED = 3
-# A rank that is too slow to help is tried on one row after this many deals, then four times that.
-# The first try is soon, since a first measurement includes whatever is done only once.
+# An idle rank times its hardware again after this many deals, then four times that. That is soon at
+# first, since a first measurement includes whatever is done only once.
 FIRST_PATIENCE = 2
+# Trying it on one row holds up the rest. So its hardware must promise this many times its speed.
+PROMISE = 1.5
 
 
 class Paces:
@@ -29,10 +31,22 @@ class Paces:
         self._guesses, self._learns = guesses, learns
         self._seen: list[deque[float]] = [deque(maxlen=STEPS_JUDGED) for _ in guesses]
         self._idle, self._patience = [0] * len(guesses), [FIRST_PATIENCE] * len(guesses)
+        self._promising: set[int] = set()
 
     def observe(self, rank: int, pace: float | None) -> None:
         if pace and self._learns:
             self._seen[rank].append(pace)
+
+    def wants_guess(self, rank: int) -> bool:
+        return self._learns and self._idle[rank] >= self._patience[rank]
+
+    def reconsider(self, rank: int, guess: float) -> None:
+        """With a new guess, in the unit of the first ones."""
+        self._idle[rank], self._patience[rank] = 0, 4 * self._patience[rank]
+        paces = self.now()
+        scale = statistics.median(x / self._guesses[r] for r, x in enumerate(paces) if r != rank)
+        if PROMISE * guess * scale < paces[rank]:
+            self._promising.add(rank)
 
     @property
     def is_measured(self) -> bool:
@@ -45,7 +59,7 @@ class Paces:
         return [known.get(rank, guess * scale) for rank, guess in enumerate(self._guesses)]
 
     def with_trials(self, hands: list[list[Piece]], groups: Sequence[Work]) -> list[list[Piece]]:
-        """So that a rank which has become faster is noticed, at a cost that dies away."""
+        """An idle rank that may be faster than is thought gets one row to show it."""
 
         def is_work(piece: Piece) -> bool:
             return any(groups[piece.group].rows)  # A tied group is none, and measures nothing.
@@ -53,11 +67,13 @@ class Paces:
         for rank, hand in enumerate(hands):
             self._idle[rank] = 0 if any(map(is_work, hand)) else self._idle[rank] + 1
             spare = [(other, x) for other in hands for x in other if is_work(x) and len(x.rows) > 1]
-            if self._learns and spare and self._idle[rank] >= self._patience[rank]:
+            if not self._idle[rank]:
+                self._promising.discard(rank)
+            elif spare and rank in self._promising:
                 donor, piece = spare[-1]
                 donor[donor.index(piece)] = Piece(piece.group, piece.rows[:-1])
                 hand.append(Piece(piece.group, piece.rows[-1:]))
-                self._idle[rank], self._patience[rank] = 0, 4 * self._patience[rank]
+                self._promising.remove(rank)
                 self._seen[rank].clear()
         return hands
 

@@ -1,6 +1,8 @@
 """However the ranks share a step out, it is the one-process step."""
 
 import importlib.util
+import itertools
+import threading
 import time
 from dataclasses import replace
 
@@ -101,6 +103,21 @@ def test_a_slow_rank_is_left_with_little(tiny):
     _, _, lines, learned = found[-1]
     assert ranks_of(lines).count(0) <= 10
     assert learned <= 10
+
+
+@pytest.mark.parametrize("recovers", [False, True])
+def test_an_idle_rank_gets_work_only_once_its_hardware_is_faster(tiny, monkeypatch, recovers):
+    own = threading.local()
+    monkeypatch.setattr(capacity, "sustained_flops", lambda *_: next(own.flops))
+    plan = plan_of(tiny("llama"), prompts_per_step=1)
+
+    def run(group):
+        first, later = (1.0, 1e6 if recovers else 1.0) if group.rank else (1e6, 1e6)
+        own.flops = itertools.chain([first], itertools.repeat(later))
+        return steps(plan, "torch", group)[0]
+
+    sampled = [ranks_of(lines).count(1) for _, _, lines, _ in on_ranks(2, run)[0]]
+    assert sampled == [0, 0, int(recovers)]
 
 
 def test_with_a_lag_the_first_step_is_dealt_as_evenly_as_any(tiny, monkeypatch):

@@ -82,16 +82,35 @@ def test_with_a_lag_a_slow_rank_that_seems_better_at_sampling_does_not_get_it_al
     assert [len(hand) for hand in learning.hands] == [3, 1]
 
 
-@pytest.mark.parametrize("tied", [[], [Work(0, [0] * 8)]])
-def test_an_idle_rank_is_tried_ever_less_often_and_noticed_once_it_is_fast(tied):
-    paces, truth, tried = Paces([1, 1000], learns=True), [1, 1000], []
-    groups = [Work(10, [5] * 8)] * 2 + tied
+def steps_with_work(pace_at, guess_at, tied=()):
+    """Those of a second rank beside one of pace 1, and the rows that each has at the end."""
+    paces, found = Paces([1, guess_at(0)], learns=True), []
+    groups = [*[Work(10, [5] * 8)] * 2, *tied]
     for step in range(1, 200):
-        truth[1] = 1000 if step < 100 else 1
         hands = paces.with_trials(deal(groups, [*map(Worker, paces.now())]).hands, groups)
         rows = [sum(len(piece.rows) for piece in hand if piece.group < 2) for hand in hands]
         for rank in (rank for rank in range(2) if rows[rank]):
-            paces.observe(rank, truth[rank])
-        tried += [step] * bool(rows[1])
-    assert tried[:5] == [2, 10, 42, 170, 171]
+            paces.observe(rank, pace_at(step) if rank else 1)
+        if paces.wants_guess(1):
+            paces.reconsider(1, guess_at(step))
+        found += [step] * bool(rows[1])
+    return found, rows
+
+
+def test_a_rank_that_is_slow_for_reasons_unseen_is_tried_ever_less_often():
+    assert steps_with_work(lambda _: 1000, lambda _: 1) == ([1, 4, 12, 44, 172], [16, 0])
+
+
+def test_a_slow_first_measurement_is_soon_forgotten():
+    found, rows = steps_with_work(lambda step: 1000 if step == 1 else 1, lambda _: 1)
+    assert (found[:3], rows) == ([1, 4, 5], [8, 8])
+
+
+@pytest.mark.parametrize("tied", [[], [Work(0, [0] * 8)]])
+def test_a_slow_machine_holds_up_no_step_and_is_noticed_once_it_is_fast(tied):
+    def pace_at(step):
+        return 1000 if step < 100 else 1
+
+    found, rows = steps_with_work(pace_at, pace_at, tied)
+    assert found[:2] == [171, 172]
     assert rows == [8, 8]
