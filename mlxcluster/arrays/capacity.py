@@ -32,11 +32,14 @@ def flops(xp: Arrays, n: int = 768) -> float:
 
 def sustained_flops(xp: Arrays, n: int = 384, seconds: float = 0.2) -> float:
     """What this process really gets. A single product can slip in between the turns of other
-    programs, and so a busy machine's best is as good as an idle one's."""
+    programs, and so a busy machine's best is as good as an idle one's. The slowest is left out,
+    since a single stall would outweigh the rest."""
     times, products, spent = _product_seconds(xp, n), 0, 0.0
     next(times)  # The first includes what is done only once.
+    slowest = next(times)
     while spent < seconds:
-        products, spent = products + 1, spent + next(times)
+        took = next(times)
+        products, spent, slowest = products + 1, spent + min(took, slowest), max(took, slowest)
     return 2 * n**3 * products / spent
 
 

@@ -5,10 +5,10 @@ from mlxcluster.arrays import capacity
 
 
 class Interrupted:
-    """A backend that loses its core for 50 ms in every second product."""
+    """A backend that loses its core for so many seconds in each product."""
 
-    def __init__(self, xp):
-        self._xp, self._pauses = xp, itertools.cycle([0, 0.05])
+    def __init__(self, xp, pauses):
+        self._xp, self._pauses = xp, pauses
         self.asarray = xp.asarray
 
     def to_host(self, x):
@@ -18,4 +18,11 @@ class Interrupted:
 
 def test_the_sustained_rate_counts_the_turns_of_other_programs(xp):
     two_products_a_pause = 2 * (2 * 32**3) / 0.05
-    assert 0 < capacity.sustained_flops(Interrupted(xp), 32) <= two_products_a_pause
+    busy = Interrupted(xp, itertools.cycle([0, 0.05]))
+    assert 0 < capacity.sustained_flops(busy, 32) <= two_products_a_pause
+
+
+def test_one_stall_does_not_end_the_timing(xp):
+    pauses = iter([0, 0, 0.3, *30 * [0.01]])
+    capacity.sustained_flops(Interrupted(xp, pauses), 32)
+    assert len(list(pauses)) < 30
