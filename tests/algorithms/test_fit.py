@@ -135,6 +135,7 @@ def test_a_run_that_is_resumed_on_other_ranks_equals_plain_torch(start, tmp_path
 )
 def test_an_asynchronous_run_has_a_line_for_each_step_and_learns(start, tmp_path, way, validated):
     settings = {"out": tmp_path, "resume": True, "validation": (X, Y), "val_steps": 10, **way}
+    settings["balance"] = False  # Or the machine's load would choose each rank's examples.
     fit(MIXED[1:], start, steps=12, **settings)
     (lines, first), (_, second) = fit(MIXED[1:], start, steps=22, **settings)
     assert [line["step"] for line in lines if "loss" in line] == list(range(1, 23))
