@@ -81,7 +81,7 @@ def tired(completions, **_):
     result.fails(
         1, "rewards.py:tired failed on posts.jsonl, line", "KeyError", "rewards.py, line 7"
     )
-    assert saved_step() == len(steps("run")) >= 2
+    assert saved_step() == 2
 
 
 def test_sigterm_reaches_a_leader_that_is_blocked_in_a_reward(cli):
