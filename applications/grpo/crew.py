@@ -13,11 +13,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from applications.grpo.dealing import Piece, Work, Worker, deal
+from applications.grpo.dealing import Deal, Piece, Work, Worker, deal
 from applications.grpo.objective import Rollouts
 from applications.grpo.paces import (
     DECODING_STEP_TOKENS,
     LEARNING_PASSES,
+    Dealer,
     Paces,
     overlapped,
     samplers,
@@ -29,6 +30,7 @@ from mlxcluster.arrays import Arrays, Params, capacity
 from mlxcluster.collectives import Group
 from mlxcluster.lm.sampling import Sampled
 
+PHASES = "sampling", "learning"
 # What a rank has sampled of an order: its index, the first row, the rows, and their scores if
 # those are all of its rows.
 Part = tuple[int, int, list[Sampled], Any]
@@ -39,9 +41,9 @@ class Crew:
         self.group, self._xp, self._roller, self._settings = group, xp, roller, settings
         balances = settings.balance and group.size > 1
         guesses = [1 / x for x in nodes.speeds(group, xp)] if balances else [1.0] * group.size
-        self._paces = {phase: Paces(guesses, learns=balances) for phase in ("sampling", "learning")}
+        self._paces = {phase: Paces(guesses, learns=balances) for phase in PHASES}
         self._untold: dict[str, float] = {}  # This rank's newest paces.
-        self._untold_guesses: dict[str, float] = {}
+        self._untold_guess: float | None = None
         self._lengths = [roller.max_tokens]  # Of the last completions.
         self._ready: dict[int, list[Outcome]] = {}  # By step.
         self._under_way: tuple[list[Order], list[Part], int] | None = None
@@ -67,34 +69,45 @@ class Crew:
         to_learn = [self._learning_work(group) for group in groups]
         ahead = range(step + 1, step + settings.rollout_lag + 1)
         later = [order for s in ahead if s not in self._ready for order in orders_of(s)]
-        paces = self._learning_paces()
         if later:
-            sampling, learning = overlapped(
-                self._sampling_work(later), to_learn, self._samplers(), paces
-            )
-            self._under_way = later, self._sample(params, later, sampling.hands), step
+            mine = self._sample_ahead(params, later, step, to_learn)
         else:
-            learning = deal(to_learn, list(map(Worker, paces)))
-        mine = self._take("learning", learning.hands, to_learn)
+            mine = self._take("learning", to_learn, lambda x: deal(to_learn, [*map(Worker, x)]))
         return [groups[piece.group].part(piece.rows) for piece in mine], outcomes
 
     def roll_out(self, params: Params, orders: list[Order], step: int) -> list[Outcome]:
-        hands = deal(self._sampling_work(orders), self._samplers()).hands
-        return self._settle(orders, self._sample(params, orders, hands), step)
+        to_sample = self._sampling_work(orders)
+        mine = self._take("sampling", to_sample, lambda x: deal(to_sample, self._samplers(x)))
+        return self._settle(orders, self._sample(params, orders, mine), step)
 
     def learned(self, batch: Sequence[Rollouts], seconds: float) -> None:
         if tokens := sum(prompt + sum(rows) for prompt, rows in map(self._learning_work, batch)):
             self._untold["learning"] = seconds / tokens
 
-    def _take(self, phase: str, hands: list[list[Piece]], work: Sequence[Work]) -> list[Piece]:
+    def _sample_ahead(
+        self, params: Params, orders: list[Order], step: int, to_learn: list[Work]
+    ) -> list[Piece]:
+        """What that leaves this rank to learn from."""
+        to_sample = self._sampling_work(orders)
+        sampling, learning = (self._paces[phase].now() for phase in PHASES)
+
+        def both(sampling_paces: list[float], learning_paces: list[float]) -> tuple[Deal, Deal]:
+            if not self._paces["learning"].is_measured:  # The two must be in one unit.
+                learning_paces = [LEARNING_PASSES * pace for pace in sampling]
+            return overlapped(to_sample, to_learn, self._samplers(sampling_paces), learning_paces)
+
+        mine = self._take("sampling", to_sample, lambda x: both(x, learning)[0])
+        self._under_way = orders, self._sample(params, orders, mine), step
+        return self._take("learning", to_learn, lambda x: both(sampling, x)[1])
+
+    def _take(self, phase: str, work: Sequence[Work], dealer: Dealer) -> list[Piece]:
         """This rank's hand. If it has long had none, it times itself while the others work."""
-        mine = self._paces[phase].with_trials(hands, work)[self.group.rank]
-        if self._paces[phase].wants_guess(self.group.rank):
-            self._untold_guesses[phase] = 1 / capacity.sustained_flops(self._xp)
+        mine = self._paces[phase].hands(work, dealer)[self.group.rank]
+        if self._paces[phase].wants_guess(self.group.rank) and not self._untold_guess:
+            self._untold_guess = 1 / capacity.sustained_flops(self._xp)
         return mine
 
-    def _sample(self, params: Params, orders: list[Order], hands: list[list[Piece]]) -> list[Part]:
-        mine = self._take("sampling", hands, self._sampling_work(orders))
+    def _sample(self, params: Params, orders: list[Order], mine: list[Piece]) -> list[Part]:
         began = time.perf_counter()
         found = self._roller.sample(params, [(orders[i], rows) for i, rows in mine])
         parts: list[Part] = []
@@ -113,17 +126,17 @@ class Crew:
         rows: list[dict[int, Sampled]] = [{} for _ in orders]
         ranks: list[dict[int, int]] = [{} for _ in orders]
         scores: dict[int, Any] = {}
-        told = self.group.gather_json([mine, self._untold, self._untold_guesses])
-        for rank, (parts, paces, guesses) in enumerate(told):
+        told = self.group.gather_json([mine, self._untold, self._untold_guess])
+        for rank, (parts, paces, guess) in enumerate(told):
             for phase, pace in paces.items():
                 self._paces[phase].observe(rank, pace)
-            for phase, guess in guesses.items():
+            for phase in PHASES if guess else ():
                 self._paces[phase].reconsider(rank, guess)
             for i, first, sampled, their_scores in parts:
                 rows[i].update(enumerate((Sampled(*row) for row in sampled), first))
                 ranks[i].update(enumerate([rank] * len(sampled), first))
                 scores |= {} if their_scores is None else {i: their_scores}
-        self._untold, self._untold_guesses = {}, {}
+        self._untold, self._untold_guess = {}, None
         groups = [[each[g] for g in range(len(each))] for each in rows]
         if split := [i for i in range(len(orders)) if i not in scores]:
             own = [i for i in split if ranks[i][0] == self.group.rank]
@@ -138,14 +151,8 @@ class Crew:
                 line["rank"] = by_row[g]
         return outcomes
 
-    def _samplers(self) -> list[Worker]:
-        return samplers(self._paces["sampling"].now(), max(self._lengths))
-
-    def _learning_paces(self) -> list[float]:
-        """In the same unit as the samplers', since with a lag one is weighed against the other."""
-        if self._paces["learning"].is_measured:
-            return self._paces["learning"].now()
-        return [LEARNING_PASSES * pace for pace in self._paces["sampling"].now()]
+    def _samplers(self, paces: list[float]) -> list[Worker]:
+        return samplers(paces, max(self._lengths))
 
     def _sampling_work(self, orders: Sequence[Order]) -> list[Work]:
         usual = statistics.fmean(self._lengths)

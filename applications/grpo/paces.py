@@ -7,7 +7,7 @@ little harm, since a rank's pace is measured anew on the very share that it was 
 import math
 import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from applications.grpo.dealing import LEAST_GAIN, Deal, Piece, Work, Worker, deal
 
@@ -16,25 +16,32 @@ DECODING_STEP_TOKENS = 16
 # Learning from a token takes about this many times as long as sampling's reading of it.
 LEARNING_PASSES = 3
 STEPS_JUDGED = 3
-# An idle rank times its hardware again after this many deals, then four times that. That is soon at
-# first, since a first measurement includes whatever is done only once.
-FIRST_PATIENCE = 2
-# Trying it on one row holds up the rest. So its hardware must promise this many times its speed.
-PROMISE = 1.5
+# An idle rank times its hardware again after this many deals, then four times that.
+FIRST_PATIENCE = 8
+
+# From the ranks' paces.
+Dealer = Callable[[list[float]], Deal]
 
 
 class Paces:
-    """The seconds that a token takes on each rank, in one phase. All ranks are told the same."""
+    """The seconds that a token takes on each rank, in one phase. All ranks are told the same.
+
+    An idle rank is not measured, so a poor pace would stick to it. Its hardware's speed is a second
+    opinion. That is asked after its first measurement, which includes whatever is done only once,
+    and then ever more rarely.
+    """
 
     def __init__(self, guesses: Sequence[float], *, learns: bool) -> None:
         """Only the ratios of the guesses count."""
         self._guesses, self._learns = guesses, learns
         self._seen: list[deque[float]] = [deque(maxlen=STEPS_JUDGED) for _ in guesses]
         self._idle, self._patience = [0] * len(guesses), [FIRST_PATIENCE] * len(guesses)
-        self._promising: set[int] = set()
+        self._opinions = dict(enumerate(guesses))  # Those not yet heard.
 
     def observe(self, rank: int, pace: float | None) -> None:
         if pace and self._learns:
+            if self._seen[rank]:
+                self._opinions.pop(rank, None)
             self._seen[rank].append(pace)
 
     def wants_guess(self, rank: int) -> bool:
@@ -42,11 +49,9 @@ class Paces:
 
     def reconsider(self, rank: int, guess: float) -> None:
         """With a new guess, in the unit of the first ones."""
-        self._idle[rank], self._patience[rank] = 0, 4 * self._patience[rank]
-        paces = self.now()
-        scale = statistics.median(x / self._guesses[r] for r, x in enumerate(paces) if r != rank)
-        if PROMISE * guess * scale < paces[rank]:
-            self._promising.add(rank)
+        if self._idle[rank]:
+            self._idle[rank], self._patience[rank] = 0, 4 * self._patience[rank]
+            self._opinions[rank] = guess
 
     @property
     def is_measured(self) -> bool:
@@ -54,28 +59,38 @@ class Paces:
         return any(self._seen)
 
     def now(self) -> list[float]:
-        known = {rank: statistics.median_low(seen) for rank, seen in enumerate(self._seen) if seen}
-        scale = statistics.median([x / self._guesses[rank] for rank, x in known.items()] or [1])
+        known, scale = self._known(), self._scale()
         return [known.get(rank, guess * scale) for rank, guess in enumerate(self._guesses)]
 
-    def with_trials(self, hands: list[list[Piece]], groups: Sequence[Work]) -> list[list[Piece]]:
-        """An idle rank that may be faster than is thought gets one row to show it."""
+    def hands(self, groups: Sequence[Work], dealer: Dealer) -> list[list[Piece]]:
+        """As dealt. But an idle rank that by the second opinion would have work gets one row."""
 
         def is_work(piece: Piece) -> bool:
             return any(groups[piece.group].rows)  # A tied group is none, and measures nothing.
 
+        def would_work(rank: int) -> bool:
+            hoped = list(paces)
+            hoped[rank] = self._opinions.pop(rank) * self._scale(without=rank)
+            return hoped[rank] < paces[rank] and any(map(is_work, dealer(hoped).hands[rank]))
+
+        hands = dealer(paces := self.now()).hands
         for rank, hand in enumerate(hands):
             self._idle[rank] = 0 if any(map(is_work, hand)) else self._idle[rank] + 1
             spare = [(other, x) for other in hands for x in other if is_work(x) and len(x.rows) > 1]
-            if not self._idle[rank]:
-                self._promising.discard(rank)
-            elif spare and rank in self._promising:
+            if self._idle[rank] and spare and rank in self._opinions and would_work(rank):
                 donor, piece = spare[-1]
                 donor[donor.index(piece)] = Piece(piece.group, piece.rows[:-1])
                 hand.append(Piece(piece.group, piece.rows[-1:]))
-                self._promising.remove(rank)
                 self._seen[rank].clear()
         return hands
+
+    def _known(self) -> dict[int, float]:
+        return {rank: statistics.median_low(seen) for rank, seen in enumerate(self._seen) if seen}
+
+    def _scale(self, without: int | None = None) -> float:
+        """From a guess to a pace."""
+        ratios = [x / self._guesses[rank] for rank, x in self._known().items() if rank != without]
+        return statistics.median(ratios or [1])
 
 
 def samplers(paces: Sequence[float], longest_tokens: float) -> list[Worker]:

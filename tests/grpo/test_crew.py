@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from applications.grpo.paces import FIRST_PATIENCE
 from applications.grpo.workload import GrpoWorkload
 from mlxcluster.arrays import capacity, load_backend
 from mlxcluster.training import sampler
@@ -114,10 +115,10 @@ def test_an_idle_rank_gets_work_only_once_its_hardware_is_faster(tiny, monkeypat
     def run(group):
         first, later = (1.0, 1e6 if recovers else 1.0) if group.rank else (1e6, 1e6)
         own.flops = itertools.chain([first], itertools.repeat(later))
-        return steps(plan, "torch", group)[0]
+        return steps(plan, "torch", group, FIRST_PATIENCE + 1)[0]
 
     sampled = [ranks_of(lines).count(1) for _, _, lines, _ in on_ranks(2, run)[0]]
-    assert sampled == [0, 0, int(recovers)]
+    assert sampled == [0] * FIRST_PATIENCE + [int(recovers)]
 
 
 def test_with_a_lag_the_first_step_is_dealt_as_evenly_as_any(tiny, monkeypatch):
