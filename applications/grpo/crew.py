@@ -18,6 +18,7 @@ from applications.grpo.objective import Rollouts
 from applications.grpo.paces import (
     DECODING_STEP_TOKENS,
     LEARNING_PASSES,
+    PROMPT_WEIGHT,
     Dealer,
     Paces,
     overlapped,
@@ -160,5 +161,5 @@ class Crew:
 
     def _learning_work(self, group: Rollouts) -> Work:
         if self._settings.kl_beta or any(group.advantages):
-            return Work(len(group.prompt), [len(tokens) for tokens in group.completions])
+            return Work(PROMPT_WEIGHT * len(group.prompt), [*map(len, group.completions)])
         return Work(0, [0] * len(group.completions))

@@ -7,9 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# A split, or any other departure from the plain deal, must promise to gain this much. The gain
-# rests on paces that vary by about as much, while reading a prompt twice is a sure cost.
-LEAST_GAIN = 0.08
+# Paces vary by about this much, while reading a prompt twice is a sure cost. So a worker to which a
+# split gives more must end this much sooner than the plain deal would.
+MARGIN = 0.1
+# And for less than this, a split is not worth the risk that remains.
+LEAST_GAIN = 0.02
 _BISECTIONS = 16
 
 
@@ -42,13 +44,18 @@ class Deal(NamedTuple):
 def deal(groups: Sequence[Work], workers: Sequence[Worker]) -> Deal:
     """A worker gets nothing where even one row would make it the last to finish."""
     whole = _whole(groups, workers)
-    low, high = 0.0, whole.seconds * (1 - LEAST_GAIN)
-    if len(workers) == 1 or not _split(groups, workers, high):
+    safe_s = [max(end_s, (1 - MARGIN) * whole.seconds) for end_s in whole.ends_s]
+
+    def within(limit_s: float) -> Deal | None:
+        return _split(groups, workers, [min(limit_s, own_s) for own_s in safe_s])
+
+    low, high = 0.0, (1 - LEAST_GAIN) * whole.seconds
+    if len(workers) == 1 or not within(high):
         return whole
     for _ in range(_BISECTIONS):
         limit_s = (low + high) / 2
-        low, high = (low, limit_s) if _split(groups, workers, limit_s) else (limit_s, high)
-    return _split(groups, workers, high) or whole
+        low, high = (low, limit_s) if within(limit_s) else (limit_s, high)
+    return within(high) or whole
 
 
 def _whole(groups: Sequence[Work], workers: Sequence[Worker]) -> Deal:
@@ -69,15 +76,15 @@ def _whole(groups: Sequence[Work], workers: Sequence[Worker]) -> Deal:
     return found
 
 
-def _split(groups: Sequence[Work], workers: Sequence[Worker], limit_s: float) -> Deal | None:
-    """Each worker, from the fastest, takes the next rows for as long as it stays in the limit."""
+def _split(groups: Sequence[Work], workers: Sequence[Worker], limits_s: list[float]) -> Deal | None:
+    """Each worker, from the fastest, takes the next rows for as long as it stays in its limit."""
     found, group, first = Deal([[] for _ in workers], [0.0] * len(workers)), 0, 0
     for rank in sorted(range(len(workers)), key=lambda rank: workers[rank].pace):
         pace, end_s = workers[rank]
         while group < len(groups) and pace < math.inf:
             (prompt, rows), last = groups[group], first
             end_s += pace * prompt
-            while last < len(rows) and end_s + pace * rows[last] <= limit_s:
+            while last < len(rows) and end_s + pace * rows[last] <= limits_s[rank]:
                 end_s, last = end_s + pace * rows[last], last + 1
             if last > first:
                 found.hands[rank].append(Piece(group, range(first, last)))

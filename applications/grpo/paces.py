@@ -9,12 +9,14 @@ import statistics
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from applications.grpo.dealing import LEAST_GAIN, Deal, Piece, Work, Worker, deal
+from applications.grpo.dealing import MARGIN, Deal, Piece, Work, Worker, deal
 
 # A decoding step reads all the weights, however few rows it has.
 DECODING_STEP_TOKENS = 16
 # Learning from a token takes about this many times as long as sampling's reading of it.
 LEARNING_PASSES = 3
+# In learning, a prompt's token costs less than a completion's, since it needs no logits.
+PROMPT_WEIGHT = 0.75
 STEPS_JUDGED = 3
 # An idle rank times its hardware again after this many deals, then four times that.
 FIRST_PATIENCE = 8
@@ -117,4 +119,4 @@ def overlapped(
 
     options = [*map(with_samplers, range(1, len(order) + 1))]
     best, with_all = min(options, key=seconds), options[-1]
-    return best if seconds(best) < (1 - LEAST_GAIN) * seconds(with_all) else with_all
+    return best if seconds(best) < (1 - MARGIN) * seconds(with_all) else with_all

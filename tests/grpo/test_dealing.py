@@ -62,10 +62,17 @@ def test_groups_stay_whole_unless_splitting_pays():
 
 
 def test_a_pace_that_is_misjudged_by_a_quarter_splits_no_group():
-    groups = [Work(358, [40] * 8)] * 4
+    groups = [Work(270, [40] * 8)] * 4
     for slow_pace in (2.4, 3, 3.8):
         hands = deal(groups, [Worker(1), Worker(slow_pace)]).hands
         assert [[len(piece.rows) for piece in hand] for hand in hands] == [[8, 8, 8], [8]]
+
+
+def test_an_idle_worker_takes_the_rows_that_it_will_surely_finish_in_time():
+    groups = [Work(270, [40] * 8)] * 2  # The fast one alone ends at 1180.
+    for slow_pace, rows in {3: [2], 3.4: [1], 3.6: []}.items():  # Ends at 1050, 1054 and 1116.
+        _, slow = deal(groups, [Worker(1), Worker(slow_pace)]).hands
+        assert [len(piece.rows) for piece in slow] == rows
 
 
 def test_with_a_lag_one_rank_samples_while_the_other_learns():
@@ -85,7 +92,7 @@ def test_with_a_lag_a_slow_rank_that_seems_better_at_sampling_does_not_get_it_al
 def steps_with_work(pace_at, guess_at, tied=(), count=2):
     """Those of a second rank beside one of pace 1, and the rows that each has at the end."""
     paces, found = Paces([1, guess_at(0)], learns=True), []
-    groups = [*[Work(358, [36] * 8)] * count, *tied]
+    groups = [*[Work(270, [40] * 8)] * count, *tied]
     for step in range(1, 200):
         hands = paces.hands(groups, lambda x: deal(groups, [*map(Worker, x)]))
         rows = [sum(len(piece.rows) for piece in hand if piece.group < count) for hand in hands]
@@ -101,15 +108,15 @@ def test_a_rank_that_is_slow_for_reasons_unseen_is_tried_ever_less_often():
     assert steps_with_work(lambda _: 1000, lambda _: 1) == ([1, 2, 10, 42, 170], [16, 0])
 
 
-@pytest.mark.parametrize("first", [4.2, 1000])
-def test_a_slow_first_measurement_costs_no_idle_step(first):
-    found, rows = steps_with_work(lambda step: first if step == 1 else 3, lambda _: 3, count=4)
-    assert (found, rows) == ([*range(1, 200)], [24, 8])
+@pytest.mark.parametrize(("first", "count", "share"), [(4.2, 2, [14, 2]), (1000, 4, [24, 8])])
+def test_a_slow_first_measurement_costs_no_idle_step(first, count, share):
+    found, rows = steps_with_work(lambda step: first if step == 1 else 3, lambda _: 3, (), count)
+    assert (found, rows) == ([*range(1, 200)], share)
 
 
 def test_a_slightly_slow_spell_does_not_idle_a_rank_for_good():
-    found, rows = steps_with_work(lambda step: 4.2 if 20 < step < 25 else 3, lambda _: 3, count=4)
-    assert (sorted({*range(1, 200)} - {*found}), rows) == ([*range(23, 31)], [24, 8])
+    found, rows = steps_with_work(lambda step: 4.2 if 20 < step < 25 else 3, lambda _: 3)
+    assert (sorted({*range(1, 200)} - {*found}), rows) == ([*range(23, 31)], [14, 2])
 
 
 def test_a_rank_is_not_tried_for_a_gain_that_would_still_leave_it_idle():
