@@ -1,7 +1,6 @@
 """Fetching a model's files from the hub, or from a mirror of it."""
 
 import os
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 # Other formats' folders, and the logs of the model's own training.
@@ -14,6 +13,7 @@ def download(name: str, wanted: list[str]) -> Path:
     """The folder in the client's cache that has the files of these patterns."""
     import huggingface_hub as hub
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     is_cached = isinstance(hub.try_to_load_from_cache(name, "model.safetensors"), str)
@@ -30,12 +30,8 @@ def download(name: str, wanted: list[str]) -> Path:
     # A mirror may serve files by name and yet not list the tree, which a snapshot needs.
     listed = [file.rfilename for file in hub.model_info(name, timeout=TIMEOUT_S).siblings or []]
     listed.sort(key=lambda file: file in CONFIGS)  # Last, so that it shows the rest to be there.
-    files = [file for file in listed if _fits(file, wanted) and not _fits(file, UNWANTED)]
+    files = filter_repo_objects(listed, allow_patterns=wanted, ignore_patterns=UNWANTED)
     folders = {Path(hub.hf_hub_download(name, file)).parent for file in files}
     if len(folders) != 1:
         raise OSError("it has no model files, or they changed during the download")
     return folders.pop()
-
-
-def _fits(file: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(file, pattern) for pattern in patterns)
