@@ -1,6 +1,6 @@
 """The MLX backend on Linux CPUs, where `exp` is a scalar loop and the fused kernels are not fused.
 
-Here `exp` is a polynomial that the compiler can vectorize, and nothing is computed twice.
+Here `exp` is a polynomial that the compiler can vectorize, and gradients reuse its results.
 """
 
 import functools

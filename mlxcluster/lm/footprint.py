@@ -14,6 +14,8 @@ from mlxcluster.lm.source import ModelSource
 # What the backward pass keeps for each feature that enters or leaves a linear layer, and for each
 # attention score. Set a little above what both backends take on a CPU.
 _PER_FEATURE, _PER_SCORE = 1.75, 3
+# MLX, and torch on a CPU, hold no more of a prompt's scores than those of so many queries.
+_SCORED_QUERIES = 512
 _COPIES_OF_LOGITS = 5
 # Weights and two moments, before and after an update, and a gradient with its running sum.
 _COPIES_OF_TRAINABLE = 8
@@ -42,6 +44,8 @@ class Footprint:
         self._item = 4 if dtype == "float32" else 2
         self._logits = 4 * _COPIES_OF_LOGITS * config.get("vocab_size", 0)
         self._shares_prompts, self._chunks = model.shares_prompts, model.chunks_logits
+        is_sparing = model.xp.name == "mlx" or model.xp.device == "cpu"
+        self._queries = _SCORED_QUERIES if is_sparing else math.inf
         self._source, self._dtype = source, dtype
         self.training = 4 * _COPIES_OF_TRAINABLE * sum(math.prod(x.shape) for x in params.values())
 
@@ -56,7 +60,8 @@ class Footprint:
         """For so many completions of up to that length."""
         whole = prompt + length
         if self._shares_prompts:
-            tokens, scores = prompt + rows * length, prompt**2 / 2 + rows * length * whole
+            tokens = prompt + rows * length
+            scores = prompt * min(prompt, self._queries) / 2 + rows * length * whole
             predicted = min(rows * length, CHUNK_TOKENS) if self._chunks else rows * length
         else:
             tokens = predicted = rows * whole

@@ -31,7 +31,7 @@ def watch(model, name, size_of, most=None):
     return sizes
 
 
-def learning(tiny, xp, most=None, **settings):
+def learning(tiny, xp, most=None, prompt=PROMPT, **settings):
     model, initial = load(tiny("llama"), xp)
     objective = objective_of(model, initial, tiny("llama"), 60, kl_beta=0.1, **settings)
 
@@ -39,7 +39,7 @@ def learning(tiny, xp, most=None, **settings):
         return len(batches[0][0]) - 0.5 * model.recomputes
 
     def gradient():
-        batch = [Rollouts(PROMPT, COMPLETIONS, [1.0, -1.0] * 4)]
+        batch = [Rollouts(prompt, COMPLETIONS, [1.0, -1.0] * 4)]
         sums = objective.gradient_sums(nudged(xp, initial), batch)
         return {name: xp.to_host(x) for name, x in sums.grads.items()}
 
@@ -69,6 +69,19 @@ def test_the_estimate_bounds_what_mlx_allocates(tiny):
         gradient()
         assert room / 8 < mx.get_peak_memory() - before < room
     assert sizes[0] > sizes[1]
+
+
+@needs_mlx
+def test_a_long_prompt_is_not_charged_for_scores_that_are_not_kept(tiny):
+    import mlx.core as mx
+
+    memory, gradient, sizes = learning(tiny, load_backend("mlx", "cpu"), prompt=PROMPT * 30)
+    memory.limit("rank 0", memory.held_bytes + (room := 300e6), 1e12)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    gradient()
+    assert mx.get_peak_memory() - before < room
+    assert sizes[0] > 1
 
 
 @needs_mlx
