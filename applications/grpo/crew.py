@@ -102,7 +102,7 @@ class Crew:
         return self._take("learning", to_learn, lambda x: both(sampling, x)[1])
 
     def _take(self, phase: str, work: Sequence[Work], dealer: Dealer) -> list[Piece]:
-        """This rank's hand. If it has long had none, it times itself while the others work."""
+        """This rank's hand. If it has long had none, it times its hardware."""
         mine = self._paces[phase].hands(work, dealer)[self.group.rank]
         if self._paces[phase].wants_guess(self.group.rank) and not self._untold_guess:
             self._untold_guess = 1 / capacity.sustained_flops(self._xp)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 # Paces vary by about this much, while reading a prompt twice is a sure cost. So a worker to which a
 # split gives more must end this much sooner than the plain deal would.
-MARGIN = 0.1
+MARGIN = 0.08
 # And for less than this, a split is not worth the risk that remains.
 LEAST_GAIN = 0.02
 _BISECTIONS = 16
@@ -42,7 +42,7 @@ class Deal(NamedTuple):
 
 
 def deal(groups: Sequence[Work], workers: Sequence[Worker]) -> Deal:
-    """A worker gets nothing where even one row would make it the last to finish."""
+    """Whole groups, unless a split is clearly sooner. A slow worker may get nothing."""
     whole = _whole(groups, workers)
     safe_s = [max(end_s, (1 - MARGIN) * whole.seconds) for end_s in whole.ends_s]
 

@@ -20,6 +20,8 @@ PROMPT_WEIGHT = 0.75
 STEPS_JUDGED = 3
 # An idle rank times its hardware again after this many deals, then four times that.
 FIRST_PATIENCE = 8
+# Those timings are of one product of matrices, and may underrate a rank by this factor.
+DOUBT = 2
 
 # From the ranks' paces.
 Dealer = Callable[[list[float]], Deal]
@@ -38,13 +40,15 @@ class Paces:
         self._guesses, self._learns = guesses, learns
         self._seen: list[deque[float]] = [deque(maxlen=STEPS_JUDGED) for _ in guesses]
         self._idle, self._patience = [0] * len(guesses), [FIRST_PATIENCE] * len(guesses)
-        self._opinions = dict(enumerate(guesses))  # Those not yet heard.
+        self._opinions = dict(enumerate(guesses))  # Those that no measurement has answered.
 
     def observe(self, rank: int, pace: float | None) -> None:
         if pace and self._learns:
             if self._seen[rank]:
                 self._opinions.pop(rank, None)
             self._seen[rank].append(pace)
+            if len(self._seen[rank]) == STEPS_JUDGED:
+                self._patience[rank] = FIRST_PATIENCE
 
     def wants_guess(self, rank: int) -> bool:
         return self._learns and self._idle[rank] >= self._patience[rank]
@@ -53,7 +57,7 @@ class Paces:
         """With a new guess, in the unit of the first ones."""
         if self._idle[rank]:
             self._idle[rank], self._patience[rank] = 0, 4 * self._patience[rank]
-            self._opinions[rank] = guess
+            self._opinions[rank] = guess / DOUBT
 
     @property
     def is_measured(self) -> bool:
@@ -61,7 +65,8 @@ class Paces:
         return any(self._seen)
 
     def now(self) -> list[float]:
-        known, scale = self._known(), self._scale()
+        known = self._known()
+        scale = statistics.median(self._scales() or [1])
         return [known.get(rank, guess * scale) for rank, guess in enumerate(self._guesses)]
 
     def hands(self, groups: Sequence[Work], dealer: Dealer) -> list[list[Piece]]:
@@ -70,29 +75,33 @@ class Paces:
         def is_work(piece: Piece) -> bool:
             return any(groups[piece.group].rows)  # A tied group is none, and measures nothing.
 
-        def would_work(rank: int) -> bool:
-            hoped = list(paces)
-            hoped[rank] = self._opinions.pop(rank) * self._scale(without=rank)
-            return hoped[rank] < paces[rank] and any(map(is_work, dealer(hoped).hands[rank]))
-
         hands = dealer(paces := self.now()).hands
         for rank, hand in enumerate(hands):
             self._idle[rank] = 0 if any(map(is_work, hand)) else self._idle[rank] + 1
+        if (hoped := self._hoped(paces)) == paces:
+            return hands
+        for rank, hoped_hand in enumerate(dealer(hoped).hands):
             spare = [(other, x) for other in hands for x in other if is_work(x) and len(x.rows) > 1]
-            if self._idle[rank] and spare and rank in self._opinions and would_work(rank):
+            if spare and hoped[rank] < paces[rank] and any(map(is_work, hoped_hand)):
                 donor, piece = spare[-1]
                 donor[donor.index(piece)] = Piece(piece.group, piece.rows[:-1])
-                hand.append(Piece(piece.group, piece.rows[-1:]))
+                hands[rank].append(Piece(piece.group, piece.rows[-1:]))
                 self._seen[rank].clear()
+                del self._opinions[rank]
         return hands
+
+    def _hoped(self, paces: list[float]) -> list[float]:
+        """If idle ranks made as much of their hardware as the best at that does."""
+        scale = min(self._scales(), default=1)
+        hopes = {rank: guess * scale for rank, guess in self._opinions.items() if self._idle[rank]}
+        return [min(pace, hopes.get(rank, pace)) for rank, pace in enumerate(paces)]
 
     def _known(self) -> dict[int, float]:
         return {rank: statistics.median_low(seen) for rank, seen in enumerate(self._seen) if seen}
 
-    def _scale(self, without: int | None = None) -> float:
-        """From a guess to a pace."""
-        ratios = [x / self._guesses[rank] for rank, x in self._known().items() if rank != without]
-        return statistics.median(ratios or [1])
+    def _scales(self) -> list[float]:
+        """From a guess to a pace, for each rank that has been measured."""
+        return [pace / self._guesses[rank] for rank, pace in self._known().items()]
 
 
 def samplers(paces: Sequence[float], longest_tokens: float) -> list[Worker]:

@@ -107,7 +107,7 @@ def test_a_slow_rank_is_left_with_little(tiny):
 
 
 @pytest.mark.parametrize("recovers", [False, True])
-def test_an_idle_rank_gets_work_only_once_its_hardware_is_faster(tiny, monkeypatch, recovers):
+def test_an_idle_rank_samples_only_once_its_hardware_is_faster(tiny, monkeypatch, recovers):
     own = threading.local()
     monkeypatch.setattr(capacity, "sustained_flops", lambda *_: next(own.flops))
     plan = plan_of(tiny("llama"), prompts_per_step=1)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from applications.grpo.dealing import Piece, Work, Worker, deal
-from applications.grpo.paces import Paces, overlapped, samplers
+from applications.grpo.paces import overlapped, samplers
 
 
 def seconds(hand, groups, worker):
@@ -87,47 +87,3 @@ def test_with_a_lag_a_slow_rank_that_seems_better_at_sampling_does_not_get_it_al
     sampling, learning = overlapped(groups, groups, samplers([1, 2.4], 64), [2.7, 8.1])
     assert [len(hand) for hand in sampling.hands] == [4, 0]
     assert [len(hand) for hand in learning.hands] == [3, 1]
-
-
-def steps_with_work(pace_at, guess_at, tied=(), count=2):
-    """Those of a second rank beside one of pace 1, and the rows that each has at the end."""
-    paces, found = Paces([1, guess_at(0)], learns=True), []
-    groups = [*[Work(270, [40] * 8)] * count, *tied]
-    for step in range(1, 200):
-        hands = paces.hands(groups, lambda x: deal(groups, [*map(Worker, x)]))
-        rows = [sum(len(piece.rows) for piece in hand if piece.group < count) for hand in hands]
-        for rank in (rank for rank in range(2) if rows[rank]):
-            paces.observe(rank, pace_at(step) if rank else 1)
-        if paces.wants_guess(1):
-            paces.reconsider(1, guess_at(step))
-        found += [step] * bool(rows[1])
-    return found, rows
-
-
-def test_a_rank_that_is_slow_for_reasons_unseen_is_tried_ever_less_often():
-    assert steps_with_work(lambda _: 1000, lambda _: 1) == ([1, 2, 10, 42, 170], [16, 0])
-
-
-@pytest.mark.parametrize(("first", "count", "share"), [(4.2, 2, [14, 2]), (1000, 4, [24, 8])])
-def test_a_slow_first_measurement_costs_no_idle_step(first, count, share):
-    found, rows = steps_with_work(lambda step: first if step == 1 else 3, lambda _: 3, (), count)
-    assert (found, rows) == ([*range(1, 200)], share)
-
-
-def test_a_slightly_slow_spell_does_not_idle_a_rank_for_good():
-    found, rows = steps_with_work(lambda step: 4.2 if 20 < step < 25 else 3, lambda _: 3)
-    assert (sorted({*range(1, 200)} - {*found}), rows) == ([*range(23, 31)], [14, 2])
-
-
-def test_a_rank_is_not_tried_for_a_gain_that_would_still_leave_it_idle():
-    assert steps_with_work(lambda _: 5, lambda step: 5 if step else 50) == ([], [16, 0])
-
-
-@pytest.mark.parametrize("tied", [[], [Work(0, [0] * 8)]])
-def test_a_slow_machine_holds_up_no_step_and_is_noticed_once_it_is_fast(tied):
-    def pace_at(step):
-        return 1000 if step < 100 else 1
-
-    found, rows = steps_with_work(pace_at, pace_at, tied)
-    assert found[:2] == [169, 170]
-    assert rows == [8, 8]

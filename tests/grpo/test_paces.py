@@ -1,0 +1,91 @@
+"""Who has work in which step, where the ranks' true paces are known."""
+
+import pytest
+
+from applications.grpo.dealing import Work, Worker, deal
+from applications.grpo.paces import Paces
+
+GROUP, TIED = Work(270, [40] * 8), Work(0, [0] * 8)
+STEPS = range(1, 200)
+
+
+def rows_by_step(paces_at, guesses_at, groups_at=lambda _: [GROUP] * 2):
+    """Of the ranks beside a first one of pace 1."""
+    paces, found = Paces([1, *guesses_at(0)], learns=True), {}
+    for step in STEPS:
+        groups = groups_at(step)
+        hands = paces.hands(groups, lambda x, groups=groups: deal(groups, [*map(Worker, x)]))
+        rows = [sum(len(x.rows) for x in hand if groups[x.group] is GROUP) for hand in hands]
+        for rank, pace in enumerate([1, *paces_at(step)]):
+            paces.observe(rank, pace if rows[rank] else None)
+            if paces.wants_guess(rank):
+                paces.reconsider(rank, [1, *guesses_at(step)][rank])
+        found[step] = rows[1:]
+    return found
+
+
+def busy(found):
+    return [step for step, rows in found.items() if rows[0]]
+
+
+def idle(found):
+    return [step for step, rows in found.items() if not rows[0]]
+
+
+def test_a_rank_that_is_slow_for_reasons_unseen_is_tried_ever_less_often():
+    found = rows_by_step(lambda _: [1000], lambda _: [1])
+    assert {step: found[step] for step in busy(found)} == {
+        1: [8],
+        2: [1],
+        10: [1],
+        42: [1],
+        170: [1],
+    }
+
+
+@pytest.mark.parametrize(("first", "count", "share"), [(4.2, 2, 2), (1000, 4, 8)])
+def test_a_slow_first_measurement_costs_no_idle_step(first, count, share):
+    found = rows_by_step(
+        lambda step: [first if step == 1 else 3], lambda _: [3], lambda _: [GROUP] * count
+    )
+    assert (idle(found), found[3]) == ([], [share])
+
+
+def test_ranks_that_all_warm_up_slowly_are_not_judged_by_each_other():
+    found = rows_by_step(
+        lambda step: [30 if step == 1 else 1] * 2, lambda _: [1, 1], lambda _: [GROUP] * 3
+    )
+    assert [found[step] for step in (1, 2, 3)] == [[8, 8], [1, 1], [8, 8]]
+
+
+@pytest.mark.parametrize("small", [1, 2])
+def test_a_step_that_is_too_small_for_a_rank_does_not_use_up_its_trial(small):
+    found = rows_by_step(
+        lambda step: [9 if step <= 2 else 3],
+        lambda _: [3],
+        lambda step: [GROUP, TIED] if step == small else [GROUP] * 4,
+    )
+    assert (idle(found), found[4]) == ([small], [8])
+
+
+def test_each_slow_spell_idles_a_rank_for_as_short_a_time():
+    found = rows_by_step(lambda step: [4.2 if step % 100 in (21, 22) else 3], lambda _: [3])
+    assert idle(found) == [*range(23, 31), *range(123, 131)]
+
+
+def test_a_rank_that_its_hardware_underrates_gets_to_show_it():
+    found = rows_by_step(lambda _: [1], lambda _: [4])
+    assert (idle(found), found[10]) == ([*range(1, 9)], [8])
+
+
+def test_a_rank_is_not_tried_for_a_gain_that_would_still_leave_it_idle():
+    assert not busy(rows_by_step(lambda _: [10], lambda step: [10 if step else 50]))
+
+
+@pytest.mark.parametrize("tied", [[], [TIED]])
+def test_a_slow_machine_holds_up_no_step_and_is_noticed_once_it_is_fast(tied):
+    def paces_at(step):
+        return [1000 if step < 100 else 1]
+
+    found = rows_by_step(paces_at, paces_at, lambda _: [GROUP, GROUP, *tied])
+    assert (busy(found), found[170]) == ([*range(169, 200)], [8])
