@@ -20,8 +20,9 @@ PROMPT_WEIGHT = 0.75
 STEPS_JUDGED = 3
 # An idle rank times its hardware again after this many deals, then four times that.
 FIRST_PATIENCE = 8
-# Those timings are of one product of matrices, and may underrate a rank by this factor.
-DOUBT = 2
+# Those timings are of one product of matrices, and may underrate a rank by this factor. If they do
+# not, a trial can stretch its phase by nearly as much.
+DOUBT = 1.5
 
 # From the ranks' paces.
 Dealer = Callable[[list[float]], Deal]

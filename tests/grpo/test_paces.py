@@ -79,7 +79,7 @@ def test_a_rank_that_its_hardware_underrates_gets_to_show_it():
 
 
 def test_a_rank_is_not_tried_for_a_gain_that_would_still_leave_it_idle():
-    assert not busy(rows_by_step(lambda _: [10], lambda step: [10 if step else 50]))
+    assert not busy(rows_by_step(lambda _: [3], lambda s: [3 if s else 50], lambda _: [GROUP]))
 
 
 @pytest.mark.parametrize("tied", [[], [TIED]])
