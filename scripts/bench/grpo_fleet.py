@@ -7,7 +7,8 @@
 Linux only. Every prompt is the data's one of median length. A step has four, or as many as follow
 the fleet's name. Four fill a batch of sampling, so a lone rank is no faster with more. Speed is in
 tokens a second, prompts counted once. A core is slowed by two busy loops that share it with the
-rank. `lagging` is the slow pair with `--rollout-lag 1`. The link is a veth pair between two network
+rank. `beside` is one rank with those loops on the other core, which shows what they alone cost it.
+`lagging` is the slow pair with `--rollout-lag 1`. The link is a veth pair between two network
 namespaces. Run it alone, since it goes on draining while its ranks are stopped.
 
 A shared machine's speed drifts by more than the differences that are looked for. So the fleets take
@@ -26,7 +27,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +40,14 @@ PROMPTS = 4
 TURN_S, POLL_S = 1.0, 0.05
 # The share of its core that each rank gets.
 FLEETS = {"one": [1], "slow": [1 / 3], "slow-pair": [1, 1 / 3], "lagging": [1, 1 / 3]}
-FLEETS |= {"pair": [1, 1], "link": [1, 1]}
+FLEETS |= {"beside": [1], "pair": [1, 1], "link": [1, 1]}
 USUAL = ["one", "slow", "slow-pair", "slow-pair:8"]
 
 
 @contextlib.contextmanager
-def started(
-    words: list[str], shares: Sequence[float], *, shaped: bool
-) -> Iterator[tuple[list[runs.Child], list[int]]]:
+def started(words: list[str], kind: str) -> Iterator[tuple[list[runs.Child], list[int]]]:
     """The ranks, and the ids of all the processes."""
+    shares, shaped = FLEETS[kind], kind == "link"
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         variables = {"MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": len(shares)}
@@ -58,13 +58,14 @@ def started(
         link = shaped_link(f"{LINK_BITS:.0f}bit", burst="16kb")
         prefixes = stack.enter_context(link) if shaped else [[], []]
         cores, ranks, pids = sorted(os.sched_getaffinity(0)), [], []
+        fast, slow = (["taskset", "--cpu-list", str(core)] for core in cores[:2])
+        for _ in range(2 if min(shares) < 1 or kind == "beside" else 0):
+            busy = subprocess.Popen([*slow, sys.executable, "-c", "while True: pass"])
+            pids.append(stack.enter_context(busy).pid)
+            stack.callback(busy.kill)
         for rank, share in enumerate(shares):
             # Cores differ too, so a slowed rank has the same one alone as in company.
-            pinned = ["taskset", "--cpu-list", str(cores[1 if share < 1 else rank])]
-            for _ in range(round(1 / share) - 1):
-                busy = subprocess.Popen([*pinned, sys.executable, "-c", "while True: pass"])
-                pids.append(stack.enter_context(busy).pid)
-                stack.callback(busy.kill)
+            pinned = slow if rank or share < 1 else fast
             ranks.append(runs.Child([*prefixes[rank], *pinned, *words], variables | {"RANK": rank}))
             stack.callback(ranks[-1].process.kill)
         yield ranks, pids + [child.process.pid for child in ranks]
@@ -150,9 +151,7 @@ def main() -> None:
             out = Path(folder, name)
             words = runs.train(**flags, **runs.STEADY, prompts_per_step=count, out=out) + more
             words += ["--rollout-lag=1"] * (kinds[name] == "lagging")
-            shares, is_shaped = FLEETS[kinds[name]], kinds[name] == "link"
-            processes = stack.enter_context(started(words, shares, shaped=is_shaped))
-            fleets[name] = Fleet(*processes, out)
+            fleets[name] = Fleet(*stack.enter_context(started(words, kinds[name])), out)
         # All take turns from first to last. Ranks time themselves, and would misjudge a change.
         for turn in itertools.count(1):
             for fleet in fleets.values():
@@ -172,11 +171,18 @@ def main() -> None:
             if kinds[name] == "link":
                 report_traffic(fleet)
 
-    lone = {FLEETS[kind][0]: speeds[name] for name, kind in kinds.items() if not FLEETS[kind][1:]}
-    for name, speed in speeds.items():
-        alone = [lone.get(share) for share in FLEETS[kinds[name]]]
-        if len(alone) > 1 and all(alone):
-            print(f"{name} is {speed / alone[0]:.2f}x one, {speed / sum(alone):.1%} of their sum.")
+    def lone(kind: str, count: int) -> float | None:
+        """With as many prompts, or the nearest to that."""
+        names = [name for name in speeds if kinds[name] == kind]
+        return speeds[min(names, key=lambda x: abs(prompts[x] - count))] if names else None
+
+    for name in (name for name in speeds if len(FLEETS[kinds[name]]) > 1):
+        found = {kind: lone(kind, prompts[name]) for kind in ("one", "beside")}
+        ratios = [f"{speeds[name] / x:.3f}x {kind}" for kind, x in found.items() if x]
+        alone = [lone("one" if x == 1 else "slow", prompts[name]) for x in FLEETS[kinds[name]]]
+        ratios += [f"{speeds[name] / sum(alone):.1%} of their sum"] if all(alone) else []
+        if ratios:
+            print(f"{name} is {', '.join(ratios)}.")
 
 
 if __name__ == "__main__":
