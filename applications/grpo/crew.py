@@ -13,13 +13,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from applications.grpo.dealing import Deal, Piece, Work, Worker, deal
+from applications.grpo.dealing import Piece, Work, Worker, deal, waits
 from applications.grpo.objective import Rollouts
 from applications.grpo.paces import (
     DECODING_STEP_TOKENS,
     LEARNING_PASSES,
     PROMPT_WEIGHT,
-    Dealer,
     Paces,
     overlapped,
     samplers,
@@ -70,45 +69,42 @@ class Crew:
         to_learn = [self._learning_work(group) for group in groups]
         ahead = range(step + 1, step + settings.rollout_lag + 1)
         later = [order for s in ahead if s not in self._ready for order in orders_of(s)]
+        paces = self._learning_paces()
         if later:
-            mine = self._sample_ahead(params, later, step, to_learn)
+            sampling, learning = overlapped(
+                self._sampling_work(later), to_learn, self._samplers(), paces
+            )
+            spare_s = waits(sampling, learning)
+            self._under_way = later, self._sample(params, later, sampling.hands, spare_s), step
         else:
-            mine = self._take("learning", to_learn, lambda x: deal(to_learn, [*map(Worker, x)]))
+            learning = deal(to_learn, list(map(Worker, paces)))
+            spare_s = waits(learning)
+        mine = self._take("learning", learning.hands, to_learn, spare_s)
         return [groups[piece.group].part(piece.rows) for piece in mine], outcomes
 
     def roll_out(self, params: Params, orders: list[Order], step: int) -> list[Outcome]:
-        to_sample = self._sampling_work(orders)
-        mine = self._take("sampling", to_sample, lambda x: deal(to_sample, self._samplers(x)))
-        return self._settle(orders, self._sample(params, orders, mine), step)
+        sampling = deal(self._sampling_work(orders), self._samplers())
+        parts = self._sample(params, orders, sampling.hands, waits(sampling))
+        return self._settle(orders, parts, step)
 
     def learned(self, batch: Sequence[Rollouts], seconds: float) -> None:
         if tokens := sum(prompt + sum(rows) for prompt, rows in map(self._learning_work, batch)):
             self._untold["learning"] = seconds / tokens
 
-    def _sample_ahead(
-        self, params: Params, orders: list[Order], step: int, to_learn: list[Work]
+    def _take(
+        self, phase: str, hands: list[list[Piece]], work: Sequence[Work], spare_s: list[float]
     ) -> list[Piece]:
-        """What that leaves this rank to learn from."""
-        to_sample = self._sampling_work(orders)
-        sampling, learning = (self._paces[phase].now() for phase in PHASES)
-
-        def both(sampling_paces: list[float], learning_paces: list[float]) -> tuple[Deal, Deal]:
-            if not self._paces["learning"].is_measured:  # The two must be in one unit.
-                learning_paces = [LEARNING_PASSES * pace for pace in sampling]
-            return overlapped(to_sample, to_learn, self._samplers(sampling_paces), learning_paces)
-
-        mine = self._take("sampling", to_sample, lambda x: both(x, learning)[0])
-        self._under_way = orders, self._sample(params, orders, mine), step
-        return self._take("learning", to_learn, lambda x: both(sampling, x)[1])
-
-    def _take(self, phase: str, work: Sequence[Work], dealer: Dealer) -> list[Piece]:
         """This rank's hand. If it has long had none, it times its hardware."""
-        mine = self._paces[phase].hands(work, dealer)[self.group.rank]
+        start_tokens = DECODING_STEP_TOKENS * max(self._lengths) if phase == "sampling" else 0
+        mine = self._paces[phase].with_trials(hands, work, spare_s, start_tokens)[self.group.rank]
         if self._paces[phase].wants_guess(self.group.rank) and not self._untold_guess:
             self._untold_guess = 1 / capacity.sustained_flops(self._xp)
         return mine
 
-    def _sample(self, params: Params, orders: list[Order], mine: list[Piece]) -> list[Part]:
+    def _sample(
+        self, params: Params, orders: list[Order], hands: list[list[Piece]], spare_s: list[float]
+    ) -> list[Part]:
+        mine = self._take("sampling", hands, self._sampling_work(orders), spare_s)
         began = time.perf_counter()
         found = self._roller.sample(params, [(orders[i], rows) for i, rows in mine])
         parts: list[Part] = []
@@ -152,8 +148,14 @@ class Crew:
                 line["rank"] = by_row[g]
         return outcomes
 
-    def _samplers(self, paces: list[float]) -> list[Worker]:
-        return samplers(paces, max(self._lengths))
+    def _samplers(self) -> list[Worker]:
+        return samplers(self._paces["sampling"].now(), max(self._lengths))
+
+    def _learning_paces(self) -> list[float]:
+        """In the same unit as the samplers', since with a lag one is weighed against the other."""
+        if self._paces["learning"].is_measured:
+            return self._paces["learning"].now()
+        return [LEARNING_PASSES * pace for pace in self._paces["sampling"].now()]
 
     def _sampling_work(self, orders: Sequence[Order]) -> list[Work]:
         usual = statistics.fmean(self._lengths)

@@ -58,6 +58,12 @@ def deal(groups: Sequence[Work], workers: Sequence[Worker]) -> Deal:
     return within(high) or whole
 
 
+def waits(*deals: Deal) -> list[float]:
+    """How long each worker is left waiting for the last. The deals' times are from one start."""
+    ends_s = [max(own) for own in zip(*(each.ends_s for each in deals), strict=True)]
+    return [max(ends_s) - end_s for end_s in ends_s]
+
+
 def _whole(groups: Sequence[Work], workers: Sequence[Worker]) -> Deal:
     """The largest first, each to the worker that would be done with it soonest."""
     found = Deal([[] for _ in workers], [0.0] * len(workers))

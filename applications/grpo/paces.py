@@ -7,7 +7,7 @@ little harm, since a rank's pace is measured anew on the very share that it was 
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from applications.grpo.dealing import MARGIN, Deal, Piece, Work, Worker, deal
 
@@ -20,12 +20,6 @@ PROMPT_WEIGHT = 0.75
 STEPS_JUDGED = 3
 # An idle rank times its hardware again after this many deals, then four times that.
 FIRST_PATIENCE = 8
-# Those timings are of one product of matrices, and may underrate a rank by this factor. If they do
-# not, a trial can stretch its phase by nearly as much.
-DOUBT = 1.5
-
-# From the ranks' paces.
-Dealer = Callable[[list[float]], Deal]
 
 
 class Paces:
@@ -33,7 +27,7 @@ class Paces:
 
     An idle rank is not measured, so a poor pace would stick to it. Its hardware's speed is a second
     opinion. That is asked after its first measurement, which includes whatever is done only once,
-    and then ever more rarely.
+    and then ever more rarely. If by that opinion a row would hold up nobody, the rank is tried.
     """
 
     def __init__(self, guesses: Sequence[float], *, learns: bool) -> None:
@@ -58,7 +52,7 @@ class Paces:
         """With a new guess, in the unit of the first ones."""
         if self._idle[rank]:
             self._idle[rank], self._patience[rank] = 0, 4 * self._patience[rank]
-            self._opinions[rank] = guess / DOUBT
+            self._opinions[rank] = guess
 
     @property
     def is_measured(self) -> bool:
@@ -70,32 +64,37 @@ class Paces:
         scale = statistics.median(self._scales() or [1])
         return [known.get(rank, guess * scale) for rank, guess in enumerate(self._guesses)]
 
-    def hands(self, groups: Sequence[Work], dealer: Dealer) -> list[list[Piece]]:
-        """As dealt. But an idle rank that by the second opinion would have work gets one row."""
+    def with_trials(
+        self,
+        hands: list[list[Piece]],
+        groups: Sequence[Work],
+        spare_s: Sequence[float],
+        start_tokens: float = 0,
+    ) -> list[list[Piece]]:
+        """`spare_s` is how long each rank would wait, and `start_tokens` what any hand costs."""
 
         def is_work(piece: Piece) -> bool:
             return any(groups[piece.group].rows)  # A tied group is none, and measures nothing.
 
-        hands = dealer(paces := self.now()).hands
+        hopes = self._hopes()
         for rank, hand in enumerate(hands):
             self._idle[rank] = 0 if any(map(is_work, hand)) else self._idle[rank] + 1
-        if (hoped := self._hoped(paces)) == paces:
-            return hands
-        for rank, hoped_hand in enumerate(dealer(hoped).hands):
-            spare = [(other, x) for other in hands for x in other if is_work(x) and len(x.rows) > 1]
-            if spare and hoped[rank] < paces[rank] and any(map(is_work, hoped_hand)):
-                donor, piece = spare[-1]
-                donor[donor.index(piece)] = Piece(piece.group, piece.rows[:-1])
-                hands[rank].append(Piece(piece.group, piece.rows[-1:]))
-                self._seen[rank].clear()
-                del self._opinions[rank]
+            long = [(other, x) for other in hands for x in other if is_work(x) and len(x.rows) > 1]
+            if self._idle[rank] and long and rank in hopes:
+                donor, piece = long[-1]
+                prompt, rows = groups[piece.group]
+                if hopes[rank] * (start_tokens + prompt + rows[piece.rows[-1]]) < spare_s[rank]:
+                    donor[donor.index(piece)] = Piece(piece.group, piece.rows[:-1])
+                    hand.append(Piece(piece.group, piece.rows[-1:]))
+                    self._seen[rank].clear()
+                    del self._opinions[rank]
         return hands
 
-    def _hoped(self, paces: list[float]) -> list[float]:
-        """If idle ranks made as much of their hardware as the best at that does."""
-        scale = min(self._scales(), default=1)
-        hopes = {rank: guess * scale for rank, guess in self._opinions.items() if self._idle[rank]}
-        return [min(pace, hopes.get(rank, pace)) for rank, pace in enumerate(paces)]
+    def _hopes(self) -> dict[int, float]:
+        """Paces better than those seen, if ranks used their hardware as well as the best does."""
+        known, scale = self._known(), min(self._scales(), default=math.inf)
+        hopes = {rank: guess * scale for rank, guess in self._opinions.items()}
+        return {rank: x for rank, x in hopes.items() if x < known.get(rank, math.inf)}
 
     def _known(self) -> dict[int, float]:
         return {rank: statistics.median_low(seen) for rank, seen in enumerate(self._seen) if seen}

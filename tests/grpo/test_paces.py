@@ -2,7 +2,7 @@
 
 import pytest
 
-from applications.grpo.dealing import Work, Worker, deal
+from applications.grpo.dealing import Work, Worker, deal, waits
 from applications.grpo.paces import Paces
 
 GROUP, TIED = Work(270, [40] * 8), Work(0, [0] * 8)
@@ -14,7 +14,8 @@ def rows_by_step(paces_at, guesses_at, groups_at=lambda _: [GROUP] * 2):
     paces, found = Paces([1, *guesses_at(0)], learns=True), {}
     for step in STEPS:
         groups = groups_at(step)
-        hands = paces.hands(groups, lambda x, groups=groups: deal(groups, [*map(Worker, x)]))
+        dealt = deal(groups, [*map(Worker, paces.now())])
+        hands = paces.with_trials(dealt.hands, groups, waits(dealt))
         rows = [sum(len(x.rows) for x in hand if groups[x.group] is GROUP) for hand in hands]
         for rank, pace in enumerate([1, *paces_at(step)]):
             paces.observe(rank, pace if rows[rank] else None)
@@ -74,12 +75,14 @@ def test_each_slow_spell_idles_a_rank_for_as_short_a_time():
 
 
 def test_a_rank_that_its_hardware_underrates_gets_to_show_it():
-    found = rows_by_step(lambda _: [1], lambda _: [4])
-    assert (idle(found), found[10]) == ([*range(1, 9)], [8])
+    found = rows_by_step(lambda _: [1], lambda _: [3.7])
+    assert [found[step] for step in (1, 2, 3)] == [[0], [1], [8]]
 
 
-def test_a_rank_is_not_tried_for_a_gain_that_would_still_leave_it_idle():
-    assert not busy(rows_by_step(lambda _: [3], lambda s: [3 if s else 50], lambda _: [GROUP]))
+@pytest.mark.parametrize(("pace", "count"), [(2, 1), (3, 1), (4, 2)])
+def test_a_rank_is_never_tried_where_one_row_would_hold_up_the_step(pace, count):
+    found = rows_by_step(lambda _: [pace], lambda s: [pace if s else 50], lambda _: [GROUP] * count)
+    assert not busy(found)
 
 
 @pytest.mark.parametrize("tied", [[], [TIED]])
