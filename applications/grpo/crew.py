@@ -16,10 +16,10 @@ from typing import Any
 from applications.grpo.dealing import Piece, Work, Worker, deal, waits
 from applications.grpo.objective import Rollouts
 from applications.grpo.paces import (
-    DECODING_STEP_TOKENS,
     LEARNING_PASSES,
     PROMPT_WEIGHT,
     Paces,
+    decoding_tokens,
     overlapped,
     samplers,
 )
@@ -92,10 +92,14 @@ class Crew:
             self._untold["learning"] = seconds / tokens
 
     def _take(
-        self, phase: str, hands: list[list[Piece]], work: Sequence[Work], spare_s: list[float]
+        self,
+        phase: str,
+        hands: list[list[Piece]],
+        work: Sequence[Work],
+        spare_s: list[float],
+        start_tokens: float = 0,
     ) -> list[Piece]:
         """This rank's hand. If it has long had none, it times its hardware."""
-        start_tokens = DECODING_STEP_TOKENS * max(self._lengths) if phase == "sampling" else 0
         mine = self._paces[phase].with_trials(hands, work, spare_s, start_tokens)[self.group.rank]
         if self._paces[phase].wants_guess(self.group.rank) and not self._untold_guess:
             self._untold_guess = 1 / capacity.sustained_flops(self._xp)
@@ -104,7 +108,8 @@ class Crew:
     def _sample(
         self, params: Params, orders: list[Order], hands: list[list[Piece]], spare_s: list[float]
     ) -> list[Part]:
-        mine = self._take("sampling", hands, self._sampling_work(orders), spare_s)
+        start_tokens = decoding_tokens(max(self._lengths))
+        mine = self._take("sampling", hands, self._sampling_work(orders), spare_s, start_tokens)
         began = time.perf_counter()
         found = self._roller.sample(params, [(orders[i], rows) for i, rows in mine])
         parts: list[Part] = []
@@ -114,7 +119,7 @@ class Crew:
             parts.append((i, rows.start, sampled, scores))
         if lengths := [len(row.tokens) for sampled in found for row in sampled]:
             tokens = sum(len(orders[i].prompt.tokens) for i, _ in mine) + sum(lengths)
-            tokens += DECODING_STEP_TOKENS * max(lengths)
+            tokens += decoding_tokens(max(lengths))
             self._untold["sampling"] = (time.perf_counter() - began) / tokens
         return parts
 

@@ -61,7 +61,7 @@ class Paces:
 
     def now(self) -> list[float]:
         known = self._known()
-        scale = statistics.median(self._scales() or [1])
+        scale = statistics.median(self._scales(known) or [1])
         return [known.get(rank, guess * scale) for rank, guess in enumerate(self._guesses)]
 
     def with_trials(
@@ -79,8 +79,10 @@ class Paces:
         hopes = self._hopes()
         for rank, hand in enumerate(hands):
             self._idle[rank] = 0 if any(map(is_work, hand)) else self._idle[rank] + 1
+            if not self._idle[rank] or rank not in hopes:
+                continue
             long = [(other, x) for other in hands for x in other if is_work(x) and len(x.rows) > 1]
-            if self._idle[rank] and long and rank in hopes:
+            if long:
                 donor, piece = long[-1]
                 prompt, rows = groups[piece.group]
                 if hopes[rank] * (start_tokens + prompt + rows[piece.rows[-1]]) < spare_s[rank]:
@@ -92,20 +94,26 @@ class Paces:
 
     def _hopes(self) -> dict[int, float]:
         """Paces better than those seen, if ranks used their hardware as well as the best does."""
-        known, scale = self._known(), min(self._scales(), default=math.inf)
+        known = self._known()
+        scale = min(self._scales(known), default=math.inf)
         hopes = {rank: guess * scale for rank, guess in self._opinions.items()}
         return {rank: x for rank, x in hopes.items() if x < known.get(rank, math.inf)}
 
     def _known(self) -> dict[int, float]:
         return {rank: statistics.median_low(seen) for rank, seen in enumerate(self._seen) if seen}
 
-    def _scales(self) -> list[float]:
+    def _scales(self, known: dict[int, float]) -> list[float]:
         """From a guess to a pace, for each rank that has been measured."""
-        return [pace / self._guesses[rank] for rank, pace in self._known().items()]
+        return [pace / self._guesses[rank] for rank, pace in known.items()]
 
 
-def samplers(paces: Sequence[float], longest_tokens: float) -> list[Worker]:
-    return [Worker(pace, pace * DECODING_STEP_TOKENS * longest_tokens) for pace in paces]
+def decoding_tokens(longest_tokens: int) -> int:
+    """What a sampler's hand costs beside its prompts and rows."""
+    return DECODING_STEP_TOKENS * longest_tokens
+
+
+def samplers(paces: Sequence[float], longest_tokens: int) -> list[Worker]:
+    return [Worker(pace, pace * decoding_tokens(longest_tokens)) for pace in paces]
 
 
 def overlapped(

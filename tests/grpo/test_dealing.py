@@ -61,8 +61,9 @@ def test_groups_stay_whole_unless_splitting_pays():
     assert (fast, slow) == ([Piece(0, range(7))], [Piece(0, range(7, 8))])
 
 
-def test_a_pace_that_is_misjudged_by_a_quarter_splits_no_group():
-    groups = [Work(270, [40] * 8)] * 4
+@pytest.mark.parametrize("prompt", [270, 358])
+def test_a_pace_that_is_misjudged_by_a_quarter_splits_no_group(prompt):
+    groups = [Work(prompt, [40] * 8)] * 4
     for slow_pace in (2.4, 3, 3.8):
         hands = deal(groups, [Worker(1), Worker(slow_pace)]).hands
         assert [[len(piece.rows) for piece in hand] for hand in hands] == [[8, 8, 8], [8]]
