@@ -22,6 +22,7 @@ from mlxcluster.command import Command, Session
 from mlxcluster.data.examples import text_of
 from mlxcluster.data.locate import locate
 from mlxcluster.data.rows import Row
+from mlxcluster.data.source import SourceSettings
 from mlxcluster.data.tables import read_table
 from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
@@ -109,7 +110,9 @@ def _spearman(pairs: Sequence[tuple[float | None, float]]) -> float | None:
 def _read(settings: JudgeCheckSettings) -> list[Article]:
     if not settings.data:
         raise InputError("Pass --data, with SummEval or your own ratings in its form.")
-    files = [file for split in locate(settings.data).values() for file in split]
+    files = [
+        file for split in locate(SourceSettings(data=settings.data)).values() for file in split
+    ]
     rows = [row for file in files for row in read_table(file, ["source", "summaries"])]
     if not (rows := rows if settings.num_examples < 0 else rows[: settings.num_examples]):
         raise InputError(f"No article of {settings.data} is chosen. Check it, and --num-examples.")

@@ -108,7 +108,7 @@ def with_defaults(given: S, task: str, public_data: str | None) -> tuple[S, dict
         if given.data is None or _is_same(given.data, trained["data"]):
             has_prompt = given.prompt_column or given.prompt_template
             names = ["completion_column"] if has_prompt else options(DataSettings)
-            fallback |= {name: trained[name] for name in names}
+            fallback |= {name: trained.get(name) for name in names}
     elif not (given.data or public_data):
         raise InputError("Pass --data: only a checkpoint of mlxcluster's names its own.")
     filled = {name: value for name, value in fallback.items() if getattr(given, name) is None}

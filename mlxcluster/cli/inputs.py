@@ -8,9 +8,11 @@ from typing import Any
 
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.data.locate import table_files
+from mlxcluster.data.source import SourceSettings
 from mlxcluster.errors import InputError
 from mlxcluster.lm.source import ADAPTER_CONFIG, SIDE_FILES, read_json
 from mlxcluster.paths import spelling
+from mlxcluster.settings import options
 from mlxcluster.training.checkpoints import MANIFEST, find_checkpoint, saved_steps, trained_with
 
 _FILES = ("config", "criteria", "summaries")
@@ -22,7 +24,7 @@ _MODEL_FILES = (*SIDE_FILES, "*.safetensors", "adapters/*")
 def pack(
     values: Mapping[str, Any],
     parcel: Parcel | None = None,
-    data_files: Callable[[str], list[Path]] = table_files,
+    data_files: Callable[[SourceSettings], list[Path]] = table_files,
 ) -> Parcel:
     """Hub models and data sets are left for each node to download."""
     parcel = parcel or Parcel()
@@ -33,12 +35,17 @@ def pack(
                 continue
             path = Path(os.path.expanduser(typed))  # noqa: PTH111  (Path's raises for ~nobody)
             if name == "data" and os.path.isdir(path):  # noqa: PTH112
-                parcel.add(typed, path, data_files(typed))
+                parcel.add(typed, path, data_files(SourceSettings(**_source(values))))
             elif os.path.exists(path):  # noqa: PTH110  (Path's raises for a name that is too long)
                 _add(parcel, name, typed, path, values)
             elif name in _NEVER_ON_THE_HUB:
                 raise InputError(f"--{name.replace('_', '-')} {typed} does not exist.")
     return parcel
+
+
+def _source(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that decide which files of a folder are read."""
+    return {name: values.get(name) for name in options(SourceSettings)}
 
 
 def _path_in(name: str, text: str) -> str | None:

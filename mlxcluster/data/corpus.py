@@ -12,6 +12,7 @@ from mlxcluster.arrays import Host
 from mlxcluster.data.examples import text_of
 from mlxcluster.data.locate import LONE, files_under, locate, split_of
 from mlxcluster.data.rows import choose_column, require_column
+from mlxcluster.data.source import SourceSettings
 from mlxcluster.data.tables import SUFFIXES, check_size, read_table
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
@@ -61,7 +62,7 @@ def load_corpus(
             parts += [*map(encode, _pieces(document)), np.array([end], np.min_scalar_type(end))]
         return np.concatenate(parts)
 
-    train = tokens_of(files.get("train") or files[LONE])
+    train = tokens_of(files.get("train") or next(iter(files.values())))
     held_out = tokens_of(files.get(held_name, []))
     cut = len(train) - max(len(train) // 10, window + 1)
     if held_name not in files and cut > window:
@@ -74,9 +75,9 @@ def load_corpus(
     return Corpus(train, window), Corpus(held_out, window)
 
 
-def text_files(data: str) -> list[Path]:
+def text_files(source: SourceSettings) -> list[Path]:
     """Those that `load_corpus` reads."""
-    return [file for files in _by_split(data).values() for file in files]
+    return [file for files in _by_split(source.data or "").values() for file in files]
 
 
 def _by_split(data: str) -> dict[str, list[Path]]:
@@ -90,7 +91,7 @@ def _by_split(data: str) -> dict[str, list[Path]]:
     ]
     tables = [file for file in files if file.suffix.lower() in SUFFIXES]
     if not files or sum(map(_size, tables)) > sum(map(_size, texts)):
-        return locate(data, (*SUFFIXES, ".txt") if not files else SUFFIXES)
+        return locate(SourceSettings(data=data), (*SUFFIXES, ".txt") if not files else SUFFIXES)
     if not texts:
         raise InputError(f"{data} holds no text file ({', '.join(TEXT_SUFFIXES)}) and no table.")
     splits: dict[str, list[Path]] = {}

@@ -3,15 +3,16 @@
 import json
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from mlxcluster.data.locate import LONE, locate, tenth_of
+from mlxcluster.data.locate import locate, tenth_of
 from mlxcluster.data.rows import Row, choose_column, fold, is_blank, require_column
+from mlxcluster.data.source import SourceSettings
 from mlxcluster.data.tables import read_table
 from mlxcluster.errors import InputError
-from mlxcluster.settings import Settings, setting
+from mlxcluster.settings import setting
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +25,9 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings(Settings):
+class DataSettings(SourceSettings):
     """Data."""
 
-    data: str | None = setting(
-        None,
-        "A JSONL, JSON, CSV, TSV or Parquet file, a folder of train and validation or test "
-        "files, or a hub data set. By default a small bundled sample.",
-        metavar="SOURCE",
-    )
     prompt_column: str | None = setting(
         None,
         "The column of prompts or chat messages. By default prompt, question or messages.",
@@ -104,9 +99,11 @@ def _read_splits(
     named = [name for name in (settings.prompt_column, settings.completion_column) if name]
     expected = [*prompt_names, *completion_names, *named, *in_template]
 
-    files = locate(str(SAMPLE) if settings.data is None else settings.data)
+    files = locate(replace(settings, data=str(SAMPLE)) if settings.data is None else settings)
     tables = {s: [r for f in paths for r in read_table(f, expected)] for s, paths in files.items()}
-    main = LONE if LONE in tables else "train"
+    if "train" not in tables and len(tables) > 1:
+        raise InputError(f"{settings.data} has no train split. Name one with --train-split.")
+    main = "train" if "train" in tables else next(iter(tables))
     if not tables[main]:
         raise InputError(f"{files[main][0]} has no rows. It needs at least one prompt.")
     columns = _columns(tables[main])

@@ -13,6 +13,7 @@ from mlxcluster.data import cifar, idx, image_folders, image_tables, pixels
 from mlxcluster.data.labelled import ImageShape, Labelled, Picture
 from mlxcluster.data.locate import files_under, locate, table_files, tenth_of
 from mlxcluster.data.rows import spread
+from mlxcluster.data.source import SplitSettings
 from mlxcluster.data.tables import MAX_FILE_BYTES
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
@@ -52,7 +53,11 @@ def load_images(
     """At `shape`, or as squares of `side`, or else in a shape that suits them."""
     try:
         read, files = _find(data)
-        splits = read(files) if read else image_tables.read(locate(data), label_column)
+        splits = (
+            read(files)
+            if read
+            else image_tables.read(locate(SplitSettings(data=data)), label_column)
+        )
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror or error}.") from error
     train, held_out = _two_splits(data, splits)
@@ -73,15 +78,15 @@ def load_images(
     return ImageSet(classes, both[0], both[1], digest.hexdigest()[:16])
 
 
-def image_files(data: str) -> list[Path]:
+def image_files(source: SplitSettings) -> list[Path]:
     """Those that `load_images` reads."""
-    return _find(data)[1] or table_files(data)
+    return _find(source.data or "")[1] or table_files(source)
 
 
 def holds_images(data: str) -> bool:
     try:
         read, _ = _find(data)
-        return bool(read) or image_tables.has_images(image_files(data)[0])
+        return bool(read) or image_tables.has_images(image_files(SplitSettings(data=data))[0])
     except InputError:
         return False
 

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from mlxcluster.data import arithmetic
+from mlxcluster.data.source import LONE as LONE
+from mlxcluster.data.source import SplitSettings
 from mlxcluster.data.tables import SUFFIXES, check_size
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.paths import user_path
+from mlxcluster.text import format_suffix
 
-LONE = "all"
 MAX_DEPTH = 6
 _SPLIT_WORDS = {
     "train": {"train", "training"},
@@ -23,8 +25,9 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 
 
-def locate(data: str, suffixes: Sequence[str] = SUFFIXES) -> dict[str, list[Path]]:
+def locate(source: SplitSettings, suffixes: Sequence[str] = SUFFIXES) -> dict[str, list[Path]]:
     """Files by split, or under LONE where they name no split."""
+    data = source.data
     if not data:
         raise InputError("--data is empty. Pass a file, a folder or a hub data set.")
     path = user_path(data)
@@ -38,13 +41,13 @@ def locate(data: str, suffixes: Sequence[str] = SUFFIXES) -> dict[str, list[Path
     if data == arithmetic.NAME:
         return arithmetic.files()
     hub_name = _HUB_NAME.fullmatch(data)
-    if not hub_name or path.suffix.lower() in suffixes:
+    if not hub_name or format_suffix(path) in suffixes:
         raise InputError(f"--data {data} does not exist. Pass a file, a folder or a hub data set.")
     return _download(hub_name[1], hub_name[2], suffixes)
 
 
-def table_files(data: str) -> list[Path]:
-    return [file for files in locate(data).values() for file in files]
+def table_files(source: SplitSettings) -> list[Path]:
+    return [file for files in locate(source).values() for file in files]
 
 
 def files_under(folder: Path) -> list[Path]:
@@ -107,7 +110,7 @@ def _choose(
     subsets: dict[str, dict[str, list[str]]] = {}
     for path in sorted(map(PurePosixPath, names)):
         hidden = any(map(_is_hidden, path.parts))
-        if path.suffix.lower() in suffixes and not hidden and path.name not in _NOT_DATA:
+        if format_suffix(path) in suffixes and not hidden and path.name not in _NOT_DATA:
             by_folder = split_of(path.parent.name)
             folder = path.parent.parent if by_folder else path.parent
             split = by_folder or split_of(path.stem) or LONE
@@ -129,6 +132,8 @@ def _choose(
         return {
             split: _one_format(files, suffixes) for split, files in splits.items() if split != LONE
         }
+    if LONE not in splits:
+        return splits
     files = [name for split_files in splits.values() for name in split_files]
     if len(files) > 1:
         raise InputError(
@@ -145,5 +150,5 @@ def split_of(name: str) -> str | None:
 
 def _one_format(names: list[str], suffixes: Sequence[str]) -> list[str]:
     """train.csv beside train.jsonl is one table twice, not two shards."""
-    suffix = min((PurePosixPath(name).suffix.lower() for name in names), key=suffixes.index)
-    return [name for name in names if name.lower().endswith(suffix)]
+    suffix = min((format_suffix(PurePosixPath(name)) for name in names), key=suffixes.index)
+    return [name for name in names if format_suffix(PurePosixPath(name)) == suffix]

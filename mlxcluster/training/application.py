@@ -10,6 +10,7 @@ from mlxcluster.algorithms.objective import Objective
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
 from mlxcluster.data.locate import table_files
+from mlxcluster.data.source import SourceSettings
 from mlxcluster.models.segments import Model
 from mlxcluster.training.checkpoints import Checkpoint
 from mlxcluster.training.run_folder import RunFolder
@@ -100,4 +101,4 @@ class Application:
     # Whether `--algo fsdp` and its like mean this one, given --model and --data.
     fits: Callable[[str | None, str | None], bool] | None = None
     # The files that it reads of a --data folder, which the nodes that join are sent.
-    data_files: Callable[[str], list[Path]] = table_files
+    data_files: Callable[[SourceSettings], list[Path]] = table_files

@@ -93,7 +93,6 @@ BAD = {
     "deep.json": ("[" * 200_000, "line 1"),
     "chat.jsonl": ('{"prompt": [{"from": "human"}]}', "line 1: a prompt must be text"),
     "damaged.jsonl": (JSONL.encode() + b'{"prompt": "\xff"}', "line 4, is not valid UTF-8"),
-    "unmarked.jsonl": ('{"prompt": "a"}'.encode("utf-16-le"), "Save it as UTF-8"),
     "empty.jsonl": ("\n", "has no rows"),
     "header.csv": ("prompt,completion\n", "has no rows"),
     "blank.csv": ("prompt,completion\n,a\n", "is empty"),

@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
+from mlxcluster.data import SourceSettings
 from mlxcluster.data import images as images_module
 from mlxcluster.data.images import holds_images, image_files, load_images
 from mlxcluster.data.pixels import jitter
@@ -67,7 +68,7 @@ def test_idx(tmp_path, names, pack):
     assert data.classes == ["0", "1", "2"]
     assert_holds(data.train, GREY[:50], DIGITS[:50])
     assert_holds(data.held_out, GREY[50:], DIGITS[50:])
-    assert len(image_files(str(tmp_path))) == 4
+    assert len(image_files(SourceSettings(data=str(tmp_path)))) == 4
 
 
 def test_a_lone_split_is_divided_by_the_documented_hash(tmp_path):
