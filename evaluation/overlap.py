@@ -1,32 +1,42 @@
 """Word overlap with a reference, from 0 to 1. Each library is imported when first needed."""
 
 import functools
-import re
+import unicodedata
 from typing import Any
 
-# As rouge-score splits English, but keeping the letters of other scripts, which it drops.
-# Chinese and Japanese have no spaces, so each of their characters is a word.
-_CJK = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_CJK}]|[^\W_{_CJK}]+")
+import regex
 
+from evaluation.words import spaced, words
 
-def words(text: str) -> list[str]:
-    return _WORD.findall(text.lower())
+_DOTLESS_I, _DOTTED_CAPITAL_I = "\u0131", "\u0130"
+# Such as the danda and the ideographic full stop, which sacreBLEU takes for part of a word.
+_OTHER_SCRIPTS_PUNCTUATION = regex.compile(r"[\p{P}--[\x00-\xff\u2000-\u206f]]", regex.V1)
 
 
 def rouge(kind: str, text: str, reference: str) -> float:
     """The F-measure of `rouge1`, `rouge2` or `rougeL` on stemmed words (Lin, 2004)."""
+    if kind == "rougeL":
+        return rouge_l(text, reference)
+    text, reference = _in_one_case(text, reference)
     return float(_rouge_scorer(kind).score(reference, text)[kind].fmeasure)
 
 
 def rouge_l(text: str, reference: str) -> float:
-    return rouge("rougeL", text, reference)
+    """rouge-score's value, without its table of every pair of words."""
+    from rapidfuzz.distance import LCSseq
+
+    ours, theirs = map(_StemmedWords.tokenize, _in_one_case(text, reference))
+    if not (common := LCSseq.similarity(ours, theirs)):
+        return 0.0
+    precision, recall = common / len(ours), common / len(theirs)
+    return 2 * precision * recall / (precision + recall)
 
 
 def bleu(text: str, reference: str) -> float:
-    """Smoothed sentence BLEU (Papineni et al., 2002), as sacreBLEU computes it."""
+    """Smoothed sentence BLEU (Papineni et al., 2002), as sacreBLEU computes it. Case counts."""
     import sacrebleu
 
+    text, reference = (_OTHER_SCRIPTS_PUNCTUATION.sub(" ", spaced(x)) for x in (text, reference))
     return min(1.0, sacrebleu.sentence_bleu(text, [reference]).score / 100)
 
 
@@ -37,7 +47,17 @@ def meteor(text: str, reference: str) -> float:
     """
     from nltk.translate.meteor_score import single_meteor_score
 
-    return single_meteor_score(words(reference), words(text), wordnet=_NoSynonyms())
+    ours, theirs = map(words, _in_one_case(text, reference))
+    if ours and ours == theirs:  # NLTK charges even this for one fragment: half, for one word.
+        return 1.0
+    return single_meteor_score(theirs, ours, wordnet=_NoSynonyms())
+
+
+def _in_one_case(*texts: str) -> list[str]:
+    """In Turkish, `I` is the capital of the dotless i. Either text may show that it is Turkish."""
+    composed = [unicodedata.normalize("NFC", text) for text in texts]
+    is_turkish = any(_DOTLESS_I in text or _DOTTED_CAPITAL_I in text for text in composed)
+    return [text.replace("I", _DOTLESS_I) if is_turkish else text for text in composed]
 
 
 class _NoSynonyms:
@@ -46,13 +66,16 @@ class _NoSynonyms:
 
 
 class _StemmedWords:
-    def __init__(self) -> None:
-        from nltk.stem.porter import PorterStemmer
+    @staticmethod
+    def tokenize(text: str) -> list[str]:
+        return [_stem(word) if len(word) > 3 else word for word in words(text)]
 
-        self._stemmer = PorterStemmer()
 
-    def tokenize(self, text: str) -> list[str]:
-        return [self._stemmer.stem(word) if len(word) > 3 else word for word in words(text)]
+@functools.lru_cache(maxsize=2**16)
+def _stem(word: str) -> str:
+    from nltk.stem.porter import PorterStemmer
+
+    return PorterStemmer().stem(word)
 
 
 @functools.cache
