@@ -19,9 +19,8 @@ from evaluation.results import show
 from evaluation.store import FORMAT, SUMMARY, key_of, open_store
 from evaluation.subject import ResultSettings
 from mlxcluster.command import Command, Session
-from mlxcluster.data.examples import text_of
 from mlxcluster.data.locate import locate
-from mlxcluster.data.rows import Row
+from mlxcluster.data.rows import Row, text_of
 from mlxcluster.data.source import SourceSettings
 from mlxcluster.data.tables import read_table
 from mlxcluster.errors import InputError

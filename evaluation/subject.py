@@ -81,8 +81,8 @@ class SubjectSettings(DataSettings, ResultSettings):
         if self.num_examples == 0:
             raise InputError("--num-examples must be at least 1, or -1 for all.")
 
-    def first(self, examples: list[Example]) -> list[Example]:
-        return examples if self.num_examples < 0 else examples[: self.num_examples]
+    def first(self, examples: Sequence[Example]) -> list[Example]:
+        return list(examples if self.num_examples < 0 else examples[: self.num_examples])
 
 
 S = TypeVar("S", bound=SubjectSettings)
@@ -118,7 +118,7 @@ def with_defaults(given: S, task: str, public_data: str | None) -> tuple[S, dict
 class Subject:
     def __init__(self, settings: SubjectSettings, trained: dict[str, Any]) -> None:
         self.settings = settings
-        self.data = load_dataset(settings)
+        self.data = load_dataset(settings, columns=None)
         self._split, examples = _held_out(self.data, settings, trained)
         self.source, self.tag = _find(settings, trained)
         self._tokenizer = Tokenizer(self.source)
@@ -213,7 +213,7 @@ def _find(settings: SubjectSettings, trained: dict[str, Any]) -> tuple[ModelSour
 
 def _held_out(
     data: Dataset, settings: SubjectSettings, trained: dict[str, Any]
-) -> tuple[str, list[Example]]:
+) -> tuple[str, Sequence[Example]]:
     splits = {"test": data.test, "validation": data.validation, "train": data.train}
     path, split = Path(settings.data or ""), settings.split
     if split == "auto":

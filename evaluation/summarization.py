@@ -16,7 +16,8 @@ from evaluation.store import key_of, open_store
 from evaluation.subject import Subject, SubjectSettings, with_defaults
 from mlxcluster.command import Command, Session
 from mlxcluster.data import Example
-from mlxcluster.data.examples import read_examples, text_of
+from mlxcluster.data.dataset import read_examples
+from mlxcluster.data.rows import text_of
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.settings import setting
 from mlxcluster.training.application import Record, Summary

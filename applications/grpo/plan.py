@@ -15,7 +15,7 @@ from mlxcluster.training.application import Plan
 
 
 def plan(given: GrpoSettings) -> Plan:
-    data = load_dataset(given)
+    data = load_dataset(given, columns=None)
     task, why = choose_task(given, data, own_reward=any(map(names_a_file, given.reward)))
     if not (specs := given.reward or TASKS[task].rewards):
         raise InputError("--task custom has no reward of its own. Pass --reward file.py:function.")

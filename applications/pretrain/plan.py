@@ -13,7 +13,7 @@ from applications.pretrain.settings import FRESH_LR, PRETRAINED_LR, PretrainSett
 from applications.pretrain.workload import PretrainWorkload
 from mlxcluster.arrays import Backend, Host
 from mlxcluster.data.corpus import load_corpus
-from mlxcluster.data.examples import SAMPLE
+from mlxcluster.data.dataset import SAMPLE
 from mlxcluster.data.rows import spread
 from mlxcluster.errors import InputError, did_you_mean
 from mlxcluster.lm import ModelSource, Tokenizer, find_model

@@ -16,7 +16,7 @@ from applications.common import LanguageWorkload, before_and_after
 from applications.inputs import Inputs, TextSettings, TextWorkload, choose_task, prepare
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Array, Backend, Params
-from mlxcluster.data import Example, load_dataset
+from mlxcluster.data import Examples, load_dataset
 from mlxcluster.errors import InputError
 from mlxcluster.models.decoder import NO_TARGET, LoraShape, TokenBatch
 from mlxcluster.models.language import Language, pretrained
@@ -103,7 +103,7 @@ class SplitSftWorkload(LanguageWorkload):
 
 
 def plan(given: SftSettings) -> Plan:
-    data = load_dataset(given)
+    data = load_dataset(given, keep_overlap=True)
     data.require_references("sft")
     splits = [_answered(split) for split in (data.train, data.validation, data.test)]
     if not splits[0]:
@@ -150,10 +150,10 @@ def _answer(inputs: Inputs[SftSettings], prompt: Prompt) -> list[int]:
     return inputs.tokenizer.encode_reply(prompt.example.reference or "")[: inputs.max_tokens]
 
 
-def _answered(examples: list[Example]) -> list[Example]:
+def _answered(examples: Examples) -> Examples:
     if empty := [example.row.where for example in examples if not example.reference]:
         log.warning(f"Rows with no answer are skipped: {len(empty)}, the first at {empty[0]}.")
-    return [example for example in examples if example.reference]
+    return examples.take(examples.has_reference())
 
 
 def _count_long_answers(inputs: Inputs[SftSettings]) -> None:

@@ -11,8 +11,7 @@ from mlxcluster.arrays.random import Stream
 from mlxcluster.cluster.placement import DeviceSettings
 from mlxcluster.command import Command, Session
 from mlxcluster.data import Example
-from mlxcluster.data.examples import text_of
-from mlxcluster.data.rows import Row
+from mlxcluster.data.rows import Row, text_of
 from mlxcluster.errors import InputError
 from mlxcluster.lm import ModelSettings, Sampling, Tokenizer, find_model, load_predictor
 from mlxcluster.settings import setting
@@ -55,7 +54,7 @@ def run(settings: GenerateSettings, session: Session) -> None:
     limit = prompt_limit(source, source.context_tokens or 32768, settings.max_tokens)
     system = trained.get("system_prompt", "") if system is None else system
     encoder = PromptEncoder(tokenizer, system, limit, may_cut=True)
-    prompts = encoder.encode([Example(text, None, Row("The prompt", {}))])
+    prompts = encoder.encode([Example.of(text, None, Row("The prompt", {}))])
     encoder.report(has_prompts=bool(prompts))
 
     predictor = load_predictor(source, session.xp, DTYPES[settings.dtype])

@@ -1,6 +1,18 @@
-"""Readers of users' files: from a file, folder or hub name to prompts in three splits."""
+"""Readers of users' files: from a file, folder or hub name to examples in three splits."""
 
-from mlxcluster.data.examples import Dataset, DataSettings, Example, Message, load_dataset
+from mlxcluster.data.dataset import Dataset, load_dataset
+from mlxcluster.data.example import Example
+from mlxcluster.data.examples import Examples
+from mlxcluster.data.messages import Message
+from mlxcluster.data.settings import DataSettings
 from mlxcluster.data.source import SourceSettings
 
-__all__ = ["DataSettings", "Dataset", "Example", "Message", "SourceSettings", "load_dataset"]
+__all__ = [
+    "DataSettings",
+    "Dataset",
+    "Example",
+    "Examples",
+    "Message",
+    "SourceSettings",
+    "load_dataset",
+]

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from mlxcluster.arrays import Host
-from mlxcluster.data.examples import text_of
 from mlxcluster.data.locate import LONE, files_under, locate, split_of
-from mlxcluster.data.rows import choose_column, require_column
+from mlxcluster.data.rows import choose_column, require_column, text_of
 from mlxcluster.data.source import SourceSettings
 from mlxcluster.data.tables import SUFFIXES, check_size, read_table
 from mlxcluster.errors import InputError

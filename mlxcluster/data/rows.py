@@ -1,5 +1,6 @@
 """A row of a user's table, which remembers where it came from."""
 
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,9 +23,24 @@ class Row:
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == [] or value != value  # pandas writes an empty cell as NaN.
 
 
+def text_of(cell: Any) -> str:
+    """A cell as trimmed text. Of chat messages or content parts, that is their text."""
+    if isinstance(cell, list):
+        return "\n".join(text_of(item) for item in cell)
+    if isinstance(cell, dict) and (cell.keys() & {"content", "text"}):
+        return text_of(cell.get("content", cell.get("text")))
+    if is_blank(cell):
+        return ""
+    # A JSON escape can leave half of a surrogate pair, which no tokenizer accepts.
+    return str(cell).replace("\r\n", "\n").strip().encode(errors="replace").decode()
+
+
+@functools.lru_cache(maxsize=4096)
 def fold(column: str) -> str:
     """`Post Title`, `post_title` and ` post-title ` are the same column."""
     return re.sub(r"[\s_-]+", "_", column.strip().casefold())

@@ -58,8 +58,7 @@ class PromptEncoder:
 
     def _chat(self, example: Example) -> list[Message]:
         """A chat that brings its own system message keeps it."""
-        prompt = example.prompt
-        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        chat = example.prompt_messages
         if self.system_prompt and chat[0]["role"] != "system":
             return [{"role": "system", "content": self.system_prompt}, *chat]
         return chat

@@ -11,7 +11,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from evaluation import overlap
 from evaluation.answers import final_number, is_numeric_answer
 from evaluation.words import count_words
-from mlxcluster.data.examples import SAMPLE
+from mlxcluster.data.dataset import SAMPLE
 from tests.support.runs import lines
 
 CASELESS = [partial(overlap.rouge, "rouge1"), overlap.rouge_l, overlap.meteor]

@@ -9,7 +9,7 @@ from mlxcluster.data.rows import Row
 from mlxcluster.errors import InputError
 
 ROW = Row("posts.csv, line 7", {"prompt": "Why?", "topic": "cats"})
-EXAMPLE = Example("Why?", "So #### 1,200", ROW)
+EXAMPLE = Example.of("Why?", "So #### 1,200", ROW)
 GROUP = [Completion([1, 2, 3], "one", False), Completion([4] * 12, "two", True)]
 
 
@@ -46,7 +46,7 @@ def test_the_gsm8k_rewards(text, correct, tags):
 
 
 def test_a_row_without_a_reference_gets_no_overlap_reward():
-    assert score("rouge_l", "text", Example("Why?", None, ROW)) is None
+    assert score("rouge_l", "text", Example.of("Why?", None, ROW)) is None
 
 
 def test_rewards_are_weighted_and_none_does_not_apply():
@@ -95,7 +95,7 @@ def test_a_reward_is_called_as_trl_calls_it(own):
 
 def test_a_chats_completions_are_messages_and_a_reward_may_be_async(own):
     reward = own("async def f(completions): return [c[0]['content'] == 'two' for c in completions]")
-    assert reward.score(Example([{"role": "user", "content": "Why?"}], None, ROW), GROUP) == [0, 1]
+    assert reward.score(Example([{"role": "user", "content": "Why?"}], ROW), GROUP) == [0, 1]
 
 
 @pytest.mark.parametrize(

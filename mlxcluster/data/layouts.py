@@ -1,0 +1,298 @@
+"""Which columns make an example: prompt and completion, a chat, Alpaca's, or a document."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mlxcluster.data.example import Example
+from mlxcluster.data.messages import (
+    BadCell,
+    Message,
+    as_text,
+    find_chat,
+    is_padded,
+    read_answer,
+    read_chat,
+    read_prompt,
+    read_tools,
+    said,
+)
+from mlxcluster.data.printed import parse_printed
+from mlxcluster.data.rows import Row, find_column, fold, is_blank, require_column, text_of
+from mlxcluster.data.settings import DataSettings
+from mlxcluster.errors import InputError
+
+log = logging.getLogger(__name__)
+
+CHATS = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "question")
+COMPLETIONS = ("completion", "answer")
+RESPONSES = ("output", "response")
+INPUTS = ("input", "context")
+USUAL_COLUMNS = (*CHATS, *PROMPTS, *COMPLETIONS, *RESPONSES, "instruction", "text")
+_ANSWER_LIKE = (
+    *("answers", "responses", "outputs", "completions", "reply", "solution", "target"),
+    *("reference", "summary", "tldr", "chosen", "ground_truth"),
+)
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of several `prompts` or `answers`, each row uses the first that it has."""
+
+    document: str | None = None
+    template: str | None = None
+    prompts: tuple[str, ...] = ()
+    answers: tuple[str, ...] = ()
+    answer_is_named: bool = False
+    inputs: tuple[str, ...] = ()  # Alpaca's, which follow the instruction.
+    history: str | None = None
+    system: str | None = None
+    tools: str | None = None
+    stray_text: str | None = None  # A `text` column that the layout has no place for.
+
+    @property
+    def columns(self) -> list[str]:
+        names = [self.document, *placeholders(self.template), *self.prompts, *self.inputs]
+        names += [self.history, *self.answers, self.system, self.tools, self.stray_text]
+        return [name for name in dict.fromkeys(names) if name]
+
+    def __str__(self) -> str:
+        kind = "chats" if self.prompts and fold(self.prompts[0]) in CHATS else "prompts"
+        sources: dict[str, list[str | None]] = {
+            "documents": [self.document],
+            kind: [" and ".join(placeholders(self.template)), *self.prompts],
+            "inputs": list(self.inputs),
+            "earlier turns": [self.history],
+            "answers": list(self.answers),
+            "system messages": [self.system],
+            "tools": [self.tools],
+        }
+        named = {what: " or ".join(filter(None, names)) for what, names in sources.items()}
+        return ", ".join(f"{what} from {names}" for what, names in named.items() if names)
+
+    def example(self, row: Row) -> Example | None:
+        """None for a row with no prompt."""
+        try:
+            return self._example(row)
+        except BadCell as error:
+            raise InputError(f"{row.where}: {error}.") from None
+        except RecursionError:
+            raise InputError(f"{row.where}: a cell is nested too deeply to read.") from None
+
+    def split_text(self, example: Example) -> str:
+        """The text whose hash gives a row its split. Users' held-out results rest on it.
+
+        It is made from the cells, so that no change in how chats are read can move a row.
+        """
+        row = example.row
+        if example.text is not None:
+            return example.text
+        if self.template:
+            return _fill(self.template, row, text_of)
+        filled = [name for name in self.prompts if not is_blank(row.get(name))]
+        name = next((name for name in filled if fold(name) in PROMPTS), filled[0])
+        chat = find_chat(row.get(name))
+        if chat is None:
+            cells = [row.get(name), *self._input_cells(row, name)]
+            return text_of(cells)
+        turns = [Row(row.where, message) for message in chat if isinstance(message, dict)]
+        if read_chat(chat[-1:], padded=False)[0]["role"] == "assistant":
+            turns.pop()
+        return text_of([turn.get("content" if turn.get("role") else "value") for turn in turns])
+
+    def _example(self, row: Row) -> Example | None:
+        if self.document and not is_blank(row.get(self.document)):
+            return Example([], row, text=as_text(row.get(self.document)))
+        name = next((name for name in self.prompts if not is_blank(row.get(name))), "")
+        chat = find_chat(row.get(name), expected=fold(name) in CHATS) if name else None
+        padded = is_padded(chat or [])
+        if chat is None:
+            prompt = self._plain_prompt(row, name)
+            if not prompt.strip():
+                self._refuse_stray_text(row)
+                return None
+            earlier = _read_history(row.get(self.history)) if self.history else []
+            messages = [*earlier, {"role": "user", "content": prompt}]
+            plain_prompt = None if earlier else prompt
+        else:
+            messages, plain_prompt = read_chat(chat, padded=padded), None
+        if all(message["role"] == "assistant" for message in messages):
+            return None
+
+        tools = read_tools(row.get(self.tools), padded=padded) if self.tools else None
+        example = Example(self._with_system(row, messages), row, tools, plain_prompt=plain_prompt)
+        return self._with_answer(example, is_chat=chat is not None)
+
+    def _plain_prompt(self, row: Row, name: str) -> str:
+        if self.template:
+            return _fill(self.template, row, as_text)
+        if not name:
+            return ""
+        inputs = [as_text(cell) for cell in self._input_cells(row, name)]
+        return "\n\n".join([read_prompt(row.get(name)), *inputs])
+
+    def _input_cells(self, row: Row, prompt_column: str) -> list[Any]:
+        names = self.inputs if fold(prompt_column) == "instruction" else ()
+        return [row.get(name) for name in names if not is_blank(row.get(name))]
+
+    def _refuse_stray_text(self, row: Row) -> None:
+        if not self.stray_text or is_blank(row.get(self.stray_text)):
+            return
+        if all(row.get(name) is None for name in (*self.prompts, *self.answers)):
+            raise BadCell(
+                f"this row has only {self.stray_text}, and others have {self.prompts[0]}. "
+                f"To read such rows as documents, pass --text-column {self.stray_text}"
+            )
+
+    def _with_system(self, row: Row, messages: list[Message]) -> list[Message]:
+        if not self.system or is_blank(row.get(self.system)):
+            return messages
+        system = {"role": "system", "content": as_text(row.get(self.system))}
+        return messages if messages[0] == system else [system, *messages]
+
+    def _with_answer(self, example: Example, *, is_chat: bool) -> Example:
+        row, messages = example.row, example.messages
+        name = next((name for name in self.answers if row.get(name) is not None), "")
+        answer = read_answer(row.get(name)) if name else []
+        if len(answer) > len(messages) and answer[: len(messages)] == messages:
+            answer = answer[len(messages) :]  # Preference data repeats the prompt in the answer.
+        if messages[-1]["role"] != "assistant":
+            if is_chat and not name:
+                return example
+            return replace(example, messages=messages + answer, context=len(messages))
+
+        if not answer or said(answer[-1]).strip() == said(messages[-1]).strip():
+            return example
+        if self.answer_is_named:
+            return replace(example, messages=messages[:-1] + answer, context=len(messages) - 1)
+        if fold(name) == "completion":
+            raise BadCell(
+                f"the chat ends with an answer, and {name} has another. To use that one, "
+                f"pass --completion-column {name}"
+            )
+        # A worked solution in the chat is for SFT, and the bare answer beside it for rewards.
+        return example if fold(name) in RESPONSES else replace(example, gold=said(answer[-1]))
+
+
+def placeholders(template: str | None) -> list[str]:
+    return [name for name in _PLACEHOLDER.findall(template or "") if name]
+
+
+def named_columns(settings: DataSettings) -> list[str]:
+    """Those that the settings name, once it is checked that they agree."""
+    ways = {
+        "--prompt-column": settings.prompt_column,
+        "--prompt-template": settings.prompt_template,
+        "--text-column": settings.text_column,
+    }
+    if len(given := [flag for flag, value in ways.items() if value]) > 1:
+        raise InputError(f"{' and '.join(given)} exclude each other. Pass one.")
+    in_template = placeholders(settings.prompt_template)
+    if settings.prompt_template and not in_template:
+        raise InputError('--prompt-template names no column. Write it like "{subject}: {body}".')
+    names = [settings.prompt_column, settings.completion_column, settings.text_column]
+    return [name for name in (*names, *in_template) if name]
+
+
+def choose_layout(settings: DataSettings, columns: list[str], file: str) -> Layout:
+    def named(name: str | None, flag: str) -> tuple[str, ...]:
+        return (require_column(columns, name, file, f"Check {flag}."),) if name else ()
+
+    for name in placeholders(settings.prompt_template):
+        require_column(columns, name, file, "The prompts need it.")
+    prompts = named(settings.prompt_column, "--prompt-column")
+    answers = named(settings.completion_column, "--completion-column")
+    documents = named(settings.text_column, "--text-column")
+    taken = {fold(name) for name in named_columns(settings)}
+    free = [name for name in columns if fold(name) not in taken]
+    text = find_column(free, "text")
+    layout = Layout(
+        document=next(iter(documents), None),
+        template=settings.prompt_template or None,
+        prompts=prompts,
+        answers=answers or _usual_answers(free),
+        answer_is_named=bool(answers),
+        system=next(iter(_among(free, ("system", "system_prompt"))), None),
+        tools=next(iter(_among(free, ("tools", "functions"))), None),
+    )
+    if prompts or layout.template:
+        return layout
+
+    if prompts := _usual_prompts(free, has_completion=bool(answers or _among(free, COMPLETIONS))):
+        is_alpaca = bool(find_column(prompts, "instruction"))
+        inputs = _among(free, INPUTS) if is_alpaca else ()
+        history = find_column(free, "history") if is_alpaca else None
+        return replace(layout, prompts=prompts, inputs=inputs, history=history, stray_text=text)
+    if documents and answers:
+        return replace(layout, document=None, prompts=documents)
+    if documents or (text and len(columns) == 1):
+        return Layout(document=layout.document or text)
+    if layout.answers and (prompts := _among(free, ("text", "input"))[:1]):
+        return replace(layout, prompts=prompts)
+    advice = "Name it with --prompt-column."
+    if text:
+        advice = (
+            f"If {text} holds whole documents to learn, pass --text-column {text}. If it holds "
+            f"prompts, pass --prompt-column {text}, and --completion-column for their answers."
+        )
+    return replace(layout, prompts=(require_column(columns, "prompt", file, advice),))
+
+
+def warn_of_unread(layout: Layout, columns: list[str], file: str) -> None:
+    """Of columns whose names say that they belong in the examples."""
+    unread = [name for name in columns if name not in layout.columns]
+    has_answers = layout.answers or layout.document or _among(layout.prompts, CHATS)
+    if not has_answers and (likely := _among(unread, _ANSWER_LIKE)):
+        log.warning(
+            f"{file} has no completion or answer column. If {likely[0]} holds the answers, "
+            f"pass --completion-column {likely[0]}."
+        )
+    is_plain = layout.prompts and not _among(layout.prompts, CHATS)
+    if is_plain and (likely := _among(unread, INPUTS)):
+        template = f"{{{layout.prompts[0]}}} {{{likely[0]}}}"
+        log.warning(
+            f"The {likely[0]} column of {file} is no part of the prompts. To add it, "
+            f'pass --prompt-template "{template}".'
+        )
+
+
+def _among(columns: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(filter(None, (find_column(columns, name) for name in names)))
+
+
+def _usual_prompts(columns: list[str], *, has_completion: bool) -> tuple[str, ...]:
+    """Beside a chat, a prompt with no completion only repeats its first turn, as in UltraChat."""
+    order = (*PROMPTS, *CHATS) if has_completion else (*CHATS, *PROMPTS)
+    return _among(columns, (*order, "instruction"))
+
+
+def _usual_answers(columns: list[str]) -> tuple[str, ...]:
+    is_alpaca = find_column(columns, "instruction") and not _among(columns, PROMPTS)
+    return _among(columns, RESPONSES + COMPLETIONS if is_alpaca else COMPLETIONS + RESPONSES)
+
+
+def _fill(template: str, row: Row, write: Callable[[Any], str]) -> str:
+    """Not `str.format`: names may hold spaces or dots, and nothing but columns is reachable."""
+    if all(is_blank(row.get(name)) for name in placeholders(template)):
+        return ""
+    return _PLACEHOLDER.sub(lambda m: write(row.get(m[1])) if m[1] else m[0][0], template)
+
+
+def _read_history(cell: Any) -> list[Message]:
+    """Alpaca's earlier turns: pairs of a prompt and its answer."""
+    if is_blank(cell):
+        return []
+    if chat := find_chat(cell):
+        return read_chat(chat, padded=False)
+    pairs = parse_printed(cell) if isinstance(cell, str) else cell
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        raise BadCell('the history must be a list of pairs, such as [["Hi", "Hello"]]')
+    return [
+        {"role": role, "content": as_text(text)}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
