@@ -8,6 +8,7 @@ from typing import Any
 
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.files import sha256_of
+from mlxcluster.data.source import path_and_config
 from mlxcluster.models.factory import Factory
 from mlxcluster.models.language import Language
 from mlxcluster.models.segments import Fetch, Model
@@ -63,5 +64,7 @@ def before_and_after(folder: RunFolder, metric: str, form: str, examples: str) -
 
 def absolute(data: str | None) -> str | None:
     """So that a resume finds local data from any working folder."""
-    path = user_path(data or "")
-    return str(path.resolve()) if data and path.exists() else data
+    typed, config = path_and_config(data or "")
+    if not data or not (path := user_path(typed)).exists():
+        return data
+    return f"{path.resolve()}:{config}" if config else str(path.resolve())

@@ -146,7 +146,9 @@ def _detect(path: Path, bad_line: int) -> str:
         sample, utf8_share = file.read(SAMPLE_BYTES), 0.0
     if b"\0" not in sample:  # UTF-16 and UTF-32 cannot be cut into lines byte by byte.
         sample, utf8_share = _non_ascii_lines(path)
-    name = chardet.detect(sample, max_bytes=len(sample) or 1, prefer_superset=True)["encoding"]
+        if not sample:
+            raise InputError(f"{path}, line {bad_line}, holds a NUL byte. Repair that line.")
+    name = chardet.detect(sample, max_bytes=len(sample), prefer_superset=True)["encoding"]
     if name is None:
         raise InputError(f"{path} is not text. If it is, name its encoding with --encoding.")
     if utf8_share > UTF8_LINES_BY_CHANCE:

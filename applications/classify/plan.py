@@ -51,7 +51,7 @@ def plan(given: ClassifySettings) -> Plan:
         raise InputError(f"{start} is of your own model. To train it on, resume with -r.")
 
     data = load_images(
-        given.data or "",
+        given,
         side=given.image_size,
         shape=earlier.image_shape if earlier and not given.image_size else None,
         label_column=given.label_column,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from applications.common import redeclare
+from mlxcluster.data.source import SplitSettings
 from mlxcluster.settings import setting
 from mlxcluster.training.settings import TrainSettings
 
@@ -12,7 +13,7 @@ LR = {"adamw": 1e-3, "sgd": 0.1}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifySettings(TrainSettings):
+class ClassifySettings(SplitSettings, TrainSettings):
     """Classifying."""
 
     model: str = setting(

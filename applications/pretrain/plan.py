@@ -47,10 +47,10 @@ def plan(given: PretrainSettings) -> Plan:
         name, made = source.name, pretrained(source, given.seq_len, given.seed)
         tokens = _tokens(source)
 
-    data, column = given.data, given.text_column
-    if data is None:
-        data, column = str(SAMPLE), column or "prompt"
-    train, held_out = load_corpus(data, column, tokens.encode, tokens.end, given.seq_len)
+    text, column = given, given.text_column
+    if given.data is None:
+        text, column = replace(given, data=str(SAMPLE)), column or "prompt"
+    train, held_out = load_corpus(text, column, tokens.encode, tokens.end, given.seq_len)
     rows = spread(len(held_out), given.val_examples)
     if given.val_examples and not rows:
         log.warning("No text is held out, so nothing will be validated. That needs more of it.")

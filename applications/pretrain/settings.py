@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from applications.common import redeclare
+from mlxcluster.data.source import SourceSettings
 from mlxcluster.settings import setting
 from mlxcluster.training.settings import TrainSettings
 
@@ -11,7 +12,7 @@ PRETRAINED_LR = {"adamw": 5e-5, "sgd": 1e-3}
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainSettings(TrainSettings):
+class PretrainSettings(SourceSettings, TrainSettings):
     """Pretraining."""
 
     model: str = setting(

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.data.locate import table_files
-from mlxcluster.data.source import SourceSettings
+from mlxcluster.data.source import SourceSettings, path_and_config
 from mlxcluster.errors import InputError
 from mlxcluster.lm.source import ADAPTER_CONFIG, SIDE_FILES, read_json
 from mlxcluster.paths import spelling
@@ -44,8 +44,12 @@ def pack(
 
 
 def _source(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that decide which files of a folder are read."""
-    return {name: values.get(name) for name in options(SourceSettings)}
+    """The settings that decide which files are read. An evaluation falls back on its run's."""
+    checkpoint, data = values.get("checkpoint_dir"), values.get("data")
+    trained = trained_with(Path(checkpoint)) if checkpoint else {}
+    if data and not _is_trained_on(data, trained):
+        trained = {}
+    return {name: values.get(name) or trained.get(name) for name in options(SourceSettings)}
 
 
 def _path_in(name: str, text: str) -> str | None:
@@ -53,7 +57,9 @@ def _path_in(name: str, text: str) -> str | None:
         return code[0]
     if name == "judge_model":
         return text[len("local:") :] if text.lower().startswith("local:") else None
-    return text if name in (*_FILES, *_MODELS, "data") else None
+    if name == "data":
+        return path_and_config(text)[0]
+    return text if name in (*_FILES, *_MODELS) else None
 
 
 def _add(parcel: Parcel, name: str, typed: str, path: Path, given: Mapping[str, Any]) -> None:
@@ -66,12 +72,15 @@ def _add(parcel: Parcel, name: str, typed: str, path: Path, given: Mapping[str, 
         if name == "checkpoint_dir":  # What an evaluation falls back on.
             trained = trained_with(path)
             unset = [key for key in ("data", "reward") if key in given and not given[key]]
-            pack({key: trained.get(key) for key in ("model", *unset)}, parcel)
+            fallback = {key: trained.get(key) for key in ("model", *unset)}
+            pack(_source(given) | {"data": None} | fallback, parcel)
             # If --data is what it was trained on, the joiner must be able to tell.
-            if (data := trained.get("data")) and Path(data) == Path(
-                given.get("data") or ""
-            ).resolve():
-                pack({"data": data}, parcel)
+            if given.get("data") and _is_trained_on(given["data"], trained):
+                pack(_source(given) | {"data": trained["data"]}, parcel)
+
+
+def _is_trained_on(data: str, trained: Mapping[str, Any]) -> bool:
+    return Path(trained.get("data") or "") == Path(data).resolve()
 
 
 def _add_model(parcel: Parcel, typed: str, path: Path) -> None:

@@ -1,27 +1,32 @@
 """Running text, from text files or a table's column, as one stream of tokens for each split."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from mlxcluster.arrays import Host
-from mlxcluster.data.locate import LONE, files_under, locate, split_of
+from mlxcluster.data.choice import choose_by_name, warn_of_unread
+from mlxcluster.data.listing import listed
+from mlxcluster.data.locate import locate, names_under, record_of, with_record
+from mlxcluster.data.naming import is_split_word, splits_in, stem_of
 from mlxcluster.data.rows import choose_column, require_column, text_of
-from mlxcluster.data.source import SourceSettings
+from mlxcluster.data.source import LONE, SourceSettings
 from mlxcluster.data.tables import SUFFIXES, check_size, read_table
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
-from mlxcluster.text import read_text
+from mlxcluster.text import format_suffix, read_text
+
+log = logging.getLogger(__name__)
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens")
 TEXT_COLUMNS = ("text", "content", "document")
 # Tokenizers hold many times the size of what they are given.
 PIECE_CHARS = 1 << 18
-_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
 _LINE_START = re.compile(r"(?<=\S\n)(?=\S)")
 
 
@@ -46,72 +51,85 @@ class Corpus:
 
 
 def load_corpus(
-    data: str, column: str | None, encode: Callable[[str], Host], end: int, window: int
+    source: SourceSettings, column: str | None, encode: Callable[[str], Host], end: int, window: int
 ) -> tuple[Corpus, Corpus]:
     """To train and to validate on. `end` follows each file or row.
 
     Of a lone split, the last tenth is held out, if that leaves a window on either side.
     """
-    files = _by_split(data)
+    files = _by_split(source)
+    if len(files) == 1:
+        files = {"train": next(iter(files.values()))}
+    if "train" not in files:
+        raise InputError(f"{source.data} has no train split. Name one with --train-split.")
     held_name = "validation" if "validation" in files else "test"
 
     def tokens_of(paths: Sequence[Path]) -> Host:
         parts = [np.zeros(0, np.uint16)]
-        for document in _documents(data, paths, column):
+        for document in _documents(source, paths, column):
             parts += [*map(encode, _pieces(document)), np.array([end], np.min_scalar_type(end))]
         return np.concatenate(parts)
 
-    train = tokens_of(files.get("train") or next(iter(files.values())))
+    train = tokens_of(files["train"])
     held_out = tokens_of(files.get(held_name, []))
     cut = len(train) - max(len(train) // 10, window + 1)
     if held_name not in files and cut > window:
         train, held_out = train[:cut], train[cut:]
     if len(train) <= window:
         raise InputError(
-            f"{data} has {len(train)} tokens to train on, and one sequence takes {window + 1}. "
-            "Pass more text, or a lower --seq-len."
+            f"{source.data} has {len(train)} tokens to train on, and one sequence takes "
+            f"{window + 1}. Pass more text, or a lower --seq-len."
         )
     return Corpus(train, window), Corpus(held_out, window)
 
 
 def text_files(source: SourceSettings) -> list[Path]:
-    """Those that `load_corpus` reads."""
-    return [file for files in _by_split(source.data or "").values() for file in files]
+    """What another node needs of a folder, for `load_corpus` to read the same text."""
+    return with_record(source, _by_split(source).values())
 
 
-def _by_split(data: str) -> dict[str, list[Path]]:
-    """A folder's text files are split only if every one of them names a split."""
-    path = user_path(data)
-    files = files_under(path) if data and path.is_dir() else []
-    texts = [
-        file
-        for file in files
-        if file.suffix.lower() in TEXT_SUFFIXES and not _ABOUT_THE_DATA.fullmatch(file.stem)
-    ]
-    tables = [file for file in files if file.suffix.lower() in SUFFIXES]
-    if not files or sum(map(_size, tables)) > sum(map(_size, texts)):
-        return locate(SourceSettings(data=data), (*SUFFIXES, ".txt") if not files else SUFFIXES)
+def _by_split(source: SourceSettings) -> dict[str, list[Path]]:
+    """A folder of both text files and tables is read as whichever there is more of."""
+    folder = user_path(source.data or "")
+    is_plain_folder = source.data and folder.is_dir() and not record_of(folder)
+    if not is_plain_folder or source.named_splits():
+        return locate(source, (*SUFFIXES, *TEXT_SUFFIXES))
+    names = names_under(folder)
+    texts = [name for name in names if format_suffix(name) in TEXT_SUFFIXES]
+    tables = [name for name in names if format_suffix(name) in SUFFIXES]
+    if sum(_size(folder / x) for x in tables) > sum(_size(folder / x) for x in texts):
+        return locate(source)
     if not texts:
-        raise InputError(f"{data} holds no text file ({', '.join(TEXT_SUFFIXES)}) and no table.")
-    splits: dict[str, list[Path]] = {}
-    for file in texts:
-        top = file.relative_to(path).parts[0]
-        splits.setdefault(split_of(top) or split_of(file.stem) or LONE, []).append(file)
-    return splits if "train" in splits and LONE not in splits else {LONE: texts}
+        raise InputError(
+            f"{source.data} holds no text file ({', '.join(TEXT_SUFFIXES)}) and no table"
+            + (f" (found: {listed(names)}). Save them as text." if names else ". Check --data.")
+        )
+    if _name_splits(texts):
+        choice = choose_by_name(source, names, TEXT_SUFFIXES)
+    else:
+        choice = {LONE: texts}
+        log.info(f"The text of {source.data} is that of {listed(texts)}.")
+        warn_of_unread(source, names, choice)
+    return {split: [folder / name for name in chosen] for split, chosen in choice.items()}
+
+
+def _name_splits(texts: Sequence[PurePosixPath]) -> bool:
+    """Whether the names are meant as splits. Among books, The Train.txt is just a title."""
+    splits = [splits_in(text.parts[0]) or splits_in(stem_of(text)) for text in texts]
+    tops = [stem_of(PurePosixPath(text.parts[0])) for text in texts]
+    untitled = [found for found, text in zip(splits, texts, strict=True) if " " not in str(text)]
+    return all(splits) or any(map(is_split_word, tops)) or len(set().union(*untitled)) > 1
 
 
 def _size(path: Path) -> int:
-    return path.stat().st_size
+    return path.stat().st_size if path.exists() else 0  # Reading a broken link explains it.
 
 
-def _documents(data: str, paths: Sequence[Path], column: str | None) -> Iterator[str]:
-    check_size(data, sum(map(_size, paths)))
+def _documents(source: SourceSettings, paths: Sequence[Path], column: str | None) -> Iterator[str]:
+    check_size(source.data, sum(map(_size, paths)))
     for path in paths:
-        if path.suffix.lower() not in SUFFIXES:
-            try:
-                yield from filter(str.strip, [read_text(path)])
-            except OSError as error:
-                raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+        if format_suffix(path) not in SUFFIXES:
+            yield from filter(str.strip, [read_text(path, source.encoding)])
         elif rows := read_table(path, [column] if column else TEXT_COLUMNS):
             columns = list(dict.fromkeys(name for row in rows for name in row.values))
             name = choose_column(columns, column, TEXT_COLUMNS, str(path), "--text-column")

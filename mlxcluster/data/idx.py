@@ -12,7 +12,8 @@ import numpy as np
 
 from mlxcluster.arrays import Host
 from mlxcluster.data.labelled import Labelled
-from mlxcluster.data.locate import LONE, split_of
+from mlxcluster.data.naming import split_of
+from mlxcluster.data.source import LONE
 from mlxcluster.data.tables import check_size
 from mlxcluster.errors import InputError, first_line
 

@@ -6,8 +6,10 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlxcluster.data.choice import choose_folders
 from mlxcluster.data.labelled import Labelled, Picture
-from mlxcluster.data.locate import LONE, split_of
+from mlxcluster.data.naming import split_of
+from mlxcluster.data.source import LONE, SplitSettings
 from mlxcluster.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,7 @@ def choose(files: Sequence[Path]) -> list[Path]:
     return [file for file in files if file.suffix.lower() in SUFFIXES]
 
 
-def read(files: Sequence[Path]) -> dict[str, Labelled]:
+def read(source: SplitSettings, files: Sequence[Path]) -> dict[str, Labelled]:
     root = _root(files)
     # macOS and Linux spell an accent differently in a file's name.
     paths = {
@@ -45,25 +47,34 @@ def read(files: Sequence[Path]) -> dict[str, Labelled]:
         for file in files
         if file.is_relative_to(root)
     }
-    tops = {split_of(parts[0]) for parts in paths if len(parts) > 1}
-    is_split = "train" in tops and None not in tops  # A train may also be a class of vehicle.
+    tops = sorted({parts[0] for parts in paths if len(parts) > 1})
+    is_split = bool(source.named_splits()) or _name_splits(tops)
+    split_by_top = choose_folders(source, tops) if is_split else dict.fromkeys(tops, LONE)
     pictures: dict[str, list[Picture]] = {}
     labels: dict[str, list[str]] = {}
+    loose = len(files) - len(paths)
     for parts, file in sorted(paths.items()):
-        if len(parts) > 1 + is_split:
-            split = str(split_of(parts[0])) if is_split else LONE
+        if len(parts) <= 1 + is_split:
+            loose += 1
+        elif split := split_by_top.get(parts[0]):
             identity = f"{'/'.join(parts[is_split:])} {file.stat().st_size}"
             picture = Picture(str(file), file, identity.encode(errors="replace"))
             pictures.setdefault(split, []).append(picture)
             labels.setdefault(split, []).append(parts[is_split])
-    if not pictures or (is_split and "train" not in pictures):
+    if not pictures or ("train" in split_by_top.values() and "train" not in pictures):
         raise InputError(
             f"The images in {root} have no labels. Put those of each class in a folder that is "
             "named for it. There must be at least two."
         )
-    if loose := len(files) - sum(map(len, pictures.values())):
+    if loose:
         log.warning(f"Images that are in no class's folder are skipped: {loose} in {root}.")
     return {split: Labelled(pictures[split], labels[split]) for split in pictures}
+
+
+def _name_splits(folders: Sequence[str]) -> bool:
+    """A train may also be a class of vehicle, but not beside a test."""
+    splits = set(map(split_of, folders))
+    return splits == {"train"} or len(splits - {None}) > 1
 
 
 def _root(files: Sequence[Path]) -> Path:

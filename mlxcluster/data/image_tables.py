@@ -1,15 +1,17 @@
-"""Images in the cells of Parquet files, as the hub keeps them."""
+"""Images in the cells of Parquet or Arrow files, as the hub and `save_to_disk` keep them."""
 
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from mlxcluster.data.labelled import Labelled, Picture
 from mlxcluster.data.rows import Row, choose_column, is_blank, require_column
 from mlxcluster.data.tables import read_table
 from mlxcluster.errors import InputError
 
+SUFFIXES = (".parquet", ".arrow")
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class")
 
 
@@ -37,11 +39,21 @@ def read(files: Mapping[str, Sequence[Path]], label_column: str | None) -> dict[
 
 
 def has_images(path: Path) -> bool:
-    import pyarrow.parquet  # Slow to import, and most runs never need it.
+    import pyarrow  # Slow to import, and most runs never need it.
 
     with contextlib.suppress(OSError, pyarrow.ArrowException):
-        return any("binary" in str(field.type) for field in pyarrow.parquet.read_schema(path))
+        return any("binary" in str(field.type) for field in _schema(path))
     return False
+
+
+def _schema(path: Path) -> Any:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    if path.suffix.lower() == ".parquet":
+        return pyarrow.parquet.read_schema(path)
+    with pyarrow.ipc.open_stream(path) as stream:
+        return stream.schema
 
 
 def _content(cell: object) -> bytes | None:
@@ -63,9 +75,7 @@ def _label(row: Row, column: str, names: Mapping[int, str]) -> str:
 
 
 def _class_names(path: Path, column: str) -> list[str]:
-    import pyarrow.parquet
-
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        about = json.loads(pyarrow.parquet.read_schema(path).metadata[b"huggingface"])
+        about = json.loads(_schema(path).metadata[b"huggingface"])
         return [str(name) for name in about["info"]["features"][column]["names"]]
     return []

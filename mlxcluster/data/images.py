@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 from mlxcluster.arrays import Host
 from mlxcluster.data import cifar, idx, image_folders, image_tables, pixels
 from mlxcluster.data.labelled import ImageShape, Labelled, Picture
-from mlxcluster.data.locate import files_under, locate, table_files, tenth_of
+from mlxcluster.data.listing import files_under
+from mlxcluster.data.locate import locate, table_files, tenth_of
 from mlxcluster.data.rows import spread
 from mlxcluster.data.source import SplitSettings
 from mlxcluster.data.tables import MAX_FILE_BYTES
@@ -44,20 +46,17 @@ class ImageSet:
 
 
 def load_images(
-    data: str,
+    source: SplitSettings,
     *,
     side: int | None = None,
     shape: ImageShape | None = None,
     label_column: str | None = None,
 ) -> ImageSet:
     """At `shape`, or as squares of `side`, or else in a shape that suits them."""
+    data = source.data or ""
     try:
-        read, files = _find(data)
-        splits = (
-            read(files)
-            if read
-            else image_tables.read(locate(SplitSettings(data=data)), label_column)
-        )
+        read, files = _find(source)
+        splits = read(files) if read else image_tables.read(locate(source), label_column)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror or error}.") from error
     train, held_out = _two_splits(data, splits)
@@ -80,21 +79,23 @@ def load_images(
 
 def image_files(source: SplitSettings) -> list[Path]:
     """Those that `load_images` reads."""
-    return _find(source.data or "")[1] or table_files(source)
+    return _find(source)[1] or table_files(source)
 
 
 def holds_images(data: str) -> bool:
     try:
-        read, _ = _find(data)
-        return bool(read) or image_tables.has_images(image_files(SplitSettings(data=data))[0])
+        source = SplitSettings(data=data)
+        read, _ = _find(source)
+        return bool(read) or image_tables.has_images(image_files(source)[0])
     except InputError:
         return False
 
 
-def _find(data: str) -> tuple[Reader | None, list[Path]]:
+def _find(source: SplitSettings) -> tuple[Reader | None, list[Path]]:
     """No reader for a table or a hub data set."""
+    data = source.data or ""
     path = user_path(data)
-    is_table = path.suffix.lower() == ".parquet"
+    is_table = path.suffix.lower() in image_tables.SUFFIXES
     if path.is_file() and not is_table:
         raise InputError(f"--data {data} is one file. Unpack it if need be, and pass the folder.")
     if not data or not path.is_dir():
@@ -102,11 +103,12 @@ def _find(data: str) -> tuple[Reader | None, list[Path]]:
     files = files_under(path)
     for kind in (idx, cifar):
         if chosen := kind.choose(files):
+            source.refuse_named_splits("has fixed splits")
             return kind.read, chosen
-    if any(file.suffix.lower() == ".parquet" for file in files):
+    if any(file.suffix.lower() in image_tables.SUFFIXES for file in files):
         return None, []
     if chosen := image_folders.choose(files):
-        return image_folders.read, chosen
+        return partial(image_folders.read, source), chosen
     raise InputError(
         f"{data} holds no IDX, CIFAR, image or Parquet files. Unpack any archive in it, or pass "
         "another folder."

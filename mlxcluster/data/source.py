@@ -1,7 +1,10 @@
 """Where the data is, and which of its parts plays which split."""
 
+import os
 from dataclasses import dataclass
 
+from mlxcluster.errors import InputError
+from mlxcluster.paths import user_path
 from mlxcluster.settings import Settings, setting
 
 # The split of files that name none.
@@ -32,6 +35,10 @@ class SplitSettings(Settings):
         names = self.train_split, self.validation_split, self.test_split
         return {split: name for split, name in zip(SPLITS, names, strict=True) if name}
 
+    def refuse_named_splits(self, because: str) -> None:
+        for split, name in self.named_splits().items():
+            raise InputError(f"--{split}-split {name} names nothing: {self.data} {because}.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class SourceSettings(SplitSettings):
@@ -40,3 +47,13 @@ class SourceSettings(SplitSettings):
     encoding: str | None = setting(
         None, "Of text files, such as cp1250. By default it is detected.", metavar="NAME"
     )
+
+
+def path_and_config(data: str) -> tuple[str, str | None]:
+    """FOLDER:CONFIG in its two parts. Anything else is given back whole."""
+    folder, _, config = data.rpartition(":")
+    is_drive = len(folder) == 1 and os.name == "nt"
+    # Path's own checks raise for a name that is too long.
+    if not folder or is_drive or os.path.exists(user_path(data)):  # noqa: PTH110
+        return data, None
+    return (folder, config) if os.path.isdir(user_path(folder)) else (data, None)  # noqa: PTH112

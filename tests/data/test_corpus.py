@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mlxcluster.data import corpus
+from mlxcluster.data import SourceSettings, corpus
 from mlxcluster.errors import InputError
 from mlxcluster.models import byte_tokens
 
@@ -13,11 +13,12 @@ TEXT, END = "".join(f"Line {i}: café\n" for i in range(40)), "<|endoftext|>"
 
 @pytest.fixture
 def read(tmp_path):
-    def texts(files, data="", column=None):
+    def texts(files, data="", column=None, **settings):
         for name, content in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        splits = corpus.load_corpus(str(tmp_path / data), column, byte_tokens.encode, 256, 4)
+        source = SourceSettings(data=str(tmp_path / data), **settings)
+        splits = corpus.load_corpus(source, column, byte_tokens.encode, 256, 4)
         return [byte_tokens.decode(split.tokens.tolist()) for split in splits]
 
     return texts
@@ -62,7 +63,7 @@ def test_long_text_is_tokenized_in_pieces_that_end_with_a_line(monkeypatch, tmp_
         pieces.append(text)
         return byte_tokens.encode(text)
 
-    corpus.load_corpus(str(tmp_path), None, encode, 256, 4)
+    corpus.load_corpus(SourceSettings(data=str(tmp_path)), None, encode, 256, 4)
     assert "".join(pieces) == TEXT
     assert len(pieces) > 3
     assert all(piece.endswith("\n") for piece in pieces)

@@ -26,6 +26,10 @@ PLANES = COLOUR.transpose(0, 3, 1, 2).reshape(6, -1)
 NAMES, NUMBERS = ["ship", "cat", "dog"], [2, 0, 1, 1, 0, 2]
 
 
+def load(data, side=None, **settings):
+    return load_images(SourceSettings(data=data, **settings), side=side)
+
+
 def everything(images):
     return images.pixels(range(len(images)))
 
@@ -64,7 +68,7 @@ def test_idx(tmp_path, names, pack):
         for prefix, rows in (("train", slice(50)), ("t10k", slice(50, 60)))
         for kind, array in (("images-idx3", GREY), ("labels-idx1", DIGITS))
     }
-    data = load_images(write(tmp_path, files))
+    data = load(write(tmp_path, files))
     assert data.classes == ["0", "1", "2"]
     assert_holds(data.train, GREY[:50], DIGITS[:50])
     assert_holds(data.held_out, GREY[50:], DIGITS[50:])
@@ -72,7 +76,7 @@ def test_idx(tmp_path, names, pack):
 
 
 def test_a_lone_split_is_divided_by_the_documented_hash(tmp_path):
-    data = load_images(str(write_idx(tmp_path, "t10k", GREY, DIGITS)))
+    data = load(str(write_idx(tmp_path, "t10k", GREY, DIGITS)))
     held = np.array([int(hashlib.sha256(x.tobytes()).hexdigest()[:16], 16) % 10 == 9 for x in GREY])
     assert held.any()
     assert_holds(data.train, GREY[~held], DIGITS[~held])
@@ -124,7 +128,7 @@ def cifar_files(version):
 @pytest.mark.parametrize("version", ["10 binary", "100 binary", "10 python", "100 python"])
 def test_cifar(tmp_path, version):
     write(tmp_path / "cifar-batches", cifar_files(version))
-    data = load_images(str(tmp_path))
+    data = load(str(tmp_path))
     assert data.classes == NAMES
     assert_holds(data.train, COLOUR[:4], NUMBERS[:4])
     assert_holds(data.held_out, COLOUR[4:], NUMBERS[4:])
@@ -143,7 +147,7 @@ def test_cifar_is_never_unpickled(tmp_path):
             return Path.touch, (tmp_path / "touched",)
 
     batch = {"labels": NUMBERS, "data": PLANES.copy(), "extra": Touch()}
-    data = load_images(write(tmp_path, {"data_batch_1": pickle.dumps(batch, 4)}))
+    data = load(write(tmp_path, {"data_batch_1": pickle.dumps(batch, 4)}))
     assert len(data.train) + len(data.held_out) == 6
     assert not (tmp_path / "touched").exists()
 
@@ -156,7 +160,7 @@ def pets(prefix=""):
 def test_folders_as_an_archive_from_a_mac_unpacks(tmp_path):
     litter = ["__MACOSX/train/cat/._a.png", "pets/train/cat/._a.png", "pets/train/cat/Thumbs.db"]
     files = pets("pets/") | dict.fromkeys(litter, b"x") | {"cover.png": encoded(COLOUR[5])}
-    data = load_images(write(tmp_path, files))
+    data = load(write(tmp_path, files))
     assert data.classes == ["cat", "dog"]
     assert_holds(data.train, COLOUR[:3], [0, 0, 1])
     assert_holds(data.held_out, COLOUR[3:4], [1])
@@ -165,7 +169,7 @@ def test_folders_as_an_archive_from_a_mac_unpacks(tmp_path):
 def test_a_class_may_be_called_train_and_numbers_keep_their_order(tmp_path):
     for names in (["car", "train"], ["2", "10"]):
         files = {f"{name}/{i}.png": encoded(GREY[i]) for name in names for i in range(3)}
-        assert load_images(write(tmp_path / names[0], files)).classes == names
+        assert load(write(tmp_path / names[0], files)).classes == names
 
 
 def test_a_picture_reads_as_a_viewer_shows_it(tmp_path):
@@ -185,14 +189,14 @@ def test_a_picture_reads_as_a_viewer_shows_it(tmp_path):
     }
     files = {f"train/{label}/{name}": x for label in "ab" for name, x in kinds.items()}
     files["test/a/one.png"] = encoded(upright)
-    found = everything(load_images(write(tmp_path, files)).train)
+    found = everything(load(write(tmp_path, files)).train)
     np.testing.assert_array_equal(found, np.broadcast_to(upright, (14, 8, 8, 3)))
 
 
 def test_images_that_do_not_fit_in_memory_are_decoded_when_asked_for(tmp_path, monkeypatch):
-    kept = load_images(write(tmp_path, pets()), side=16)
+    kept = load(write(tmp_path, pets()), side=16)
     monkeypatch.setattr(images_module, "MAX_FILE_BYTES", 100)
-    lazy = load_images(str(tmp_path), side=16)
+    lazy = load(str(tmp_path), side=16)
     assert not isinstance(lazy.train.pictures, np.ndarray)
     np.testing.assert_array_equal(lazy.train.pixels([2, 0]), kept.train.pixels([2, 0]))
     assert lazy.train.shape == (16, 16, 3)
@@ -212,7 +216,7 @@ def parquet(labels, column="label"):
 def test_parquet_as_the_hub_lays_it_out(tmp_path):
     splits = {"train": NUMBERS, "validation": NUMBERS[:2], "test": [-1]}
     files = {f"plain_text/{k}-00000-of-00001.parquet": parquet(x) for k, x in splits.items()}
-    data = load_images(write(tmp_path, files))
+    data = load(write(tmp_path, files))
     assert data.classes == NAMES
     assert_holds(data.train, COLOUR, NUMBERS)
     assert_holds(data.held_out, COLOUR[:2], NUMBERS[:2])
@@ -244,7 +248,7 @@ BAD = [
 @pytest.mark.parametrize(("files", "cause"), BAD, ids=[cause for _, cause in BAD])
 def test_bad_files_are_named_with_the_cause(tmp_path, files, cause):
     with pytest.raises(InputError, match=cause):
-        load_images(write(tmp_path, files))
+        load(write(tmp_path, files))
 
 
 def test_jitter_moves_by_a_tenth_and_mirrors():

@@ -9,18 +9,38 @@ import sys
 import threading
 
 COMMIT = "a" * 40
+# Put before each script, so that a client that calls on any other host fails before it gets there.
+ONLY_LOOPBACK = """
+import os, sys
+
+def only_loopback(event, arguments):
+    if event in ("socket.getaddrinfo", "socket.connect"):
+        host = arguments[0] if event == "socket.getaddrinfo" else arguments[1][0]
+        if host != "127.0.0.1":
+            print("contacted", host, flush=True)
+            os._exit(1)
+
+sys.addaudithook(only_loopback)
+"""
+GATED = object()
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.server.body_at(self.path)
-        self.send_response(200 if body else 404)
-        self.send_header("Content-Length", str(len(body or "")))
-        self.send_header("ETag", hashlib.sha1((body or "").encode()).hexdigest())
+        if body is GATED:
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            body = b""
+        else:
+            self.send_response(200 if body else 404)
+            body = body.encode() if isinstance(body, str) else body or b""
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("X-Repo-Commit", COMMIT)
         self.end_headers()
-        if body and self.command == "GET":
-            self.wfile.write(body.encode())
+        if self.command == "GET":
+            self.wfile.write(body)
 
     do_HEAD = do_GET
 
@@ -31,9 +51,8 @@ def hub(body_at, script, cache):
 
     def fetch(name, **extra):
         env = {**os.environ, "HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(cache), **extra}
-        done = subprocess.run(
-            [sys.executable, "-c", script, name], env=env, capture_output=True, check=False
-        )
+        command = [sys.executable, "-c", ONLY_LOOPBACK + script, name]
+        done = subprocess.run(command, env=env, capture_output=True, check=False)
         return (done.stdout or done.stderr).decode().strip()
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:

@@ -1,0 +1,62 @@
+"""Folders that the datasets library's `save_to_disk` wrote: Arrow files, and records of them."""
+
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path, PurePosixPath
+
+from mlxcluster.data.choice import Choice, choose_declared, warn_of_unread
+from mlxcluster.data.naming import Part
+from mlxcluster.data.source import SplitSettings
+from mlxcluster.errors import InputError, first_line
+from mlxcluster.text import format_suffix, read_text
+
+SPLITS_RECORD = "dataset_dict.json"
+SHARDS_RECORDS = ("state.json", "dataset_info.json")
+
+
+def is_saved(folder: Path) -> bool:
+    """Whether it holds one Dataset, as does each split's folder in a DatasetDict."""
+    return all((folder / name).is_file() for name in SHARDS_RECORDS)
+
+
+def without_stale_shards(folder: Path, names: Sequence[PurePosixPath]) -> list[PurePosixPath]:
+    """Saving over a data set leaves those of its old shards that have other names."""
+    parents = {name.parent for name in names if name.suffix == ".arrow"}
+    shards = {parent: _shards(folder / parent) for parent in parents if is_saved(folder / parent)}
+    return [
+        name
+        for name in names
+        if name.suffix != ".arrow" or name.parent not in shards or name.name in shards[name.parent]
+    ]
+
+
+def choose_saved(
+    source: SplitSettings, record: Path, names: Sequence[PurePosixPath], suffixes: Collection[str]
+) -> Choice:
+    """Among those splits of a DatasetDict that have files: a node that joined has only some."""
+    try:
+        splits = [str(split) for split in json.loads(read_text(record))["splits"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(record, error) from error
+    shards = [name for name in names if name.suffix == ".arrow" and str(name.parent) in splits]
+    parts = [Part(split, tuple(x for x in shards if str(x.parent) == split)) for split in splits]
+    if not shards:
+        raise InputError(f"{source.data} has no Arrow files. Save or copy the data set again.")
+    choice = choose_declared(source, [part for part in parts if part.files], suffixes)
+    others = [name for name in names if format_suffix(name) in suffixes and name not in shards]
+    warn_of_unread(source, others, choice)
+    return choice
+
+
+def _shards(folder: Path) -> set[str]:
+    import datasets  # Slow to import, and most runs never need it.
+
+    try:
+        saved = datasets.Dataset.load_from_disk(str(folder), keep_in_memory=False)
+    except Exception as error:  # The library passes on whatever JSON and Arrow raise.
+        raise _damaged(folder, error) from error
+    return {Path(file["filename"]).name for file in saved.cache_files}
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is damaged: {first_line(error)}. Save or copy the data set again.")
