@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 BLOCK_CHARS = 1 << 20
 SAMPLE_BYTES = 1 << 18
+SHORT_FILE_BYTES = 1 << 10
 # A short line of Chinese or Cyrillic is now and then valid UTF-8 by chance.
 UTF8_LINES_BY_CHANCE = 0.01
 
@@ -142,12 +143,9 @@ def _confirm(path: Path, given: str) -> str:
 def _detect(path: Path, bad_line: int) -> str:
     import chardet  # Slow to import, and most files are UTF-8.
 
-    with open_binary(path) as file:
-        sample, utf8_share = file.read(SAMPLE_BYTES), 0.0
-    if b"\0" not in sample:  # UTF-16 and UTF-32 cannot be cut into lines byte by byte.
-        sample, utf8_share = _non_ascii_lines(path)
-        if not sample:
-            raise InputError(f"{path}, line {bad_line}, holds a NUL byte. Repair that line.")
+    sample, utf8_share = _sample(path)
+    if not sample:
+        raise InputError(f"{path}, line {bad_line}, holds a NUL byte. Repair that line.")
     name = chardet.detect(sample, max_bytes=len(sample), prefer_superset=True)["encoding"]
     if name is None:
         raise InputError(f"{path} is not text. If it is, name its encoding with --encoding.")
@@ -177,6 +175,19 @@ def _first_bad_line(path: Path, encoding: str) -> int | None:
         except UnicodeError:  # utf-16 raises, whatever the handler, where it finds no mark.
             return line
     return None
+
+
+def _sample(path: Path) -> tuple[bytes, float]:
+    """What chardet is to see, and the share of UTF-8 among the lines that are not ASCII.
+
+    In a long file, plain lines would drown the few accents that tell one code page from another.
+    """
+    with open_binary(path) as file:
+        head = file.read(SAMPLE_BYTES)
+    if b"\0" in head:  # UTF-16 and UTF-32 cannot be cut into lines byte by byte.
+        return head, 0.0
+    lines, utf8_share = _non_ascii_lines(path)
+    return head if len(head) <= SHORT_FILE_BYTES else lines, utf8_share
 
 
 def _non_ascii_lines(path: Path) -> tuple[bytes, float]:

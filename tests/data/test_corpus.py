@@ -1,6 +1,8 @@
 """Running text from files, folders and tables."""
 
+import gzip
 import json
+import logging
 
 import pytest
 
@@ -45,6 +47,28 @@ def test_a_folder_of_text_files(read):
     assert read({f"a/{k}": x for k, x in named.items()}, "a") == [f"first{END}", f"second{END}"]
     plain = {"b/2.txt": "two", "b/The train.md": "train", "b/sub/1.TXT": "one", "b/.x.txt": "no"}
     assert "".join(read(plain, "b")) == f"two{END}train{END}one{END}"
+
+
+def test_no_file_of_a_text_folder_is_passed_over_or_merged_in_silence(read, caplog):
+    caplog.set_level(logging.INFO, "mlxcluster")
+    books = {"a/1.txt": "one", "a/2.txt.gz": gzip.compress(b"two"), "a/3.pdf": "x", "a/i.csv": "i"}
+    assert "".join(read(books, "a")) == f"one{END}two{END}"
+    assert "1.txt, 2.txt.gz." in caplog.text
+    assert "not read: 3.pdf, i.csv." in caplog.text
+
+    splits = {"b/train.txt": "first", "b/test.txt": "second", "b/more.txt": "third"}
+    with pytest.raises(InputError, match=r"no clear split: more\.txt"):
+        read(splits, "b")
+    joined = read({}, "b", train_split="train+more.txt")
+    assert joined == [f"first{END}third{END}", f"second{END}"]
+    with pytest.raises(InputError, match=r"ambiguous: train\.txt, train_old\.txt"):
+        read({"c/train.txt": "first", "c/train_old.txt": "second"}, "c")
+    with pytest.raises(InputError, match="has no train split"):
+        read({"d/valid.txt": "first", "d/test.txt": "second"}, "d")
+
+
+def test_the_encoding_can_be_given(read):
+    assert read({"a.txt": "ą ś ź".encode("l2")}, "a.txt", encoding="l2") == [f"ą ś ź{END}", ""]
 
 
 def test_a_tables_rows_are_documents(read):

@@ -11,7 +11,7 @@ import pytest
 from mlxcluster.errors import InputError
 from mlxcluster.text import format_suffix, open_text, read_text
 
-FRENCH = "prompt,completion\nLe café était fermé à côté de l'hôtel,Déjà vu\n"
+FRENCH = "prompt,completion\nLe café était fermé à côté de l'hôtel,“Déjà vu”\n"
 POLISH = "prompt,completion\nWczoraj ktoś ukradł mój żółty rower spod księgarni,Kradzież\n"
 RUSSIAN = "prompt,completion\n" + "Вчера вечером мы долго гуляли по городу,Прогулка\n"
 JAPANESE = "prompt,completion\n昨日、駅の前で自転車を盗まれました。,盗難の話です\n"
@@ -37,7 +37,7 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("text", "codec", "name"),
     [
-        (FRENCH.replace("Déjà vu", "“Déjà vu”"), "cp1252", "Windows-1252"),
+        (FRENCH, "cp1252", "Windows-1252"),
         (FRENCH, "mac-roman", "MacRoman"),
         (POLISH, "cp1250", "Windows-1250"),
         (RUSSIAN, "cp1251", "Windows-1251"),

@@ -166,6 +166,17 @@ def test_folders_as_an_archive_from_a_mac_unpacks(tmp_path):
     assert_holds(data.held_out, COLOUR[3:4], [1])
 
 
+def test_a_folder_beside_the_splits_is_neither_a_class_nor_merged(tmp_path):
+    folder = write(tmp_path / "a", pets() | {"extra/cat/e.png": encoded(COLOUR[4])})
+    with pytest.raises(InputError, match="no clear split: extra"):
+        load(folder)
+    assert len(load(folder, train_split="train+extra").train) == 4
+    folder = write(tmp_path / "b", pets() | {"train_old/cat/e.png": encoded(COLOUR[4])})
+    with pytest.raises(InputError, match="ambiguous: train, train_old"):
+        load(folder)
+    assert_holds(load(folder, train_split="train").train, COLOUR[:3], [0, 0, 1])
+
+
 def test_a_class_may_be_called_train_and_numbers_keep_their_order(tmp_path):
     for names in (["car", "train"], ["2", "10"]):
         files = {f"{name}/{i}.png": encoded(GREY[i]) for name in names for i in range(3)}
