@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mlxcluster.data.choice import Choice, choose_by_name, choose_declared, warn_of_unread
-from mlxcluster.data.listing import listed
+from mlxcluster.data.listing import UNREAD_TABLES, listed
 from mlxcluster.data.naming import Part
 from mlxcluster.data.source import SplitSettings
 from mlxcluster.errors import InputError, first_line
@@ -57,16 +57,10 @@ def choose_by_card(
     if "data_files" not in config:
         return choose_by_name(source, _files_in(config, names), suffixes)
 
-    parts = _parts(config, names)
-    if not parts:
-        raise InputError(
-            f"{source.data} has none of the files that its card gives for {name}. Download them, "
-            "or pass the files that you have as --data."
-        )
-    choice = choose_declared(source, parts, suffixes)
+    choice = choose_declared(source, _parts(config, names), suffixes)
     _require_every_pattern(source, config, names, choice)
     declared = {file for other in configs.values() for file in _files_in(other, names)}
-    tables = [file for file in names if format_suffix(file) in suffixes]
+    tables = [file for file in names if format_suffix(file) in (*suffixes, *UNREAD_TABLES)]
     warn_of_unread(source, [file for file in tables if file not in declared], choice)
     return choice
 
@@ -79,7 +73,7 @@ def _require_every_pattern(
     for part in _parts(config, names):
         patterns = config["data_files"][part.name]
         missing = [pattern for pattern in patterns if not _glob(config, pattern, names)]
-        if missing and read.issuperset(part.files):
+        if missing and part.files and read.issuperset(part.files):
             raise InputError(
                 f"{source.data} lacks files that its card gives for {part.name}: "
                 f"{listed(missing)}. Download them, and pass the files themselves as --data."
@@ -112,13 +106,10 @@ def _read_configs(source: SplitSettings, card: Path) -> tuple[dict[str, Any], st
 
 
 def _parts(config: Mapping[str, Any], names: Sequence[PurePosixPath]) -> list[Part]:
-    """The splits that have files. A node that joined is sent only those that it needs."""
-    parts = []
-    for split, patterns in config["data_files"].items():
-        files = [file for pattern in patterns for file in _glob(config, pattern, names)]
-        if files:
-            parts.append(Part(split, tuple(files)))
-    return parts
+    return [
+        Part(split, tuple(file for pattern in patterns for file in _glob(config, pattern, names)))
+        for split, patterns in config["data_files"].items()
+    ]
 
 
 def _files_in(config: Mapping[str, Any], names: Sequence[PurePosixPath]) -> list[PurePosixPath]:

@@ -13,6 +13,7 @@ from mlxcluster.data.listing import UNREAD_TABLES, listed
 from mlxcluster.data.naming import ROOT, Part, is_split_word, parts_of, stem_of
 from mlxcluster.data.source import LONE, SPLITS, SplitSettings
 from mlxcluster.errors import InputError
+from mlxcluster.paths import works_on_copies
 from mlxcluster.text import format_suffix
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,14 @@ def choose_declared(
     source: SplitSettings, parts: Sequence[Part], suffixes: Collection[str]
 ) -> Choice:
     """Among the splits that a card or a saved data set declares."""
+    absent = [part.name for part in parts if not part.files]
+    parts = [part for part in parts if part.files]
+    if not parts:
+        raise InputError(
+            f"{source.data} has no files of its splits ({listed(absent)}). Fetch them."
+        )
+    if absent and not works_on_copies():  # A node that joined is sent only what it reads.
+        log.warning(f"Splits of {source.data} whose files are missing: {listed(absent)}.")
     named = _find_named(source, parts, ROOT)
     chosen = _complete(source, named, parts, are_declared=True)
     if unused := [part.name for part in parts if _left_out([part], chosen)]:

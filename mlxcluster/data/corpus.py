@@ -93,7 +93,7 @@ def _by_split(source: SourceSettings) -> dict[str, list[Path]]:
     folder = user_path(source.data or "")
     is_plain_folder = source.data and folder.is_dir() and not record_of(folder)
     if not is_plain_folder or source.named_splits():
-        return locate(source, (*SUFFIXES, *TEXT_SUFFIXES))
+        return locate(source, (*SUFFIXES, *TEXT_SUFFIXES), into_memory=True)
     names = names_under(folder)
     texts = [name for name in names if format_suffix(name) in TEXT_SUFFIXES]
     tables = [name for name in names if format_suffix(name) in SUFFIXES]

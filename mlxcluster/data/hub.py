@@ -8,8 +8,9 @@ import contextlib
 import json
 import logging
 import queue
+import shutil
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,6 +21,7 @@ from mlxcluster.data.source import SplitSettings
 from mlxcluster.data.tables import SUFFIXES, check_size
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.text import format_suffix
+from mlxcluster.units import size
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +31,19 @@ LISTING = "mlxcluster-listing.json"
 
 
 def download(
-    source: SplitSettings, name: str, config: str | None, suffixes: Collection[str]
+    source: SplitSettings,
+    name: str,
+    config: str | None,
+    suffixes: Collection[str],
+    *,
+    into_memory: bool,
 ) -> dict[str, list[Path]]:
     repository = Repository(name)
     choice = _choose(source, repository, config, suffixes)
-    chosen = [file for files in choice.values() for file in files]
-    check_size(name, sum(repository.sizes[str(file)] for file in chosen))
+    chosen = [str(file) for files in choice.values() for file in files]
+    if into_memory:
+        check_size(name, sum(repository.sizes[file] for file in chosen))
+    repository.check_room(chosen)
     return {split: [repository.fetch(str(x)) for x in files] for split, files in choice.items()}
 
 
@@ -72,6 +81,23 @@ class Repository:
             if not self.sizes:
                 raise self._explain(error) from error
             log.info(f"The hub did not answer, so {name} is read as it was downloaded before.")
+
+    def check_room(self, files: Sequence[str]) -> None:
+        from huggingface_hub import try_to_load_from_cache
+
+        def is_cached(file: str) -> bool:
+            return isinstance(try_to_load_from_cache(self.name, file, repo_type="dataset"), str)
+
+        needed = sum(self.sizes[file] for file in files if not is_cached(file))
+        if not needed or self._outage:
+            return
+        disk = next(folder for folder in self._cache.absolute().parents if folder.exists())
+        if needed > (free := shutil.disk_usage(disk).free):
+            raise InputError(
+                f"{self.name} takes {size(needed)}, and {disk} has {size(free)} free. Name a "
+                "smaller config or split, or set HF_HOME to a folder on another disk."
+            )
+        log.info(f"Downloading {size(needed)} of {self.name}.")
 
     def fetch(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download

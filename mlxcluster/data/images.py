@@ -56,7 +56,10 @@ def load_images(
     data = source.data or ""
     try:
         read, files = _find(source)
-        splits = read(files) if read else image_tables.read(locate(source), label_column)
+        if read:
+            splits = read(files)
+        else:
+            splits = image_tables.read(locate(source, into_memory=True), label_column)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror or error}.") from error
     train, held_out = _two_splits(data, splits)
@@ -86,7 +89,10 @@ def holds_images(data: str) -> bool:
     try:
         source = SplitSettings(data=data)
         read, _ = _find(source)
-        return bool(read) or image_tables.has_images(image_files(source)[0])
+        if read:
+            return True
+        first_split = next(iter(locate(source, into_memory=True).values()))
+        return image_tables.has_images(first_split[0])
     except InputError:
         return False
 

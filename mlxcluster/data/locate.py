@@ -22,8 +22,13 @@ __all__ = ["LONE", "locate", "split_of", "table_files", "tenth_of"]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w ./+=-]+))?", re.ASCII)
 
 
-def locate(source: SplitSettings, suffixes: Collection[str] = SUFFIXES) -> dict[str, list[Path]]:
-    """Files under train, validation and test, any of which may be absent, or else under LONE."""
+def locate(
+    source: SplitSettings, suffixes: Collection[str] = SUFFIXES, *, into_memory: bool = False
+) -> dict[str, list[Path]]:
+    """Files under train, validation and test, any of which may be absent, or else under LONE.
+
+    Data that is to be read `into_memory` is not downloaded if it is too large for that.
+    """
     if not source.data:
         raise InputError("--data is empty. Pass a file, a folder or a hub data set.")
     typed, config = path_and_config(source.data)
@@ -42,7 +47,7 @@ def locate(source: SplitSettings, suffixes: Collection[str] = SUFFIXES) -> dict[
         raise InputError(
             f"--data {source.data} does not exist. Pass a file, a folder or a hub data set."
         )
-    return hub.download(source, hub_name[1], hub_name[2], suffixes)
+    return hub.download(source, hub_name[1], hub_name[2], suffixes, into_memory=into_memory)
 
 
 def table_files(source: SplitSettings) -> list[Path]:

@@ -8,7 +8,7 @@ from mlxcluster.data.choice import Choice, choose_declared, warn_of_unread
 from mlxcluster.data.naming import Part
 from mlxcluster.data.source import SplitSettings
 from mlxcluster.errors import InputError, first_line
-from mlxcluster.text import format_suffix, read_text
+from mlxcluster.text import read_text
 
 SPLITS_RECORD = "dataset_dict.json"
 SHARDS_RECORDS = ("state.json", "dataset_info.json")
@@ -33,17 +33,15 @@ def without_stale_shards(folder: Path, names: Sequence[PurePosixPath]) -> list[P
 def choose_saved(
     source: SplitSettings, record: Path, names: Sequence[PurePosixPath], suffixes: Collection[str]
 ) -> Choice:
-    """Among those splits of a DatasetDict that have files: a node that joined has only some."""
+    """Among the splits of a DatasetDict."""
     try:
         splits = [str(split) for split in json.loads(read_text(record))["splits"]]
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged(record, error) from error
     shards = [name for name in names if name.suffix == ".arrow" and str(name.parent) in splits]
     parts = [Part(split, tuple(x for x in shards if str(x.parent) == split)) for split in splits]
-    if not shards:
-        raise InputError(f"{source.data} has no Arrow files. Save or copy the data set again.")
-    choice = choose_declared(source, [part for part in parts if part.files], suffixes)
-    others = [name for name in names if format_suffix(name) in suffixes and name not in shards]
+    choice = choose_declared(source, parts, suffixes)
+    others = [name for name in names if name not in shards]
     warn_of_unread(source, others, choice)
     return choice
 

@@ -51,6 +51,7 @@ REPOSITORIES = {
         },
     },
     "linked": {"README.md": CHAT_CARD, "few.jsonl": "few"},
+    "huge": {"train.jsonl": "x"},
     "gated": {"train.jsonl": GATED},
     "scripted": {"scripted.py": "raise SystemExit('ran')"},
 }
@@ -66,7 +67,8 @@ def fetch(tmp_path):
             is_over.wait(60)
         files = REPOSITORIES.get(repository, {})
         if files and rest.startswith("tree/"):
-            return json.dumps([{"type": "file", "path": x, "size": 1, "oid": "0"} for x in files])
+            about = {"type": "file", "size": 10**18 if repository == "huge" else 1, "oid": "0"}
+            return json.dumps([{"path": name, **about} for name in files])
         return files.get(rest.split("/", 2)[-1])
 
     with hub(body_at, SCRIPT, tmp_path) as fetch:
@@ -105,6 +107,7 @@ def test_what_was_downloaded_works_offline_and_nothing_less(fetch, tmp_path):
         ("gated", "owner/gated is a gated data set. Accept its terms at"),
         ("scripted", "with a script, and those are never run"),
         ("linked:tiny", "lacks files that its card gives for train: https://elsewhere.invalid"),
+        ("huge", "free. Name a smaller config or split"),
         ("mute", "no answer in"),
     ],
 )
