@@ -91,7 +91,8 @@ def run(settings: JudgeCheckSettings, session: Session) -> None:
     table = [[n, NEAREST_RATING.get(n, ""), show(means[n]), show(intervals[n])] for n in means]
     session.display.table(["Criterion", "Experts' rating", "Spearman", "95% interval"], table)
     scale = f"0 is chance. GPT-4 reached {GPT4_IN_THE_PAPER} with the G-Eval paper's own criteria."
-    session.display.summary({"Scale": scale, "Cost": verdicts.cost, "Saved": str(store.folder)})
+    session.display.summary({"Scale": scale, **verdicts.closing, "Saved": str(store.folder)})
+    verdicts.require_a_rating()
 
 
 def _spearman(pairs: Sequence[tuple[float | None, float]]) -> float | None:

@@ -26,6 +26,12 @@ class RewardSettings(SubjectSettings):
     target_tokens: int | None = setting(
         None, "For the length reward. By default the checkpoint's, or 64.", at_least=1
     )
+    judge_max_overrun: float = setting(
+        JudgeSettings.judge_max_overrun,
+        "For geval: stop once the judge costs this many times the estimate.",
+        metavar="TIMES",
+        at_least=1,
+    )
 
 
 def run(settings: RewardSettings, session: Session) -> None:
@@ -35,7 +41,8 @@ def run(settings: RewardSettings, session: Session) -> None:
     target_tokens = settings.target_tokens or trained.get("target_tokens", 64)
     specs = settings.reward or trained.get("reward") or ["exact_match"]
     judge = JudgeSettings(
-        **{k: trained[k] for k in ("judge_model", "judge_base_url") if k in trained}
+        judge_max_overrun=settings.judge_max_overrun,
+        **{k: trained[k] for k in ("judge_model", "judge_base_url") if k in trained},
     )
     rewards = load_rewards(specs, target_tokens, subject.data, judge)
     # Rewards of one name and weight are taken to be the same, wherever their file lies.

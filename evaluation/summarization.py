@@ -18,7 +18,7 @@ from mlxcluster.command import Command, Session
 from mlxcluster.data import Example
 from mlxcluster.data.dataset import read_examples
 from mlxcluster.data.rows import text_of
-from mlxcluster.errors import ClusterError, InputError
+from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
 from mlxcluster.training.application import Record, Summary
 
@@ -80,10 +80,8 @@ def run(settings: SummarizationSettings, session: Session) -> None:
         ]
         facts, closing = _add_verdicts(rows, verdicts)
         finish(session, store, rows, facts, about, closing, began)
-    if verdicts and not verdicts.facts["judge_methods"]:
-        raise ClusterError(
-            f"The judge {settings.judge_model} rated nothing. Try another --judge-model."
-        )
+    if verdicts:
+        verdicts.require_a_rating()
 
 
 def _given_summaries(settings: SummarizationSettings) -> tuple[list[Example], list[Completion]]:
@@ -129,12 +127,8 @@ def _add_verdicts(rows: Sequence[Record], verdicts: Verdicts | None) -> tuple[Re
     if not verdicts:
         return facts, {}
     rate = f"{show(facts['pass_rate'], '.0%')} ({show(interval(passed), '.0%')})"
-    closing = {"Passed": f"{rate} reach {PASS_MARK} on all four criteria", "Cost": verdicts.cost}
-    if missing := sum(verdicts.facts["missing_judgements"].values()):
-        closing["Missing"] = f"{missing} judgements"
-    if sampled := verdicts.facts["judge_methods"].get("sampled"):
-        closing["Sampled"] = f"{sampled} scores, for which the judge gave no probabilities"
-    return facts | verdicts.facts, closing
+    closing = {"Passed": f"{rate} reach {PASS_MARK} on all four criteria"}
+    return facts | verdicts.facts, closing | verdicts.closing
 
 
 COMMAND = Command("Rate a model's summaries with G-Eval and ROUGE.", SummarizationSettings, run)

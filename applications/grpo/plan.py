@@ -19,7 +19,11 @@ def plan(given: GrpoSettings) -> Plan:
     task, why = choose_task(given, data, own_reward=any(map(names_a_file, given.reward)))
     if not (specs := given.reward or TASKS[task].rewards):
         raise InputError("--task custom has no reward of its own. Pass --reward file.py:function.")
-    judge = JudgeSettings(judge_model=given.judge_model, judge_base_url=given.judge_base_url)
+    judge = JudgeSettings(
+        judge_model=given.judge_model,
+        judge_base_url=given.judge_base_url,
+        judge_max_overrun=given.judge_max_overrun,
+    )
     rewards = load_rewards(specs, given.target_tokens, data, judge)
     _check_stages(rewards, given.steps)
     inputs = prepare(given, data, task, why, reward=tuple(reward.spec for reward in rewards))

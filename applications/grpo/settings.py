@@ -79,6 +79,12 @@ class GrpoSettings(TextSettings):
         metavar="NAME",
     )
     judge_base_url: str | None = setting(None, "Any server with OpenAI's API.", metavar="URL")
+    judge_max_overrun: float = setting(
+        JudgeSettings.judge_max_overrun,
+        "Stop once the judge costs this many times the estimate.",
+        metavar="TIMES",
+        at_least=1,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

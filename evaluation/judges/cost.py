@@ -1,9 +1,11 @@
-"""What a judge charges."""
+"""What a judge charges, and whether that is far more than was estimated."""
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from evaluation.judges.settings import JudgeSettings
+from mlxcluster.data import Message
 
 # OpenAI's list prices of 2025, in dollars per million tokens: prompt, cached prompt, reply.
 PRICES = {
@@ -13,8 +15,15 @@ PRICES = {
     "gpt-4.1-mini": (0.40, 0.10, 1.60),
     "gpt-4.1-nano": (0.10, 0.025, 0.40),
 }
-CHARS_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 REPLY_TOKENS = 5
+# Cents at most, and too few questions to tell a trend from an outlier.
+SMALL_CHANGE_TOKENS = 100_000
+
+
+def size_of(chat: Iterable[Message]) -> int:
+    """In bytes, which follow tokens across scripts better than characters do."""
+    return sum(len(message["content"].encode(errors="replace")) for message in chat)
 
 
 @dataclass
@@ -28,35 +37,81 @@ class Usage:
     def total(cls, parts: Iterable[Mapping[str, int]]) -> "Usage":
         usage = cls()
         for part in parts:
-            for name, count in part.items():
-                setattr(usage, name, getattr(usage, name) + count)
+            usage.add(cls(**part))
         return usage
 
     @classmethod
-    def estimate(cls, questions: Iterable[Iterable[Mapping[str, str]]]) -> "Usage":
-        sizes = [sum(len(message["content"]) for message in chat) for chat in questions]
-        return cls(len(sizes), sum(sizes) // CHARS_PER_TOKEN, 0, REPLY_TOKENS * len(sizes))
+    def estimate(cls, questions: Iterable[Iterable[Message]]) -> "Usage":
+        sizes = [size_of(chat) for chat in questions]
+        return cls(len(sizes), sum(sizes) // BYTES_PER_TOKEN, 0, REPLY_TOKENS * len(sizes))
+
+    def add(self, other: "Usage") -> None:
+        for name, count in asdict(other).items():
+            setattr(self, name, getattr(self, name) + count)
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
 
     def dollars(self, settings: JudgeSettings) -> float | None:
-        """None where the price is not known."""
+        """None where a price is not known, or the server counts no tokens."""
         if not self.calls:
             return 0.0
-        prices = PRICES.get(settings.judge_model)
-        if (given := settings.judge_input_price) is not None:
-            prices = given, given, prices[2] if prices else 0.0
-        if prices is None:
+        prompt, cached, reply = _prices(settings)
+        if prompt is None or cached is None or reply is None or not self.tokens:
             return None
-        reply = prices[2] if settings.judge_output_price is None else settings.judge_output_price
-        fresh = self.prompt_tokens - self.cached_tokens
-        return (
-            fresh * prices[0] + self.cached_tokens * prices[1] + self.completion_tokens * reply
-        ) / 1e6
+        fresh = max(0, self.prompt_tokens - self.cached_tokens)
+        return (fresh * prompt + self.cached_tokens * cached + self.completion_tokens * reply) / 1e6
 
     def describe(self, settings: JudgeSettings) -> str:
-        dollars = self.dollars(settings)
-        price = (
-            "at an unknown price (--judge-input-price)" if dollars is None else f"${dollars:.4f}"
-        )
+        if self.calls and not self.tokens:
+            return f"{self.calls} calls, whose tokens the judge did not report"
+        counts = f"{self.calls} calls, {self.tokens:,} tokens"
+        if (dollars := self.dollars(settings)) is not None:
+            return f"{counts}, ${dollars:.4f}"
+        prompt, _, reply = _prices(settings)
+        flags = {"--judge-input-price": prompt, "--judge-output-price": reply}
+        missing = " and ".join(flag for flag, price in flags.items() if price is None)
+        return f"{counts}, at an unknown price (pass {missing})"
+
+
+def _prices(settings: JudgeSettings) -> tuple[float | None, float | None, float | None]:
+    listed = PRICES.get(settings.judge_model) if settings.is_openai else None
+    prompt, cached, reply = listed or (None, None, None)
+    if settings.judge_input_price is not None:
+        prompt = cached = settings.judge_input_price
+    if settings.judge_output_price is not None:
+        reply = settings.judge_output_price
+    return prompt, cached, reply
+
+
+class Budget:
+    """What the questions so far have cost, beside the estimate for those same questions."""
+
+    def __init__(self, settings: JudgeSettings) -> None:
+        self._settings = settings
+        self._estimated, self._spent = Usage(), Usage()
+
+    def charge(self, chat: list[Message], usage: Usage) -> None:
+        self._estimated.add(Usage.estimate([chat]))
+        self._spent.add(usage if usage.tokens else Usage.estimate([chat] * usage.calls))
+
+    @property
+    def is_overrun(self) -> bool:
+        is_large = self._spent.tokens > SMALL_CHANGE_TOKENS
+        return is_large and self._overrun > self._settings.judge_max_overrun
+
+    def describe_overrun(self) -> str:
         return (
-            f"{self.calls} calls, {self.prompt_tokens + self.completion_tokens:,} tokens, {price}"
+            f"costs {self._overrun:.0f} times the estimate: {self._estimated.calls} questions took "
+            f"{self._spent.describe(self._settings)}. To accept that, pass --judge-max-overrun "
+            f"{math.ceil(2 * self._overrun)}. A judge that gives probabilities and does not "
+            "reason costs less."
         )
+
+    @property
+    def _overrun(self) -> float:
+        """Replies cost more than prompts, so dollars may run over where tokens do not."""
+        spent, estimated = (x.dollars(self._settings) for x in (self._spent, self._estimated))
+        in_dollars = spent / estimated if spent and estimated else 0.0
+        return max(in_dollars, self._spent.tokens / self._estimated.tokens)

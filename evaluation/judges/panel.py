@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,12 +10,14 @@ from typing import Any
 from evaluation.geval import Criterion, question
 from evaluation.intervals import mean
 from evaluation.judges.cost import Usage
+from evaluation.judges.failures import ADVICE, DOES_NOT_FIT, TOO_LONG, JudgeError
 from evaluation.judges.local import LocalJudge
 from evaluation.judges.settings import JudgeSettings
 from evaluation.store import Store, key_of
 from mlxcluster.arrays import DTYPES
 from mlxcluster.command import Session
 from mlxcluster.data import Message
+from mlxcluster.errors import ClusterError
 from mlxcluster.lm import find_model, load_predictor
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,12 @@ Pair = tuple[str, str]  # A document and its summary.
 class Verdicts:
     scores: list[dict[str, float | None]]  # By summary and criterion. None is missing.
     facts: dict[str, Any]  # For summary.json.
-    cost: str
+    closing: dict[str, str]  # For the lines under the table.
+
+    def require_a_rating(self) -> None:
+        if not self.facts["judge_methods"]:
+            judge = self.facts["judge_model"]
+            raise ClusterError(f"The judge {judge} rated nothing. Try another --judge-model.")
 
 
 class Panel:
@@ -109,7 +116,11 @@ class Panel:
             session.display.count("judging", next(done), estimate.calls)
 
         advance()
-        RemoteJudge(self._settings, store, advance).ask_all(batches)
+        try:
+            RemoteJudge(self._settings, store, advance).ask_all(batches)
+        except JudgeError as error:
+            kept = "What is done is kept: run the same command again to go on."
+            raise JudgeError(f"{error} {kept}") from error
 
     def _account(
         self, store: Store, scores: list[dict[str, float | None]], keys: list[str]
@@ -122,13 +133,7 @@ class Panel:
                 f"The judge gave no token probabilities for {methods['sampled']} questions, "
                 "so their scores are means of sampled replies."
             )
-        if failed := len(keys) - methods.total():
-            problems = [entry["problem"] for entry in store.entries if "problem" in entry]
-            why = problems[-1] if problems else "the texts do not fit in the judge's context"
-            log.warning(
-                f"{failed} of {len(keys)} judgements are missing, and left out of the means "
-                f"({why}). The same command asks only for those."
-            )
+        reasons = _explain_missing(store, keys)
         served = sorted({store.values.get(key, {}).get("served", "") for key in keys} - {""})
         if len(served) > 1:
             log.warning(f"These scores mix several models: {', '.join(served)}. Use a new --out.")
@@ -138,9 +143,29 @@ class Panel:
             "judge_methods": dict(methods),
             "judge_usage": asdict(usage),
             "missing_judgements": missing,
-            "incomplete": failed > 0,
+            "missing_reasons": dict(reasons),
+            "incomplete": bool(reasons),
             "evaluation_cost_usd": usage.dollars(self._settings),
         }
-        return Verdicts(
-            scores, facts, "nothing" if self._source else usage.describe(self._settings)
+        closing = {"Cost": "nothing" if self._source else usage.describe(self._settings)}
+        if reasons:
+            counts = ", ".join(f"{count} {reason}" for reason, count in reasons.items())
+            closing["Missing"] = f"{reasons.total()} judgements: {counts}"
+        if sampled := methods["sampled"]:
+            closing["Sampled"] = f"{sampled} scores, for which the judge gave no probabilities"
+        return Verdicts(scores, facts, closing)
+
+
+def _explain_missing(store: Store, keys: list[str]) -> Counter[str]:
+    """Warn once for each reason, and count them. A local judge records none: it has only one."""
+    last_attempts = {entry["key"]: entry for entry in store.entries}
+    problems: defaultdict[str, list[str]] = defaultdict(list)
+    for attempt in (last_attempts[key] for key in keys if key not in store.values):
+        reason = attempt.get("reason", TOO_LONG)
+        problems[reason].append(attempt.get("problem", DOES_NOT_FIT))
+    for reason, found in problems.items():
+        log.warning(
+            f"{len(found)} of {len(keys)} judgements are missing, and left out of the means "
+            f"({found[-1]}).{ADVICE[reason]} The same command asks only for those."
         )
+    return Counter({reason: len(found) for reason, found in problems.items()})

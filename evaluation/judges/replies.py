@@ -6,10 +6,26 @@ from typing import Any
 from evaluation.geval import digit_weights, find_score
 
 _NOT_LETTER_OR_DIGIT = re.compile(r"<0x[0-9A-F]{2}>|\\x[0-9a-f]{2}|^bytes:|[^A-Za-z0-9]")
+_DECLINES = re.compile(
+    r"\bI(?: can(?:not|.?t)| won.t| will not| must decline|(?: am|.m) (?:unable|not able))"
+    r"(?: to)? (?:help|assist|comply|fulfil|provide|rate|evaluate|engage|continue|do th)"
+)
 
 
 def reply_of(choice: Any) -> str:
     return getattr(choice.message, "content", None) or ""
+
+
+def refusal_of(choice: Any) -> str | None:
+    """What the judge said, if it declined. Most servers put that in an ordinary reply."""
+    reply = reply_of(choice)
+    if refusal := getattr(choice.message, "refusal", None):
+        return str(refusal)
+    if choice.finish_reason in ("content_filter", "refusal"):
+        return reply or "its content filter stopped the reply"
+    answer = reply.rpartition("</think>")[2]
+    declines = "<think>" not in answer and _DECLINES.search(answer)
+    return answer if declines and score_position(choice) is None else None
 
 
 def score_position(choice: Any) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from evaluation.geval import CRITERIA, question
+from evaluation.judges.failures import ADVICE, DOES_NOT_FIT, TOO_LONG
 from evaluation.judges.local import LocalJudge
 from evaluation.judges.settings import JudgeSettings
 from evaluation.results import document_of
@@ -25,7 +26,8 @@ class GevalReward:
         self._settings = settings
         self._source = None if (name := settings.local_judge) is None else find_model(name)
         self._verdicts: dict[str, Any] = {}
-        self._has_warned = False
+        self._problems: dict[str, str] = {}  # By reason.
+        self._reported: set[str] = set()
 
     def start(self, xp: Backend, dtype: str) -> None:
         if self._source:
@@ -37,6 +39,8 @@ class GevalReward:
 
     def put(self, key: str, value: Any, **details: Any) -> None:
         self._verdicts[key] = value
+        if value is None:
+            self._problems[details["reason"]] = details["problem"]
 
     def __call__(self, example: Example, completions: Sequence[Completion]) -> list[float | None]:
         """A criterion with a judgement missing is left out for the whole group. Leaving it out
@@ -46,19 +50,22 @@ class GevalReward:
         verdicts = self._ask({key_of(chat): chat for chats in asked for chat in chats})
         by_criterion = [[verdicts[key_of(chat)] for chat in chats] for chats in asked]
         whole = [found for found in by_criterion if all(found)]
-        if len(whole) < len(CRITERIA) and not self._has_warned:
-            self._has_warned = True
+        for reason in sorted(self._problems.keys() - self._reported):
+            self._reported.add(reason)
             log.warning(
-                f"The judge gave no rating for {example.row.where}. Where that happens, geval "
-                "leaves the criterion out for the whole group."
+                f"The judge gave no rating for {example.row.where} ({self._problems[reason]}). "
+                "Where that happens, geval leaves the criterion out for the whole group."
+                + ADVICE[reason]
             )
         if not whole:
             return [None] * len(completions)
         return [sum(x["score"] for x in each) / len(whole) for each in zip(*whole, strict=True)]
 
     def _ask(self, chats: dict[str, list[Message]]) -> dict[str, Any]:
-        if self._source:
-            return dict(zip(chats, self._local.rate(list(chats.values())), strict=True))
         self._verdicts = {}
-        self._remote.ask_all([chats])
+        if self._source:
+            for key, verdict in zip(chats, self._local.rate(list(chats.values())), strict=True):
+                self.put(key, verdict, reason=TOO_LONG, problem=DOES_NOT_FIT)
+        else:
+            self._remote.ask_all([chats])
         return self._verdicts

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from mlxcluster.errors import InputError
 from mlxcluster.settings import Settings, setting
@@ -25,6 +26,9 @@ class JudgeSettings(Settings):
         None, "Dollars per million prompt tokens, where the price is not known.", at_least=0
     )
     judge_output_price: float | None = setting(None, "The same for its replies.", at_least=0)
+    judge_max_overrun: float = setting(
+        10.0, "Stop once the judge costs this many times the estimate.", metavar="TIMES", at_least=1
+    )
     judge_timeout: float = setting(
         120.0, "The longest wait for a reply.", metavar="SECONDS", above=0
     )
@@ -51,12 +55,22 @@ class JudgeSettings(Settings):
     def base_url(self) -> str | None:
         return self.judge_base_url or os.environ.get("OPENAI_BASE_URL")
 
+    @property
+    def is_openai(self) -> bool:
+        """Another server may answer to the names of OpenAI's models."""
+        host = urlsplit(self.base_url or "https://api.openai.com").hostname
+        return f".{host}".endswith(".api.openai.com")
+
     def check_reachable(self, other_way: str = "") -> None:
         """Said before any model is loaded, not after an hour of generating."""
         if self.base_url and not self.base_url.lower().startswith(("http://", "https://")):
             raise InputError(
                 f"--judge-base-url must start with http:// or https://, not {self.base_url}."
             )
+        try:
+            _ = urlsplit(self.base_url or "").port
+        except ValueError:
+            raise InputError("--judge-base-url has a malformed host or port.") from None
         if self.local_judge is None and not (self.base_url or os.environ.get("OPENAI_API_KEY")):
             raise InputError(
                 f"The judge {self.judge_model} needs a key. Set OPENAI_API_KEY, or pass "

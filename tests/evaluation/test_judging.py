@@ -2,22 +2,27 @@
 
 import itertools
 import json
+import os
 import time
 from pathlib import Path
 
 import pytest
 
 from evaluation.geval import find_score
-from tests.support.judge_server import choice, criterion, error, rating
+from evaluation.judges.cost import Usage
+from evaluation.judges.settings import JudgeSettings
+from tests.support.judge_server import choice, criterion, error, prompt_of, rating
 from tests.support.runs import lines, read, write_rows
 
 FOUR = ["Faithfulness", "Coverage", "Conciseness", "Clarity"]
+PRICES = "--judge-input-price 0.15 --judge-output-price 0.6"
 
 
 @pytest.fixture
 def judge(cli, server):
-    def run(flags="--out out", count=1):
-        rows = [{"prompt": f"Document {i}", "generated": f"Summary {i}"} for i in range(count)]
+    def run(flags="--out out", count=1, documents=()):
+        documents = documents or [f"Document {i}" for i in range(count)]
+        rows = [{"prompt": text, "generated": f"Summary {i}"} for i, text in enumerate(documents)]
         write_rows("given.jsonl", rows)
         return cli.command(
             f"eval summarization --summaries given.jsonl --judge-base-url {server.url} {flags}"
@@ -135,7 +140,8 @@ def test_the_summary_by_hand_with_a_judgement_that_fails_for_good(judge, server)
         return rating(digit) if digit else error(500)
 
     server.reply = reply
-    assert "1 of 12 judgements are missing" in judge("--max-eval-retries-per-round 1", 3).ok().err
+    result = judge(f"--max-eval-retries-per-round 1 {PRICES}", 3).ok()
+    assert "1 of 12 judgements are missing" in result.err
     [folder] = Path("eval-rollouts").glob("given__summaries__*")
     summary, rows = read(folder / "summary.json"), read(folder / "rollouts.json")
     assert [row["geval_composite"] for row in rows] == [3.5, 2.25, None]
@@ -146,6 +152,7 @@ def test_the_summary_by_hand_with_a_judgement_that_fails_for_good(judge, server)
     assert summary["missing_judgements"] == dict(zip(FOUR, [0, 1, 0, 0], strict=True))
     assert summary["confidence_intervals"]["composite"] == pytest.approx([-5.066, 10.816], abs=1e-3)
     assert summary["evaluation_cost_usd"] == pytest.approx(11 * (1000 * 0.15 + 10 * 0.6) / 1e6)
+    assert summary["missing_reasons"] == {"failed": 1}
     assert summary["run_tag"] == folder.name
 
     ratings["2"][1] = 1
@@ -212,7 +219,7 @@ def test_a_server_that_is_down_is_not_asked_every_question(judge, server):
 
 def test_concurrency_is_bounded_and_the_default_asks_each_question_once(judge, server):
     server.reply = lambda request: time.sleep(0.1) or rating(4)
-    result = judge("--eval-max-concurrent 3", 6).ok()
+    result = judge(f"--eval-max-concurrent 3 {PRICES}", 6).ok()
     assert (server.most_in_flight, len(server.requests)) == (3, 24)
     assert "about 24 calls" in result.out
     assert "24 calls, 24,240 tokens, $0.0037" in result.out
@@ -347,3 +354,234 @@ def test_a_judge_that_thinks_is_given_room_once(judge, server):
     server.reply = lambda r: rating(5) if r["max_tokens"] > 1000 else choice(finish_reason="length")
     judge().ok()
     assert (first_score(), len(server.requests)) == (1, 5)
+
+
+def without_probabilities(server, most_choices, too_many=None):
+    """Over `most_choices` it answers `too_many`, or else gives fewer in silence."""
+
+    def reply(request):
+        if "logprobs" in request:
+            return error(400, "Logprobs is not enabled for this model")
+        if too_many and request.get("n", 1) > most_choices:
+            return too_many
+        return [choice("Score: 4", logprobs=False)] * min(request.get("n", 1), most_choices)
+
+    server.reply = reply
+    server.prompt_tokens = lambda request: len(prompt_of(request)) // 4
+
+
+@pytest.mark.parametrize(
+    ("cap", "too_many", "calls_a_question"),
+    [
+        (8, error(400, "Invalid 'n': expected a value <= 8, but got 20.", param="n"), 1 + 3),
+        (8, error(400, "candidateCount must be from 1 (inclusive) to 9 (exclusive)"), 1 + 3),
+        (8, error(422, "Unprocessable"), 1 + 4),
+        (8, error(200, "n must be at most 8"), 1 + 3),
+        (8, None, 1 + 3),
+        (1, error(500, "Only one completion choice is allowed"), 1 + 20),
+    ],
+)
+def test_a_capped_n_is_lowered(judge, server, cap, too_many, calls_a_question):
+    without_probabilities(server, cap, too_many)
+    judge().ok()
+    summary = read("out/summary.json")
+    assert (summary["composite"], summary["judge_usage"]["calls"]) == (3, 4 * calls_a_question)
+
+
+def test_capped_top_logprobs_are_lowered(judge, server):
+    too_many = error(400, "Requested sample logprobs of 10, which is greater than max allowed: 5")
+    server.reply = lambda request: too_many if request["top_logprobs"] > 5 else rating(4)
+    judge().ok()
+    assert read("out/summary.json")["judge_methods"] == {"logprobs": 4}
+
+
+@pytest.mark.parametrize("reports_usage", [True, False])
+def test_a_cost_far_over_the_estimate_stops_and_nothing_is_paid_twice(judge, server, reports_usage):
+    without_probabilities(server, 1)
+    if not reports_usage:
+        server.prompt_tokens = lambda request: None
+    documents = [f"{i} " + "word " * 200 for i in range(8)]
+    judge(documents=documents).fails(1, "times the estimate", "--judge-max-overrun 4", "is kept")
+    paid = lines("out/journal.jsonl")
+    assert 0 < len(paid) < 32
+    assert all(entry["value"] for entry in paid)
+
+    result = judge("--out out --judge-max-overrun 50", documents=documents).ok()
+    assert read("out/summary.json")["judge_usage"]["calls"] == 32 * 21
+    assert ("the judge did not report" in result.out) == (not reports_usage)
+
+
+def test_a_few_calls_a_question_are_no_overrun(judge, server):
+    without_probabilities(server, 8)
+    judge(documents=[f"{i} " + "word " * 200 for i in range(25)]).ok()
+    assert read("out/summary.json")["judge_usage"]["prompt_tokens"] > 100_000
+
+
+def shared_bytes(a, b):
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071
+
+
+def counter(bytes_a_token, context=10**9, keeps=None, hides_cached=False):
+    """A server's `prompt_tokens`. Of a prompt that does not fit it `keeps` so many."""
+    seen = [b""]
+
+    def count(request):
+        prompt = prompt_of(request).encode()
+        tokens = int(len(prompt) / bytes_a_token)
+        if tokens > context:
+            return keeps or context
+        cached = max(shared_bytes(prompt, x) for x in seen) if hides_cached else 0
+        seen.append(prompt)
+        return max(1, tokens - int(cached / bytes_a_token))
+
+    return count
+
+
+@pytest.mark.parametrize(
+    ("word", "count"),
+    [
+        ("word ", counter(4, 2048)),
+        ("word ", counter(4, 2048, keeps=1026)),
+        ("word ", counter(4, 2048, hides_cached=True)),
+        ("word ", counter(3.8, 2100)),
+        ("wörd", counter(16, 512)),
+        ("猫 x", counter(1, 8192)),
+    ],
+)
+def test_a_question_that_the_judge_cut_is_missing(judge, server, word, count):
+    # The fourth is over the limit by a few percent, and the third is under it.
+    documents = [word * repeats for repeats in (10, 400, 1400, 1560, 9000, 700)]
+    server.prompt_tokens = count
+    result = judge(documents=documents).ok()
+    assert "the judge read only" in result.err
+    assert "OLLAMA_CONTEXT_LENGTH" in result.err
+    composites = [row["geval_composite"] for row in read("out/rollouts.json")]
+    assert composites == [3, 3, 3, None, None, 3]
+    assert read("out/summary.json")["missing_reasons"] == {"too long": 6}
+
+    server.prompt_tokens = counter(4)
+    judge(documents=documents).ok()
+    assert not read("out/summary.json")["incomplete"]
+
+
+@pytest.mark.parametrize(
+    ("word", "count"),
+    [
+        ("word ", counter(4)),
+        ("word ", counter(40)),
+        ("काला ", counter(12)),
+        ("word ", counter(4, hides_cached=True)),
+        ("word ", lambda request: 1000),
+        ("word ", lambda request: 0),
+        ("word ", lambda request: None),
+    ],
+)
+def test_a_low_count_alone_is_no_cut(judge, server, word, count):
+    server.prompt_tokens = count
+    judge(documents=[word * repeats for repeats in range(200, 4200, 200)]).ok()
+    assert not read("out/summary.json")["incomplete"]
+    assert len(server.requests) <= 80 + 12
+
+
+def test_a_server_that_rejects_long_questions_rates_the_rest(judge, server):
+    too_long = error(400, "This model's maximum context length is 2048 tokens. Lower max_tokens.")
+    server.reply = lambda request: too_long if len(prompt_of(request)) > 8192 else rating(4)
+    server.prompt_tokens = counter(4)
+    judge(documents=["word " * 1400, "word " * 2000]).ok()
+    assert [row["geval_composite"] for row in read("out/rollouts.json")] == [3, None]
+    assert read("out/summary.json")["missing_reasons"] == {"too long": 3}
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        choice() | {"message": {"role": "assistant", "content": None, "refusal": "Not this."}},
+        choice(finish_reason="content_filter"),
+        choice("I'm sorry, but I can\u2019t assist with that."),
+        error(400, "The prompt was filtered.", code="content_filter"),
+        error(403, "This model requires moderation. Your input was flagged."),
+    ],
+)
+def test_a_refusal_is_asked_once_and_is_no_outage(judge, server, refusal):
+    server.reply = lambda request: rating(4) if "Summary 4" in prompt_of(request) else refusal
+    assert "16 judgements: 16 refused" in judge("--out out --eval-max-concurrent 1", 5).ok().out
+    assert len(server.requests) == 20
+
+
+def test_the_same_request_is_not_repeated_for_the_same_reply(judge, server):
+    server.reply = lambda request: choice("Das kann ich nicht bewerten.")
+    judge().fails(1, "Das kann ich nicht bewerten.")
+    assert len(server.requests) == 4 * 2
+
+
+@pytest.mark.parametrize(
+    ("body", "shown"),
+    [
+        ({"error": {"message": "Upstream is down"}}, "HTTP 200: Upstream is down"),
+        ({"error": "Unexpected endpoint"}, "HTTP 200: Unexpected endpoint"),
+        ({"detail": "Model is loading"}, "Model is loading"),
+        ("Please log in", "Please log in"),
+        ({"choices": [choice() | {"error": {"message": "Provider left"}}]}, "Provider left"),
+        ({"error": {"message": "No credits", "code": 402}}, "No credits. Its quota is spent"),
+    ],
+)
+def test_an_error_with_status_200_is_shown(judge, server, body, shown):
+    server.reply = lambda request: (200, body, {})
+    judge("--max-eval-retries-per-round 0").fails(1, shown)
+
+
+@pytest.mark.parametrize(
+    ("given", "dollars"),
+    [
+        ({}, 0.15 + 0.6),
+        ({"judge_base_url": "https://api.openai.com/v1"}, 0.15 + 0.6),
+        ({"judge_input_price": 1}, 1 + 0.6),
+        ({"judge_model": "other", "judge_input_price": 1}, None),
+        ({"judge_model": "other", "judge_output_price": 2}, None),
+        ({"judge_model": "other", "judge_input_price": 1, "judge_output_price": 0}, 1),
+        ({"judge_base_url": "http://127.0.0.1:8080/v1"}, None),
+        ({"judge_base_url": "http://127.0.0.1:8080/api.openai.com", "judge_input_price": 1}, None),
+    ],
+)
+def test_only_known_prices_are_charged(given, dollars):
+    assert Usage(1, 10**6, 0, 10**6).dollars(JudgeSettings(**given)) == dollars
+
+
+def test_the_missing_price_is_named(judge):
+    assert "(pass --judge-output-price)" in judge("--out out --judge-input-price 1").ok().out
+    assert read("out/summary.json")["evaluation_cost_usd"] is None
+
+
+def test_judge_check_reports_refusals(cli, server):
+    rated = [{"summary": "s", "consistency": 1, "relevance": 1, "coherence": 1}]
+    write_rows("rated.jsonl", [{"source": "a", "summaries": rated}])
+    server.reply = lambda request: choice("I cannot help with that.")
+    cli.command(f"eval judge-check --data rated.jsonl --judge-base-url {server.url}").fails(
+        1, "the judge refused", "rated nothing"
+    )
+
+
+def test_training_says_why_a_judgement_is_missing(cli, server):
+    server.reply = lambda r: rating(4) if criterion(r) != "Clarity" else choice("I cannot help.")
+    server.prompt_tokens = counter(1.1, 550)  # Only Clarity, which sees no post, fits.
+    flags = f"--reward geval --judge-base-url {server.url} --steps 2 --val-examples 0"
+    result = cli.train(f"{flags} --max-tokens 2").ok()
+    assert result.err.count("the judge refused") == 1
+    assert result.err.count("the judge read only 550 tokens") == 1
+
+
+def test_training_stops_over_budget_and_resumes(cli, server):
+    server.prompt_tokens = lambda request: 2500
+    flags = f"--reward geval --judge-base-url {server.url} --val-examples 0"
+    cli.train(f"{flags} --steps 4 --prompts-per-step 1 --group-size 4").fails(
+        1, "times the estimate", "--judge-max-overrun"
+    )
+    cli.resume("run --judge-max-overrun 100").ok()
+    assert Path("run/latest").resolve().name == "step-000004"
+
+
+def test_a_rejected_probe_costs_no_judgement(judge, server):
+    server.reply = lambda r: error(422, "Too big") if len(prompt_of(r)) > 8192 else rating(4)
+    server.prompt_tokens = counter(4)
+    judge(documents=["word " * 1400]).ok()
+    assert read("out/summary.json")["composite"] == 3

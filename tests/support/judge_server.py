@@ -39,6 +39,10 @@ def criterion(request):
     return request["messages"][-1]["content"].rpartition("Rate the summary's ")[2].split(".")[0]
 
 
+def prompt_of(request):
+    return "\n".join(message["content"] for message in request["messages"])
+
+
 class JudgeServer(http.server.ThreadingHTTPServer):
     """`reply(request)` gives a choice, a list of them, an `error`, or "cut" for half a reply."""
 
@@ -49,6 +53,7 @@ class JudgeServer(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.reply = lambda request: rating(4)
         self.model = None
+        self.prompt_tokens = lambda request: 1000  # None for a reply without usage.
         self.requests, self.times = [], []
         self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
@@ -79,7 +84,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         reply = server.reply(request)
         with server.lock:
             server.in_flight -= 1
-        usage = {"prompt_tokens": 1000, "completion_tokens": 10, "total_tokens": 1010}
+            tokens = server.prompt_tokens(request)
+        usage = tokens and {"prompt_tokens": tokens, "completion_tokens": 10}
         success = (
             200,
             {
