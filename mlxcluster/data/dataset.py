@@ -1,6 +1,5 @@
 """From `--data` to examples in three splits."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,16 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from mlxcluster.data import layouts
+from mlxcluster.data.batches import Request
 from mlxcluster.data.examples import Examples
 from mlxcluster.data.locate import LONE, locate
-from mlxcluster.data.rows import find_column, fold, require_column
+from mlxcluster.data.reading import first_columns, read_files
+from mlxcluster.data.rows import find_column, require_column
 from mlxcluster.data.settings import DataSettings
 from mlxcluster.data.splits import Splits, carve_validation, split_by_hash, without_overlap
-from mlxcluster.data.store import Store
-from mlxcluster.data.tables import read_table
 from mlxcluster.errors import InputError
-
-log = logging.getLogger(__name__)
 
 SAMPLE = Path(__file__).parent / "sample"
 
@@ -50,7 +47,7 @@ def load_dataset(
 ) -> Dataset:
     """`columns` are read besides those that make the examples. None means all."""
     files = locate(replace(settings, data=str(SAMPLE)) if settings.data is None else settings)
-    store, spans, found = _read(settings, files)
+    store, spans, found = read_files(settings, files, columns)
     everything = Examples(store, np.arange(len(store), dtype=np.uint32))
     if set(files) <= {LONE, "train"}:
         splits = split_by_hash(everything)
@@ -71,10 +68,8 @@ def read_examples(settings: DataSettings, also: str) -> Examples:
 
     It may be an evaluation's own rollouts, which say `document` and `reference`.
     """
-    files = locate(settings)
-    first = next(iter(files.values()))[0]
-    rows = read_table(first, [*layouts.USUAL_COLUMNS, "document", "reference", also])
-    columns = list(dict.fromkeys(name for row in rows for name in row.values))
+    expected = [*layouts.USUAL_COLUMNS, *layouts.named_columns(settings), "document", also]
+    columns = first_columns(locate(settings), Request(expected, (), settings.encoding))
     has_prompts = any(find_column(columns, name) for name in (*layouts.PROMPTS, *layouts.CHATS))
     if not (has_prompts or settings.prompt_column or settings.prompt_template):
         settings = replace(settings, prompt_column=find_column(columns, "document"))
@@ -83,26 +78,3 @@ def read_examples(settings: DataSettings, also: str) -> Examples:
     data = load_dataset(settings, columns=[also], keep_overlap=True)
     require_column(data.columns, also, data.name, "Rename the column that holds it.")
     return data.everything
-
-
-def _read(
-    settings: DataSettings, files: dict[str, list[Path]]
-) -> tuple[Store, dict[str, slice], list[str]]:
-    expected = [*layouts.USUAL_COLUMNS, *layouts.named_columns(settings)]
-    tables = {s: [r for f in paths for r in read_table(f, expected)] for s, paths in files.items()}
-    names = dict.fromkeys(name for rows in tables.values() for row in rows for name in row.values)
-    columns = list({fold(name): name for name in reversed(names)}.values())[::-1]
-    file = str(next(iter(files.values()))[0])
-    if not columns:
-        raise InputError(f"{file} has no rows. It needs at least one prompt.")
-    store, spans = Store(layouts.choose_layout(settings, columns, file)), {}
-    layouts.warn_of_unread(store.layout, columns, file)
-    for split, rows in tables.items():
-        start = len(store)
-        store.add(rows)
-        spans[split] = slice(start, len(store))
-    if not len(store):
-        raise InputError(f"Every prompt in {file} is empty. Check --prompt-column.")
-    if empty := store.skipped:
-        log.warning(f"Rows with no prompt are skipped: {len(empty)}, the first at {empty[0]}.")
-    return store, spans, columns

@@ -17,6 +17,7 @@ from mlxcluster.data.rows import is_blank
 
 SYSTEM, USER, ASSISTANT, TOOL, SYSTEM_COLUMN = range(5)
 ROLE_CODES = {"system": SYSTEM, "user": USER, "assistant": ASSISTANT, "tool": TOOL}
+_OTHER_SPACES = [c for c in map(chr, range(0x3001)) if c.isspace() and c != " "]
 
 # A prompt's hash, whatever its case and spacing. The bare one leaves out system messages.
 _KEYS = [("key", "<u8"), ("bare_key", "<u8")]
@@ -71,13 +72,13 @@ class Transcripts:
         )
 
 
-def index(batch: Transcripts, first_row: int) -> tuple[Host, Host]:
+def index(batch: Transcripts, store_rows: Host) -> tuple[Host, Host]:
     """An ENTRY for each example, and an EARLIER_PROMPT for each other turn of the assistant."""
     starts = np.cumsum(batch.lengths) - batch.lengths
     rows = np.repeat(np.arange(len(starts)), batch.lengths)
     positions = np.arange(len(rows)) - starts[rows]
     in_prompt = positions < batch.prompt_lengths[rows]
-    prompt_texts = _squeeze(itertools.compress(batch.texts, in_prompt.tolist()))
+    prompt_texts = _squeeze(list(itertools.compress(batch.texts, in_prompt.tolist())))
 
     entries = np.zeros(len(starts), ENTRY)
     entries["has_reference"], entries["has_answer"] = batch.has_reference, batch.has_answer
@@ -86,7 +87,7 @@ def index(batch: Transcripts, first_row: int) -> tuple[Host, Host]:
 
     turns = np.flatnonzero(in_prompt & (batch.roles == ASSISTANT))
     earlier = np.zeros(len(turns), EARLIER_PROMPT)
-    earlier["row"] = first_row + rows[turns]
+    earlier["row"] = store_rows[rows[turns]]
     hashes = np.zeros(len(rows), np.uint64)
     hashes[in_prompt] = _hashes(map(str.encode, map(str.casefold, prompt_texts)))
     for name, keys in _running_keys(hashes, batch.roles, starts[rows]).items():
@@ -146,8 +147,20 @@ def _running_keys(hashes: Host, roles: Host, starts: Host) -> dict[str, Host]:
     return {name: np.concatenate([zero, np.cumsum(terms * mask)]) for name, mask in counted.items()}
 
 
-def _squeeze(texts: Iterable[str]) -> list[str]:
-    return [" ".join(text.split()) for text in texts]
+def _squeeze(texts: list[str]) -> list[str]:
+    """`" ".join(text.split())` for each, without the cost of an object for every word."""
+    joined = "\0".join(texts)
+    for space in _OTHER_SPACES:
+        joined = joined.replace(space, " ")
+    codes = np.frombuffer(joined.encode(), np.uint8)
+    is_space = codes == ord(" ")
+    is_repeat = is_space[1:] & is_space[:-1]
+    if is_repeat.any():
+        joined = codes[np.append(True, ~is_repeat)].tobytes().decode()
+    parts = joined.split("\0")
+    if len(parts) != len(texts):  # A text holds a NUL of its own.
+        return [" ".join(text.split()) for text in texts]
+    return list(map(str.strip, parts))
 
 
 def _hashes(texts: Iterable[bytes]) -> Host:

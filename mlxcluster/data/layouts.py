@@ -229,7 +229,7 @@ def choose_layout(settings: DataSettings, columns: list[str], file: str) -> Layo
         return replace(layout, prompts=prompts, inputs=inputs, history=history, stray_text=text)
     if documents and answers:
         return replace(layout, document=None, prompts=documents)
-    if documents or (text and len(columns) == 1):
+    if documents or (text and len(set(map(fold, columns))) == 1):
         return Layout(document=layout.document or text)
     if layout.answers and (prompts := _among(free, ("text", "input"))[:1]):
         return replace(layout, prompts=prompts)

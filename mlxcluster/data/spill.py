@@ -59,6 +59,10 @@ class Records:
     def __len__(self) -> int:
         return self._spill.size_bytes // self._dtype.itemsize
 
+    def __getitem__(self, row: int) -> Any:
+        size = self._dtype.itemsize
+        return np.frombuffer(self._spill.read(row * size, (row + 1) * size), self._dtype)[0]
+
     def append(self, records: Host) -> None:
         self._spill.append(records.tobytes())
 

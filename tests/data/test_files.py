@@ -97,7 +97,11 @@ BAD = {
     "header.csv": ("prompt,completion\n", "has no rows"),
     "blank.csv": ("prompt,completion\n,a\n", "is empty"),
     "fake.parquet": ("prompt\na\n", "not valid Parquet"),
-    "book.xlsx": ("PK", "is not a JSONL, JSON, CSV, TSV or Parquet file"),
+    "fake.arrow": ("prompt\na\n", "not valid Arrow"),
+    "book.xlsx": ("PK", "not a valid Excel workbook"),
+    "book.ods": ("PK", "is not a JSONL, JSON, CSV, TSV, Excel (.xlsx), Parquet or Arrow file"),
+    "comma.json": ('[{"prompt": "a"}\n{"prompt": "b"}]', "line 2, is not valid JSON"),
+    "two-lists.json": (json.dumps(ROWS) + "\n" + json.dumps(ROWS), "line 2, is not valid JSON"),
 }
 
 
@@ -108,13 +112,6 @@ def test_bad_files_are_named_with_the_cause(read, name):
         read(name, content)
     assert name in str(error.value)
     assert cause in str(error.value)
-
-
-def test_a_file_past_the_limit_is_refused_unread(tmp_path):
-    with (tmp_path / "huge.jsonl").open("wb") as file:
-        file.truncate(3 << 30)
-    with pytest.raises(InputError, match="over 2 GiB"):
-        load_dataset(DataSettings(data=str(tmp_path / "huge.jsonl")))
 
 
 def test_named_columns(read):

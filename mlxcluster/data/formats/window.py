@@ -1,0 +1,58 @@
+"""A window that slides over a text file, and knows which line it is on."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from mlxcluster.data.batches import BATCH_BYTES, MAX_ROW_BYTES
+from mlxcluster.errors import InputError
+from mlxcluster.text import open_text, read_text
+
+_LINE_END = re.compile(r"\r+\n|\r")
+
+
+class RowTooLong(InputError):
+    pass
+
+
+class Window:
+    """`text[start:]` is what has been read and not yet used. Every line ends as a line feed."""
+
+    def __init__(self, path: Path, file: TextIO, encoding: str | None) -> None:
+        self.path, self.text, self.start, self.line = path, "", 0, 1
+        self.at_end = False
+        self._file, self._held = file, ""
+        self.extend()
+        if self.at_end:  # A short file may be pasted from a chat, in a code fence.
+            self.text = read_text(path, encoding)
+
+    def advance(self, to: int) -> None:
+        self.line += self.text.count("\n", self.start, to)
+        self.start = to
+
+    def extend(self) -> None:
+        """Read on. A long row doubles the window, so that it is parsed only a few times."""
+        rest = self.text[self.start :]
+        if len(rest) >= MAX_ROW_BYTES:
+            raise RowTooLong(
+                f"{self.path}, line {self.line}, starts a row of over {MAX_ROW_BYTES >> 20} MiB. "
+                "Look for a quote that is not closed, or split the row."
+            )
+        count = min(max(BATCH_BYTES, len(rest)), MAX_ROW_BYTES - len(rest))
+        block = self._file.read(count)
+        self.at_end = len(block) < count
+        block, self._held = self._held + block, ""
+        if self.at_end:
+            block = block.rstrip("\x1a")
+        elif block.endswith("\r"):  # Its line feed may be in the next block.
+            whole = block.rstrip("\r") or block[:-1]
+            block, self._held = whole, block[len(whole) :]
+        self.text, self.start = rest + (_LINE_END.sub("\n", block) if "\r" in block else block), 0
+
+
+@contextlib.contextmanager
+def open_window(path: Path, encoding: str | None) -> Iterator[Window]:
+    with open_text(path, encoding, newline="") as file:
+        yield Window(path, file, encoding)

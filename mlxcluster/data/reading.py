@@ -1,0 +1,111 @@
+"""Files into a store, under the one layout that their columns call for."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from mlxcluster.data import layouts
+from mlxcluster.data.batches import Batch, Request
+from mlxcluster.data.layouts import Layout
+from mlxcluster.data.rows import find_column, require_column
+from mlxcluster.data.settings import DataSettings
+from mlxcluster.data.store import Store
+from mlxcluster.data.tables import read_batches
+from mlxcluster.errors import InputError
+
+log = logging.getLogger(__name__)
+
+Files = dict[str, list[Path]]
+
+
+class Contents(NamedTuple):
+    store: Store
+    spans: dict[str, slice]  # The rows of each split.
+    columns: list[str]
+
+
+def read_files(settings: DataSettings, files: Files, extra: Collection[str] | None) -> Contents:
+    """`extra` columns are kept besides the layout's. None keeps all."""
+    expected = [*layouts.USUAL_COLUMNS, *layouts.named_columns(settings)]
+    request = Request(expected, (), settings.encoding)
+    main = (files.get("train") or _paths(files))[0]
+
+    def choose(columns: list[str]) -> Layout:
+        if not columns:
+            raise InputError(f"{main} has no rows. It needs at least one prompt.")
+        return layouts.choose_layout(settings, columns, str(main))
+
+    def read(layout: Layout) -> Contents:
+        wanted = None if extra is None else [*layout.columns, *extra]
+        return _fill(Store(layout, replace(request, columns=wanted)), files)
+
+    # In JSON, a column may first appear on the last line. That is rare, so guess from the top.
+    try:
+        layout = choose(first_columns(files, request))
+    except InputError:
+        layout = choose(_columns(b for path in _paths(files) for b in read_batches(path, request)))
+    contents = read(layout)
+    if (final := choose(contents.columns)) != layout:
+        contents = read(final)
+
+    store = contents.store
+    train = contents.spans.get("train", slice(0, len(store)))
+    if train.start == train.stop:
+        problem = "Every prompt in {} is empty" if store.skipped else "{} has no rows"
+        raise InputError(f"{problem.format(main)}. Check it, and --prompt-column.")
+    if store.skipped:
+        log.warning(
+            f"Rows with no prompt are skipped: {store.skipped}, the first at {store.first_skipped}."
+        )
+    layouts.warn_of_unread(final, contents.columns, str(main))
+    return contents
+
+
+def first_columns(files: Files, request: Request) -> list[str]:
+    """Those of the first rows of each split."""
+
+    def first_batches() -> Iterator[Batch]:
+        for paths in files.values():
+            batches = (batch for path in paths for batch in read_batches(path, request))
+            with contextlib.closing(batches):
+                yield from itertools.islice(batches, 1)
+
+    return _columns(first_batches())
+
+
+def _fill(store: Store, files: Files) -> Contents:
+    spans: dict[str, slice] = {}
+    columns: dict[str, None] = {}
+    for split, paths in files.items():
+        start = len(store)
+        for path in paths:
+            own: dict[str, None] = {}
+            for batch in read_batches(path, store.request):
+                store.add(batch)
+                own |= dict.fromkeys(batch.columns)
+            _require_prompts(store.layout, list(own), path)
+            columns |= own
+        spans[split] = slice(start, len(store))
+    return Contents(store, spans, list(columns))
+
+
+def _require_prompts(layout: Layout, columns: list[str], path: Path) -> None:
+    """Of each file that has rows, so that none is skipped as a whole."""
+    needed = layouts.placeholders(layout.template)
+    choices = [name for name in (layout.document, *layout.prompts) if name]
+    if not any(find_column(columns, name) for name in choices):
+        needed += choices[:1]
+    for name in needed if columns else ():
+        require_column(columns, name, str(path), "The prompts need it.")
+
+
+def _paths(files: Files) -> list[Path]:
+    return [path for paths in files.values() for path in paths]
+
+
+def _columns(batches: Iterable[Batch]) -> list[str]:
+    return list(dict.fromkeys(name for batch in batches for name in batch.columns))
