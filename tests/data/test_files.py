@@ -143,3 +143,14 @@ def test_a_row_with_no_prompt_is_skipped_and_counted(read, caplog):
 def test_a_cell_that_looks_like_a_column_name_does_not_move_the_header(read):
     text = "prompt,kind,notes\nWhy?,question,\nWrite,task,\nSing,task,\n"
     assert [prompt for prompt, _ in read("p.csv", text)] == ["Sing", "Why?", "Write"]
+
+
+def test_a_csv_cell_keeps_its_indent_unless_the_file_is_typed_with_spaces(read):
+    assert read("p.csv", "prompt,completion\nf():,    pass\n") == [("f():", "    pass")]
+    assert read("p.csv", 'prompt, completion\na, b\nc, "d, e"\n') == [("a", "b"), ("c", "d, e")]
+    assert read("p.csv", 'prompt,completion\nc, "d, e"\n') == [("c", "d, e")]
+
+
+def test_the_encoding_that_is_named_is_used(read):
+    content = "prompt\nЖ\n".encode("koi8-r")
+    assert read("p.csv", content, encoding="koi8-r") == [("Ж", None)]
