@@ -101,6 +101,10 @@ class JsonBatch:
         return text_table({"json": self.texts})
 
 
+def columns_of(batches: Iterable[Batch]) -> list[str]:
+    return list(dict.fromkeys(name for batch in batches for name in batch.columns))
+
+
 def text_table(columns: dict[str, Sequence[str]]) -> Any:
     """Built from buffers, since `pyarrow.array` imports pandas, which takes most of a second."""
     import pyarrow  # Slow to import, and many commands read no table.

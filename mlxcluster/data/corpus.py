@@ -10,13 +10,14 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from mlxcluster.arrays import Host
+from mlxcluster.data.batches import Request, columns_of
 from mlxcluster.data.choice import choose_by_name, warn_of_unread
 from mlxcluster.data.listing import listed
 from mlxcluster.data.locate import locate, names_under, record_of, with_record
 from mlxcluster.data.naming import is_split_word, splits_in, stem_of
 from mlxcluster.data.rows import choose_column, require_column, text_of
 from mlxcluster.data.source import LONE, SourceSettings
-from mlxcluster.data.tables import SUFFIXES, check_size, read_table
+from mlxcluster.data.tables import SUFFIXES, check_size, read_batches, read_table
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
 from mlxcluster.text import format_suffix, read_text
@@ -130,11 +131,19 @@ def _documents(source: SourceSettings, paths: Sequence[Path], column: str | None
     for path in paths:
         if format_suffix(path) not in SUFFIXES:
             yield from filter(str.strip, [read_text(path, source.encoding)])
-        elif rows := read_table(path, [column] if column else TEXT_COLUMNS):
-            columns = list(dict.fromkeys(name for row in rows for name in row.values))
-            name = choose_column(columns, column, TEXT_COLUMNS, str(path), "--text-column")
-            name = require_column(columns, name or "text", str(path), "Name it with --text-column.")
-            yield from filter(None, (text_of(row.get(name)) for row in rows))
+        else:
+            yield from _text_cells(path, column, source.encoding)
+
+
+def _text_cells(path: Path, column: str | None, encoding: str | None) -> Iterator[str]:
+    names = [column] if column else TEXT_COLUMNS
+    request = Request(expected=names, columns=(), encoding=encoding)
+    if not (columns := columns_of(read_batches(path, request))):
+        return
+    name = choose_column(columns, column, TEXT_COLUMNS, str(path), "--text-column")
+    name = require_column(columns, name or "text", str(path), "Name it with --text-column.")
+    rows = read_table(path, names, columns=[name], encoding=encoding)
+    yield from filter(None, (text_of(row.get(name)) for row in rows))
 
 
 def _pieces(text: str) -> Iterator[str]:

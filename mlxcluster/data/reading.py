@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from mlxcluster.data import layouts
-from mlxcluster.data.batches import Batch, Request
+from mlxcluster.data.batches import Batch, Request, columns_of
 from mlxcluster.data.layouts import Layout
 from mlxcluster.data.rows import find_column, require_column
 from mlxcluster.data.settings import DataSettings
@@ -47,7 +47,9 @@ def read_files(settings: DataSettings, files: Files, extra: Collection[str] | No
     try:
         layout = choose(first_columns(files, request))
     except InputError:
-        layout = choose(_columns(b for path in _paths(files) for b in read_batches(path, request)))
+        layout = choose(
+            columns_of(b for path in _paths(files) for b in read_batches(path, request))
+        )
     contents = read(layout)
     if (final := choose(contents.columns)) != layout:
         contents = read(final)
@@ -74,7 +76,7 @@ def first_columns(files: Files, request: Request) -> list[str]:
             with contextlib.closing(batches):
                 yield from itertools.islice(batches, 1)
 
-    return _columns(first_batches())
+    return columns_of(first_batches())
 
 
 def _fill(store: Store, files: Files) -> Contents:
@@ -105,7 +107,3 @@ def _require_prompts(layout: Layout, columns: list[str], path: Path) -> None:
 
 def _paths(files: Files) -> list[Path]:
     return [path for paths in files.values() for path in paths]
-
-
-def _columns(batches: Iterable[Batch]) -> list[str]:
-    return list(dict.fromkeys(name for batch in batches for name in batch.columns))
