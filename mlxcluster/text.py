@@ -145,22 +145,26 @@ def _detect(path: Path, bad_line: int) -> str:
 
     sample, utf8_share = _sample(path)
     if not sample:
-        raise InputError(f"{path}, line {bad_line}, holds a NUL byte. Repair that line.")
+        raise _flaw(path, bad_line, "UTF-8")
     name = chardet.detect(sample, max_bytes=len(sample), prefer_superset=True)["encoding"]
     if name is None:
         raise InputError(f"{path} is not text. If it is, name its encoding with --encoding.")
     if utf8_share > UTF8_LINES_BY_CHANCE:
-        raise InputError(
-            f"{path}, line {bad_line}, is not valid UTF-8, although other text in it is. Repair "
-            "that line, or if none of the file is UTF-8, name its encoding with --encoding."
-        )
+        raise _flaw(path, bad_line, "UTF-8")
     if line := _first_bad_line(path, name):
-        raise InputError(
-            f"{path}, line {line}, is not valid {name}, which the rest seems to be. Repair that "
-            "line, or name the encoding with --encoding."
-        )
+        raise _flaw(path, line, name)
     log.warning(f"{path} is not UTF-8, and is read as {name}. If that is wrong, pass --encoding.")
     return codecs.lookup(name).name
+
+
+def _flaw(path: Path, line: int, encoding: str) -> InputError:
+    is_wide = b"\0" in "a".encode(encoding)
+    if not is_wide and _first_bad_line(path, "latin-1") == line:  # Every other byte is Latin-1.
+        return InputError(f"{path}, line {line}, holds a NUL byte, which text does not. Remove it.")
+    return InputError(
+        f"{path}, line {line}, is not valid {encoding}, although other text in it is. Repair that "
+        "line, or name the file's encoding with --encoding."
+    )
 
 
 def _first_bad_line(path: Path, encoding: str) -> int | None:

@@ -199,10 +199,11 @@ def _complete(
 ) -> dict[str, list[Part]]:
     """Each split that no flag names goes to the part whose name says so."""
     chosen = dict(named)
-    free = [part for part in parts if len(_left_out([part], named)) == len(part.files)]
+    untaken = set(_left_out(parts, named))
+    free = [part for part in parts if untaken.issuperset(part.files)]
     for split in (split for split in SPLITS if split not in named):
         candidates = [part for part in free if part.splits == {split}]
-        variants = [part.variant for others in chosen.values() for part in others]
+        variants = {part.variant for others in chosen.values() for part in others}
         paired = [part for part in candidates if part.variant in variants]
         exact = [part for part in candidates if are_declared and is_split_word(part.name)]
         candidates = paired or exact or candidates

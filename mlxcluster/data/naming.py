@@ -42,9 +42,9 @@ class Part:
         return splits_in(self.name)
 
     @property
-    def variant(self) -> list[str]:
+    def variant(self) -> tuple[str, ...]:
         """What train_sft and test_sft have in common."""
-        return [word for word in _WORD.findall(self.name.lower()) if word not in _SPLIT_WORDS]
+        return tuple(word for word in _WORD.findall(self.name.lower()) if word not in _SPLIT_WORDS)
 
 
 def split_of(name: str) -> str | None:

@@ -1,11 +1,14 @@
 """Where the data is, and which of its parts plays which split."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
 from mlxcluster.settings import Settings, setting
+from mlxcluster.text import codec_named
 
 # The split of files that name none.
 LONE = "all"
@@ -47,6 +50,13 @@ class SourceSettings(SplitSettings):
     encoding: str | None = setting(
         None, "Of text files, such as cp1250. By default it is detected.", metavar="NAME"
     )
+
+    @classmethod
+    def check(cls, raw: Mapping[str, Any], file: str | None = None) -> dict[str, Any]:
+        layer = super().check(raw, file)
+        if layer.get("encoding"):
+            codec_named(layer["encoding"])
+        return layer
 
 
 def path_and_config(data: str) -> tuple[str, str | None]:

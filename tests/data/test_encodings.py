@@ -8,6 +8,7 @@ import tracemalloc
 import pyarrow
 import pytest
 
+from mlxcluster.data import SourceSettings
 from mlxcluster.errors import InputError
 from mlxcluster.text import format_suffix, open_text, read_text
 
@@ -95,9 +96,11 @@ def test_damaged_utf8_is_refused_with_its_line(read, raw, line):
         read(raw)
 
 
-def test_a_tail_of_zeros_is_refused_with_its_line(read):
-    with pytest.raises(InputError, match=r"posts\.csv, line 50001, holds a NUL"):
-        read(PLAIN.encode() * 50_000 + bytes(100))
+@pytest.mark.parametrize("text", [PLAIN * 50_000, PLAIN * 50_000 + FRENCH, FRENCH * 5], ids=len)
+def test_a_nul_is_refused_with_its_line(read, text):
+    line = text.count("\n") + 1
+    with pytest.raises(InputError, match=f"posts.csv, line {line}, holds a NUL"):
+        read(text.encode() + b"a\0b")
 
 
 def test_a_given_encoding_overrides_detection(read, caplog):
@@ -120,6 +123,11 @@ def test_a_given_encoding_overrides_detection(read, caplog):
 def test_a_wrong_encoding_is_explained(read, encoding, message):
     with pytest.raises(InputError, match=message):
         read(POLISH.encode("cp1250"), encoding=encoding)
+
+
+def test_a_wrong_name_is_refused_whatever_the_data():
+    with pytest.raises(InputError, match="--encoding cp-nine is no text encoding"):
+        SourceSettings.check({"data": "posts.parquet", "encoding": "cp-nine"})
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
