@@ -20,7 +20,7 @@ from mlxcluster.data.source import LONE, SourceSettings
 from mlxcluster.data.tables import SUFFIXES, check_size, read_batches, read_table
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
-from mlxcluster.text import format_suffix, read_text
+from mlxcluster.text import format_suffix, open_binary, read_text
 
 log = logging.getLogger(__name__)
 
@@ -128,11 +128,25 @@ def _size(path: Path) -> int:
 
 def _documents(source: SourceSettings, paths: Sequence[Path], column: str | None) -> Iterator[str]:
     check_size(source.data, sum(map(_size, paths)))
+    characters = 0  # The size of a compressed file does not bound its text.
     for path in paths:
-        if format_suffix(path) not in SUFFIXES:
-            yield from filter(str.strip, [read_text(path, source.encoding)])
+        if format_suffix(path) in SUFFIXES:
+            documents = _text_cells(path, column, source.encoding)
         else:
-            yield from _text_cells(path, column, source.encoding)
+            documents = _whole_text(path, source.encoding)
+        for document in documents:
+            characters += len(document)
+            check_size(source.data, characters)
+            yield document
+
+
+def _whole_text(path: Path, encoding: str | None) -> Iterator[str]:
+    size_bytes = 0
+    with open_binary(path) as file:
+        while block := file.read(PIECE_CHARS):
+            size_bytes += len(block)
+            check_size(path, size_bytes)
+    yield from filter(str.strip, [read_text(path, encoding)])
 
 
 def _text_cells(path: Path, column: str | None, encoding: str | None) -> Iterator[str]:

@@ -1,33 +1,39 @@
 """Folders that the datasets library's `save_to_disk` wrote: Arrow files, and records of them."""
 
 import json
+import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
 from mlxcluster.data.choice import Choice, choose_declared, warn_of_unread
+from mlxcluster.data.listing import listed
 from mlxcluster.data.naming import Part
 from mlxcluster.data.source import SplitSettings
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.text import read_text
 
+log = logging.getLogger(__name__)
+
 SPLITS_RECORD = "dataset_dict.json"
 SHARDS_RECORDS = ("state.json", "dataset_info.json")
 
 
-def is_saved(folder: Path) -> bool:
+def _is_saved(folder: Path) -> bool:
     """Whether it holds one Dataset, as does each split's folder in a DatasetDict."""
     return all((folder / name).is_file() for name in SHARDS_RECORDS)
 
 
 def without_stale_shards(folder: Path, names: Sequence[PurePosixPath]) -> list[PurePosixPath]:
     """Saving over a data set leaves those of its old shards that have other names."""
-    parents = {name.parent for name in names if name.suffix == ".arrow"}
-    shards = {parent: _shards(folder / parent) for parent in parents if is_saved(folder / parent)}
-    return [
-        name
-        for name in names
-        if name.suffix != ".arrow" or name.parent not in shards or name.name in shards[name.parent]
-    ]
+    arrow_files = [name for name in names if name.suffix == ".arrow"]
+    stale = []
+    for parent in dict.fromkeys(name.parent for name in arrow_files):
+        if _is_saved(folder / parent):
+            shards = _shards(folder / parent)
+            stale += [x for x in arrow_files if x.parent == parent and x.name not in shards]
+    if stale:
+        log.warning(f"Shards of an earlier save in {folder} that are not read: {listed(stale)}.")
+    return [name for name in names if name not in stale]
 
 
 def choose_saved(

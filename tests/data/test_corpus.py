@@ -6,7 +6,7 @@ import logging
 
 import pytest
 
-from mlxcluster.data import SourceSettings, corpus
+from mlxcluster.data import SourceSettings, corpus, tables
 from mlxcluster.errors import InputError
 from mlxcluster.models import byte_tokens
 
@@ -69,6 +69,13 @@ def test_no_file_of_a_text_folder_is_passed_over_or_merged_in_silence(read, capl
 
 def test_the_encoding_can_be_given(read):
     assert read({"a.txt": "ą ś ź".encode("l2")}, "a.txt", encoding="l2") == [f"ą ś ź{END}", ""]
+    assert read({"a.csv": "text\ną ś ź".encode("l2")}, "a.csv", encoding="l2")[0] == f"ą ś ź{END}"
+
+
+def test_the_limit_is_on_the_text_and_not_on_its_compressed_file(read, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_FILE_BYTES", 1000)
+    with pytest.raises(InputError, match=r"a\.txt\.gz is over"):
+        read({"a.txt.gz": gzip.compress(b"a" * 1001)})
 
 
 def test_a_tables_rows_are_documents(read):

@@ -234,6 +234,20 @@ def test_parquet_as_the_hub_lays_it_out(tmp_path):
     assert holds_images(str(tmp_path))
 
 
+def test_a_saved_data_set_of_images(tmp_path):
+    import datasets
+
+    features = datasets.Features(img=datasets.Image(), label=datasets.ClassLabel(names=NAMES))
+    cells = {"img": [{"bytes": encoded(x), "path": None} for x in COLOUR], "label": NUMBERS}
+    split = datasets.Dataset.from_dict(cells, features)
+    datasets.DatasetDict(train=split, check=split.select([0, 1])).save_to_disk(tmp_path)
+    data = load(str(tmp_path), validation_split="check")
+    assert data.classes == NAMES
+    assert_holds(data.train, COLOUR, NUMBERS)
+    assert_holds(data.held_out, COLOUR[:2], NUMBERS[:2])
+    assert holds_images(str(tmp_path))
+
+
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 PAIR = {IMAGES: idx_bytes(GREY), LABELS: idx_bytes(DIGITS)}
 BAD = [

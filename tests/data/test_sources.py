@@ -240,6 +240,36 @@ def test_what_a_card_leaves_open_is_explained(clone, caplog):
         located(clone)
 
 
+def test_a_saved_dataset_is_read_without_what_else_the_library_left(tmp_path, splits_of, caplog):
+    import datasets
+
+    texts, folder = [f"post {i}" for i in range(9)], tmp_path / "saved"
+    datasets.Dataset.from_dict({"prompt": ["old", "older"]}).save_to_disk(folder, num_shards=2)
+    datasets.Dataset.from_dict({"prompt": texts}).save_to_disk(folder, num_shards=3)
+    datasets.load_from_disk(folder).map(lambda _: {"prompt": "mapped"})
+    assert len(list(folder.glob("*.arrow"))) > 5
+    assert splits_of(folder)["all"].count(".arrow") == 3
+    assert [e.prompt for e in load_dataset(DataSettings(data=str(folder))).everything] == texts
+    assert "not read: data-00000-of-00002.arrow, data-00001-of-00002.arrow." in caplog.text
+
+    (folder / "data-00001-of-00003.arrow").unlink()
+    with pytest.raises(InputError, match=r"saved is damaged.*data-00001-of-00003"):
+        located(folder)
+
+
+def test_a_saved_dataset_dict_gives_its_splits(tmp_path, splits_of, caplog):
+    import datasets
+
+    names, folder = ("train", "train_gen", "test", "extra"), tmp_path / "saved"
+    splits = {name: datasets.Dataset.from_dict({"prompt": [name]}) for name in names}
+    datasets.DatasetDict(splits).save_to_disk(folder)
+    assert prompts(folder) == [["train"], [], ["test"]]
+    assert "not read: train_gen, extra." in caplog.text
+    shard = "{}/data-00000-of-00001.arrow".format
+    expected = {"train": shard("train"), "validation": shard("extra"), "test": shard("test")}
+    assert splits_of(folder, validation_split="extra") == expected
+
+
 def test_a_lone_file_is_split_by_the_documented_hash(tmp_path):
     texts = [f"post {i}" for i in range(300)] + ["post 7"]
     write_rows(tmp_path / "posts.jsonl", [{"prompt": text} for text in texts])
