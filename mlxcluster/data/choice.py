@@ -127,10 +127,12 @@ def _subset_of_named(
 
 
 def _ask_for_subset(source: SplitSettings, parts: Sequence[Part]) -> InputError:
-    subsets = listed(sorted({part.subset for part in parts}))
+    subsets = sorted({part.subset for part in parts})
+    if subsets == [ROOT]:
+        return InputError(f"{source.data} names a config, and there are none. Leave that off.")
     return InputError(
-        f"{source.data} has the subsets {subsets}. Name one: as a folder, or for a hub data set "
-        "as OWNER/NAME:SUBSET."
+        f"{source.data} has the subsets {listed(subsets)}. Name one: as a folder, or for a hub "
+        "data set as OWNER/NAME:SUBSET."
     )
 
 

@@ -35,7 +35,7 @@ def locate(
     path = user_path(typed)
     if os.path.isdir(path):  # noqa: PTH112  (Path's raises for a name that is too long)
         choice = _choose_in_folder(source, path, config, suffixes)
-        return {split: [path / name for name in names] for split, names in choice.items()}
+        return {split: [_present(path / x) for x in names] for split, names in choice.items()}
     if os.path.exists(path):  # noqa: PTH110
         source.refuse_named_splits("is one file")
         return {LONE: [path]}
@@ -79,6 +79,12 @@ def names_under(folder: Path) -> list[PurePosixPath]:
 def tenth_of(identity: bytes) -> int:
     """Which tenth of a lone split an example falls in. Held-out results rest on this rule."""
     return int.from_bytes(hashlib.sha256(identity).digest()[:8], "big") % 10
+
+
+def _present(file: Path) -> Path:
+    if not file.exists():
+        raise InputError(f"{file} is a link that leads nowhere. Restore its target, or remove it.")
+    return file
 
 
 def _choose_in_folder(

@@ -129,6 +129,12 @@ def test_what_lies_aside_is_named(tmp_path, splits_of, caplog, other):
     assert f"not read: {other}." in caplog.text
 
 
+def test_a_broken_link_is_not_taken_for_a_missing_shard(tmp_path):
+    (folder_of(tmp_path, "train_1.csv") / "train_2.csv").symlink_to("gone.csv")
+    with pytest.raises(InputError, match=r"train_2\.csv is a link that leads nowhere"):
+        located(tmp_path)
+
+
 def test_a_runs_own_output_is_not_data(tmp_path):
     folder_of(tmp_path, "posts.csv checkpoints/m/train-1/metrics.jsonl eval-rollouts/r/a.json")
     assert located(tmp_path) == {"all": "posts.csv"}
