@@ -47,7 +47,8 @@ def load_dataset(
 ) -> Dataset:
     """`columns` are read besides those that make the examples. None means all."""
     files = locate(replace(settings, data=str(SAMPLE)) if settings.data is None else settings)
-    store, spans, found = read_files(settings, files, columns)
+    contents = read_files(settings, files, columns)
+    store, spans, found = contents.store, contents.spans, contents.columns
     everything = Examples(store, np.arange(len(store), dtype=np.uint32))
     if set(files) <= {LONE, "train"}:
         splits = split_by_hash(everything)

@@ -15,7 +15,7 @@ from mlxcluster.data.layouts import Layout
 from mlxcluster.data.messages import said
 from mlxcluster.data.rows import is_blank
 
-SYSTEM, USER, ASSISTANT, TOOL, SYSTEM_COLUMN = range(5)
+SYSTEM, USER, ASSISTANT, TOOL, SYSTEM_COLUMN, DOCUMENT = range(6)
 ROLE_CODES = {"system": SYSTEM, "user": USER, "assistant": ASSISTANT, "tool": TOOL}
 _OTHER_SPACES = [c for c in map(chr, range(0x3001)) if c.isspace() and c != " "]
 
@@ -56,7 +56,9 @@ class Transcripts:
         roles = []
         for example, chat in zip(examples, chats, strict=True):
             codes = [ROLE_CODES[message["role"]] for message in chat]
-            if example.messages and layout.system and not is_blank(example.row.get(layout.system)):
+            if example.text is not None:
+                codes[0] = DOCUMENT
+            elif layout.system and not is_blank(example.row.get(layout.system)):
                 codes[0] = SYSTEM_COLUMN
             roles += codes
         return cls(
@@ -106,7 +108,7 @@ def scramble(numbers: Host) -> Host:
 
 def _details(example: Example) -> str:
     others = {i: message for i, message in enumerate(example.messages) if len(message) > 2}
-    details = [others, example.tools, example.gold, example.text is not None]
+    details = [others, example.tools, example.gold]
     return json.dumps(details, default=str) if any(details) else ""
 
 

@@ -210,6 +210,7 @@ def choose_layout(settings: DataSettings, columns: list[str], file: str) -> Layo
     taken = {fold(name) for name in named_columns(settings)}
     free = [name for name in columns if fold(name) not in taken]
     text = find_column(free, "text")
+    tool_names = ("tools", "functions") if _among(columns, CHATS) else ("tools",)
     layout = Layout(
         document=next(iter(documents), None),
         template=settings.prompt_template or None,
@@ -217,7 +218,7 @@ def choose_layout(settings: DataSettings, columns: list[str], file: str) -> Layo
         answers=answers or _usual_answers(free),
         answer_is_named=bool(answers),
         system=next(iter(_among(free, ("system", "system_prompt"))), None),
-        tools=next(iter(_among(free, ("tools", "functions"))), None),
+        tools=next(iter(_among(free, tool_names)), None),
     )
     if prompts or layout.template:
         return layout
@@ -251,7 +252,13 @@ def warn_of_unread(layout: Layout, columns: list[str], file: str) -> None:
             f"{file} has no completion or answer column. If {likely[0]} holds the answers, "
             f"pass --completion-column {likely[0]}."
         )
-    is_plain = layout.prompts and not _among(layout.prompts, CHATS)
+    chats = _among(layout.prompts, CHATS)
+    if chats and fold(layout.prompts[0]) in PROMPTS:
+        log.warning(
+            f"Rows of {file} that have both {layout.prompts[0]} and {chats[0]} are read from the "
+            f"first. For the chats, pass --prompt-column {chats[0]}."
+        )
+    is_plain = layout.prompts and not chats
     if is_plain and (likely := _among(unread, INPUTS)):
         template = f"{{{layout.prompts[0]}}} {{{likely[0]}}}"
         log.warning(

@@ -4,88 +4,128 @@ It takes a column at a time and builds no `Example`. Any row that it is unsure o
 layout, and both ways must give the same index.
 """
 
-import itertools
 import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, compress, repeat
 from typing import Any
 
 import numpy as np
 
 from mlxcluster.arrays import Host
-from mlxcluster.data.index import ASSISTANT, ROLE_CODES, USER, Transcripts
+from mlxcluster.data.index import ASSISTANT, DOCUMENT, ROLE_CODES, SYSTEM_COLUMN, USER, Transcripts
 from mlxcluster.data.layouts import Layout
 from mlxcluster.data.messages import ROLES
+from mlxcluster.data.rows import fold
 
 _OTHER = 255
 _CODES = {name: ROLE_CODES[role] for name, role in ROLES.items() if name != "function_call"}
-_STARTS_AS_TEXT = re.compile(r"\s*(?:[^\s\[]|\[\s*[^\s{])").match  # Not blank, nor a printed chat.
+_STARTS_AS_TEXT = re.compile(r"\s*(?:[^\s\[]|\[\s*[^\s{])")
 
 Columns = dict[str, list[Any]]
+Group = tuple[Host, Transcripts]  # A mask of the batch's rows, and their transcripts.
 
 
-def plain_rows(cells: Columns, layout: Layout) -> tuple[Host, Transcripts] | None:
-    """A mask of the rows that the shortcut takes, and their transcripts."""
+def plain_rows(cells: Columns, layout: Layout) -> list[Group]:
+    groups = _groups(cells, layout)
+    return [(mask, group) for mask, group in groups if mask.any() and _is_clean(group.texts)]
+
+
+def _groups(cells: Columns, layout: Layout) -> Iterator[Group]:
+    if layout.document:
+        yield _texts({DOCUMENT: cells[layout.document]}, _are_plain(cells[layout.document]))
     if layout.document or layout.template:
-        return None
+        return
     prompt = layout.prompts[0]
-    is_chat = isinstance(cells[prompt][0], list)
-    used = [prompt] if is_chat else [prompt, *layout.answers[:1]]
-    allowed = np.ones(len(cells[prompt]), bool)
-    for name in cells.keys() - {*used, layout.stray_text}:
-        allowed &= np.array([cell is None or cell == "" for cell in cells[name]])
-    mask, transcripts = _chats(cells[prompt], allowed) if is_chat else _texts(cells, used, allowed)
-    return (mask, transcripts) if mask.any() and _is_clean(transcripts.texts) else None
+    cells = {name: column for name, column in cells.items() if name != layout.stray_text}
+    if isinstance(cells[prompt][0], list):
+        yield _chats(cells[prompt], _have_only(cells, [prompt]))
+        return
+
+    if layout.inputs and fold(prompt) == "instruction":
+        inputs = cells.pop(layout.inputs[0])
+        cells[prompt] = list(map(_with_input, cells[prompt], inputs))
+    turns = {USER: prompt, ASSISTANT: layout.answers[0]} if layout.answers else {USER: prompt}
+    shapes = [turns, {SYSTEM_COLUMN: layout.system} | turns] if layout.system else [turns]
+    for shape in shapes:
+        mask = _have_only(cells, shape.values())
+        for name in shape.values():
+            mask &= _are_plain(cells[name])
+        yield _texts({role: cells[name] for role, name in shape.items()}, mask)
 
 
-def _texts(cells: Columns, used: list[str], allowed: Host) -> tuple[Host, Transcripts]:
-    """A prompt, or a prompt and its answer."""
-    mask = allowed
-    for name in used:
-        is_text = [type(cell) is str and _STARTS_AS_TEXT(cell) is not None for cell in cells[name]]
-        mask = mask & np.array(is_text)
-    rows = itertools.compress(zip(*(cells[name] for name in used), strict=True), mask.tolist())
-    ones = np.ones(mask.sum(), np.int64)
-    is_answered = np.full(len(ones), len(used) == 2)
-    return mask, Transcripts(
-        roles=np.tile(np.array([USER, ASSISTANT][: len(used)], np.uint8), len(ones)),
-        texts=_line_feeds(list(itertools.chain.from_iterable(rows))),
-        lengths=ones * len(used),
-        prompt_lengths=ones,
-        contexts=ones,
-        has_reference=is_answered,
-        has_answer=is_answered,
+def _texts(turns: dict[int, list[Any]], mask: Host) -> Group:
+    """Rows with one column for each turn. `turns` is keyed by role."""
+    rows = compress(zip(*turns.values(), strict=True), mask.tolist())
+    count, prompt_length = int(mask.sum()), len(turns.keys() - {ASSISTANT})
+    transcripts = Transcripts(
+        roles=np.tile(np.array(list(turns), np.uint8), count),
+        texts=_line_feeds(chain.from_iterable(rows)),
+        lengths=np.full(count, len(turns)),
+        prompt_lengths=np.full(count, prompt_length),
+        contexts=np.full(count, 0 if DOCUMENT in turns else prompt_length),
+        has_reference=np.full(count, ASSISTANT in turns),
+        has_answer=np.full(count, ASSISTANT in turns or DOCUMENT in turns),
     )
+    if SYSTEM_COLUMN in turns:
+        transcripts = replace(transcripts, split_texts=transcripts.texts[1 :: len(turns)])
+    return mask, transcripts
 
 
-def _chats(cells: list[Any], allowed: Host) -> tuple[Host, Transcripts]:
+def _chats(cells: list[Any], allowed: Host) -> Group:
     """Chats that end with an answer, and whose messages are only a role and some text."""
     chats = [cell if type(cell) is list and cell else [None] for cell in cells]
-    messages: list[Any] = list(itertools.chain.from_iterable(chats))
-    is_sharegpt = isinstance(messages[0], dict) and "from" in messages[0]
-    role, content = ("from", "value") if is_sharegpt else ("role", "content")
-    messages = [m if type(m) is dict and len(m) == 2 else {} for m in messages]
-    texts = [message.get(content) for message in messages]
-    roles = np.array([_CODES.get(str(m.get(role)), _OTHER) for m in messages], np.uint8)
-    is_text = [type(text) is str and bool(text) and not text.isspace() for text in texts]
-    roles[~np.array(is_text)] = _OTHER
+    messages = [m if type(m) is dict and len(m) == 2 else {} for m in chain.from_iterable(chats)]
+    role_key, text_key = ("from", "value") if "from" in messages[0] else ("role", "content")
+    names = map(str, map(dict.get, messages, repeat(role_key)))
+    roles = np.fromiter(map(_CODES.get, names, repeat(_OTHER)), np.uint8)
+    texts = list(map(dict.get, messages, repeat(text_key)))
+    roles[~_are_plain(texts)] = _OTHER
 
     lengths = np.fromiter(map(len, chats), np.int64)
     starts = np.cumsum(lengths) - lengths
     mask = allowed & ~np.logical_or.reduceat(roles == _OTHER, starts)
     mask &= (roles[starts] != ASSISTANT) & (roles[starts + lengths - 1] == ASSISTANT)
-    taken = np.repeat(mask, lengths)
-    is_answered = np.ones(mask.sum(), bool)
+    taken, count = np.repeat(mask, lengths), int(mask.sum())
     return mask, Transcripts(
         roles=roles[taken],
-        texts=_line_feeds(list(itertools.compress(texts, taken.tolist()))),
+        texts=_line_feeds(compress(texts, taken.tolist())),
         lengths=lengths[mask],
         prompt_lengths=lengths[mask] - 1,
-        contexts=np.zeros(len(is_answered), np.int64),
-        has_reference=is_answered,
-        has_answer=is_answered,
+        contexts=np.full(count, 0),
+        has_reference=np.full(count, True),
+        has_answer=np.full(count, True),
     )
 
 
-def _line_feeds(texts: list[Any]) -> list[str]:
+def _with_input(instruction: Any, given: Any) -> Any:
+    """Alpaca's prompt, or None to leave the row to the layout."""
+    if given is None or given == "":
+        return instruction
+    if type(instruction) is not str or type(given) is not str or given.isspace():
+        return None
+    is_plain = _STARTS_AS_TEXT.match(instruction) and not instruction.endswith("\r")
+    return f"{instruction}\n\n{given}" if is_plain else None
+
+
+def _have_only(cells: Columns, names: Iterable[str]) -> Host:
+    """For each row, whether its other cells are empty."""
+    mask = np.ones(len(next(iter(cells.values()))), bool)
+    for name in cells.keys() - set(names):
+        mask &= np.array([cell is None or cell == "" for cell in cells[name]])
+    return mask
+
+
+def _are_plain(cells: list[Any]) -> Host:
+    """For each cell, whether it is text that is neither blank nor a printed chat."""
+    starts = [cell[:1] if type(cell) is str else "" for cell in cells]
+    are_plain = np.fromiter(map(str.isalnum, starts), bool)  # Which settles most of them.
+    for position in np.flatnonzero(~are_plain).tolist():
+        are_plain[position] = bool(starts[position] and _STARTS_AS_TEXT.match(cells[position]))
+    return are_plain
+
+
+def _line_feeds(texts: Iterable[Any]) -> list[str]:
     return [text.replace("\r\n", "\n") if "\r" in text else text for text in texts]
 
 

@@ -25,7 +25,11 @@ Files = dict[str, list[Path]]
 class Contents(NamedTuple):
     store: Store
     spans: dict[str, slice]  # The rows of each split.
-    columns: list[str]
+    columns_by_file: dict[Path, list[str]]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(itertools.chain(*self.columns_by_file.values())))
 
 
 def read_files(settings: DataSettings, files: Files, extra: Collection[str] | None) -> Contents:
@@ -47,12 +51,13 @@ def read_files(settings: DataSettings, files: Files, extra: Collection[str] | No
     try:
         layout = choose(first_columns(files, request))
     except InputError:
-        layout = choose(
-            columns_of(b for path in _paths(files) for b in read_batches(path, request))
-        )
+        batches = (batch for path in _paths(files) for batch in read_batches(path, request))
+        layout = choose(columns_of(batches))
     contents = read(layout)
     if (final := choose(contents.columns)) != layout:
         contents = read(final)
+    for path, columns in contents.columns_by_file.items():
+        _require_prompts(final, columns, path)
 
     store = contents.store
     train = contents.spans.get("train", slice(0, len(store)))
@@ -80,19 +85,17 @@ def first_columns(files: Files, request: Request) -> list[str]:
 
 
 def _fill(store: Store, files: Files) -> Contents:
-    spans: dict[str, slice] = {}
-    columns: dict[str, None] = {}
+    contents = Contents(store, {}, {})
     for split, paths in files.items():
         start = len(store)
         for path in paths:
-            own: dict[str, None] = {}
+            columns: dict[str, None] = {}
             for batch in read_batches(path, store.request):
                 store.add(batch)
-                own |= dict.fromkeys(batch.columns)
-            _require_prompts(store.layout, list(own), path)
-            columns |= own
-        spans[split] = slice(start, len(store))
-    return Contents(store, spans, list(columns))
+                columns |= dict.fromkeys(batch.columns)
+            contents.columns_by_file[path] = list(columns)
+        contents.spans[split] = slice(start, len(store))
+    return contents
 
 
 def _require_prompts(layout: Layout, columns: list[str], path: Path) -> None:

@@ -74,9 +74,9 @@ class Store:
         """The rows that have a prompt, in groups: their positions and their transcripts."""
         cells = {name: batch.cells(name) for name in self.layout.columns}
         groups, is_left = [], np.ones(len(batch.numbers), bool)
-        if plain := plain_rows(cells, self.layout):
-            groups.append((np.flatnonzero(plain[0]), plain[1]))
-            is_left = ~plain[0]
+        for mask, transcripts in plain_rows(cells, self.layout):
+            groups.append((np.flatnonzero(mask), transcripts))
+            is_left &= ~mask
 
         examples = {}
         for position in np.flatnonzero(is_left).tolist():

@@ -191,6 +191,13 @@ def test_rows_in_differing_layouts_are_all_read(load):
     assert [example.messages for example in load(rows).everything[5000:]] == [[U, A]] * 5
 
 
+def test_shards_in_differing_layouts_are_all_read_and_one_with_no_prompts_is_named(load):
+    shards = {"train_1": [{"prompt": "u", "completion": "a"}], "train_2": [{"messages": [U, A]}]}
+    assert [example.messages for example in load(shards).everything] == [[U, A]] * 2
+    with pytest.raises(InputError, match=r"train_3\.jsonl has no prompt column \(found: body\)"):
+        load(shards | {"train_3": [{"body": "u"}]})
+
+
 def test_text_beside_other_columns_is_ambiguous(load):
     rows = [{"text": "u", "tldr": "a"}]
     with pytest.raises(InputError, match=r"--text-column text.*--prompt-column text"):

@@ -146,6 +146,13 @@ ODD_TEXTS = ["a", " É\r\nb ", "", " ", None, 5, "[1]", '[{"role": "user", "cont
 ODD_ROWS = {
     "pairs": [{"prompt": p, "completion": c} for p in ODD_TEXTS for c in ODD_TEXTS],
     "prompts": [{"prompt": p, "system": s} for p in ODD_TEXTS for s in (None, "", "s")],
+    "alpaca": [
+        {"instruction": p, "input": i, "output": "a", "system": s}
+        for p in [*ODD_TEXTS, "a\r"]
+        for i in ODD_TEXTS
+        for s in ("", "s")
+    ],
+    "documents": [{"text": text} for text in ODD_TEXTS],
     "surrogates": asking("a", "b\ud83d"),
     "chats": [
         chat(*[first, last] * turns, *more, system=system)
@@ -162,7 +169,7 @@ ODD_ROWS = {
 @pytest.mark.parametrize("name", ODD_ROWS)
 def test_the_index_agrees_with_the_examples_with_and_without_the_shortcut(load, monkeypatch, name):
     quick = load(ODD_ROWS[name]).everything
-    monkeypatch.setattr(store, "plain_rows", lambda cells, layout: None)
+    monkeypatch.setattr(store, "plain_rows", lambda cells, layout: [])
     full = load(ODD_ROWS[name]).everything
     for field in ("key", "bare_key", "digest", "size", "tenth"):
         assert quick.field(field).tolist() == full.field(field).tolist()

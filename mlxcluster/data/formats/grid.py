@@ -52,8 +52,7 @@ def batches(
 
     def is_header(cells: list[str]) -> bool:
         """The header again is what joining two exports leaves."""
-        first = cells[0].lstrip("\ufeff").strip()
-        return first == names[0] and [cell.strip() for cell in cells[1:]] == names[1:]
+        return names[0] in cells[0] and [c.lstrip("\ufeff").strip() for c in cells] == names
 
     def fitted(line: int, cells: list[str]) -> list[str]:
         if is_filled(cells[len(names) :]):
@@ -62,8 +61,10 @@ def batches(
         return (cells + [""] * len(names))[: len(names)]
 
     for block in blocks:
-        records = [record for record in block if record[0] > header_line]
-        if not (records := [record for record in records if not is_header(record[1])]):
+        records = [
+            record for record in block if record[0] > header_line and not is_header(record[1])
+        ]
+        if not records:
             continue
         rows = [cells if len(cells) == len(names) else fitted(n, cells) for n, cells in records]
         by_name = dict(zip(names, zip(*rows, strict=True), strict=True))

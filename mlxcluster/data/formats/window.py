@@ -1,7 +1,6 @@
 """A window that slides over a text file, and knows which line it is on."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -9,8 +8,6 @@ from typing import TextIO
 from mlxcluster.data.batches import BATCH_BYTES, MAX_ROW_BYTES
 from mlxcluster.errors import InputError
 from mlxcluster.text import open_text, read_text
-
-_LINE_END = re.compile(r"\r+\n|\r")
 
 
 class RowTooLong(InputError):
@@ -47,9 +44,16 @@ class Window:
         if self.at_end:
             block = block.rstrip("\x1a")
         elif block.endswith("\r"):  # Its line feed may be in the next block.
-            whole = block.rstrip("\r") or block[:-1]
-            block, self._held = whole, block[len(whole) :]
-        self.text, self.start = rest + (_LINE_END.sub("\n", block) if "\r" in block else block), 0
+            cut = -2 if block.endswith("\r\r") else -1
+            block, self._held = block[:cut], block[cut:]
+        self.text, self.start = rest + _line_feeds(block), 0
+
+
+def _line_feeds(text: str) -> str:
+    """CR CR LF is what writing CRLF in text mode leaves on Windows."""
+    if "\r" not in text:
+        return text
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextlib.contextmanager
