@@ -65,7 +65,8 @@ class Examples(Sequence[Example]):
             seen[_find(wanted, prompts["key"])] = True
             with_system = prompts["key"] != prompts["bare_key"]
             seen_bare[_find(wanted, prompts["bare_key"][with_system])] = True
-        return np.isin(keys, wanted[seen | seen_bare]) | np.isin(bare_keys, wanted[seen])
+        is_same = (seen | seen_bare)[np.searchsorted(wanted, keys)]
+        return is_same | seen[np.searchsorted(wanted, bare_keys)]
 
     def has_key(self, keys: Host) -> Host:
         """For each row, whether the key of its prompt is one of `keys`."""

@@ -30,14 +30,14 @@ class Window:
         self.start = to
 
     def extend(self) -> None:
-        """Read on. A long row doubles the window, so that it is parsed only a few times."""
+        """Read on. For a long row the steps grow, since it is parsed again after each."""
         rest = self.text[self.start :]
         if len(rest) >= MAX_ROW_BYTES:
             raise RowTooLong(
                 f"{self.path}, line {self.line}, starts a row of over {MAX_ROW_BYTES >> 20} MiB. "
                 "Look for a quote that is not closed, or split the row."
             )
-        count = min(max(BATCH_BYTES, len(rest)), MAX_ROW_BYTES - len(rest))
+        count = min(max(BATCH_BYTES, len(rest) // 8), MAX_ROW_BYTES - len(rest))
         block = self._file.read(count)
         self.at_end = len(block) < count
         block, self._held = self._held + block, ""
