@@ -57,9 +57,10 @@ class Origin:
     place: str  # "posts.csv, line"
     # JSON has no column types, so its rows are held as their own text, which loses nothing.
     is_json: bool = False
+    has_structs: bool = False
 
     def row(self, number: int, values: dict[str, Any]) -> Row:
-        return Row(f"{self.place} {number}", values)
+        return Row(f"{self.place} {number}", values, self.has_structs)
 
     def values(self, table: Any) -> list[dict[str, Any]]:
         if self.is_json:

@@ -109,7 +109,11 @@ class Layout:
             return Example([], row, text=as_text(row.get(self.document)))
         name = next((name for name in self.prompts if not is_blank(row.get(name))), "")
         chat = find_chat(row.get(name), expected=fold(name) in CHATS) if name else None
-        padded = is_padded(chat or [])
+        shows_padding = is_padded(chat or [])
+
+        def padded(column: str) -> bool:
+            return shows_padding or (row.has_structs and not isinstance(row.get(column), str))
+
         if chat is None:
             prompt = self._plain_prompt(row, name)
             if not prompt.strip():
@@ -119,13 +123,16 @@ class Layout:
             messages = [*earlier, {"role": "user", "content": prompt}]
             plain_prompt = None if earlier else prompt
         else:
-            messages, plain_prompt = read_chat(chat, padded=padded), None
+            messages, plain_prompt = read_chat(chat, padded=padded(name)), None
         if all(message["role"] == "assistant" for message in messages):
             return None
 
-        tools = read_tools(row.get(self.tools), padded=padded) if self.tools else None
+        tools = read_tools(row.get(self.tools), padded=padded(self.tools)) if self.tools else None
         example = Example(self._with_system(row, messages), row, tools, plain_prompt=plain_prompt)
-        return self._with_answer(example, is_chat=chat is not None)
+        is_whole_chat = chat is not None and (fold(name) in CHATS or not self.answers)
+        name = next((name for name in self.answers if row.get(name) is not None), "")
+        answer = read_answer(row.get(name), padded=padded(name)) if name else []
+        return example if is_whole_chat and not answer else self._answered(example, answer, name)
 
     def _plain_prompt(self, row: Row, name: str) -> str:
         if self.template:
@@ -154,15 +161,12 @@ class Layout:
         system = {"role": "system", "content": as_text(row.get(self.system))}
         return messages if messages[0] == system else [system, *messages]
 
-    def _with_answer(self, example: Example, *, is_chat: bool) -> Example:
-        row, messages = example.row, example.messages
-        name = next((name for name in self.answers if row.get(name) is not None), "")
-        answer = read_answer(row.get(name)) if name else []
+    def _answered(self, example: Example, answer: list[Message], name: str) -> Example:
+        """With the `answer` that the column `name` holds."""
+        messages = example.messages
         if len(answer) > len(messages) and answer[: len(messages)] == messages:
             answer = answer[len(messages) :]  # Preference data repeats the prompt in the answer.
         if messages[-1]["role"] != "assistant":
-            if is_chat and not name:
-                return example
             return replace(example, messages=messages + answer, context=len(messages))
 
         if not answer or said(answer[-1]).strip() == said(messages[-1]).strip():

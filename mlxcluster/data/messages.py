@@ -17,6 +17,7 @@ ROLES = {
 }
 _BODY_KEYS = {"content", "tool_calls", "function_call"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_KNOWN_KEYS = {"role", "from", "value", *_BODY_KEYS, *_REASONING_KEYS}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _THINKING_PARTS = ("thinking", "reasoning")
 _OTHER_PART = re.compile(r"(input_)?(image|audio|video|file|document)(_url)?|tool_(use|result)")
@@ -86,10 +87,10 @@ def read_prompt(cell: Any) -> str:
     return as_text(cell)
 
 
-def read_answer(cell: Any) -> list[Message]:
+def read_answer(cell: Any, *, padded: bool) -> list[Message]:
     """A completion as messages: none if it is blank."""
     if chat := find_chat(cell):
-        return read_chat(chat, padded=False)
+        return read_chat(chat, padded=padded)
     if is_blank(cell) and cell != []:
         return []
     is_parts = isinstance(cell, list) and any(map(_is_bare_text_part, cell))
@@ -127,10 +128,10 @@ def _is_message(value: Any) -> bool:
 
 def _read_message(given: Any, padded: bool) -> Message:
     items = given.items() if isinstance(given, dict) else ()
-    rest = {fold(str(key)): value for key, value in items if value is not None}
+    cells = {fold(str(k)) if fold(str(k)) in _KNOWN_KEYS else k: value for k, value in items}
+    rest = {key: value for key, value in cells.items() if value is not None}
     spelled = rest.pop("role" if "role" in rest else "from", None)
-    has_body = any(fold(str(key)) in (*_BODY_KEYS, *_REASONING_KEYS, "value") for key, _ in items)
-    if spelled is None or not has_body:
+    if spelled is None or not cells.keys() & (_KNOWN_KEYS - {"role", "from"}):
         raise BadCell(f"a prompt must be text, or a list of messages such as {_EXAMPLE}")
     role = fold(str(spelled))
     if role not in ROLES:
@@ -150,7 +151,7 @@ def _read_message(given: Any, padded: bool) -> Message:
         message["reasoning_content"] = reasoning
     if not is_blank(calls) and (read := _read_calls(calls, padded)):
         message["tool_calls"] = read
-    return message | _without_nulls(rest)
+    return message | _without_nulls(rest) if rest else message
 
 
 def _are_parts(content: list[Any]) -> bool:

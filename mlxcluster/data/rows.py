@@ -13,6 +13,9 @@ from mlxcluster.errors import InputError
 class Row:
     where: str  # "posts.csv, line 7"
     values: dict[str, Any]
+    has_structs: bool = (
+        False  # Its objects were Arrow's structs, which hold null for a missing key.
+    )
 
     def get(self, column: str) -> Any:
         """The value in a column, however this row's file spells the name."""

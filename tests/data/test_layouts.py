@@ -42,6 +42,7 @@ LAYOUTS = {
     "chat": ({"messages": [U, A, U, A]}, [U, A, U, A], 0, [U, A, U], "a"),
     "unanswered chat": ({"messages": [U, A, U]}, [U, A, U], 0, [U, A, U], None),
     "chat pair": ({"prompt": [U, A, U], "completion": [A]}, [U, A, U, A], 3, [U, A, U], "a"),
+    "unanswered pair": ({"prompt": [U, A, U], "completion": None}, [U, A, U], 3, [U, A, U], None),
     "ultrachat": ({"prompt": "u", "messages": [U, A, U, A]}, [U, A, U, A], 0, [U, A, U], "a"),
     "chat and gold": ({"messages": [U, A], "answer": 18}, [U, A], 0, [U], "18"),
     "sharegpt": ({"conversations": SHAREGPT}, [U, A], 0, [U], "a"),
@@ -99,8 +100,10 @@ def test_an_answer_is_kept_whole(load, cell, text):
     ],
 )
 def test_reasoning(load, given):
-    [example] = load([{"messages": [U, {"role": "assistant", "weight": 0} | given]}]).everything
-    assert example.messages[1] == turn("assistant", "4", reasoning_content="Two and two.", weight=0)
+    [example] = load([{"messages": [U, {"role": "assistant", "lossMask": 0} | given]}]).everything
+    assert example.messages[1] == turn(
+        "assistant", "4", reasoning_content="Two and two.", lossMask=0
+    )
 
 
 WEATHER = {"name": "weather", "arguments": {"city": "Paris", "unit": None}}
@@ -153,6 +156,14 @@ def test_chats_come_back_as_they_were_before_a_library_saved_them(tmp_path, name
     WRITERS[name](str(tmp_path / name))
     examples = load_dataset(DataSettings(data=str(tmp_path / name))).everything
     assert [{"messages": e.messages, "tools": e.tools} for e in examples] == CALLING
+
+
+def test_parquet_pads_no_argument_into_a_completion(tmp_path):
+    answers = [row["messages"][1:2] for row in CALLING]
+    table = pyarrow.table({"prompt": ["a", "b"], "completion": answers})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    examples = load_dataset(DataSettings(data=str(tmp_path / "a.parquet"))).everything
+    assert [example.messages[1:] for example in examples] == answers
 
 
 def test_a_printed_chat_is_never_run(load, tmp_path):

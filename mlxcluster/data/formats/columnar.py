@@ -54,7 +54,7 @@ def _batches(path: Path, columns: list[str], parts: Iterable[Any]) -> Iterator[A
 
     if twice := next((name for name in columns if columns.count(name) > 1), None):
         raise InputError(f"{path}: two columns are named {twice}.")
-    origin, first = Origin(f"{path}, row"), 1
+    first = 1
     for group in _groups(parts):
         table = pyarrow.Table.from_batches(group).combine_chunks()
         table.validate(full=True)
@@ -62,6 +62,8 @@ def _batches(path: Path, columns: list[str], parts: Iterable[Any]) -> Iterator[A
             raise InputError(
                 f"{path}, near row {first}, has a row of over {MAX_ROW_BYTES >> 20} MiB. Split it."
             )
+        has_json = any("arrow.json" in str(kind) for kind in table.schema.types)
+        origin = Origin(f"{path}, row", has_structs=not has_json)
         # Large rows are handed on a few at a time, since each will be copied.
         step = max(1, len(table) * 2 * BATCH_BYTES // max(table.nbytes, 1))
         for start in range(0, len(table), step):
