@@ -1,23 +1,28 @@
 """What the applications that tune a language model on prompts have in common."""
 
+import datetime
+import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
+from applications import first_rules
 from applications.common import absolute
 from evaluation.tasks import TASKS
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
-from mlxcluster.data import Dataset, DataSettings, arithmetic
-from mlxcluster.data.rows import fold
-from mlxcluster.lm import LanguageModel, ModelSettings, ModelSource, Tokenizer, find_model
+from mlxcluster.data import Dataset, DataSettings, Example, arithmetic
+from mlxcluster.errors import InputError
+from mlxcluster.lm import ChatEncoder, ChatSettings, LanguageModel, ModelSettings, find_model
+from mlxcluster.lm.settings import NO_TEMPLATE
 from mlxcluster.models.outline import outline
 from mlxcluster.settings import setting
 from mlxcluster.training.application import Plan, Summary
-from mlxcluster.training.checkpoints import pin
-from mlxcluster.training.prompts import Prompt, PromptEncoder, fingerprint, prompt_limit
+from mlxcluster.training.checkpoints import pin, trained_with
+from mlxcluster.training.encoded import Encoded, Tally, Tokenized, worth_checking
+from mlxcluster.training.prompts import PromptEncoder, prompt_limit
 from mlxcluster.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -26,27 +31,44 @@ LORA_LR, ALL_WEIGHTS_LR = 5e-4, 1e-5
 # The saved tensors depend on these.
 FIXED = ("lora_rank", "lora_alpha", "lora_layers")
 
+S = TypeVar("S", bound="TextSettings")
+T = TypeVar("T", bound=Tokenized)
+T_co = TypeVar("T_co", covariant=True)
+
 
 @dataclass(frozen=True, kw_only=True)
-class TextSettings(ModelSettings, DataSettings, TrainSettings):
+class TextSettings(ModelSettings, ChatSettings, DataSettings, TrainSettings):
     """Task."""
 
     task: Literal["summarize", "gsm8k", "arithmetic", "custom"] | None = setting(
         None,
-        "Supplies a system prompt, and GRPO's rewards. By default custom if a reward file is "
-        "named, or else inferred from the columns. arithmetic brings its own data.",
+        "Supplies a system prompt, and GRPO's rewards. By default custom, which has no prompt. "
+        "arithmetic brings its own data.",
     )
-    system_prompt: str | None = setting(None, "Replaces the task's; '' for none.")
+    system_prompt: str | None = setting(
+        None, "For the chats that have none. It replaces the task's; '' for none."
+    )
     max_tokens: int | None = setting(
         None,
-        "The limit on a completion. By default 128, 256 for gsm8k, or 96 for arithmetic.",
+        "The limit on a completion. By default room for the references, and at least 128; 256 "
+        "for gsm8k, or 96 for arithmetic.",
         at_least=1,
     )
-    max_prompt_tokens: int = setting(1024, "The limit on a prompt, template included.", at_least=1)
+    max_prompt_tokens: int | None = setting(
+        None,
+        "The limit on a prompt, template included. By default what the model's context leaves.",
+        at_least=1,
+    )
     long_prompts: Literal["cut", "skip"] = setting(
         "cut", "Cut the middle out of a prompt that is over the limit, or leave the prompt out."
     )
     val_examples: int = setting(32, "Held-out prompts to validate on; 0 for none.", at_least=0)
+    data_rules: int = setting(
+        2,
+        "The version of the rules that turn rows into examples. A run keeps the one it began with.",
+        at_least=1,
+        at_most=2,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,38 +76,39 @@ class TextSettings(ModelSettings, DataSettings, TrainSettings):
             object.__setattr__(self, "data", arithmetic.NAME)
 
 
-S = TypeVar("S", bound=TextSettings)
+class Encoder(Protocol[T_co]):
+    @property
+    def tally(self) -> Tally: ...
+    def __call__(self, example: Example) -> T_co | None: ...
+    def nothing_fits(self) -> InputError: ...
 
 
 @dataclass(frozen=True)
-class Inputs(Generic[S]):
+class Inputs(Generic[S, T]):
     settings: S  # With every default filled in.
-    source: ModelSource
-    tokenizer: Tokenizer
-    max_tokens: int
-    train: Sequence[Prompt]
-    held_out: Sequence[Prompt]
+    chats: ChatEncoder
+    train: Encoded[T]
+    held_out: Sequence[T]
+    fingerprint: str
     summary: Summary
+
+    @property
+    def longest(self) -> int:
+        """In tokens, as far as the rows were checked."""
+        held_out = (len(tokens) for example in self.held_out for tokens in example.sequences)
+        return max(self.train.longest, *held_out, 1)
 
     def plan(self, summary: Summary, **about_a_step: Any) -> Plan:
         """With the lines of the summary and the fields that only the application knows."""
-        first = self.train[0]
+        source = self.chats.source
         return Plan(
             settings=self.settings,
-            model_name=self.source.name,
+            model_name=source.name,
             examples=len(self.train),
             validation_examples=len(self.held_out),
-            fingerprints={
-                "the model": self.source.fingerprint,
-                "the data": fingerprint(self.train),
-            },
+            fingerprints={"the model": source.fingerprint, "the data": self.fingerprint},
             summary=self.summary | summary,
-            preview={
-                "Row": f"{first.example.row.where}: {len(first.tokens)} tokens",
-                "Prompt": self.tokenizer.decode(first.tokens, show_controls=True),
-                "Reference": first.example.reference or "(none)",
-            },
-            outline=outline(self.source, self.settings.lora_rank),
+            outline=outline(source, self.settings.lora_rank),
             **about_a_step,
         )
 
@@ -93,15 +116,14 @@ class Inputs(Generic[S]):
 class TextWorkload:
     """The part of a `Workload` that loads and saves the model."""
 
-    def __init__(self, inputs: Inputs[Any], xp: Backend, dtype: str) -> None:
-        self._inputs = inputs
-        pin(Path(inputs.source.reference))
-        self._model = LanguageModel(inputs.source, inputs.settings, xp, dtype)
+    def __init__(self, inputs: Inputs[Any, Any], xp: Backend, dtype: str, longest: int) -> None:
+        self._longest = longest
+        pin(Path(inputs.chats.source.reference))
+        self._model = LanguageModel(inputs.chats.source, inputs.settings, xp, dtype)
         self._initial = self._model.tuning.initial(inputs.settings.seed)
 
     def check_fleet(self, params: Params, group: Group) -> None:
-        longest = max(len(prompt.tokens) for prompt in self._inputs.train)
-        self._model.at(params).check_fleet(group, longest + self._inputs.max_tokens)
+        self._model.at(params).check_fleet(group, self._longest)
 
     def initial_params(self) -> Params:
         params, self._initial = self._initial, {}  # Too large to keep for nothing.
@@ -114,47 +136,66 @@ class TextWorkload:
         return self._model.tuning.load(folder)
 
 
-def choose_task(
-    settings: TextSettings, data: Dataset, *, own_reward: bool = False
-) -> tuple[str, str]:
-    """The task's name, and why it was chosen if nobody named it."""
-    if settings.task:
-        return settings.task, ""
-    if own_reward:
-        return "custom", " (a reward file is named)"
-    if settings.data == arithmetic.NAME:
-        return arithmetic.NAME, ""
-    is_math = {"question", "answer"} <= {fold(column) for column in data.columns}
-    return "gsm8k" if is_math else "summarize", " (inferred from the columns)"
+def choose_task(settings: TextSettings, *, has_own_reward: bool = False) -> str:
+    """Only the bundled data comes with a task. That of a user's data is never guessed."""
+    if settings.task or has_own_reward:
+        return settings.task or "custom"
+    return {None: "summarize", arithmetic.NAME: arithmetic.NAME}.get(settings.data, "custom")
 
 
-def prepare(given: S, data: Dataset, task_name: str, why: str, **resolved: Any) -> Inputs[S]:
-    task, source = TASKS[task_name], find_model(given.model)
-    tokenizer = Tokenizer(source)
-    system_prompt = task.system_prompt if given.system_prompt is None else given.system_prompt
-    max_tokens = given.max_tokens or task.max_tokens
-    limit = prompt_limit(source, given.max_prompt_tokens, max_tokens)
-    encoder = PromptEncoder(tokenizer, system_prompt, limit, may_cut=given.long_prompts == "cut")
-    train = encoder.encode(data.train)
-    held_out = encoder.encode(data.validation or data.test, most=given.val_examples)
-    encoder.report(has_prompts=bool(train))
-    if given.val_examples and not held_out:
+def open_model(given: S, task: str) -> tuple[S, ChatEncoder]:
+    """The settings, with the defaults that GRPO and SFT share filled in."""
+    source = find_model(given.model)
+    dated = given.on_day(datetime.date.today().isoformat())
+    settings = dated.inheriting(trained_with(Path(source.reference)))
+    chats = ChatEncoder(source, settings)
+    usual_lr = LORA_LR if given.lora_rank else ALL_WEIGHTS_LR
+    resolved: dict[str, Any] = {
+        "model": source.reference,
+        "task": task,
+        "lr": usual_lr if given.lr is None else given.lr,
+        "chat_template": given.chat_template and (chats.source.chat_template or NO_TEMPLATE),
+        "data": absolute(given.data),
+    }
+    if given.system_prompt is None:
+        resolved["system_prompt"] = TASKS[task].system_prompt
+    return replace(settings, **resolved), chats
+
+
+def prompt_encoder(settings: TextSettings, chats: ChatEncoder) -> PromptEncoder:
+    limit = prompt_limit(chats.source, settings.max_prompt_tokens, settings.max_tokens or 1)
+    may_cut = settings.long_prompts == "cut"
+    return PromptEncoder(chats, settings.system_prompt or "", limit, may_cut)
+
+
+def prepare(
+    settings: S, model_name: str, chats: ChatEncoder, data: Dataset, encode: Encoder[T]
+) -> Inputs[S, T]:
+    candidates = data.validation or data.test
+    if settings.data_rules == 1:
+        prompts = prompt_encoder(settings, chats)
+        train, held_out, fingerprint = first_rules.encode(
+            data.train, candidates, settings.val_examples, encode, prompts
+        )
+    else:
+        train = Encoded(data.train, encode, worth_checking(data.train))
+        held_out = list(filter(None, map(encode, candidates.sample(settings.val_examples))))
+        both = data.train.fingerprint + train.tokens_digest
+        fingerprint = hashlib.sha256(both.encode()).hexdigest()[:16]
+    if not train:
+        raise encode.nothing_fits()
+    encode.tally.report(is_complete=train.is_all_checked)
+    if settings.val_examples and not held_out:
         log.warning("No prompt is held out, so nothing will be validated. That needs more rows.")
 
-    resolved |= {
-        "model": source.reference,
-        "data": absolute(given.data),
-        "task": task_name,
-        "system_prompt": system_prompt,
-        "max_tokens": max_tokens,
-        "lr": given.lr if given.lr is not None else LORA_LR if given.lora_rank else ALL_WEIGHTS_LR,
-    }
-    tuned = f"LoRA of rank {given.lora_rank}" if given.lora_rank else "all weights"
+    tuned = f"LoRA of rank {settings.lora_rank}" if settings.lora_rank else "all weights"
     split = "validation" if data.validation else "test"
     summary = {
-        "Model": f"{given.model}, {tuned}",
+        "Model": f"{model_name}, {tuned}",
         "Data": f"{data.name}: {len(train)} training and {len(held_out)} {split} prompts",
-        "Task": task_name + why,
+        "Layout": data.layout,
+        "Task": f"{settings.task}, with no system prompt"
+        if not settings.system_prompt
+        else f"{settings.task}, with the system prompt {settings.system_prompt!r:.200}",
     }
-    settings = replace(given, **resolved)
-    return Inputs(settings, source, tokenizer, max_tokens, train, held_out, summary)
+    return Inputs(settings, chats, train, held_out, fingerprint, summary)

@@ -101,11 +101,11 @@ def run(settings: CompareSettings, session: Session) -> None:
 def _test_metrics(
     baseline: Results, candidate: Results, settings: CompareSettings
 ) -> dict[str, Paired]:
-    def by_example(results: Results) -> list[dict[str, Any]]:
-        return sorted(results.rows, key=lambda row: (row["document"], row["reference"] or ""))
+    def example_of(row: dict[str, Any]) -> tuple[str, str]:
+        return row["document"].strip(), (row["reference"] or "").strip()
 
-    rows = by_example(baseline), by_example(candidate)
-    examples = [[(row["document"], row["reference"]) for row in side] for side in rows]
+    rows = sorted(baseline.rows, key=example_of), sorted(candidate.rows, key=example_of)
+    examples = [list(map(example_of, side)) for side in rows]
     if examples[0] != examples[1]:
         raise InputError(
             f"The runs are on different examples: {baseline.folder} has {len(rows[0])}, "

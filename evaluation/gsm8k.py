@@ -7,7 +7,7 @@ from evaluation.answers import final_number
 from evaluation.intervals import mean, pass_at_k
 from evaluation.results import finish, new_row
 from evaluation.store import open_store
-from evaluation.subject import Subject, SubjectSettings, with_defaults
+from evaluation.subject import Subject, SubjectSettings
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
@@ -32,7 +32,7 @@ class Gsm8kSettings(SubjectSettings):
 
 def run(settings: Gsm8kSettings, session: Session) -> None:
     began, count = time.monotonic(), settings.num_samples
-    subject = Subject(*with_defaults(settings, "gsm8k", PUBLIC_DATA))
+    subject = Subject(settings, "gsm8k", PUBLIC_DATA, session.group)
     subject.data.require_references("evaluate_gsm8k")
     examples = [prompt.example for prompt in subject.prompts]
     for example in examples:
@@ -56,8 +56,8 @@ def run(settings: Gsm8kSettings, session: Session) -> None:
             zip(examples, greedy, sampled, strict=True)
         ):
             answer = final_number(example.reference or "")
-            right = sum(final_number(sample.text) == answer for sample in samples)
-            scores: Record = {"accuracy": final_number(best.text) == answer}
+            right = sum(final_number(sample.whole) == answer for sample in samples)
+            scores: Record = {"accuracy": final_number(best.whole) == answer}
             scores |= {f"pass@{k}": pass_at_k(count, right, k) for k in ks}
             rows.append(
                 new_row(idx, example, best, scores) | {"samples": [s.text for s in samples]}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from evaluation.judges.settings import JudgeSettings
 from evaluation.results import finish, new_row
-from evaluation.rewards import load_rewards, total
+from evaluation.rewards import Lengths, load_rewards, names_a_file, total
 from evaluation.store import open_store
 from evaluation.subject import Subject, SubjectSettings, with_defaults
 from mlxcluster.arrays import DTYPES
@@ -24,7 +24,7 @@ class RewardSettings(SubjectSettings):
         metavar="NAME[:WEIGHT]",
     )
     target_tokens: int | None = setting(
-        None, "For the length reward. By default the checkpoint's, or 64.", at_least=1
+        None, "As in training. By default the checkpoint's, or each reference's length.", at_least=1
     )
     judge_max_overrun: float = setting(
         JudgeSettings.judge_max_overrun,
@@ -36,17 +36,20 @@ class RewardSettings(SubjectSettings):
 
 def run(settings: RewardSettings, session: Session) -> None:
     began = time.monotonic()
-    settings, trained = with_defaults(settings, "custom", None)
-    subject = Subject(settings, trained)
-    target_tokens = settings.target_tokens or trained.get("target_tokens", 64)
+    _, trained = with_defaults(settings, "custom", None)
+    target_tokens = settings.target_tokens or trained.get("target_tokens")
     specs = settings.reward or trained.get("reward") or ["exact_match"]
+    columns = None if any(map(names_a_file, specs)) else ()
+    subject = Subject(settings, "custom", None, session.group, columns)
     judge = JudgeSettings(
         judge_max_overrun=settings.judge_max_overrun,
         **{k: trained[k] for k in ("judge_model", "judge_base_url") if k in trained},
     )
-    rewards = load_rewards(specs, target_tokens, subject.data, judge)
+    lengths = Lengths(subject.tokenizer.count, target_tokens)
+    rewards = load_rewards(specs, lengths, subject.data, judge)
     # Rewards of one name and weight are taken to be the same, wherever their file lies.
-    scoring = [[r.name, r.weight, *[target_tokens] * (r.name == "length")] for r in rewards]
+    aiming = ("length", "overlap")
+    scoring = [[r.name, r.weight, *[target_tokens] * (r.name in aiming)] for r in rewards]
     about = subject.summary | {"Reward": ", ".join(reward.spec for reward in rewards)}
     identity = subject.identity | {"command": "reward", "reward": scoring}
 

@@ -12,6 +12,7 @@ from evaluation.intervals import interval, mean
 from evaluation.report import write_report
 from evaluation.rewards import Completion
 from evaluation.store import FORMAT, REPORT, ROLLOUTS, SUMMARY, Store
+from evaluation.words import count_words
 from mlxcluster.command import Session
 from mlxcluster.data import Example
 from mlxcluster.errors import InputError, first_line
@@ -26,7 +27,7 @@ def document_of(example: Example) -> str:
     prompt = example.prompt
     if isinstance(prompt, str):
         return prompt
-    return "\n\n".join(message["content"] for message in prompt if message["role"] != "system")
+    return "\n\n".join(m["content"] for m in prompt if m["role"] != "system")
 
 
 def new_row(idx: int, example: Example, completion: Completion, scores: Record) -> Record:
@@ -38,7 +39,7 @@ def new_row(idx: int, example: Example, completion: Completion, scores: Record) 
         "reference": example.reference,
         "generated": completion.text.strip(),
         "truncated": completion.truncated,
-        "scores": scores | lengths | {"words": len(completion.text.split())},
+        "scores": scores | lengths | {"words": count_words(completion.text)},
     }
 
 

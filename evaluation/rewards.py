@@ -6,17 +6,21 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from evaluation.answers import final_number
 from evaluation.judges.settings import JudgeSettings
-from evaluation.tasks import BUILT_IN_REWARDS, NEED_A_REFERENCE, Attempt
+from evaluation.tasks import BUILT_IN_REWARDS, NEED_A_REFERENCE, Attempt, without_reasoning
 from mlxcluster.arrays import Backend
 from mlxcluster.data import Dataset, Example
 from mlxcluster.errors import ClusterError, InputError, did_you_mean
+from mlxcluster.lm import Tokenizer
+from mlxcluster.lm.template import THINK
 from mlxcluster.paths import user_path
+from mlxcluster.training.prompts import Prompt
 from mlxcluster.user_code import IN_PROCESS, blame, import_file, offered_function
 
 GEVAL = "geval"
@@ -32,6 +36,36 @@ class Completion:
     tokens: list[int]
     text: str
     truncated: bool
+    opening: str = ""  # What the template wrote of it.
+
+    @classmethod
+    def of(cls, tokens: list[int], prompt: Prompt, tokenizer: Tokenizer) -> "Completion":
+        is_cut = tokens[-1] not in tokenizer.end_tokens
+        return cls(tokens, tokenizer.decode(tokens), is_cut, THINK * prompt.opens_reasoning)
+
+    @property
+    def whole(self) -> str:
+        return self.opening + self.text
+
+    @property
+    def answer(self) -> str:
+        return without_reasoning(self.whole)
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """How the built-in rewards measure length, and what they aim at if the user said."""
+
+    count_tokens: Callable[[str], int]
+    target_tokens: int | None = None
+
+    def attempts(self, reference: str, completions: Sequence[Completion]) -> Iterator[Attempt]:
+        """The end token counts."""
+        expected = self.count_tokens(without_reasoning(reference).strip()) + 1
+        for c in completions:
+            tokens = len(c.tokens)
+            said = tokens if c.answer == c.text else self.count_tokens(c.answer.strip()) + 1
+            yield Attempt(c.whole, tokens, said, reference, expected, self.target_tokens)
 
 
 @dataclass(frozen=True)
@@ -77,11 +111,11 @@ def split_stage(spec: str) -> tuple[str, range]:
 
 
 def load_reward(
-    spec: str, target_tokens: int, columns: Sequence[str], judge: JudgeSettings | None = None
+    spec: str, lengths: Lengths, columns: Sequence[str], judge: JudgeSettings | None = None
 ) -> Reward:
     unstaged, steps = split_stage(spec)
     if steps != ALWAYS:
-        reward = load_reward(unstaged, target_tokens, columns, judge)
+        reward = load_reward(unstaged, lengths, columns, judge)
         last = "" if steps.stop == ALWAYS.stop else steps[-1]
         return replace(reward, spec=f"{reward.spec}@{steps.start}-{last}", steps=steps)
     name, weight = split_spec(unstaged)
@@ -111,20 +145,22 @@ def load_reward(
     def built_in(example: Example, completions: Sequence[Completion]) -> list[float | None]:
         if name in NEED_A_REFERENCE and not example.reference:
             return [None] * len(completions)
-        rule, reference = BUILT_IN_REWARDS[name], example.reference or ""
-        return [rule(Attempt(c.text, len(c.tokens), target_tokens, reference)) for c in completions]
+        attempts = lengths.attempts(example.reference or "", completions)
+        return list(map(BUILT_IN_REWARDS[name], attempts))
 
     return Reward(name, name + suffix, weight, built_in)
 
 
 def load_rewards(
-    specs: Sequence[str], target_tokens: int, data: Dataset, judge: JudgeSettings | None = None
+    specs: Sequence[str], lengths: Lengths, data: Dataset, judge: JudgeSettings | None = None
 ) -> list[Reward]:
     rewards: dict[str, Reward] = {}
     for spec in specs:
-        reward = load_reward(spec, target_tokens, data.columns, judge)
+        reward = load_reward(spec, lengths, data.columns, judge)
         if reward.name in NEED_A_REFERENCE and not names_a_file(spec):
             data.require_references(f"The reward {reward.name}", ", or pass another --reward")
+            if reward.name == "correct":
+                _require_numbers(data)
         name = f"{reward.name}_{len(rewards) + 1}" if reward.name in rewards else reward.name
         rewards[name] = replace(reward, name=name)
     return list(rewards.values())
@@ -136,6 +172,15 @@ def total(rewards: Sequence[Reward], scores: Sequence[float | None]) -> float | 
         r.weight * score for r, score in zip(rewards, scores, strict=True) if score is not None
     ]
     return math.fsum(terms) if terms else None
+
+
+def _require_numbers(data: Dataset) -> None:
+    references = (example.reference or "" for example in data.train or data.everything)
+    if all(final_number(reference) is None for reference in references):
+        raise InputError(
+            f"The reward correct applies to no row: no answer in {data.name} holds a number. "
+            "Drop --task or --reward, to reward overlap with the answers."
+        )
 
 
 def _function_in(path: Path, name: str) -> Any:

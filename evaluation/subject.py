@@ -1,27 +1,29 @@
 """Which model is evaluated, on which examples, and what it writes for them."""
 
-import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from evaluation import held_out
 from evaluation.rewards import Completion
 from evaluation.store import Store, key_of
 from evaluation.tasks import TASKS
 from mlxcluster.arrays import DTYPES
 from mlxcluster.arrays.random import Stream
 from mlxcluster.cluster.placement import PlacementSettings
+from mlxcluster.collectives import Group
 from mlxcluster.command import Session
-from mlxcluster.data import Dataset, DataSettings, Example, load_dataset
-from mlxcluster.data.locate import split_of
+from mlxcluster.data import DataSettings, Examples
 from mlxcluster.errors import InputError
 from mlxcluster.lm import (
+    ChatEncoder,
+    ChatSettings,
     ModelSettings,
     ModelSource,
     Predictor,
     Sampling,
-    Tokenizer,
     find_model,
     load_predictor,
 )
@@ -29,9 +31,8 @@ from mlxcluster.paths import user_path
 from mlxcluster.settings import options, setting
 from mlxcluster.training.application import Summary
 from mlxcluster.training.checkpoints import trained_with
-from mlxcluster.training.prompts import Prompt, PromptEncoder, prompt_limit
-
-log = logging.getLogger(__name__)
+from mlxcluster.training.prompts import Prompt, PromptEncoder, completion_limit, prompt_limit
+from mlxcluster.training.splits import is_of_prompts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +48,7 @@ class ResultSettings(PlacementSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SubjectSettings(DataSettings, ResultSettings):
+class SubjectSettings(ChatSettings, DataSettings, ResultSettings):
     """What to evaluate."""
 
     checkpoint_dir: str | None = setting(
@@ -67,13 +68,17 @@ class SubjectSettings(DataSettings, ResultSettings):
     split: Literal["auto", "test", "validation", "train", "all"] = setting(
         "auto", "The rows to use. auto is the test split, or else the validation split."
     )
-    num_examples: int = setting(200, "How many rows, from the first; -1 for all.", at_least=-1)
+    num_examples: int = setting(200, "How many rows, as a fixed sample; -1 for all.", at_least=-1)
     system_prompt: str | None = setting(None, "By default the checkpoint's, or the task's.")
     max_tokens: int | None = setting(
-        None, "The limit on a completion. By default the checkpoint's, or the task's.", at_least=1
+        None,
+        "The limit on a completion. By default the checkpoint's, or as in GRPO.",
+        at_least=1,
     )
     max_prompt_tokens: int | None = setting(
-        None, "Longer prompts lose their middle. By default the checkpoint's, or 1024.", at_least=1
+        None,
+        "Longer prompts lose their middle. By default the checkpoint's, or what the context leaves.",
+        at_least=1,
     )
     batch_size: int = setting(64, "Prompts that a rank generates for at once.", at_least=1)
 
@@ -81,8 +86,9 @@ class SubjectSettings(DataSettings, ResultSettings):
         if self.num_examples == 0:
             raise InputError("--num-examples must be at least 1, or -1 for all.")
 
-    def first(self, examples: Sequence[Example]) -> list[Example]:
-        return list(examples if self.num_examples < 0 else examples[: self.num_examples])
+    def sample(self, examples: Examples) -> Examples:
+        """Not the first rows, since files are often sorted."""
+        return examples.sample(None if self.num_examples < 0 else self.num_examples)
 
 
 S = TypeVar("S", bound=SubjectSettings)
@@ -97,36 +103,47 @@ def with_defaults(given: S, task: str, public_data: str | None) -> tuple[S, dict
     if given.checkpoint_dir and not user_path(given.checkpoint_dir).is_dir():
         raise InputError(f"--checkpoint-dir {given.checkpoint_dir} is not a folder.")
     trained = trained_with(Path(given.checkpoint_dir)) if given.checkpoint_dir else {}
-    fallback: dict[str, Any] = {
-        "data": public_data,
-        "system_prompt": TASKS[task].system_prompt,
-        "max_tokens": TASKS[task].max_tokens,
-        "max_prompt_tokens": 1024,
-    }
-    if trained:
-        fallback = {name: trained[name] for name in fallback}
-        if given.data is None or _is_same(given.data, trained["data"]):
+    fallback: dict[str, Any] = {"data": public_data, "system_prompt": TASKS[task].system_prompt}
+    if is_of_prompts(trained):
+        names = ["data", "system_prompt", "max_tokens", "max_prompt_tokens"]
+        if given.data is None or held_out.is_same_data(given.data, trained["data"]):
             has_prompt = given.prompt_column or given.prompt_template
-            names = ["completion_column"] if has_prompt else options(DataSettings)
-            fallback |= {name: trained.get(name) for name in names}
+            own = ("prompt_column", "prompt_template", "text_column") if has_prompt else ()
+            names += [name for name in options(DataSettings) if name not in own]
+        # A base model has not the checkpoint's files, in which its template lies.
+        fallback = {name: trained.get(name) for name in (*names, "chat_template")}
     elif not (given.data or public_data):
-        raise InputError("Pass --data: only a checkpoint of mlxcluster's names its own.")
+        raise InputError("Pass --data: only a checkpoint of grpo or sft names its own.")
     filled = {name: value for name, value in fallback.items() if getattr(given, name) is None}
-    return replace(given, **filled), trained
+    return replace(given, **filled).inheriting(trained), trained
 
 
 class Subject:
-    def __init__(self, settings: SubjectSettings, trained: dict[str, Any]) -> None:
-        self.settings = settings
-        self.data = load_dataset(settings, columns=None)
-        self._split, examples = _held_out(self.data, settings, trained)
-        self.source, self.tag = _find(settings, trained)
-        self._tokenizer = Tokenizer(self.source)
-        self._max_tokens = settings.max_tokens or 1
-        limit = prompt_limit(self.source, settings.max_prompt_tokens or 1, self._max_tokens)
-        encoder = PromptEncoder(self._tokenizer, settings.system_prompt or "", limit, may_cut=True)
-        self.prompts = encoder.encode(settings.first(examples))
-        encoder.report(has_prompts=bool(self.prompts))
+    """`columns` are those to read besides the prompts and references, or None for all."""
+
+    def __init__(
+        self,
+        given: SubjectSettings,
+        task: str,
+        public_data: str | None,
+        group: Group,
+        columns: Collection[str] | None = (),
+    ) -> None:
+        settings, self.trained = with_defaults(given, task, public_data)
+        self.settings = settings = settings.on_day(group.gather_json(time.strftime("%Y-%m-%d"))[0])
+        self.data = held_out.read(settings, self.trained, columns)
+        self._split = held_out.choose_split(self.data, settings.data, settings.split, self.trained)
+        examples = held_out.rows_of(self.data, self._split, settings.split)
+        if settings.split in ("auto", "test"):
+            examples = held_out.unseen(examples, self.data, settings, self.trained, group)
+        source, self.tag = _find(settings, self.trained)
+        chats = ChatEncoder(source, settings)
+        self.source, self.tokenizer = chats.source, chats.tokenizer
+        usual = TASKS[task].max_tokens
+        self._max_tokens = settings.max_tokens or completion_limit(chats, examples, usual)
+        limit = prompt_limit(source, settings.max_prompt_tokens, self._max_tokens)
+        encoder = PromptEncoder(chats, settings.system_prompt or "", limit)
+        self.prompts = encoder.encode_all(settings.sample(examples))
         self._predictor: Predictor | None = None
 
     @property
@@ -141,9 +158,10 @@ class Subject:
     @property
     def summary(self) -> Summary:
         model = self.source.reference + (f" on {self.source.name}" if self.source.adapter else "")
+        split = "all splits" if self._split == "all" else f"the {self._split} split"
         return {
             "Model": model,
-            "Data": f"{self.data.name}: {len(self.prompts)} rows of {self._split}",
+            "Data": f"{self.data.name}: {len(self.prompts)} rows of {split}",
             "System": self.settings.system_prompt or "(no system prompt)",
         }
 
@@ -156,8 +174,8 @@ class Subject:
         seed: int = 0,
     ) -> list[list[Completion]]:
         """For the leader: each prompt's greedy completion, or that many sampled ones."""
-        tokenizer, ends = self._tokenizer, self._tokenizer.end_tokens
-        sampling, rows = Sampling(self._max_tokens, ends, temperature), max(samples, 1)
+        sampling = Sampling(self._max_tokens, self.tokenizer.end_tokens, temperature)
+        rows = max(samples, 1)
 
         def key(prompt: Prompt) -> str:
             return key_of("generation", list(prompt.tokens), samples, temperature, seed)
@@ -181,16 +199,9 @@ class Subject:
         per_batch = max(1, self.settings.batch_size // rows)
         store.share_out("sampling" if samples else "generating", work, per_batch, start)
         return [
-            [
-                Completion(c, tokenizer.decode(c), c[-1] not in ends)
-                for c in store.values[key(prompt)]
-            ]
+            [Completion.of(tokens, prompt, self.tokenizer) for tokens in store.values[key(prompt)]]
             for prompt in (self.prompts if session.group.rank == 0 else ())
         ]
-
-
-def _is_same(data: str, other: str | None) -> bool:
-    return other is not None and user_path(other).resolve() == user_path(data).resolve()
 
 
 def _find(settings: SubjectSettings, trained: dict[str, Any]) -> tuple[ModelSource, str]:
@@ -209,23 +220,3 @@ def _find(settings: SubjectSettings, trained: dict[str, Any]) -> tuple[ModelSour
     path = Path(source.reference)
     is_stage = path.name.startswith("step-")
     return source, f"{path.parent.name}__{path.name}" if is_stage else f"{path.name}__base"
-
-
-def _held_out(
-    data: Dataset, settings: SubjectSettings, trained: dict[str, Any]
-) -> tuple[str, Sequence[Example]]:
-    splits = {"test": data.test, "validation": data.validation, "train": data.train}
-    path, split = Path(settings.data or ""), settings.split
-    if split == "auto":
-        # A file called test.csv is held out as a whole, unless this very file was trained on.
-        named_so = path.suffix and split_of(path.stem) in ("test", "validation")
-        whole = named_so and not _is_same(str(path), trained.get("data"))
-        split = "all" if whole else "test" if data.test else "validation"
-    if split == "all":
-        return "all splits", data.everything
-    if not splits[split]:
-        raise InputError(
-            f"{data.name} has no {'held-out' if settings.split == 'auto' else split} rows among "
-            f"its {len(data.everything)}. To evaluate on all of them, pass --split all."
-        )
-    return f"the {split} split", splits[split]

@@ -13,7 +13,8 @@ from evaluation.judges.settings import JudgeSettings
 from evaluation.results import document_of, finish, new_row, show
 from evaluation.rewards import Completion
 from evaluation.store import key_of, open_store
-from evaluation.subject import Subject, SubjectSettings, with_defaults
+from evaluation.subject import Subject, SubjectSettings
+from evaluation.tasks import without_reasoning
 from mlxcluster.command import Command, Session
 from mlxcluster.data import Example
 from mlxcluster.data.dataset import read_examples
@@ -55,7 +56,7 @@ def run(settings: SummarizationSettings, session: Session) -> None:
             )
         }
     else:
-        subject = Subject(*with_defaults(settings, "summarize", PUBLIC_DATA))
+        subject = Subject(settings, "summarize", PUBLIC_DATA, session.group)
         examples = [prompt.example for prompt in subject.prompts]
         tag, about, identity = subject.tag, subject.summary, subject.identity
     about["Judge"] = settings.judge_model if panel else "none"
@@ -67,14 +68,14 @@ def run(settings: SummarizationSettings, session: Session) -> None:
             if subject:
                 completions = [greedy for [greedy] in subject.generate(session, store)]
             pairs = [
-                (document_of(e), c.text.strip())
+                (document_of(e), c.answer.strip())
                 for e, c in zip(examples, completions, strict=False)
             ]
             verdicts = panel.judge(session, store, pairs) if panel else None
         if session.group.rank > 0:
             return
         rows: list[Record] = [
-            new_row(idx, example, completion, _rouge(completion.text, example.reference))
+            new_row(idx, example, completion, _rouge(completion.answer, example.reference))
             | {"geval_scores": {}, "geval_composite": None}
             for idx, (example, completion) in enumerate(zip(examples, completions, strict=True))
         ]
@@ -89,14 +90,15 @@ def _given_summaries(settings: SummarizationSettings) -> tuple[list[Example], li
         raise InputError(
             "--summaries runs no model. Drop --checkpoint-dir, --base-model-only and --data."
         )
-    examples = settings.first(
-        read_examples(replace(settings, data=settings.summaries), "generated")
-    )
+    given = read_examples(replace(settings, data=settings.summaries), "generated")
+    examples = list(settings.sample(given))
     return examples, [Completion([], text_of(e.row.get("generated")), False) for e in examples]
 
 
 def _rouge(text: str, reference: str | None) -> Record:
-    return {kind: overlap.rouge(kind, text, reference) for kind in ROUGE} if reference else {}
+    if not reference:
+        return {}
+    return {kind: overlap.rouge(kind, text, without_reasoning(reference)) for kind in ROUGE}
 
 
 def _add_verdicts(rows: Sequence[Record], verdicts: Verdicts | None) -> tuple[Record, Summary]:

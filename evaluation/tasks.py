@@ -5,20 +5,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from evaluation import overlap
-from evaluation.answers import final_number
+from evaluation.answers import final_number, is_numeric_answer
+from mlxcluster.data import Examples
+from mlxcluster.lm.template import END_THINK, THINK
+
+USUAL_TARGET_TOKENS = 64
+JUDGED_REFERENCES, MOSTLY = 256, 0.95
 
 
 @dataclass(frozen=True)
 class Task:
     system_prompt: str
     rewards: tuple[str, ...]
-    max_tokens: int = 128
+    max_tokens: int | None = None  # None: as the references need.
 
 
 TASKS = {
     # Without "in one sentence", a small model rambles to the limit every time, the rewards
     # of a group tie, and nothing is learned.
-    "summarize": Task("Summarize the post in one sentence.", ("length", "rouge_l")),
+    "summarize": Task("Summarize the post in one sentence.", ("overlap",)),
     "gsm8k": Task(
         "Solve the problem. Reason step by step between <think> and </think>, "
         "then give only the final number between <answer> and </answer>.",
@@ -30,6 +35,8 @@ TASKS = {
     ),
     "custom": Task("", ()),
 }
+# For the bundled sample. A length is what a small model learns within a few minutes.
+SAMPLE_REWARDS = ("length", "rouge_l")
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _WELL_FORMED = re.compile(r"\s*<think>.+</think>\s*<answer>.+</answer>\s*", re.DOTALL)
@@ -39,14 +46,53 @@ _WELL_FORMED = re.compile(r"\s*<think>.+</think>\s*<answer>.+</answer>\s*", re.D
 class Attempt:
     """What a built-in reward sees of a completion."""
 
-    text: str
+    text: str  # With the `<think>` that the template may have written for it.
     tokens: int
-    target_tokens: int
+    answer_tokens: int  # Without its reasoning.
     reference: str
+    reference_tokens: int
+    target_tokens: int | None
+
+    @property
+    def texts(self) -> tuple[str, str]:
+        """What is compared word by word."""
+        return without_reasoning(self.text), without_reasoning(self.reference)
+
+
+def without_reasoning(text: str) -> str:
+    """Reasoning that never ends leaves no answer."""
+    _, closing, answer = text.rpartition(END_THINK)
+    return "" if not closing and text.lstrip().startswith(THINK) else answer
+
+
+def reward_for(examples: Examples) -> str:
+    """The built-in reward that measures agreement with references like these."""
+    answered = examples.take(examples.has_reference()).sample(JUDGED_REFERENCES)
+    numbers = sum(is_numeric_answer(example.reference or "") for example in answered)
+    return "correct" if numbers and numbers >= MOSTLY * len(answered) else "overlap"
 
 
 def length(attempt: Attempt) -> float:
-    return -abs(attempt.tokens - attempt.target_tokens) / attempt.target_tokens
+    if not attempt.target_tokens and attempt.reference:
+        return -abs(attempt.answer_tokens - attempt.reference_tokens) / attempt.reference_tokens
+    target = attempt.target_tokens or USUAL_TARGET_TOKENS
+    return -abs(attempt.tokens - target) / target
+
+
+def scaled_overlap(attempt: Attempt) -> float:
+    """ROUGE-L, of which a wrong length costs up to half.
+
+    As a factor, the length earns nothing by itself, so junk scores 0 at best. Below that it is
+    ranked by length, or a group of nothing but junk would tie. Anything from the reference's
+    length up to a longer target is right, so padding gains nothing.
+    """
+    text, reference = attempt.texts
+    most = attempt.target_tokens or attempt.reference_tokens
+    least, tokens = min(most, attempt.reference_tokens), attempt.answer_tokens
+    fit = min(1.0, tokens / least, most / tokens)
+    is_same = text.strip() == reference.strip()  # Which counts also where it has no words.
+    shared = 1.0 if is_same else overlap.rouge_l(text, reference)
+    return shared * (1 + fit) / 2 if shared else (fit - 1) / 10
 
 
 def correct(attempt: Attempt) -> float | None:
@@ -63,17 +109,19 @@ def tagged(attempt: Attempt) -> float:
     )
 
 
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().split()).rstrip(".")
+def exact_match(attempt: Attempt) -> float:
+    text, reference = (" ".join(x.casefold().split()).rstrip(".") for x in attempt.texts)
+    return float(text == reference)
 
 
 BUILT_IN_REWARDS: dict[str, Callable[[Attempt], float | None]] = {
+    "overlap": scaled_overlap,
     "length": length,
-    "exact_match": lambda attempt: float(_plain(attempt.text) == _plain(attempt.reference)),
-    "rouge_l": lambda attempt: overlap.rouge_l(attempt.text, attempt.reference),
-    "meteor": lambda attempt: overlap.meteor(attempt.text, attempt.reference),
-    "bleu": lambda attempt: overlap.bleu(attempt.text, attempt.reference),
+    "exact_match": exact_match,
+    "rouge_l": lambda attempt: overlap.rouge_l(*attempt.texts),
+    "meteor": lambda attempt: overlap.meteor(*attempt.texts),
+    "bleu": lambda attempt: overlap.bleu(*attempt.texts),
     "correct": correct,
     "format": tagged,
 }
-NEED_A_REFERENCE = ("rouge_l", "meteor", "bleu", "correct", "exact_match")
+NEED_A_REFERENCE = ("overlap", "rouge_l", "meteor", "bleu", "correct", "exact_match")

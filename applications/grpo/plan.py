@@ -2,48 +2,66 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
+from applications import preview
 from applications.grpo.settings import GrpoSettings
 from applications.grpo.workload import GrpoWorkload
-from applications.inputs import choose_task, prepare
+from applications.inputs import choose_task, open_model, prepare, prompt_encoder
 from evaluation.judges.settings import JudgeSettings
-from evaluation.rewards import ALWAYS, Reward, load_rewards, names_a_file
-from evaluation.tasks import TASKS
-from mlxcluster.data import load_dataset
+from evaluation.rewards import ALWAYS, Lengths, Reward, load_rewards, names_a_file
+from evaluation.tasks import SAMPLE_REWARDS, TASKS, reward_for
+from mlxcluster.data import Dataset
 from mlxcluster.errors import InputError
 from mlxcluster.training.application import Plan
+from mlxcluster.training.prompts import completion_limit
+from mlxcluster.training.splits import data_of
 
 
 def plan(given: GrpoSettings) -> Plan:
-    data = load_dataset(given, columns=None)
-    task, why = choose_task(given, data, own_reward=any(map(names_a_file, given.reward)))
-    if not (specs := given.reward or TASKS[task].rewards):
-        raise InputError("--task custom has no reward of its own. Pass --reward file.py:function.")
+    has_own_reward = any(map(names_a_file, given.reward))
+    data = data_of(vars(given), columns=None if has_own_reward else ())
+    task = choose_task(given, has_own_reward=has_own_reward)
+    specs = given.reward or _default_rewards(given, task, data)
+    settings, chats = open_model(given, task)
     judge = JudgeSettings(
         judge_model=given.judge_model,
         judge_base_url=given.judge_base_url,
         judge_max_overrun=given.judge_max_overrun,
     )
-    rewards = load_rewards(specs, given.target_tokens, data, judge)
+    rewards = load_rewards(specs, Lengths(chats.tokenizer.count, given.target_tokens), data, judge)
     _check_stages(rewards, given.steps)
-    inputs = prepare(given, data, task, why, reward=tuple(reward.spec for reward in rewards))
+    max_tokens = given.max_tokens or completion_limit(chats, data.train, TASKS[task].max_tokens)
+    settings = replace(settings, max_tokens=max_tokens, reward=tuple(r.spec for r in rewards))
+    inputs = prepare(settings, given.model, chats, data, prompt_encoder(settings, chats))
 
-    terms = [
-        (f"{r.weight:g} x " if r.weight != 1 else "")
-        + (f"length ({given.target_tokens} tokens)" if r.name == "length" else r.name)
-        + _when(r.steps)
-        for r in rewards
-    ]
     return inputs.plan(
-        {"Reward": " + ".join(terms)},
-        build=functools.partial(GrpoWorkload, inputs, rewards),
+        {"Reward": " + ".join(_describe(reward, given.target_tokens) for reward in rewards)},
+        preview=preview.of_prompt(inputs.train[0], chats.tokenizer),
+        build=functools.partial(GrpoWorkload, inputs, max_tokens, rewards),
         examples_per_step=given.prompts_per_step,
         per_step_flag="--prompts-per-step",
         joint=not given.is_asynchronous,
         updates_per_step=given.updates_per_batch,
         step_summary=f"{given.prompts_per_step} prompts x {given.group_size} completions of up to "
-        f"{inputs.max_tokens} tokens",
+        f"{max_tokens} tokens",
     )
+
+
+def _default_rewards(given: GrpoSettings, task: str, data: Dataset) -> Sequence[str]:
+    if given.data is None and given.task is None:
+        return SAMPLE_REWARDS
+    if TASKS[task].rewards:
+        return TASKS[task].rewards
+    data.require_references("GRPO with no --reward", ", or pass --reward file.py:function")
+    return [reward_for(data.train)]
+
+
+def _describe(reward: Reward, target_tokens: int | None) -> str:
+    target = f"{target_tokens} tokens" if target_tokens else "the reference's length"
+    about = {"length": f" ({target})", "overlap": f" (ROUGE-L, at {target})"}.get(reward.name, "")
+    weight = f"{reward.weight:g} x " if reward.weight != 1 else ""
+    return weight + reward.name + about + _when(reward.steps)
 
 
 def _check_stages(rewards: Sequence[Reward], steps: int | None) -> None:

@@ -8,11 +8,10 @@ from applications.grpo.loss import advantages
 from applications.grpo.memory import Memory
 from applications.grpo.objective import Rollouts
 from applications.grpo.settings import GrpoSettings
-from applications.inputs import Inputs
 from evaluation.rewards import Completion, Reward, total
 from mlxcluster.arrays import Params
 from mlxcluster.arrays.random import Key, Stream
-from mlxcluster.lm import LanguageModel, Sampling
+from mlxcluster.lm import LanguageModel, Sampling, Tokenizer
 from mlxcluster.lm.sampling import Sampled
 from mlxcluster.training.application import Record
 from mlxcluster.training.prompts import Prompt
@@ -61,17 +60,18 @@ class Outcome:
 class Roller:
     def __init__(
         self,
-        inputs: Inputs[GrpoSettings],
+        settings: GrpoSettings,
+        tokenizer: Tokenizer,
+        max_tokens: int,
         rewards: Sequence[Reward],
         model: LanguageModel,
         memory: Memory,
     ) -> None:
-        self._settings = settings = inputs.settings
-        self._tokenizer, self.max_tokens = inputs.tokenizer, inputs.max_tokens
+        self._settings, self._tokenizer, self.max_tokens = settings, tokenizer, max_tokens
         self._rewards, self._model, self._memory = rewards, model, memory
         self._sampling = Sampling(
-            inputs.max_tokens,
-            inputs.tokenizer.end_tokens,
+            max_tokens,
+            tokenizer.end_tokens,
             settings.temperature,
             settings.top_p,
             scored=settings.rollout_lag > 0,
@@ -104,7 +104,7 @@ class Roller:
         return found
 
     def score(self, order: Order, rows: Sequence[Sampled]) -> Scores:
-        completions = list(map(self._completion, rows))
+        completions = self._completions(order, rows)
         return [reward.score(order.prompt.example, completions) for reward in self._at(order.step)]
 
     def outcome(
@@ -124,7 +124,7 @@ class Roller:
                 "tokens": len(completion.tokens),
                 "truncated": completion.truncated,
             }
-            for completion, *own in zip(map(self._completion, rows), *scores, strict=True)
+            for completion, *own in zip(self._completions(order, rows), *scores, strict=True)
         ]
         if order.step != VALIDATION:
             extras = {"lag": order.step - sampled_in_step} if self._settings.rollout_lag else {}
@@ -137,6 +137,5 @@ class Roller:
         """Validation takes those of every stage, so that all its results can be compared."""
         return [reward for reward in self._rewards if step == VALIDATION or step in reward.steps]
 
-    def _completion(self, row: Sampled) -> Completion:
-        is_cut = row.tokens[-1] not in self._sampling.end_tokens
-        return Completion(row.tokens, self._tokenizer.decode(row.tokens), is_cut)
+    def _completions(self, order: Order, rows: Sequence[Sampled]) -> list[Completion]:
+        return [Completion.of(row.tokens, order.prompt, self._tokenizer) for row in rows]

@@ -20,12 +20,17 @@ class GrpoSettings(TextSettings):
 
     reward: tuple[str, ...] = setting(
         (),
-        "length, rouge_l, meteor, bleu, exact_match, correct, format, geval or file.py:function. "
-        "Repeat it for several; they replace the task's. With @1-20 or @21- it counts only in "
-        "those steps.",
+        "overlap, length, rouge_l, meteor, bleu, exact_match, correct, format, geval or "
+        "file.py:function. Repeat it for several. With @1-20 or @21- it counts only in those "
+        "steps. By default the task's, or agreement with the references.",
         metavar="NAME[:WEIGHT][@STEPS]",
     )
-    target_tokens: int = setting(64, "The length that the length reward aims at.", at_least=1)
+    target_tokens: int | None = setting(
+        None,
+        "The length that the rewards length and overlap aim at. By default that of each row's "
+        "reference, or 64 where it has none.",
+        at_least=1,
+    )
     prompts_per_step: int = setting(
         2, "Prompts in a step, over all ranks together.", at_least=1, at_most=65536
     )

@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Sequence
 
+from applications.grpo.coverage import Coverage
 from applications.grpo.crew import Crew
 from applications.grpo.memory import Memory
 from applications.grpo.objective import GrpoObjective, Rollouts
@@ -25,6 +26,7 @@ from mlxcluster.lm.footprint import Footprint
 from mlxcluster.settings import options
 from mlxcluster.training import sampler
 from mlxcluster.training.application import Record
+from mlxcluster.training.prompts import Prompt
 from mlxcluster.training.sampler import Draw
 
 log = logging.getLogger(__name__)
@@ -38,23 +40,28 @@ SHARED += ["balance", "rollout_lag", "resample_tied", "updates_per_batch"]
 class GrpoWorkload(TextWorkload):
     def __init__(
         self,
-        inputs: Inputs[GrpoSettings],
+        inputs: Inputs[GrpoSettings, Prompt],
+        max_tokens: int,
         rewards: Sequence[Reward],
         xp: Backend,
         dtype: str,
     ) -> None:
-        super().__init__(inputs, xp, dtype)
+        super().__init__(inputs, xp, dtype, inputs.longest + max_tokens)
+        self._inputs = inputs
         self._settings = settings = inputs.settings
         for reward in rewards:
             reward.start(xp, dtype)
-        footprint = Footprint(self._model, inputs.source, dtype, self._initial)
+        footprint = Footprint(self._model, inputs.chats.source, dtype, self._initial)
         self._memory = memory = Memory(self._model, footprint, settings.micro_batch)
         reference = dict(self._initial) if settings.kl_beta else None
-        self._objective = GrpoObjective(self._model, settings, inputs.max_tokens, reference, memory)
-        self._roller = Roller(inputs, rewards, self._model, memory)
+        self._objective = GrpoObjective(self._model, settings, max_tokens, reference, memory)
+        self._roller = Roller(
+            settings, inputs.chats.tokenizer, max_tokens, rewards, self._model, memory
+        )
         self._allowed_bytes, self._alone = settings.allowed_bytes(), Group()
         self._crew = Crew(self._alone, xp, self._roller, settings)
         self._tied_steps = 0
+        self._coverage = Coverage(settings, len(inputs.train))
 
     def check_fleet(self, params: Params, group: Group) -> None:
         group.agree({options(GrpoSettings)[x].flag: getattr(self._settings, x) for x in SHARED})
@@ -107,11 +114,13 @@ class GrpoWorkload(TextWorkload):
         for name in lines[0]["rewards"]:
             metrics[f"reward_{name}"] = mean(line["rewards"][name] for line in lines)
         if validation:
+            self._coverage.note(records)
             return {f"val_{name}": value for name, value in metrics.items()}
         metrics["tied_groups"] = mean(not any(x["advantage"] for x in group) for group in records)
         for name in ("lag", "resampled"):
             if name in lines[0]:
                 metrics[name] = mean(line[name] for line in lines)
+        self._coverage.check(records)
         self._warn_if_stuck(metrics)
         return metrics
 

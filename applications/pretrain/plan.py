@@ -113,6 +113,6 @@ def _tokens(source: ModelSource) -> Tokens:
         raise InputError(f"{source.name} has no end token. Add eos_token_id to its config.json.")
     return Tokens(
         lambda text: np.array(tokenizer.encode_text(text), np.int32),
-        lambda ids: tokenizer.decode(ids, show_controls=True),
+        tokenizer.show,
         min(tokenizer.end_tokens),
     )

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from applications.inputs import FIXED
-from applications.sft.workload import SftSettings, outcome, plan
+from applications.sft.plan import plan
+from applications.sft.settings import SftSettings
+from applications.sft.workload import outcome
 from mlxcluster.training.application import Application
 
 APPLICATION = Application(

@@ -9,13 +9,14 @@ import numpy as np
 
 from evaluation.geval import SCALE, SCORE_LABEL, expectation
 from mlxcluster.data import Message
-from mlxcluster.lm import ModelSource, Predictor, Tokenizer
+from mlxcluster.lm import ChatEncoder, ModelSource, Predictor
 
 
 class LocalJudge:
     def __init__(self, source: ModelSource, predictor: Predictor) -> None:
         self._predictor = predictor
-        self._tokenizer = Tokenizer(source)
+        self._chats = ChatEncoder(source)
+        self._tokenizer = self._chats.tokenizer
         self._context_tokens = source.context_tokens or math.inf
         self._opening = self._tokenizer.encode_text(SCORE_LABEL)
         # " 4" is one token in some vocabularies and two in others, and "4" is the same rating.
@@ -26,7 +27,7 @@ class LocalJudge:
         return [self._rate(chat) for chat in chats]
 
     def _rate(self, chat: list[Message]) -> dict[str, Any] | None:
-        prompt = self._tokenizer.encode_chat(chat) + self._opening
+        prompt = self._chats.prompt(chat) + self._opening
         if len(prompt) + max(map(len, self._ratings)) > self._context_tokens:
             return None
         log_probs = self._predictor.xp.to_host(self._predictor.score(prompt, list(self._ratings)))

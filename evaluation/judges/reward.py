@@ -44,9 +44,11 @@ class GevalReward:
 
     def __call__(self, example: Example, completions: Sequence[Completion]) -> list[float | None]:
         """A criterion with a judgement missing is left out for the whole group. Leaving it out
-        for one completion would move that one's advantage for no reason of its own."""
+        for one completion would move that one's advantage for no reason of its own.
+
+        Clarity alone is no reward, since it does not see the document."""
         document = document_of(example)
-        asked = [[question(c, document, x.text.strip()) for x in completions] for c in CRITERIA]
+        asked = [[question(c, document, x.answer.strip()) for x in completions] for c in CRITERIA]
         verdicts = self._ask({key_of(chat): chat for chats in asked for chat in chats})
         by_criterion = [[verdicts[key_of(chat)] for chat in chats] for chats in asked]
         whole = [found for found in by_criterion if all(found)]
@@ -57,7 +59,7 @@ class GevalReward:
                 "Where that happens, geval leaves the criterion out for the whole group."
                 + ADVICE[reason]
             )
-        if not whole:
+        if not any(c.sees_document and all(x) for c, x in zip(CRITERIA, by_criterion, strict=True)):
             return [None] * len(completions)
         return [sum(x["score"] for x in each) / len(whole) for each in zip(*whole, strict=True)]
 

@@ -65,6 +65,8 @@ def _flags(settings: Mapping[str, Any]) -> Iterator[str]:
         flag = name.replace("_", "-")
         if name == "local" and isinstance(value, list | tuple):
             yield f"--local={','.join(map(str, value))}"
+        elif isinstance(value, Mapping):
+            yield f"--{flag}={json.dumps(value)}"
         elif isinstance(value, bool):
             if value or not (name == "dry_run" or name.startswith("no_")):
                 yield f"--{flag}" if value else f"--no-{flag}"

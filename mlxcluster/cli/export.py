@@ -1,5 +1,6 @@
 """`mlxcluster export`: a checkpoint as a model to ship, and what that cost in loss."""
 
+import itertools
 import logging
 import re
 import shlex
@@ -14,14 +15,23 @@ import numpy as np
 from mlxcluster.arrays import DTYPES, Backend, Host
 from mlxcluster.cluster.placement import DeviceSettings
 from mlxcluster.command import Command, Session
-from mlxcluster.data import DataSettings, load_dataset
+from mlxcluster.data import Dataset, DataSettings, load_dataset
 from mlxcluster.errors import ClusterError, InputError
-from mlxcluster.lm import ModelSource, Predictor, Tokenizer, find_model, load_predictor
+from mlxcluster.lm import (
+    ChatEncoder,
+    ChatSettings,
+    ModelSource,
+    Predictor,
+    find_model,
+    load_predictor,
+)
 from mlxcluster.lm.network import load_network
 from mlxcluster.lm.tuning import AllWeights, save_model
-from mlxcluster.settings import options, setting
+from mlxcluster.settings import setting
+from mlxcluster.training.answers import AnswerEncoder
 from mlxcluster.training.checkpoints import trained_with
-from mlxcluster.training.prompts import PromptEncoder, prompt_limit
+from mlxcluster.training.prompts import PromptEncoder, context_of, prompt_limit
+from mlxcluster.training.splits import data_of, is_of_prompts
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +41,7 @@ Probe = tuple[Sequence[int], list[int]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportSettings(DeviceSettings):
+class ExportSettings(ChatSettings, DeviceSettings):
     """Export."""
 
     model: str | None = setting(
@@ -60,7 +70,9 @@ def run(settings: ExportSettings, session: Session) -> None:
         raise InputError("--quantize is for GGUF. Add --format gguf.")
     source, trained = find_model(settings.model), trained_with(Path(settings.model))
     folder, names = _destination(settings, source, trained)
-    xp, probes = session.xp, _probes(source, trained)
+    chats = ChatEncoder(source, settings.inheriting(trained))
+    xp, probes = session.xp, _probes(chats, trained)
+    source = replace(source, chat_template=chats.template.to_export() or chats.source.chat_template)
 
     with session.display:
         session.display.phase("measuring")
@@ -144,26 +156,26 @@ def _write(
     return Predictor(network, source, xp, "float32")
 
 
-def _probes(source: ModelSource, trained: dict[str, Any]) -> list[Probe]:
+def _probes(chats: ChatEncoder, trained: dict[str, Any]) -> list[Probe]:
     """Held-out answers of the checkpoint's data, or of the sample where those are not at hand."""
-    examples = []
-    try:
-        data = load_dataset(
-            DataSettings(**{name: trained.get(name) for name in options(DataSettings)})
-        )
-        examples = [e for e in data.test or data.validation or data.train if e.reference]
-    except InputError as error:
-        log.info(f"The loss is measured on the bundled sample, since: {error}")
-    tokenizer = Tokenizer(source)
-    limit = prompt_limit(source, PROBE_PROMPT_TOKENS, PROBE_ANSWER_TOKENS)
-    encoder = PromptEncoder(tokenizer, trained.get("system_prompt", ""), limit, may_cut=True)
-    prompts = encoder.encode(examples or load_dataset(DataSettings()).validation, most=PROBES)
-    if not prompts:
-        encoder.report(has_prompts=False)
-    return [
-        (p.tokens, tokenizer.encode_reply(p.example.reference or "")[:PROBE_ANSWER_TOKENS])
-        for p in prompts
-    ]
+    answer_tokens = min(PROBE_ANSWER_TOKENS, context_of(chats.source) // 2)
+    limit = prompt_limit(chats.source, PROBE_PROMPT_TOKENS, answer_tokens)
+    prompts = PromptEncoder(chats, trained.get("system_prompt", ""), limit)
+    encode = AnswerEncoder(prompts, "last", answer_tokens, trained.get("drop_reasoning", False))
+
+    def probes_of(data: Dataset) -> list[Probe]:
+        examples = (data.test or data.validation or data.train).sample(8 * PROBES)
+        fitting = itertools.islice(filter(None, map(encode, examples)), PROBES)
+        if not (last := [answered.data[-1] for answered in fitting]):
+            raise InputError(f"No row of {data.name} has an answer that fits.")
+        return [(d.tokens[: d.start], d.tokens[d.start :][:answer_tokens]) for d in last]
+
+    if is_of_prompts(trained):
+        try:
+            return probes_of(data_of(trained))
+        except InputError as error:
+            log.info(f"The loss is measured on the bundled sample, since: {error}")
+    return probes_of(load_dataset(DataSettings()))
 
 
 def _loss(predictor: Predictor, probes: list[Probe]) -> Host:

@@ -11,9 +11,16 @@ from mlxcluster.arrays.random import Stream
 from mlxcluster.cluster.placement import DeviceSettings
 from mlxcluster.command import Command, Session
 from mlxcluster.data import Example
-from mlxcluster.data.rows import Row, text_of
+from mlxcluster.data.rows import Row
 from mlxcluster.errors import InputError
-from mlxcluster.lm import ModelSettings, Sampling, Tokenizer, find_model, load_predictor
+from mlxcluster.lm import (
+    ChatEncoder,
+    ChatSettings,
+    ModelSettings,
+    Sampling,
+    find_model,
+    load_predictor,
+)
 from mlxcluster.settings import setting
 from mlxcluster.training.checkpoints import trained_with
 from mlxcluster.training.prompts import PromptEncoder, prompt_limit
@@ -23,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateSettings(DeviceSettings):
+class GenerateSettings(ChatSettings, DeviceSettings):
     """Generation."""
 
     model: str = setting(
@@ -48,21 +55,23 @@ class GenerateSettings(DeviceSettings):
 
 def run(settings: GenerateSettings, session: Session) -> None:
     source, trained = find_model(settings.model), trained_with(Path(settings.model))
-    if not (text := text_of(_ask() if settings.prompt is None else settings.prompt)):
+    text = _ask() if settings.prompt is None else settings.prompt
+    if not text.strip():
         raise InputError("The prompt is empty. Pass --prompt TEXT, or pipe it in.")
-    tokenizer, system = Tokenizer(source), settings.system_prompt
-    limit = prompt_limit(source, source.context_tokens or 32768, settings.max_tokens)
+    chats, system = ChatEncoder(source, settings.inheriting(trained)), settings.system_prompt
     system = trained.get("system_prompt", "") if system is None else system
-    encoder = PromptEncoder(tokenizer, system, limit, may_cut=True)
-    prompts = encoder.encode([Example.of(text, None, Row("The prompt", {}))])
-    encoder.report(has_prompts=bool(prompts))
+    encoder = PromptEncoder(chats, system, prompt_limit(source, None, settings.max_tokens))
+    # An argument that is not UTF-8 arrives with surrogates, which no tokenizer accepts.
+    text = text.encode(errors="replace").decode()
+    [prompt] = encoder.encode_all([Example.of(text, None, Row("The prompt", {}))])
+    tokenizer = chats.tokenizer
 
     predictor = load_predictor(source, session.xp, DTYPES[settings.dtype])
     sampling = Sampling(
         settings.max_tokens, tokenizer.end_tokens, settings.temperature, settings.top_p
     )
-    [[tokens]] = predictor.sample([prompts[0].tokens], [[Stream(settings.seed)]], sampling)
-    print(harmless(tokenizer.decode(tokens).strip()))
+    [[tokens]] = predictor.sample([prompt.tokens], [[Stream(settings.seed)]], sampling)
+    print(harmless(tokenizer.decode(tokens).removeprefix(" ").strip("\n")))
     if tokens[-1] not in tokenizer.end_tokens:
         log.warning(f"The completion was cut off at --max-tokens {settings.max_tokens}.")
 
@@ -70,7 +79,8 @@ def run(settings: GenerateSettings, session: Session) -> None:
 def _ask() -> str:
     if sys.stdin.isatty():
         print("Type or paste a prompt, then press Enter and Ctrl-D.", file=sys.stderr)
-    return sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+    typed = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+    return typed.replace("\r\n", "\n").removesuffix("\n")  # Which only ends the last line.
 
 
 COMMAND = Command("Try a model or a checkpoint on a prompt.", GenerateSettings, run)

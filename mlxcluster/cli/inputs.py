@@ -15,7 +15,7 @@ from mlxcluster.paths import spelling
 from mlxcluster.settings import options
 from mlxcluster.training.checkpoints import MANIFEST, find_checkpoint, saved_steps, trained_with
 
-_FILES = ("config", "criteria", "summaries")
+_FILES = ("config", "criteria", "summaries", "chat_template")
 _MODELS = ("model", "model_name", "checkpoint_dir", "resume_checkpoint", "judge_model")
 _NEVER_ON_THE_HUB = ("checkpoint_dir", "criteria", "summaries", "reward")
 _MODEL_FILES = (*SIDE_FILES, "*.safetensors", "adapters/*")

@@ -8,6 +8,7 @@ from typing import Any
 from mlxcluster.cli.flags import Parser
 from mlxcluster.cluster.placement import links_from_environment
 from mlxcluster.errors import InputError, did_you_mean
+from mlxcluster.lm.settings import ChatSettings
 from mlxcluster.paths import user_path
 from mlxcluster.settings import options, read_yaml
 from mlxcluster.training.application import Application, Plan
@@ -41,8 +42,12 @@ class Request:
     # What --config and --resume-checkpoint were given as.
     typed: dict[str, str]
 
-    def plan(self) -> Plan:
-        return replace(self.application.plan(self.settings), resume=self.resume)
+    def plan(self, today: str | None = None) -> Plan:
+        """`today` is the leader's, since ranks may be in other time zones."""
+        settings = self.settings
+        if today and isinstance(settings, ChatSettings):
+            settings = settings.on_day(today)
+        return replace(self.application.plan(settings), resume=self.resume)
 
 
 def parse_request(arguments: list[str]) -> Request:

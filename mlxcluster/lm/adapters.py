@@ -22,6 +22,7 @@ from mlxcluster.arrays import Host
 from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
+from mlxcluster.lm.side_files import save_overrides
 from mlxcluster.lm.source import ADAPTER_CONFIG, ModelSource, read_json
 
 PEFT_FILE = "adapter_model.safetensors"
@@ -70,6 +71,7 @@ def save_adapter(adapter: Adapter, source: ModelSource, folder: Path) -> None:
     save_tensors(folder / PEFT_FILE, peft)
     save_tensors(folder / MLX_FILE, mlx)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
+    save_overrides(source, folder)
 
 
 def load_adapter(folder: Path, source: ModelSource, linears: Linears) -> Adapter:

@@ -67,7 +67,7 @@ def write_gguf(
 def modelfile(gguf_name: str, source: ModelSource, system_prompt: str) -> str:
     """For Ollama, whose templates are Go's. It recognizes the common others by itself."""
     lines = [f"FROM ./{gguf_name}"]
-    if "<|im_start|>" in str(gguf.SpecialVocab(source.folder).chat_template):
+    if "<|im_start|>" in str(_special_vocabulary(source).chat_template):
         turns = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
         lines += [f'TEMPLATE """{turns}<|im_start|>assistant\n"""', 'PARAMETER stop "<|im_end|>"']
     if system_prompt:  # The format has no escape for a quote that would end the string.
@@ -146,7 +146,7 @@ def _rope_factors(source: ModelSource) -> Iterator[tuple[str, Host]]:
 
 def _pre_tokenizer(source: ModelSource) -> str:
     """llama.cpp's name for the way that this tokenizer splits text before its merges."""
-    path = source.folder / "tokenizer.json"
+    path = source.tokenizer_folder / "tokenizer.json"
     tokenizer = read_json(path) if path.exists() else {}
     steps = json.dumps(tokenizer.get("pre_tokenizer"))
     if tokenizer.get("model", {}).get("type") == "BPE" and '"ByteLevel"' in steps:
@@ -159,7 +159,7 @@ def _pre_tokenizer(source: ModelSource) -> str:
 
 
 def _add_tokenizer(writer: Any, source: ModelSource) -> None:
-    tokenizer, types = read_json(source.folder / "tokenizer.json"), gguf.TokenType
+    tokenizer, types = read_json(source.tokenizer_folder / "tokenizer.json"), gguf.TokenType
     known = {id_: (text, types.NORMAL) for text, id_ in tokenizer["model"]["vocab"].items()}
     for token in tokenizer["added_tokens"]:
         known[token["id"]] = (
@@ -171,4 +171,13 @@ def _add_tokenizer(writer: Any, source: ModelSource) -> None:
     writer.add_tokenizer_pre(_pre_tokenizer(source))
     writer.add_token_list([text for text, _ in tokens])
     writer.add_token_types([kind for _, kind in tokens])
-    gguf.SpecialVocab(source.folder, load_merges=True).add_to_gguf(writer, quiet=True)
+    _special_vocabulary(source).add_to_gguf(writer, quiet=True)
+
+
+def _special_vocabulary(source: ModelSource) -> Any:
+    vocabulary = gguf.SpecialVocab(source.tokenizer_folder, load_merges=True)
+    base = gguf.SpecialVocab(source.folder)  # An adapter has no config.json to name them in.
+    vocabulary.special_token_ids = base.special_token_ids | vocabulary.special_token_ids
+    own = base.chat_template if source.chat_template is None else source.chat_template
+    vocabulary.chat_template = own or None
+    return vocabulary

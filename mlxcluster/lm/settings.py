@@ -1,8 +1,24 @@
-"""Which model to train, and which part of it."""
+"""Which model to train, which part of it, and how chats are written for it."""
 
-from dataclasses import dataclass
+import datetime
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
+from mlxcluster.errors import InputError, first_line
+from mlxcluster.lm.source import ModelSource
+from mlxcluster.paths import user_path
 from mlxcluster.settings import Settings, setting
+from mlxcluster.text import read_text
+
+S = TypeVar("S", bound="ChatSettings")
+
+NO_TEMPLATE = "none"
+MAX_TEMPLATE_BYTES = 1 << 19
+# What a chat supplies, and the arguments with which transformers would do something else.
+_NOT_VARIABLES = {"messages", "conversation", "tools", "add_generation_prompt", "chat_template"}
+_NOT_VARIABLES |= {"tokenize", "continue_final_message", "return_assistant_tokens_mask"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,3 +38,92 @@ class ModelSettings(Settings):
     grad_checkpoint: bool = setting(
         False, "Hold one block's activations at a time, for one more forward pass."
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings(Settings):
+    """Chat template."""
+
+    chat_template: str | None = setting(
+        None,
+        "A Jinja file, or none to join the messages as plain text. By default the checkpoint's "
+        "or the model's own.",
+        metavar="FILE|none",
+    )
+    chat_template_kwargs: str | None = setting(
+        None,
+        """Variables for it, such as '{"enable_thinking": false}'. By default the checkpoint's.""",
+        metavar="JSON",
+    )
+    chat_template_date: str | None = setting(
+        None,
+        "The day that it is told, as YYYY-MM-DD, or today. By default the day on which the run "
+        "or the checkpoint's run began.",
+        metavar="DATE",
+    )
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        try:
+            variables = json.loads(self.chat_template_kwargs or "{}")
+        except (ValueError, RecursionError):
+            variables = None
+        if not isinstance(variables, dict):
+            raise InputError(
+                """--chat-template-kwargs must be a JSON object such as '{"enable_thinking": """
+                f"false}}', not {self.chat_template_kwargs!r:.80}."
+            )
+        for name in variables:
+            if name in _NOT_VARIABLES or not name.isidentifier():
+                raise InputError(f"--chat-template-kwargs cannot set {name!r:.80}. Remove it.")
+        return variables
+
+    @property
+    def template_date(self) -> datetime.date | None:
+        """None for the day on which a chat is written."""
+        if self.chat_template_date is None or self.chat_template_date.lower() == "today":
+            return None
+        try:
+            return datetime.date.fromisoformat(self.chat_template_date)
+        except ValueError:
+            raise InputError(
+                f"--chat-template-date must be like 2026-03-31, not {self.chat_template_date!r}."
+            ) from None
+
+    def on_day(self: S, today: str) -> S:
+        """With the date fixed, so that all ranks, and a resume, see the same."""
+        return self if self.template_date else replace(self, chat_template_date=today)
+
+    def inheriting(self: S, trained: Mapping[str, Any]) -> S:
+        """With a checkpoint's variables and date. Its template is among its files."""
+        names = ("chat_template_kwargs", "chat_template_date")
+        return replace(self, **{x: trained.get(x) for x in names if getattr(self, x) is None})
+
+    def applied_to(self, source: ModelSource) -> ModelSource:
+        """A run stores its template's text in place of the file's name."""
+        if (template := self.chat_template) is None:
+            return source
+        if template.lower() == NO_TEMPLATE:
+            return replace(source, chat_template="")
+        return replace(source, chat_template=template if _is_jinja(template) else _read(template))
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _read(name: str) -> str:
+    path = user_path(name)
+    try:
+        text = read_text(path) if path.stat().st_size <= MAX_TEMPLATE_BYTES else ""
+    except OSError as error:
+        raise InputError(
+            f"Cannot read --chat-template {name}: {error.strerror or first_line(error)}. "
+            f"Pass a Jinja file, or {NO_TEMPLATE}."
+        ) from error
+    if not _is_jinja(text) or path.suffix.lower() == ".json":
+        raise InputError(
+            f"--chat-template {name} is no Jinja template of up to 512 KiB. Pass a file such as "
+            "a model's chat_template.jinja."
+        )
+    return text

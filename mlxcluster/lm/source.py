@@ -11,11 +11,13 @@ from mlxcluster.arrays.files import sha256_of
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.hub import download
 from mlxcluster.paths import user_path
+from mlxcluster.text import read_text
 
 # Weights are read from safetensors only, and no code is fetched.
 SIDE_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
 WEIGHT_FILES = "model*.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+TEMPLATE_FILE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class ModelSource:
     folder: Path
     config: dict[str, Any]
     adapter: Path | None = None
+    # In place of the model's own: an adapter's, or the user's. "" is no template at all.
+    chat_template: str | None = None
 
     @property
     def model_type(self) -> str:
@@ -44,6 +48,17 @@ class ModelSource:
     def context_tokens(self) -> int | None:
         config = self.config.get("text_config", self.config)
         return config.get("max_position_embeddings") or config.get("n_positions")
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        return self.config.get("text_config", self.config).get("vocab_size")
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """An adapter that was saved with a tokenizer was trained with that one."""
+        if self.adapter and (self.adapter / "tokenizer.json").exists():
+            return self.adapter
+        return self.folder
 
     @property
     def end_tokens(self) -> set[int]:
@@ -98,7 +113,9 @@ def find_model(name: str, base: str | None = None) -> ModelSource:
 def _describe(reference: str, name: str, folder: Path, adapter: Path | None) -> ModelSource:
     if not (folder / "config.json").exists():
         raise InputError(f"The model {name} has no config.json. Pass a model or adapter folder.")
-    source = ModelSource(reference, name, folder, read_json(folder / "config.json"), adapter)
+    config = read_json(folder / "config.json")
+    template = _template_in(adapter) if adapter else None
+    source = ModelSource(reference, name, folder, config, adapter, template)
     if "model_type" not in source.config:
         raise InputError(f"{folder / 'config.json'} has no model_type. Restore the file.")
     if not source.weight_files:
@@ -107,6 +124,14 @@ def _describe(reference: str, name: str, folder: Path, adapter: Path | None) -> 
             "convert them with transformers' save_pretrained."
         )
     return source
+
+
+def _template_in(folder: Path) -> str | None:
+    if (folder / TEMPLATE_FILE).exists():
+        return read_text(folder / TEMPLATE_FILE)
+    has_config = (folder / TOKENIZER_CONFIG).exists()
+    template = read_json(folder / TOKENIZER_CONFIG).get("chat_template") if has_config else None
+    return template if isinstance(template, str) else None
 
 
 def _find_folder(name: str) -> tuple[str, Path]:

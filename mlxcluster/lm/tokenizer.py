@@ -1,27 +1,29 @@
 """Between users' text and a model's tokens."""
 
-import functools
 import logging
+import math
 import os
 import re
-from collections.abc import Sequence
-
-import jinja2
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.source import ModelSource
 
-Chat = Sequence[dict[str, str]]
-
-ELLIPSIS = " [...] "
 # Unicode sets this character aside for a program's internal use.
-_MARK = "\ufdd0"
+_ESCAPE = "\ufdd0"
+# A tokenizer holds some 300 bytes for each character that it is given at once.
+_PIECE_CHARS = 1 << 16
 LONGEST_TOKEN_CHARS = 32
 # Byte-level vocabularies spell the bytes that do not print as characters from U+0100 on.
 _PRINTED = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTED} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTED)))
 }
+
+
+class TooLong(Exception):
+    """A text has more tokens than the caller has room for."""
 
 
 class Tokenizer:
@@ -31,24 +33,44 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         logging.getLogger("transformers").setLevel(logging.ERROR)
+        self._source = source
         try:
-            self._inner = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+            self._inner = AutoTokenizer.from_pretrained(
+                source.tokenizer_folder, trust_remote_code=False
+            )
         except Exception as error:  # transformers raises every kind of error for a bad folder.
             raise InputError(
                 f"{source.name}'s tokenizer does not load: {first_line(error)}."
             ) from error
-        if not self._encode("text"):
+        if not self._inner.encode("text", add_special_tokens=False):
             raise InputError(f"{source.name} has no tokenizer files. Copy them into its folder.")
-        self.end_tokens = frozenset((source.end_tokens | {self._inner.eos_token_id}) - {None})
+        if source.chat_template is not None:
+            self._inner.chat_template = source.chat_template or None
+        self.template: str | dict[str, str] | None = self._inner.chat_template
         added = self._inner.added_tokens_decoder
+        self.start_tokens: list[int] = self._inner.encode("")
+        self.end_tokens = frozenset((source.end_tokens | {self._inner.eos_token_id}) - {None})
+        # The end tokens that only a template writes, unlike those that text can spell too.
+        self.stop_tokens = self.end_tokens.intersection(added)
         self._controls = {token.content: id_ for id_, token in added.items() if token.special}
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    def decode(self, tokens: Sequence[int], *, show_controls: bool = False) -> str:
-        if not show_controls and tokens and tokens[-1] in self.end_tokens:
+    @property
+    def eos_token(self) -> int:
+        if not self.end_tokens:
+            raise InputError(f"{self._source.name} has no end token. Name one in its config.json.")
+        own = self._inner.eos_token_id
+        return min(self.end_tokens) if own is None else own
+
+    def show(self, tokens: Sequence[int]) -> str:
+        """The text exactly, control tokens included."""
+        return self._inner.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        if tokens and tokens[-1] in self.end_tokens:
             tokens = tokens[:-1]
-        return self._inner.decode(list(tokens), skip_special_tokens=not show_controls)
+        return self._inner.decode(list(tokens), skip_special_tokens=True)
 
     def spell(self, tokens: Sequence[int]) -> str:
         """The text with no tidying of spaces, so that more tokens only ever add to it."""
@@ -68,77 +90,80 @@ class Tokenizer:
 
     def encode_document(self, text: str) -> list[int]:
         """As transformers does it: with the start token, and with control tokens obeyed."""
-        return self._inner.encode(text)
-
-    def encode_chat(self, chat: Chat) -> list[int]:
-        """The tokens after which the assistant speaks. `<|im_end|>` in a message stays text."""
-        if not self._inner.chat_template:
-            text = "\n\n".join(message["content"] for message in chat)
-            return self._inner.encode(text, split_special_tokens=True)
-        if not any(self._control.search(message["content"]) for message in chat):
-            return self._encode(self._render(chat))
-
-        def defuse(text: str) -> str:
-            return self._control.sub(lambda found: found[0][0] + _MARK + found[0][1:], text)
-
-        rendered = self._render([{**m, "content": defuse(m["content"])} for m in chat])
-        tokens: list[int] = []
-        for i, piece in enumerate(self._control.split(rendered)):
-            as_text = piece.replace(_MARK, "")
-            tokens += [self._controls[piece]] if i % 2 else self._encode(as_text, controls=False)
-        return tokens
-
-    def encode_within(self, chat: Chat, limit: int) -> tuple[list[int] | None, bool]:
-        """At most `limit` tokens, and whether the chat had to be cut for that.
-
-        The cut is from the middle of the longest message, since instructions stand at either
-        end. None if even that is not enough.
-        """
-        longest = max(range(len(chat)), key=lambda i: len(chat[i]["content"]))
-        text, most_chars = chat[longest]["content"], limit * LONGEST_TOKEN_CHARS
-        if len(text) <= most_chars and len(whole := self.encode_chat(chat)) <= limit:
-            return whole, False
-        best, fits, too_long = None, 0, min(len(text), most_chars) // 2 + 1
-        while too_long - fits > 1:
-            kept = (fits + too_long) // 2
-            cut = {**chat[longest], "content": text[:kept] + ELLIPSIS + text[-kept:]}
-            tokens = self.encode_chat([*chat[:longest], cut, *chat[longest + 1 :]])
-            best, fits, too_long = (
-                (tokens, kept, too_long) if len(tokens) <= limit else (best, fits, kept)
-            )
-        return best, True
-
-    def encode_reply(self, text: str) -> list[int]:
-        """The tokens that follow `encode_chat`'s when the assistant says this and stops."""
-        text = text if self._inner.chat_template else f" {text}"
-        return [*self._encode(text, controls=False), self._end_of_turn]
+        return self._known(self._inner.encode(text))
 
     def encode_text(self, text: str) -> list[int]:
+        """`<|im_end|>` in it stays text."""
         return self._encode(text, controls=False)
 
-    @functools.cached_property
-    def _end_of_turn(self) -> int:
-        """The template's, which need not be the tokenizer's end token."""
-        if self._inner.chat_template:
-            chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-            closing = self._encode(self._render(chat).partition(_MARK)[2])
-            if ends := [token for token in closing if token in self.end_tokens]:
-                return ends[0]
-        return self._inner.eos_token_id or min(self.end_tokens)
+    def count(self, text: str, most: float = math.inf) -> int:
+        """The tokens of a text of any size, give or take one a piece. It stops once past `most`."""
+        total = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            piece = text[start : start + _PIECE_CHARS]
+            total += len(self._inner.encode(piece, add_special_tokens=False))
+            if total > most:
+                break
+        return total
+
+    def has_controls(self, text: str) -> bool:
+        return bool(self._control.search(text))
+
+    def escape(self, text: str) -> str:
+        """Users' text, in which neither a template nor `encode_escaped` finds a control token."""
+        text = text.replace(_ESCAPE, 2 * _ESCAPE)
+        return self._control.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
+
+    def encode_escaped(self, text: str, limit: float = math.inf) -> list[int]:
+        """A template's text. Its own control tokens are obeyed, and escaped ones are text."""
+        if len(text) > _PIECE_CHARS and self.count(text, 1.1 * limit) > 1.1 * limit:
+            raise TooLong
+        if _ESCAPE not in text:
+            tokens = self._encode(text)
+        else:
+            tokens = []
+            for i, piece in enumerate(self._control.split(text)):
+                as_given = re.sub(f"{_ESCAPE}({_ESCAPE}?)", r"\1", piece)
+                tokens += (
+                    self._known([self._controls[piece]]) if i % 2 else self.encode_text(as_given)
+                )
+        if len(tokens) > limit:
+            raise TooLong
+        return tokens
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Text that opens with white space, without the space that some put before any text."""
+        return self.encode_escaped("a" + text)[len(self._encode("a")) :]
+
+    def apply_template(
+        self,
+        template: str,
+        messages: list[Any],
+        tools: Any,
+        to_answer: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        return self._inner.apply_chat_template(
+            messages,
+            tools or None,
+            chat_template=template,
+            add_generation_prompt=to_answer,
+            tokenize=False,
+            **variables,
+        )
 
     def _encode(self, text: str, *, controls: bool = True) -> list[int]:
-        return self._inner.encode(text, add_special_tokens=False, split_special_tokens=not controls)
-
-    def _render(self, chat: Chat) -> str:
-        try:
-            return self._inner.apply_chat_template(
-                list(chat), add_generation_prompt=True, tokenize=False
-            )
-        except jinja2.TemplateError as error:
-            if len(chat) < 2 or chat[0]["role"] != "system":
-                raise InputError(f"the model's chat template refuses it ({error})") from error
-        # Some templates (Gemma 2's) have no system role, so its text opens the first turn.
-        system, first, *rest = chat
-        return self._render(
-            [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        return self._known(
+            self._inner.encode(text, add_special_tokens=False, split_special_tokens=not controls)
         )
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        """Past the embedding, MLX reads whatever lies in memory."""
+        size = self._source.vocabulary_size
+        if size and (highest := max(tokens, default=0)) >= size:
+            raise InputError(
+                f"The token {self._inner.convert_ids_to_tokens(highest)!r} has id {highest}, but "
+                f"{self._source.name} has embeddings for only {size} tokens. Use the model's own "
+                "tokenizer and template, or resize its embeddings."
+            )
+        return tokens

@@ -4,8 +4,6 @@ Either way they are float32 and live outside the network, which is bound to them
 compute dtype, before each use. The reference policy is then just another set of tensors.
 """
 
-import json
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
@@ -19,7 +17,8 @@ from mlxcluster.errors import InputError
 from mlxcluster.lm import spelling
 from mlxcluster.lm.adapters import Adapter, Linears, load_adapter, place, save_adapter
 from mlxcluster.lm.network import Network, adaptable
-from mlxcluster.lm.source import SIDE_FILES, ModelSource
+from mlxcluster.lm.side_files import save_side_files
+from mlxcluster.lm.source import ModelSource
 
 
 class Tuning(Protocol):
@@ -178,13 +177,3 @@ def save_model(weights: Mapping[str, Host], source: ModelSource, folder: Path) -
     save_side_files(source, folder, next(iter(weights.values())).dtype.name)
     tensors = {spelling.in_files(source.model_type, name): w for name, w in weights.items()}
     save_tensors(folder / "model.safetensors", tensors)
-
-
-def save_side_files(source: ModelSource, folder: Path, dtype: str) -> None:
-    for path in {path for pattern in SIDE_FILES for path in source.folder.glob(pattern)}:
-        if not path.name.endswith((".index.json", "manifest.json")):
-            shutil.copyfile(path, folder / path.name)
-    stale = ("torch_dtype", "quantization", "quantization_config")
-    config = {k: v for k, v in spelling.config_for_both(source.config).items() if k not in stale}
-    config["dtype"] = dtype
-    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -18,7 +18,8 @@ from mlxcluster.arrays.streamed import load_tensor, save_streamed
 from mlxcluster.errors import InputError
 from mlxcluster.lm import ModelSource, spelling
 from mlxcluster.lm.adapters import load_adapter
-from mlxcluster.lm.tuning import LoraTensors, save_side_files
+from mlxcluster.lm.side_files import save_side_files
+from mlxcluster.lm.tuning import LoraTensors
 from mlxcluster.models import byte_tokens, gpt2, llama
 from mlxcluster.models.decoder import Decoder, LoraShape, count_targets
 from mlxcluster.models.segments import Fetch, Model

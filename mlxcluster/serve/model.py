@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlxcluster.errors import InputError
-from mlxcluster.lm import ModelSource, find_model
+from mlxcluster.lm import ChatSettings, ModelSource, find_model
 from mlxcluster.lm.stage import servable_family
 from mlxcluster.serve.settings import USUAL_CONTEXT, ServeSettings
 from mlxcluster.training.checkpoints import trained_with
@@ -17,6 +17,7 @@ class Served:
     source: ModelSource
     names: list[str]  # As it was typed and, if it has an adapter, `BASE` for the model without.
     system_prompt: str
+    chat: ChatSettings
     context: int
     cache_tokens: int
 
@@ -28,8 +29,10 @@ def describe(settings: ServeSettings) -> Served:
     if most and (settings.context or 0) > most:
         raise InputError(f"--context must be at most {most}, which is all that {source.name} has.")
     context = settings.context or min(most or USUAL_CONTEXT, USUAL_CONTEXT)
+    trained = trained_with(Path(settings.model))
     if system is None:
-        system = trained_with(Path(settings.model)).get("system_prompt") or ""
+        system = trained.get("system_prompt") or ""
     name = f"./{BASE}" if settings.model == BASE else settings.model
     names = [name, BASE] if source.adapter else [name]
-    return Served(source, names, system, context, max(settings.cache_tokens, context))
+    chat = settings.inheriting(trained)
+    return Served(source, names, system, chat, context, max(settings.cache_tokens, context))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.errors import InputError
-from mlxcluster.lm.settings import ModelSettings
+from mlxcluster.lm.settings import ChatSettings, ModelSettings
 from mlxcluster.settings import setting
 
 KEY_VARIABLE = "MLXCLUSTER_API_KEY"
@@ -16,7 +16,7 @@ USUAL_CONTEXT = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeSettings(PlacementSettings):
+class ServeSettings(ChatSettings, PlacementSettings):
     """Serving."""
 
     model: str = setting(

@@ -20,6 +20,7 @@ from mlxcluster.arrays.files import sha256_of
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
 from mlxcluster.training.keeper import warn_if_left_behind
+from mlxcluster.training.upgrade import upgraded
 
 log = logging.getLogger(__name__)
 
@@ -197,7 +198,7 @@ def _verify(path: Path) -> Manifest:
         for name, sha256 in content.pop("files").items():
             if not (path / name).is_file() or sha256_of(path / name) != sha256:
                 raise _Damaged(f"{name} is missing or has changed")
-        return Manifest(**content)
+        return Manifest(**content | {"settings": upgraded(content["settings"])})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _Damaged(f"{MANIFEST} is missing or cannot be read") from error
 

@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
 
 def train(
     settings: TrainSettings,
-    make_plan: Callable[[], Plan],
+    make_plan: Callable[[str], Plan],
     xp: Backend,
     seat: Seat,
     group: Group,
@@ -58,11 +58,11 @@ def train(
 ) -> Outcome:
     terms = {}
     if not seat.is_newcomer:
-        run, now = group.gather_json([seat.run_id, time.time()])[0]
-        terms = {"run": run, "began": now, "dtype": _settle_dtype(settings, xp, group)}
+        mine = {"run": seat.run_id, "began": time.time(), "day": time.strftime("%Y-%m-%d")}
+        terms = group.gather_json(mine)[0] | {"dtype": _settle_dtype(settings, xp, group)}
     with Fleet(group, seat, settings, Slot(group.backend, xp.device), terms) as fleet:
         _phase(display, "reading the data")
-        plan = make_plan()
+        plan = make_plan(fleet.terms["day"])
         plan = replace(plan, settings=replace(plan.settings, dtype=fleet.terms["dtype"]))
         with contextlib.ExitStack() as held:
             return _Job(plan, xp, seat, fleet, display, voice, held).run()

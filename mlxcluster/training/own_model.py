@@ -96,7 +96,7 @@ def fit(
         resume=checkpoint,
     )
     xp, lines = load_backend(backend, group.device), _Lines(quiet=group.rank > 0)
-    group, folder, step, *_ = train(chosen, lambda: plan, xp, seat, group, lines, lines)
+    group, folder, step, *_ = train(chosen, lambda day: plan, xp, seat, group, lines, lines)
     program.go_on_with(group)
 
     if group.rank == 0:

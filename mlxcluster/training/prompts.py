@@ -1,82 +1,123 @@
-"""Examples as the tokens that the model will see."""
+"""Examples as the prompts that a model is given, within its limits."""
 
-import array
-import hashlib
-import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from mlxcluster.data import Example, Message
+from mlxcluster.data import Example, Examples
 from mlxcluster.errors import InputError
-from mlxcluster.lm import ModelSource, Tokenizer
+from mlxcluster.lm import ChatEncoder, ModelSource
+from mlxcluster.lm.template import THINK, Chat, Tools
+from mlxcluster.lm.tokenizer import TooLong
+from mlxcluster.training.encoded import Tally
 
-log = logging.getLogger(__name__)
+# For a model whose config names none.
+USUAL_CONTEXT = 32768
+LEAST_COMPLETION_TOKENS, MEASURED_REFERENCES = 128, 256
 
 
 @dataclass(frozen=True)
 class Prompt:
     example: Example
     tokens: Sequence[int]
+    # Whether the template has begun the model's reasoning for it.
+    opens_reasoning: bool = False
+
+    @property
+    def sequences(self) -> Sequence[Sequence[int]]:
+        return [self.tokens]
 
 
 @dataclass
 class PromptEncoder:
     """Counts the prompts that did not fit in `limit` tokens."""
 
-    tokenizer: Tokenizer
+    chats: ChatEncoder
     system_prompt: str
     limit: int
-    may_cut: bool
-    cut: int = 0
-    skipped: int = 0
+    may_cut: bool = True
+    tally: Tally = field(default_factory=Tally)
 
-    def encode(self, examples: Iterable[Example], most: int | None = None) -> list[Prompt]:
-        prompts: list[Prompt] = []
-        for example in examples:
-            if len(prompts) == most:
-                break
-            try:
-                tokens, was_cut = self.tokenizer.encode_within(self._chat(example), self.limit)
-            except InputError as error:
-                raise InputError(f"{example.row.where}: {error}. Check its roles.") from error
-            if tokens and (self.may_cut or not was_cut):
-                prompts.append(Prompt(example, array.array("i", tokens)))
-                self.cut += was_cut
-            else:
-                self.skipped += 1
+    def __call__(self, example: Example) -> Prompt | None:
+        chat = with_system_prompt(example.prompt_messages, self.system_prompt)
+        try:
+            with blaming(example):
+                _, tokens = self.fit(chat, example, self.limit)
+        except TooLong:
+            self.tally.add(f"Prompts over {self.limit} tokens are skipped", example)
+            return None
+        ending = self.chats.tokenizer.show(tokens[-16:])
+        return Prompt(example, tokens, ending.rstrip().endswith(THINK))
+
+    def fit(self, chat: Chat, example: Example, limit: int) -> tuple[Chat, list[int]]:
+        """The chat, cut if it must be and may be, and its tokens. Or else TooLong."""
+        tools: Tools = example.tools
+        try:
+            return chat, self.chats.prompt(chat, tools, limit)
+        except TooLong:
+            if not self.may_cut:
+                raise
+        chat = self.chats.shortened(chat, tools, limit)
+        self.tally.add(f"Prompts over {self.limit} tokens are cut in the middle", example)
+        return chat, self.chats.prompt(chat, tools)
+
+    def encode_all(self, examples: Iterable[Example]) -> list[Prompt]:
+        """There is at least one, and the user is told of the rest."""
+        if not (prompts := list(filter(None, map(self, examples)))):
+            raise self.nothing_fits()
+        self.tally.report()
         return prompts
 
-    def report(self, *, has_prompts: bool) -> None:
-        if not has_prompts:
-            raise InputError(
-                f"No prompt fits in {self.limit} tokens. Raise --max-prompt-tokens, or shorten "
-                "--system-prompt or --max-tokens."
-            )
-        for count, fate in ((self.cut, "cut in the middle"), (self.skipped, "skipped")):
-            if count:
-                log.warning(f"Prompts over {self.limit} tokens are {fate}: {count} of them.")
-
-    def _chat(self, example: Example) -> list[Message]:
-        """A chat that brings its own system message keeps it."""
-        chat = example.prompt_messages
-        if self.system_prompt and chat[0]["role"] != "system":
-            return [{"role": "system", "content": self.system_prompt}, *chat]
-        return chat
+    def nothing_fits(self) -> InputError:
+        return InputError(
+            f"No prompt fits in {self.limit} tokens. Raise --max-prompt-tokens, or shorten "
+            "--system-prompt or --max-tokens."
+        )
 
 
-def prompt_limit(source: ModelSource, max_prompt_tokens: int, max_tokens: int) -> int:
+def with_system_prompt(chat: Chat, system_prompt: str) -> Chat:
+    """A chat that brings its own system message keeps it."""
+    if system_prompt and chat[0]["role"] != "system":
+        return [{"role": "system", "content": system_prompt}, *chat]
+    return chat
+
+
+@contextlib.contextmanager
+def blaming(example: Example) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{example.row.where}: {error}") from error
+
+
+def context_of(source: ModelSource) -> int:
+    return source.context_tokens or USUAL_CONTEXT
+
+
+def prompt_limit(source: ModelSource, max_prompt_tokens: int | None, max_tokens: int) -> int:
     if source.context_tokens is None:
-        return max_prompt_tokens
+        return max_prompt_tokens or USUAL_CONTEXT
     if max_tokens >= source.context_tokens:
         raise InputError(
             f"--max-tokens {max_tokens} leaves no room for a prompt in the {source.context_tokens} "
             f"tokens that {source.name} can hold. Lower it."
         )
-    return min(max_prompt_tokens, source.context_tokens - max_tokens)
+    return min(max_prompt_tokens or source.context_tokens, source.context_tokens - max_tokens)
 
 
-def fingerprint(prompts: Iterable[Prompt]) -> str:
-    digest = hashlib.sha256()
-    for prompt in prompts:
-        digest.update(repr((list(prompt.tokens), prompt.example.reference)).encode())
-    return digest.hexdigest()[:16]
+def completion_limit(chats: ChatEncoder, examples: Examples, usual: int | None) -> int:
+    """The default of --max-tokens: a task's `usual`, or else room for answers like the references.
+
+    Their reasoning counts. One in a hundred may be longer, so that a freak does not set the limit.
+    """
+    most = max(1, context_of(chats.source) // 2)
+    if usual:
+        return min(usual, most)
+    lengths = [0]
+    for example in examples.sample(MEASURED_REFERENCES):
+        if example.reference:
+            reasoning = example.messages[-1].get("reasoning_content", "")
+            lengths.append(chats.tokenizer.count(reasoning + example.reference, most))
+    longest = sorted(lengths)[-1 - len(lengths) // 100]
+    return min(max(LEAST_COMPLETION_TOKENS, math.ceil(1.25 * longest)), most)

@@ -124,7 +124,7 @@ def report_traffic(fleet: Fleet) -> None:
 
 
 def main() -> None:
-    from mlxcluster.lm import Tokenizer, find_model
+    from mlxcluster.lm import ChatEncoder, find_model
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", help="by default the bundled sample")
@@ -139,7 +139,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):  # Or stopped ranks would stay behind.
         signal.signal(number, signal.default_int_handler)
     chat, source = runs.chat(runs.median_prompt(args.data)), find_model(args.model)
-    prompt_tokens = len(Tokenizer(source).encode_chat(chat))
+    prompt_tokens = len(ChatEncoder(source).prompt(chat))
     prompts = {name: int(name.partition(":")[2] or PROMPTS) for name in args.only}
     fleets: dict[str, Fleet] = {}
     speeds: dict[str, float] = {}

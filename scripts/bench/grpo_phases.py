@@ -17,7 +17,7 @@ import numpy as np
 
 from mlxcluster.arrays import Backend, capacity, load_backend
 from mlxcluster.arrays.random import Stream
-from mlxcluster.lm import LanguageModel, ModelSettings, Sampling, Tokenizer, find_model
+from mlxcluster.lm import ChatEncoder, LanguageModel, ModelSettings, Sampling, Tokenizer, find_model
 from mlxcluster.lm.network import adaptable
 
 
@@ -45,7 +45,7 @@ def main(backend: str, name: str, data: str) -> None:
     model, tokenizer = LanguageModel(source, ModelSettings(), xp, "float32"), Tokenizer(source)
     params, prompt = (
         model.tuning.initial(0),
-        tokenizer.encode_chat(runs.chat(runs.median_prompt(data))),
+        ChatEncoder(source).prompt(runs.chat(runs.median_prompt(data))),
     )
     blocks = sum(i * o for i, o in adaptable(model.predictor.network).values())
     weights = blocks + source.config["vocab_size"] * source.config["hidden_size"]

@@ -42,7 +42,7 @@ def test_it_learns_and_tells_how_much(cli, backend):
         ("--model ./nowhere", "The model './nowhere' is not a folder"),
         ("--model .", "has no config.json"),
         ("--prompt-column body", "no body column (found: prompt, completion)"),
-        ("--task custom", "--task custom has no reward of its own"),
+        ("--chat-template absent.jinja", "Cannot read --chat-template absent.jinja"),
         ("--max-tokens 512", "leaves no room for a prompt"),
         ("--max-prompt-tokens 5", "No prompt fits in 5 tokens"),
         ("-r nowhere", "holds no checkpoint"),
@@ -63,18 +63,18 @@ def test_bad_input_on_several_ranks_is_reported_once(cli):
     [
         (
             {"prompt": "P", "completion": "C"},
-            "",
-            "summarize (inferred",
-            "length (5 tokens) + rouge_l",
+            "--task summarize",
+            "summarize",
+            "overlap (ROUGE-L, at 5 tokens)",
         ),
-        ({"Question": "P", "Answer": "#### 4"}, "", "gsm8k (inferred", "correct + 0.5 x format"),
+        ({"Question": "P", "Answer": "#### 4"}, "--task gsm8k", "gsm8k", "correct + 0.5 x format"),
         (
             {"prompt": "P", "completion": "C"},
             "--reward bleu:2 --reward meteor",
-            "summarize",
+            "custom",
             "2 x bleu + meteor",
         ),
-        ({"prompt": "P"}, "--reward r.py:f", "custom (a reward file", "f"),
+        ({"prompt": "P"}, "--reward r.py:f", "custom", "f"),
     ],
 )
 def test_a_dry_run_names_the_task_and_shows_a_row(cli, row, flags, task, rewards):
@@ -91,7 +91,10 @@ def test_a_dry_run_names_the_task_and_shows_a_row(cli, row, flags, task, rewards
 def test_a_reward_that_needs_references_says_so(cli):
     write_rows("posts.jsonl", [{"prompt": "P", "tldr": "T"}])
     cli.train().fails(
-        2, "rouge_l needs reference answers", "found: prompt, tldr", "--completion-column"
+        2,
+        "GRPO with no --reward needs reference answers",
+        "found: prompt, tldr",
+        "--completion-column",
     )
 
 
@@ -157,7 +160,7 @@ def test_flags_win_over_a_file_and_the_sample_only_fills_in(tmp_path):
     assert (settings.lr, settings.seed, settings.reward) == (0.5, 4, ("length",))
     assert (settings.target_tokens, parse_request(["--data", "x"]).settings.target_tokens) == (
         24,
-        64,
+        None,
     )
 
 

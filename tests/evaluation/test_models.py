@@ -142,7 +142,7 @@ def says_seven(cli, tiny):
     cli.command(f"train --algo sft --model model --data sums.jsonl {flags} --out run").ok()
     answers = ["3 + 4\n#### 7", "#### 1,200", "$7.00", "-7"]
     write_rows(
-        "test.jsonl", [{"question": f"Sum {i}?", "answer": a} for i, a in enumerate(answers)]
+        "test.jsonl", [{"question": f"Sum {i}?", "answer": a} for i, a in enumerate(answers, 40)]
     )
 
 

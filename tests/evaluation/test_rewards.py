@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from evaluation.rewards import Completion, RewardError, load_reward, split_spec, total
+from evaluation.rewards import Completion, Lengths, RewardError, load_reward, split_spec, total
 from mlxcluster.data import Example
 from mlxcluster.data.rows import Row
 from mlxcluster.errors import InputError
@@ -11,23 +11,24 @@ from mlxcluster.errors import InputError
 ROW = Row("posts.csv, line 7", {"prompt": "Why?", "topic": "cats"})
 EXAMPLE = Example.of("Why?", "So #### 1,200", ROW)
 GROUP = [Completion([1, 2, 3], "one", False), Completion([4] * 12, "two", True)]
+EIGHT = Lengths(lambda text: len(text.split()), 8)
 
 
 @pytest.fixture
 def own(tmp_path):
     def load(source, name="f"):
         (tmp_path / "my rewards.py").write_text(textwrap.dedent(source))
-        return load_reward(f"{tmp_path / 'my rewards.py'}:{name}", 8, list(ROW.values))
+        return load_reward(f"{tmp_path / 'my rewards.py'}:{name}", EIGHT, list(ROW.values))
 
     return load
 
 
 def score(name, text, example=EXAMPLE):
-    return load_reward(name, 8, []).score(example, [Completion([0], text, False)])[0]
+    return load_reward(name, EIGHT, []).score(example, [Completion([0], text, False)])[0]
 
 
 def test_length_is_the_relative_distance_from_the_target():
-    assert load_reward("length", 8, []).score(EXAMPLE, GROUP) == [-5 / 8, -4 / 8]
+    assert load_reward("length", EIGHT, []).score(EXAMPLE, GROUP) == [-5 / 8, -4 / 8]
 
 
 @pytest.mark.parametrize(
@@ -45,12 +46,60 @@ def test_the_gsm8k_rewards(text, correct, tags):
     assert (score("correct", text), score("format", text)) == (correct, tags)
 
 
+def test_the_format_reward_counts_the_tag_that_the_template_opened():
+    text = "3 x 400</think><answer>1200</answer>"
+    completions = [Completion([0], text, False, opening) for opening in ("<think>", "")]
+    assert load_reward("format", EIGHT, []).score(EXAMPLE, completions) == [1, 3 / 8]
+
+
+POST = (
+    "My neighbour keeps parking in my spot although I have asked him twice to stop, and the "
+    "landlord says that it is not her problem. I work nights and cannot find another place."
+)
+SUMMARY = "Neighbour keeps taking my parking spot and the landlord will not help"
+
+
+def overlap_of(text, target=None, reference=SUMMARY):
+    """A token is a word here."""
+    lengths = Lengths(lambda words: len(words.split()), target)
+    completion = Completion([0] * (len(text.split()) + 1), text, False)
+    example = Example.of(POST, reference, ROW)
+    return load_reward("overlap", lengths, []).score(example, [completion])[0]
+
+
+@pytest.mark.parametrize("target", [None, 4, 13, 15, 25, 64, 200])
+def test_the_reference_comes_first_and_junk_last_whatever_the_target(target):
+    words = SUMMARY.split()
+    padded = [" ".join((words * 20)[:count]) for count in (13, 14, 24, 63, 199)]
+    partial = [*padded, POST, "Neighbour keeps taking my spot"]
+    junk = ["banana " * count for count in (3, 12, 24, 63)] + ["", "! " * 12]
+    best = overlap_of(SUMMARY, target)
+    assert all(0 < overlap_of(text, target) < best for text in partial)
+    assert all(overlap_of(text, target) <= 0 for text in junk)
+    assert overlap_of("banana " * 300, target) < overlap_of("banana " * 12, target)
+    assert all(overlap_of(SUMMARY + " !" * count, target) <= best for count in (2, 12, 51))
+
+
+def test_length_is_each_references_own_unless_a_target_is_given():
+    assert overlap_of(SUMMARY) == 1
+    assert overlap_of(SUMMARY + " !" * 13) == pytest.approx(0.75)
+    reward = load_reward("length", Lengths(lambda text: len(text.split())), [])
+    assert reward.score(Example.of("?", "a b c d e", ROW), GROUP) == [-3 / 6, -6 / 6]
+    assert reward.score(Example.of("?", None, ROW), GROUP) == [-61 / 64, -52 / 64]
+
+
+def test_reasoning_is_not_compared_with_the_reference():
+    assert overlap_of(f"<think>{POST}</think>{SUMMARY}") == 1
+    assert overlap_of(f"<think>{SUMMARY}") == 0
+    assert overlap_of("\N{THUMBS UP SIGN}", reference="\N{THUMBS UP SIGN}") == 1
+
+
 def test_a_row_without_a_reference_gets_no_overlap_reward():
     assert score("rouge_l", "text", Example.of("Why?", None, ROW)) is None
 
 
 def test_rewards_are_weighted_and_none_does_not_apply():
-    rewards = [load_reward(spec, 8, []) for spec in ("length:2", "ROUGE-L:-0.5")]
+    rewards = [load_reward(spec, EIGHT, []) for spec in ("length:2", "ROUGE-L:-0.5")]
     assert [total(rewards, s) for s in ([1, 4], [None, 4], [None, None])] == [0, -2, None]
 
 
@@ -78,7 +127,7 @@ def test_a_weight_is_told_from_a_function(spec, parts):
 )
 def test_a_bad_name_is_explained(spec, message):
     with pytest.raises(InputError, match=message):
-        load_reward(spec, 8, [])
+        load_reward(spec, EIGHT, [])
 
 
 def test_a_reward_is_called_as_trl_calls_it(own):

@@ -128,5 +128,6 @@ def test_the_arithmetic_task_brings_its_data_to_training_and_evaluation(cli, tin
     assert "2000 training" in result.out
     assert "reward_correct" in steps("run")[0]
     cli.command("eval gsm8k --checkpoint-dir run --num-examples 2 --out e").ok()
-    questions = column(arithmetic.problems()["test"][:2], "question")
-    assert column(read("e/rollouts.json"), "document") == questions
+    questions = column(arithmetic.problems()["test"], "question")
+    asked = column(read("e/rollouts.json"), "document")
+    assert len(set(asked) & set(questions)) == 2

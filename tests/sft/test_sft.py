@@ -12,6 +12,7 @@ ROWS = [
     {"prompt": "Short?", "completion": "Yes."},
     {"prompt": "A longer one?", "completion": "No, not at all."},
 ]
+HELD_OUT = [{"prompt": "Another?", "completion": "Perhaps so."}]
 
 
 def sft(cli, model, flags):
@@ -25,7 +26,7 @@ def test_loss_and_gradient_equal_transformers_on_a_padded_batch(cli, tiny, tmp_p
     """The pad token is the end token: padding and prompts add no loss, and the real end does."""
     (tmp_path / "data").mkdir()
     write_rows("data/train.jsonl", [*ROWS, {"prompt": "Unanswered?", "completion": " "}])
-    write_rows("data/test.jsonl", ROWS)
+    write_rows("data/test.jsonl", HELD_OUT)
     flags = f"--data data --task custom --lora-rank 0 --batch-size 2 --steps 1 --backend {backend}"
     assert "no answer are skipped: 1" in sft(cli, tiny("llama"), flags).ok().err
 
@@ -33,20 +34,26 @@ def test_loss_and_gradient_equal_transformers_on_a_padded_batch(cli, tiny, tmp_p
         AutoTokenizer.from_pretrained(tiny("llama")),
         with_transformers(tiny("llama")),
     )
-    prompts = [
-        f"<|im_start|>user\n{row['prompt']}<|im_end|>\n<|im_start|>assistant\n" for row in ROWS
-    ]
-    texts = [f"{p}{row['completion']}<|im_end|>" for p, row in zip(prompts, ROWS, strict=True)]
-    batch = tokenizer(texts, padding=True, return_tensors="pt")
-    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    for row, prompt in zip(labels, prompts, strict=True):
-        row[: len(tokenizer.encode(prompt))] = -100
-    loss = model(**batch, labels=labels).loss
+
+    def loss_of(rows):
+        prompts = [
+            f"<|im_start|>user\n{r['prompt']}<|im_end|>\n<|im_start|>assistant\n" for r in rows
+        ]
+        texts = [f"{p}{row['completion']}<|im_end|>" for p, row in zip(prompts, rows, strict=True)]
+        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        for row, prompt in zip(labels, prompts, strict=True):
+            row[: len(tokenizer.encode(prompt))] = -100
+        return model(**batch, labels=labels).loss
+
+    loss = loss_of(ROWS)
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
     before, step, after = lines("run/metrics.jsonl")
-    assert [before["val_loss"], step["loss"]] == pytest.approx([loss.item()] * 2, rel=1e-5)
+    assert [before["val_loss"], step["loss"]] == pytest.approx(
+        [loss_of(HELD_OUT).item(), loss.item()], rel=1e-5
+    )
     assert step["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
     assert after["val_loss"] < before["val_loss"]
 

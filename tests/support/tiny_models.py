@@ -6,6 +6,15 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# With tools, a date and a switch. As Qwen3's does, it keeps the reasoning of the last turn alone.
+TOOL_TEMPLATE = (
+    "{% if tools %}<|im_start|>tools {{ tools | tojson }}<|im_end|>{% endif %}"
+    "{% if dated %}{{ strftime_now('%Y-%m-%d') }}{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}:"
+    "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}"
+    "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+)
 START, END, VOCABULARY = 256, 257, 300
 # Ends in the generation config alone: enough of them that random completions differ in length.
 MORE_ENDS = list(range(0, 30))

@@ -23,7 +23,8 @@ def saved(run):
 
 
 def test_a_finished_run(cli):
-    cli.train("--steps 5 --checkpoint-steps 2 --keep-checkpoints 2 --val-steps 3").ok()
+    rewards = "--reward length --reward rouge_l"
+    cli.train(f"--steps 5 --checkpoint-steps 2 --keep-checkpoints 2 --val-steps 3 {rewards}").ok()
     assert saved("run") == ["step-000004", "step-000005"]
     assert Path("run/latest").resolve().name == "step-000005"
     assert "step-000005" in Path("run/logs/rank-0.log").read_text()

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from fastapi import Request
 
 from mlxcluster.errors import InputError
-from mlxcluster.lm import Tokenizer
-from mlxcluster.lm.tokenizer import LONGEST_TOKEN_CHARS, Chat
+from mlxcluster.lm import ChatEncoder
+from mlxcluster.lm.template import Chat
+from mlxcluster.lm.tokenizer import LONGEST_TOKEN_CHARS
 from mlxcluster.serve.http.bodies import Options
 from mlxcluster.serve.http.dispatcher import Dispatcher
 from mlxcluster.serve.http.refusal import Refusal
@@ -27,7 +28,8 @@ _LEAD_IN_TOKENS = 4
 class Service:
     def __init__(self, settings: ServeSettings, served: Served) -> None:
         self.settings, self.served = settings, served
-        self.tokenizer = Tokenizer(served.source)
+        self._chats = ChatEncoder(served.source, served.chat)
+        self.tokenizer = self._chats.tokenizer
         self.dispatcher = Dispatcher(settings.max_batch, settings.max_queue)
         self._watchers: set[asyncio.Task[None]] = set()
 
@@ -41,13 +43,16 @@ class Service:
             chat = [{"role": "system", "content": self.served.system_prompt}, *chat]
         self._check_chars(sum(len(message["content"]) + 1 for message in chat))
         try:
-            return self.tokenizer.encode_chat(chat)
+            return self._chats.prompt(chat)
         except InputError as error:
-            raise Refusal(400, f"messages: {error}.", param="messages") from None
+            raise Refusal(400, f"messages: {error}", param="messages") from None
 
     def encode_text(self, text: str) -> list[int]:
         self._check_chars(len(text))
-        return self.tokenizer.encode_document(text)
+        try:
+            return self.tokenizer.encode_document(text)
+        except InputError as error:
+            raise Refusal(400, f"prompt: {error}", param="prompt") from None
 
     def begin(
         self,

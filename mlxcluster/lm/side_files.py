@@ -1,0 +1,46 @@
+"""The files that go beside a model's or an adapter's tensors: config, tokenizer and template."""
+
+import json
+import shutil
+from pathlib import Path
+
+from mlxcluster.lm import spelling
+from mlxcluster.lm.source import (
+    SIDE_FILES,
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG,
+    ModelSource,
+    read_json,
+)
+
+_TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json"]
+_TOKENIZER_FILES += ["vocab.*", "merges.txt"]
+
+
+def save_side_files(source: ModelSource, folder: Path, dtype: str) -> None:
+    for path in {path for pattern in SIDE_FILES for path in source.folder.glob(pattern)}:
+        if not path.name.endswith((".index.json", "manifest.json")):
+            shutil.copyfile(path, folder / path.name)
+    stale = ("torch_dtype", "quantization", "quantization_config")
+    config = {k: v for k, v in spelling.config_for_both(source.config).items() if k not in stale}
+    config["dtype"] = dtype
+    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    save_overrides(source, folder)
+    if source.chat_template == "":  # To an adapter, the empty file says "not the base model's".
+        (folder / TEMPLATE_FILE).unlink()
+
+
+def save_overrides(source: ModelSource, folder: Path) -> None:
+    """The tokenizer and the template, where they are not the base model's."""
+    if source.tokenizer_folder != source.folder:
+        for pattern in _TOKENIZER_FILES:
+            for path in filter(Path.is_file, source.tokenizer_folder.glob(pattern)):
+                shutil.copyfile(path, folder / path.name)
+    if source.chat_template is None:
+        return
+    (folder / TEMPLATE_FILE).write_bytes(source.chat_template.encode())
+    # The other places in which a library would find the old one.
+    (folder / "chat_template.json").unlink(missing_ok=True)
+    if (path := folder / TOKENIZER_CONFIG).exists():
+        config = {key: value for key, value in read_json(path).items() if key != "chat_template"}
+        path.write_text(json.dumps(config, indent=2), encoding="utf-8")

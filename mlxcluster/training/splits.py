@@ -1,0 +1,34 @@
+"""A run's data in its splits. Evaluators ask too, to know what a checkpoint has seen."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from mlxcluster.data import Dataset, DataSettings, load_dataset
+from mlxcluster.data.splits import split_by_hash
+from mlxcluster.errors import InputError
+from mlxcluster.settings import options
+
+
+def is_of_prompts(run: Mapping[str, Any]) -> bool:
+    """Whether these are the settings of `grpo` or `sft`. A plain model has none at all."""
+    return "system_prompt" in run
+
+
+def data_of(run: Mapping[str, Any], columns: Collection[str] | None = ()) -> Dataset:
+    """`--keep-best` chooses by validation, which must then not be on the test rows."""
+    data = load_dataset(
+        DataSettings(**{name: run.get(name) for name in options(DataSettings)}),
+        columns=columns,
+        validation_from_train=run.get("keep_best", False) and run["data_rules"] > 1,
+        keep_overlap=run["data_rules"] == 1,
+    )
+    if data.train:
+        return data
+    if data.validation and data.test:
+        raise InputError(
+            f"{data.name} has only held-out rows. Add a train file, or name the rows to train on "
+            "with --train-split."
+        )
+    lone = split_by_hash(data.everything)  # As any lone table is, whatever its name.
+    return replace(data, train=lone.train, validation=lone.validation, test=lone.test)
