@@ -77,7 +77,7 @@ class SubjectSettings(ChatSettings, DataSettings, ResultSettings):
     )
     max_prompt_tokens: int | None = setting(
         None,
-        "Longer prompts lose their middle. By default the checkpoint's, or what the context leaves.",
+        "Longer prompts lose their middle. By default the checkpoint's, or what fits.",
         at_least=1,
     )
     batch_size: int = setting(64, "Prompts that a rank generates for at once.", at_least=1)

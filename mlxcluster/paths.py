@@ -9,7 +9,8 @@ VARIABLE = "MLXCLUSTER_COPIES"
 
 def user_path(typed: str | Path) -> Path:
     copies = json.loads(os.environ.get(VARIABLE) or "{}")
-    return Path(copies.get(spelling(typed), typed)).expanduser()
+    path = copies.get(spelling(typed), typed)
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's raises for ~nobody)
 
 
 def spelling(typed: str | Path) -> str:

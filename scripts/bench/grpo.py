@@ -119,7 +119,7 @@ def compare_learning(args: argparse.Namespace, top: Path) -> None:
     from mlxcluster.data import DataSettings, load_dataset
     from mlxcluster.training import sampler
 
-    shared = {"data": args.data, "val_examples": args.val_examples, **LEARNING}
+    shared = {"data": args.data, "task": "summarize", "val_examples": args.val_examples, **LEARNING}
     train = load_dataset(DataSettings(data=args.data)).train
     prompts = [train[i].prompt for _, i in sampler.draws(0, len(train), 0, args.steps)]
     (folder := top / "trl").mkdir()

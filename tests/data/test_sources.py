@@ -297,3 +297,5 @@ def test_training_is_never_left_empty(tmp_path):
 def test_a_missing_file_is_not_taken_for_a_hub_name():
     with pytest.raises(InputError, match=r"data/posts\.csv does not exist"):
         prompts("data/posts.csv")
+    with pytest.raises(InputError, match=r"~nobody-here/posts\.csv does not exist"):
+        prompts("~nobody-here/posts.csv")

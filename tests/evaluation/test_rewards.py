@@ -90,7 +90,7 @@ def test_length_is_each_references_own_unless_a_target_is_given():
 
 def test_reasoning_is_not_compared_with_the_reference():
     assert overlap_of(f"<think>{POST}</think>{SUMMARY}") == 1
-    assert overlap_of(f"<think>{SUMMARY}") == 0
+    assert overlap_of(f"<think>{SUMMARY}") == overlap_of("") < 0
     assert overlap_of("\N{THUMBS UP SIGN}", reference="\N{THUMBS UP SIGN}") == 1
 
 

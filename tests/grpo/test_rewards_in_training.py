@@ -8,7 +8,12 @@ from pathlib import Path
 import pytest
 
 from evaluation.answers import final_number
-from mlxcluster.data import arithmetic
+from evaluation.judges.reward import GevalReward
+from evaluation.judges.settings import JudgeSettings
+from evaluation.rewards import Completion
+from mlxcluster.arrays import load_backend
+from mlxcluster.data import Example, arithmetic
+from mlxcluster.data.rows import Row
 from tests.support import tiny_models
 from tests.support.judge_server import JudgeServer, choice, criterion, rating
 from tests.support.runs import column, lines, read, steps, validations
@@ -80,6 +85,19 @@ def test_a_judge_rewards_and_a_criterion_that_it_fails_on_is_left_out(cli):
         own = (digit(line["completion"].strip()) - 1) / 4
         assert line["reward"] == pytest.approx((2 * own + 1) / 3)
     assert steps("run")[0]["grad_norm"] > 0
+
+
+def test_clarity_alone_is_no_reward_since_it_does_not_see_the_post():
+    with JudgeServer() as server:
+        server.reply = lambda request: rating(5) if criterion(request) == "Clarity" else choice("?")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        reward = GevalReward(JudgeSettings(judge_base_url=server.url))
+        reward.start(load_backend("torch", "cpu"), "float32")
+        scores = reward(
+            Example.of("A post.", None, Row("line 1", {})), [Completion([1], "Fine.", False)]
+        )
+        server.shutdown()
+    assert scores == [None]
 
 
 def test_a_local_judge_rewards_as_the_evaluator_scores(cli, tmp_path):

@@ -89,8 +89,9 @@ def test_a_template_without_a_system_role_still_gets_the_instruction(encoder, te
 def test_a_history_that_the_template_rewrites_is_the_prompts(encoder):
     """As Mistral's does, which writes the system prompt only before a last question."""
     template = (
-        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}"
-        "{{ m.content }}]{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}"
+        "[{{ messages[0].content if loop.last }}{{ m.content }}]"
+        "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
     )
     template = "{% if messages[0].role != 'system' %}" + CHAT_TEMPLATE + "{% else %}" + template
     chats = encoder(chat_template=template + "{% endif %}")

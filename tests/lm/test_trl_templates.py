@@ -146,7 +146,7 @@ def test_each_turn_has_transformers_tokens_and_loss(folder, theirs, ours, path):
         tokens, trained = turn.prompt + turn.answer, tokenizer.decode(turn.answer)
 
         if all((x in asked) == (x in answered) for x in THOUGHTS[: end // 2 - 1]):
-            assert turn.prompt == os.path.commonprefix([prompt, whole])
+            assert turn.prompt == os.path.commonprefix([prompt, whole])  # noqa: RUF071
             assert tokens == [*whole, tokens[-1]][: len(tokens)]  # GLM's does not close a turn.
         else:  # It drops earlier reasoning once the turn is written, but the model saw that.
             assert turn.prompt == prompt
