@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,7 +43,7 @@ class LinkSettings(Settings):
     transport: Literal["auto", "socket", "mlx", "torch"] = setting(
         "auto",
         "What carries tensors: our sockets, mx.distributed or torch.distributed. auto takes an "
-        "engine only under its own launcher, or on Thunderbolt.",
+        "engine only where it stays on one machine or on Thunderbolt cables.",
     )
     encrypt: bool | None = setting(
         None, "By default, links between hosts are encrypted. --no-encrypt suits a direct cable."
@@ -69,6 +70,21 @@ def links_from_environment() -> dict[str, Any]:
         for name, option in options(LinkSettings).items()
         if (text := os.environ.get(_variable(name), "").strip())
     }
+
+
+def links_on_resume(saved: Mapping[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The protection of a resume: that of its checkpoint or of the variables, whichever is more.
+
+    It may be on another network than its run was, so a checkpoint alone never asks for less
+    than the default.
+    """
+    transports = [layer.get("transport", "auto") for layer in (saved, variables)]
+    if "socket" in transports:
+        transport = "socket"
+    else:
+        transport = transports[0] if transports[0] == transports[1] else "auto"
+    insists = saved.get("encrypt") or variables.get("encrypt")
+    return {"transport": transport, "encrypt": True if insists else None}
 
 
 def _variable(name: str) -> str:

@@ -36,6 +36,8 @@ class Seat:
     ports: tuple[int, ...] = ()
     source: str | None = None  # See Route.
     ticket: Ticket | None = None
+    # Where mlx.launch has told MLX to listen: on each rank of a ring, or else on rank 0 alone.
+    mlx_addresses: tuple[tuple[str, ...], ...] = ()
 
     @property
     def is_nearby(self) -> bool:
@@ -180,7 +182,8 @@ def _mlx_launch() -> Seat | None:
     rank = _number("MLX_RANK")
     seat = Seat(launcher=MLX_LAUNCH, rank=rank, size=len(doors), job=job, hosts=tuple(doors[0]))
     here = all(host in LOOPBACK_NAMES for hosts in doors for host in hosts)
-    return _with_master(replace(seat, one_host=here))
+    listeners = tuple(map(tuple, doors if ring else doors[:1]))
+    return _with_master(replace(seat, one_host=here, mlx_addresses=listeners))
 
 
 def first_slurm_host(nodes: str) -> str:

@@ -12,7 +12,7 @@ from mlxcluster.errors import PeerLost
 from mlxcluster.transport.door import Door
 from mlxcluster.transport.frames import Refusal
 from mlxcluster.transport.handshake import plain_address
-from mlxcluster.transport.interfaces import THUNDERBOLT, Interface
+from mlxcluster.transport.interfaces import Interface, is_loopback
 from mlxcluster.transport.link import Link
 from mlxcluster.transport.routes import LOOPBACK, Route, candidates, measure, probe
 
@@ -48,6 +48,10 @@ class Network:
     cards: list[Card]
     paths: dict[frozenset[int], Path]
 
+    @property
+    def is_one_machine(self) -> bool:
+        return all(is_loopback(end) for path in self.paths.values() for end in path.addresses)
+
     def routes_from(self, rank: int) -> dict[int, Route]:
         return {path.callee: path.route for path in self.paths.values() if path.caller == rank}
 
@@ -58,10 +62,6 @@ class Network:
     def interface(self, rank: int, towards: int) -> Interface | None:
         address = self.address(rank, towards)
         return next((x for x in self.cards[rank].interfaces if x.address == address), None)
-
-    def is_thunderbolt(self, a: int, b: int) -> bool:
-        ends = self.interface(a, b), self.interface(b, a)
-        return all(end and end.kind == THUNDERBOLT for end in ends)
 
     def speeds(self) -> list[list[float]]:
         ranks = range(len(self.cards))

@@ -10,20 +10,22 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mlxcluster.cluster.exposure import Connection, are_private
 from mlxcluster.cluster.placement import LinkSettings
-from mlxcluster.cluster.seat import MLX_LAUNCH, Seat
+from mlxcluster.cluster.seat import MLX_LAUNCH, TORCHRUN, Seat
 from mlxcluster.cluster.survey import Network
 from mlxcluster.collectives import Group
 from mlxcluster.errors import ClusterError, InputError, Timeout
 from mlxcluster.transport.engine import Engine
 from mlxcluster.transport.handshake import plain_address
-from mlxcluster.transport.interfaces import needs_scope, rdma_devices
+from mlxcluster.transport.interfaces import is_loopback, needs_scope, rdma_devices
 from mlxcluster.transport.mail import Letter
 from mlxcluster.transport.routes import LOOPBACK
 
 log = logging.getLogger(__name__)
 
 Devices = list[list[Any]]  # Each rank's RDMA device to each other, or None.
+_LIBRARIES = {"mlx": "mx.distributed", "torch": "torch.distributed"}
 
 
 def choose_transport(
@@ -31,23 +33,20 @@ def choose_transport(
 ) -> None:
     group.agree({"--transport": settings.transport})
     backends, insists = zip(*group.gather_json([group.backend, settings.encrypt]), strict=True)
-    asked, why = str(settings.transport), "as asked"
-    if asked == "auto" and len(set(backends)) == 1 and not any(insists):
-        if seat.natural_backend == group.backend:
-            asked, why = group.backend, f"because {seat.launcher} started the job"
-        elif group.backend == "mlx" and all(network.is_thunderbolt(*x) for x in _hops(ring)):
-            asked, why = "mlx", "because Thunderbolt cables join the ring"
-    if asked in ("auto", "socket"):
+    if settings.transport == "auto":
+        could_suit = set(backends) in ({"mlx"}, {"torch"}) and not any(insists)
+        why = _why_an_engine(group, seat, network, ring) if could_suit else None
+        if could_suit and not why and group.rank == 0:
+            _mention_the_engine(group, seat, network, settings)
+    elif settings.transport == "socket":
+        why = None
+    else:
+        _check_it_suits(settings.transport, group, backends, insists)
+        why = "as asked"
+    if not why:
         return
-    for rank, backend in enumerate(backends):
-        if backend != asked or insists[rank]:
-            problem = "is to encrypt, which no engine does" if insists[rank] else f"runs {backend}"
-            raise InputError(
-                f"--transport {asked} does not suit {group.name(rank)}, which {problem}. "
-                "Pass --transport socket."
-            )
 
-    engine = (_mlx if asked == "mlx" else _torch)(group, seat, network, ring, settings)
+    engine = (_mlx if group.backend == "mlx" else _torch)(group, seat, network, ring, settings)
     failure = engine if isinstance(engine, str) else group.use(engine, settings.timeout)
     if failure and settings.transport != "auto":
         raise ClusterError(f"{failure}. Pass --transport socket.")
@@ -58,6 +57,61 @@ def choose_transport(
             f"Tensors travel by {group.transport}, {why}. It neither encrypts nor authenticates; "
             "--transport socket (MLXCLUSTER_TRANSPORT=socket) does."
         )
+
+
+def _why_an_engine(group: Group, seat: Seat, network: Network, ring: Sequence[int]) -> str | None:
+    """`auto` takes one only where no other machine would see its traffic or reach its ports."""
+    if group.backend == "torch":
+        is_due = seat.launcher == TORCHRUN and network.is_one_machine
+        return "because torchrun started the job on one machine" if is_due else None
+    if seat.launcher == MLX_LAUNCH:
+        is_due = are_private(_launched_connections(seat), group, network)
+        where = "on one machine" if network.is_one_machine else "over Thunderbolt cables"
+        return f"because mlx.launch started the job {where}" if is_due else None
+    connections = _ring_connections(network, ring)
+    is_cabled = not any(is_loopback(connection.address) for connection in connections)
+    is_due = is_cabled and are_private(connections, group, network)
+    return "because Thunderbolt cables join the ring" if is_due else None
+
+
+def _mention_the_engine(group: Group, seat: Seat, network: Network, settings: LinkSettings) -> None:
+    is_expected = seat.natural_backend == group.backend
+    if is_expected or not network.is_one_machine:
+        is_encrypted = settings.encrypt is None and not network.is_one_machine
+        log.log(
+            logging.WARNING if is_expected else logging.INFO,
+            f"Tensors travel over mlxcluster's {'encrypted' if is_encrypted else 'own'} sockets. "
+            f"On a private network, --transport {group.backend} (MLXCLUSTER_TRANSPORT="
+            f"{group.backend}) takes {_LIBRARIES[group.backend]} instead.",
+        )
+
+
+def _check_it_suits(
+    asked: str, group: Group, backends: Sequence[str], insists: Sequence[bool | None]
+) -> None:
+    for rank, backend in enumerate(backends):
+        refusal = f"--transport {asked} does not suit {group.name(rank)}, which"
+        if backend != asked:
+            raise InputError(f"{refusal} runs {backend}. Pass --transport socket.")
+        if insists[rank]:
+            raise InputError(
+                f"{refusal} is to encrypt, as no engine does. Pass --transport socket, or on a "
+                "private network --no-encrypt."
+            )
+
+
+def _launched_connections(seat: Seat) -> list[Connection]:
+    """Those that mlx.launch has arranged: around its ring, or else to its coordinator."""
+    if len(seat.mlx_addresses) == seat.size:
+        pairs = _hops(range(seat.size))
+    else:
+        pairs = [(rank, 0) for rank in range(1, seat.size)]
+    return [Connection(a, b, address) for a, b in pairs for address in seat.mlx_addresses[b]]
+
+
+def _ring_connections(network: Network, ring: Sequence[int]) -> list[Connection]:
+    """A rank listens for its left neighbour, at the address by which they are joined."""
+    return [Connection(left, rank, network.address(rank, left)) for left, rank in _hops(ring)]
 
 
 def _mlx(
@@ -71,8 +125,7 @@ def _mlx(
             return "mlxcluster does not drive MLX's NCCL backend"
         return make(backend, group.rank, range(group.size), {}, settings.timeout)
 
-    # A rank listens for its left neighbour, at the address by which they are joined.
-    addresses = {rank: network.address(rank, left) for left, rank in _hops(ring)}
+    addresses = {rank: address for _, rank, address in _ring_connections(network, ring)}
     if any(plain_address(address).version != 4 for address in addresses.values()):
         return "mx.distributed needs IPv4 between neighbours"
     # Bound but not listening, or a quicker neighbour would take it for MLX's and never call again.
@@ -81,14 +134,29 @@ def _mlx(
         ports, present = zip(
             *group.gather_json([holder.getsockname()[1], rdma_devices()]), strict=True
         )
-    doors = [f"{addresses[rank]}:{ports[rank]}" for rank in ring]
     devices = (seat.ticket and seat.ticket.rdma) or rdma_matrix(network, present)
-    coordinator = f"{network.address(ring[0], ring[ring.index(group.rank) or 1])}:{ports[ring[0]]}"
-    backend, variables = "jaccl", jaccl_variables(devices, ring, coordinator)
-    if not variables:
-        backend, variables = "ring", {"MLX_HOSTFILE": [[door] for door in doors]}
+    coordinator = _coordinator(group, network, ring, must_be_private=settings.transport == "auto")
+    jaccl = coordinator and jaccl_variables(devices, ring, f"{coordinator}:{ports[ring[0]]}")
+    variables = jaccl or {"MLX_HOSTFILE": [[f"{addresses[rank]}:{ports[rank]}"] for rank in ring]}
     variables |= {"MLX_RANK": str(ring.index(group.rank))}
-    return make(backend, group.rank, ring, variables, settings.timeout)
+    return make("jaccl" if jaccl else "ring", group.rank, ring, variables, settings.timeout)
+
+
+def _coordinator(
+    group: Group, network: Network, ring: Sequence[int], *, must_be_private: bool
+) -> str | None:
+    """JACCL's first rank has one port for all the others. This is its address, as seen from here.
+
+    Where each cable has a subnet of its own, that port must be open on every network.
+    """
+    first, *others = ring
+    connections = [Connection(rank, first, network.address(first, rank)) for rank in others]
+    is_one_address = len({connection.address for connection in connections}) == 1
+    if must_be_private and not (is_one_address and are_private(connections, group, network)):
+        return None
+    if group.rank != first:
+        return network.address(first, group.rank)
+    return connections[0].address if is_one_address else "0.0.0.0"
 
 
 def rdma_matrix(network: Network, present: Sequence[Sequence[str]]) -> Devices:
@@ -129,7 +197,7 @@ def _torch(
     return module.TorchEngine(
         "nccl" if len(gpus) == group.size else "gloo",
         (group.rank, group.size),
-        next((address for address in mine if address != LOOPBACK), LOOPBACK),
+        next((address for address in mine if not is_loopback(address)), LOOPBACK),
         group.device,
         _board(group, settings.timeout),
     )

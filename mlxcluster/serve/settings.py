@@ -1,6 +1,5 @@
 """The settings of `mlxcluster serve`."""
 
-import ipaddress
 import os
 import re
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.errors import InputError
 from mlxcluster.lm.settings import ChatSettings, ModelSettings
 from mlxcluster.settings import setting
+from mlxcluster.transport.interfaces import is_loopback
 
 KEY_VARIABLE = "MLXCLUSTER_API_KEY"
 USUAL_CONTEXT = 8192
@@ -87,10 +87,3 @@ class ServeSettings(ChatSettings, PlacementSettings):
                 f"--host {self.host} lets other machines in, so it needs a key. "
                 f"Pass --api-key, or set {KEY_VARIABLE}."
             )
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

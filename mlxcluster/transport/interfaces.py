@@ -15,7 +15,8 @@ import psutil
 
 THUNDERBOLT, AIRDROP = "Thunderbolt", "AirDrop"
 _KINDS = {
-    THUNDERBOLT: r"thunderbolt",
+    # A Mac's "Thunderbolt Ethernet" is an adapter, and leads to a network like any other.
+    THUNDERBOLT: r"thunderbolt(?!.*ethernet)",
     AIRDROP: r"awdl",
     "Wi-Fi": r"wl|wi-?fi|airport|wireless",
     "virtual": r"docker|br-|virbr|vmnet|vbox|veth|l4tbr|bridge1\d\d|cni|flannel|anpi|llw",
@@ -45,6 +46,13 @@ def interfaces() -> list[Interface]:
     """Those by which another machine might reach this one, IPv4 first."""
     skipped = _UNREAL if uses_airdrop() else (*_UNREAL, AIRDROP)
     return [face for face in _every_address() if not (face.is_scoped and face.kind in skipped)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def needs_scope(host: str) -> bool:

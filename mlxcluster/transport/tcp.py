@@ -42,6 +42,15 @@ def far_address(sock: socket.socket) -> str:
     return str(plain_address(host))
 
 
+def source_address(host: str) -> str | None:
+    """This machine's address on the route that it would take to `host`. No packet is sent."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
+        sock.connect((host, 9))
+        return sock.getsockname()[0]
+    return None
+
+
 def stop_pacing_if_near(sock: socket.socket) -> None:
     """Where BBR is the default, it spaces packets with timers. That suits Wi-Fi and long paths,
     but on a short one it only costs a tenth of the CPU's time."""

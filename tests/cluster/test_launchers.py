@@ -21,13 +21,10 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none
 
 
 @needs_posix
-@pytest.mark.parametrize(
-    ("env", "transport"), [({}, "torch.distributed"), ({"MLXCLUSTER_ENCRYPT": 1}, "socket")]
-)
-def test_torchrun_brings_its_engine_and_says_so(jobs, env, transport):
-    result = jobs.start([*TORCHRUN, jobs.script(SUM)], **env).finish()
-    assert said(result) == [[3, transport]] * 2
-    assert ("because torchrun started the job" in result.err) == (transport != "socket")
+def test_encrypting_rules_out_torchruns_engine_on_one_machine_too(jobs):
+    result = jobs.start([*TORCHRUN, jobs.script(SUM)], MLXCLUSTER_ENCRYPT=1).finish()
+    assert said(result) == [[3, "socket"]] * 2
+    assert "Tensors travel" not in result.err
 
 
 @needs_mlx

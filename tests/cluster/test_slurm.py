@@ -10,6 +10,7 @@ import pytest
 from tests.support import ROOT, needs_program
 from tests.support.jobs import said, until
 from tests.support.runs import Result
+from tests.support.wiretap import EXCHANGE, Wiretap
 
 pytestmark = needs_program("munged", "slurmctld", "slurmd", "srun", "sbatch", "unshare")
 
@@ -34,10 +35,15 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 
 
 @pytest.fixture
-def slurm(jobs, lab, monkeypatch):
+def nodes(lab):
+    lab.switch(hosts := lab.hosts(2))
+    return hosts
+
+
+@pytest.fixture
+def slurm(jobs, nodes, monkeypatch):
     """Runs a command on the first node."""
-    folder, nodes = Path.cwd(), lab.hosts(2)
-    lab.switch(nodes)
+    folder = Path.cwd()
     Path("slurm.conf").write_text(
         CONFIG.format(folder=folder, hostname=socket.gethostname().split(".")[0])
     )
@@ -63,12 +69,14 @@ def slurm(jobs, lab, monkeypatch):
     return lambda *command: on(nodes[0], *command).finish()
 
 
-def test_srun_and_the_sbatch_example(jobs, slurm):
+def test_srun_and_the_sbatch_example(jobs, nodes, slurm):
     script = jobs.script(
-        "say([group.all_reduce(group.rank), group.link(group.rank ^ 1).encrypted])"
+        EXCHANGE + "say([group.all_reduce(group.rank), group.link(group.rank ^ 1).encrypted])"
     )
     assert said(slurm("srun", "-N1", "-n2", sys.executable, script)) == [[1, False]] * 2
 
     example = ROOT / "scripts/examples/train.sbatch"
+    tap = Wiretap(jobs, nodes[0], "eth0")
     slurm("sbatch", "--wait", "--output=batch.out", example, "run", script).ok()
+    assert not tap.saw_the_marker()
     assert said(Result(0, Path("batch.out").read_text(), "")) == [[1, True]] * 2

@@ -1,9 +1,7 @@
 """`--hostfile`, against OpenSSH servers in namespaces."""
 
-import getpass
 import json
 import os
-import shutil
 import signal
 from pathlib import Path
 
@@ -12,22 +10,10 @@ import pytest
 
 from mlxcluster.cluster.hostfile import Host, read_hostfile
 from mlxcluster.errors import InputError
-from tests.support import ROOT
-from tests.support.hosts import shell
 from tests.support.jobs import MLXCLUSTER, said, until
 from tests.support.runs import all_gone, column, steps
+from tests.support.sshd import start_sshd
 
-SERVER = """\
-Port {port}
-HostKey {folder}/host-key
-AuthorizedKeysFile {folder}/user-key.pub
-PidFile none
-StrictModes no
-UsePAM no
-PermitRootLogin yes
-PermitUserRC no
-SetEnv PYTHONPATH={root}
-"""
 CLIENT = """\
 Host studio
   HostName 10.2.0.1
@@ -39,35 +25,18 @@ Host jetson
 Host gone
   HostName 10.2.0.1
   Port 9
-Host *
-  User {user}
-  IdentityFile {folder}/user-key
-  UserKnownHostsFile {folder}/known-hosts
-  StrictHostKeyChecking accept-new
-  LogLevel ERROR
 """
 
 
 @pytest.fixture
 def desk(jobs, lab):
     """Runs mlxcluster on a machine that reaches `studio`, and `jetson` only through it."""
-    if not all(map(shutil.which, ("ssh", "sshd"))):
-        pytest.skip("OpenSSH is not on the PATH")
-    folder, (desk, studio, jetson) = Path.cwd(), lab.hosts(3)
+    desk, studio, jetson = lab.hosts(3)
     lab.switch([studio, jetson])
     lab.cable(studio, desk, ("eth1", "eth0"), ("10.2.0.1/24", "10.2.0.2/24"))
-    for key in ("host-key", "user-key"):
-        shell(f"ssh-keygen -q -t ed25519 -N '' -f {key}")
-    Path("/run/sshd").mkdir(exist_ok=True)
-    Path("ssh.conf").write_text(CLIENT.format(folder=folder, user=getpass.getuser()))
-    for host, port in ((studio, 2201), (jetson, 2202)):
-        Path(f"{port}.conf").write_text(SERVER.format(folder=folder, port=port, root=ROOT))
-        sshd = [shutil.which("sshd"), "-D", "-e", "-f", folder / f"{port}.conf"]
-        jobs.start([*host.prefix, *sshd]).wait_for("listening")
+    ssh = start_sshd(jobs, {studio: 2201, jetson: 2202}, CLIENT)
     Path("hosts").write_text("studio slots=2\njetson\n")
-    return lambda line: jobs.start(
-        [*desk.prefix, *MLXCLUSTER, *line.split()], MLXCLUSTER_SSH=f"ssh -F {folder}/ssh.conf"
-    )
+    return lambda line: jobs.start([*desk.prefix, *MLXCLUSTER, *line.split()], MLXCLUSTER_SSH=ssh)
 
 
 def test_ranks_start_through_a_jump_host_and_encrypt_between_hosts(jobs, desk):

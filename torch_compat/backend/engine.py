@@ -16,11 +16,14 @@ import torch.distributed
 
 from mlxcluster.arrays import Array, attach
 from mlxcluster.transport.engine import Sockets
+from mlxcluster.transport.interfaces import is_loopback
 
 # What it holds depends on how torch was built.
 dist: Any = torch.distributed
 # Our watchdog decides when a call has failed. This is only for where it cannot free one.
 GIVE_UP = timedelta(minutes=30)
+# Left to itself, NCCL listens on an outer interface even then. The GPUs' own links are still used.
+NCCL_ON_ONE_MACHINE = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket"}
 
 
 def offer(device: str) -> str | None:
@@ -67,6 +70,8 @@ class TorchEngine:
     def start(self) -> None:
         if self._backend == "nccl":
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # Raise, do not exit.
+            if is_loopback(self._address):
+                os.environ.update(NCCL_ON_ONE_MACHINE)
             torch.cuda.set_device(self.xp.device)
             self._group = dist.ProcessGroupNCCL(
                 self._store, *self._place, dist.ProcessGroupNCCL.Options()

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from mlxcluster.serve.http import chat_routes, openai_routes
 from mlxcluster.serve.http.refusal import Refusal
 from mlxcluster.serve.http.service import Service
-from mlxcluster.serve.settings import is_loopback
+from mlxcluster.transport.interfaces import is_loopback
 
 # Windows would take these from its registry, where they are often wrong.
 _MEDIA = {
