@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxcluster.cli.flags import Parser
-from mlxcluster.cluster.placement import links_from_environment
+from mlxcluster.cluster.placement import links_from_environment, links_on_resume
 from mlxcluster.errors import InputError, did_you_mean
 from mlxcluster.lm.settings import ChatSettings
 from mlxcluster.paths import user_path
@@ -41,6 +41,8 @@ class Request:
     dry_run: bool
     # What --config and --resume-checkpoint were given as.
     typed: dict[str, str]
+    # The settings whose variables would have left a resume less protected than its run.
+    overruled: list[str]
 
     def plan(self, today: str | None = None) -> Plan:
         """`today` is the leader's, since ranks may be in other time zones."""
@@ -87,12 +89,15 @@ def parse_request(arguments: list[str]) -> Request:
     parser = _parser(usage=f"{PROG} --algo {algo} [flags]", description=_description(application))
     parser.add_settings(schema)
     flags = {name: raw for name, raw in parser.given(arguments).items() if name in options(schema)}
-    layers = [links_from_environment(), schema.check(from_file, str(file)), schema.check(flags)]
+    variables = links_from_environment()
+    layers = [variables, schema.check(from_file, str(file)), schema.check(flags)]
     layers.insert(-1, chosen)
     layers.append({"algo": algo})
     if resume and resume_path:
-        home = _home(resume, resume_path)
-        layers.insert(0, schema.check(saved, str(resume.path)) | {"out": home})
+        inherited = schema.check(saved, str(resume.path)) | {"out": _home(resume, resume_path)}
+        if inherited.get("transport") in ("mlx", "torch") and inherited.get("backend") == "auto":
+            inherited["backend"] = inherited["transport"]  # Which that engine had decided.
+        layers[:1] = [inherited, variables | links_on_resume(inherited, variables)]
     elif all(layer.get("data") is None for layer in layers):
         recipe = application.recipes / f"{application.first_run}.yaml"
         layers.insert(0, schema.check(read_yaml(recipe), str(recipe)))
@@ -107,7 +112,9 @@ def parse_request(arguments: list[str]) -> Request:
     typed: dict[str, str] = {
         name: found[name] for name in ("config", "resume_checkpoint") if name in found
     }
-    return Request(application, settings, resume, "dry_run" in found, typed)
+    untyped = sorted(variables.keys() - from_file.keys() - flags.keys())
+    overruled = [name for name in untyped if getattr(settings, name) != variables[name]]
+    return Request(application, settings, resume, "dry_run" in found, typed, overruled)
 
 
 def _fitting(applications: dict[str, Application], given: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """`mlxcluster train`: as a lone rank, as the launcher of several, or as one of those."""
 
+import logging
 import shlex
 from pathlib import Path
 
@@ -19,11 +20,18 @@ from mlxcluster.training.job import Outcome, train
 from mlxcluster.training.start import check_start
 from mlxcluster.tui.progress import Progress
 
+log = logging.getLogger(__name__)
+
 
 def run(arguments: list[str]) -> Path | None:
     """The run folder, if this process was a rank."""
     request, seat = parse_request(arguments), find_seat()
     settings, logs = request.settings, Logs(0 if seat.is_nearby else seat.rank)
+    for name in () if seat.ticket else request.overruled:
+        log.warning(
+            f"MLXCLUSTER_{name.upper()} is ignored, since it could leave the resume less protected "
+            "than its run. Pass it as a flag if you mean that."
+        )
     if request.dry_run:
         _show_plan(request, Progress(open_console(seat.rank)))
         return None

@@ -206,7 +206,19 @@ def _checkpoint(group: Group, settings: FitSettings, resume: bool) -> Checkpoint
     path, manifest = group.gather_json(found and [str(found.path), asdict(found.manifest)])[0]
     if (then := manifest["settings"]["optimizer"]) != settings.optimizer:
         raise InputError(f"{out} was trained with {then}, which a resume cannot change.")
+    _check_protection(group, settings, manifest["settings"], out)
     return Checkpoint(Path(path), Manifest(**manifest))
+
+
+def _check_protection(group: Group, now: FitSettings, then: dict[str, Any], out: Path) -> None:
+    """The ranks have met before the checkpoint is known, so its protection cannot be restored."""
+    if group.size > 1 and then.get("encrypt") and now.encrypt is None:
+        flag, argument = "--encrypt", "encrypt=True"
+    elif then["transport"] == "socket" != group.transport and now.transport == "auto":
+        flag, argument = "--transport socket", 'transport="socket"'
+    else:
+        return
+    raise InputError(f"{out} was trained with {flag}. Pass that again, or call init({argument}).")
 
 
 def _with_loss(model: Model, loss: Callable[[Any, Any], Any]) -> Model:

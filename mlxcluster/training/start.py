@@ -101,6 +101,7 @@ class Place:
 
     def _stored_settings(self) -> dict[str, Any]:
         """Enough to repeat the run. Without `out`, so that the folder can be moved, what belongs to
-        one node, or `encrypt`, so that a resume on another network is not open by oversight."""
-        left_out = ("out", "encrypt", "code", "lead")
-        return {k: v for k, v in self._plan.settings.to_dict().items() if k not in left_out}
+        one node, or --no-encrypt, so that a run on another network is not open by oversight."""
+        settings = self._plan.settings
+        left_out = ["out", "code", "lead"] + ([] if settings.encrypt else ["encrypt"])
+        return {k: v for k, v in settings.to_dict().items() if k not in left_out}

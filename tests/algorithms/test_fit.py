@@ -162,6 +162,14 @@ def test_bad_arguments_are_named(start, tmp_path, change, message):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_resume_that_forgets_to_encrypt_is_refused(start, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(program, "joined_as", lambda: (Seat(), PlacementSettings(encrypt=True), None))
+        fit(["torch"], start, steps=1, out=tmp_path)
+    with pytest.raises(mlxcluster.ClusterError, match="trained with --encrypt"):
+        fit(["torch"] * 2, start, steps=2, out=tmp_path, resume=True)
+
+
 def test_a_finished_run_is_not_overwritten(start, tmp_path):
     fit(["torch"], start, steps=1, out=tmp_path)
     with pytest.raises(mlxcluster.ClusterError, match="a new out=, or resume=True"):
