@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ class Tokenizer:
 
         logging.getLogger("transformers").setLevel(logging.ERROR)
         self._source = source
+        self._encoding = threading.Lock()
         try:
             self._inner = AutoTokenizer.from_pretrained(
                 source.tokenizer_folder, trust_remote_code=False
@@ -90,7 +92,7 @@ class Tokenizer:
 
     def encode_document(self, text: str) -> list[int]:
         """As transformers does it: with the start token, and with control tokens obeyed."""
-        return self._known(self._inner.encode(text))
+        return self._known(self._ids(text))
 
     def encode_text(self, text: str) -> list[int]:
         """`<|im_end|>` in it stays text."""
@@ -101,7 +103,7 @@ class Tokenizer:
         total = 0
         for start in range(0, len(text), _PIECE_CHARS):
             piece = text[start : start + _PIECE_CHARS]
-            total += len(self._inner.encode(piece, add_special_tokens=False))
+            total += len(self._ids(piece, add_special_tokens=False))
             if total > most:
                 break
         return total
@@ -154,8 +156,13 @@ class Tokenizer:
 
     def _encode(self, text: str, *, controls: bool = True) -> list[int]:
         return self._known(
-            self._inner.encode(text, add_special_tokens=False, split_special_tokens=not controls)
+            self._ids(text, add_special_tokens=False, split_special_tokens=not controls)
         )
+
+    def _ids(self, text: str, **options: bool) -> list[int]:
+        """One thread at a time, since transformers keeps a call's options in the tokenizer."""
+        with self._encoding:
+            return self._inner.encode(text, **options)
 
     def _known(self, tokens: list[int]) -> list[int]:
         """Past the embedding, MLX reads whatever lies in memory."""
