@@ -21,6 +21,8 @@ class Job(NamedTuple):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Sequence[tuple[int, float]] = ()
+    client: str = ""  # Clients get equal shares of the batch.
+    scope: str = ""  # Only jobs of one scope share a prefix.
 
 
 class Token(NamedTuple):

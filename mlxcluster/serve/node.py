@@ -171,6 +171,8 @@ class Node:
         live.log(ranks[group.rank])
         if self.server:
             summary |= {"Chat": self.server.url, "API": f"{self.server.url}/v1"}
+            if keys := self._settings.keys:
+                summary["API"] += f", with {len(keys)} key{'s' * (len(keys) > 1)}"
             live.event(f"Serving at {self.server.url}: {served.names[0]}")
         self._display.summary(summary)
 

@@ -2,9 +2,13 @@
 
 After Orca (Yu et al., 2022), with prompts read in chunks beside the others' next tokens, so that
 a long prompt holds up nobody's reply. Nothing here touches an array or a socket.
+
+Clients get equal shares of the batch and of each chunk. One that is alone may take everything,
+and gives jobs back when another comes. Those go on later from their last token.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,11 +62,15 @@ class Scheduler:
     def next_batch(self) -> Batch | None:
         self._admit()
         ready = [running for running in self.running.values() if running.unsent]
+        chosen = ready[: math.ceil(len(self.running) / self._stages)]
+        readers = {running.job.client for running in chosen if running.unsent > 1}
+        room = Counter({client: PROMPT_CHUNK_TOKENS // len(readers) for client in readers})
         tokens: list[int] = []
-        pieces, room = [], PROMPT_CHUNK_TOKENS
-        for running in ready[: math.ceil(len(self.running) / self._stages)]:
-            job, start, count = running.job, running.sent, min(running.unsent, 1 + room)
-            room -= count - 1
+        pieces = []
+        for running in chosen:
+            job, start = running.job, running.sent
+            count = min(running.unsent, 1 + room[job.client])
+            room[job.client] -= count - 1
             running.sent += count
             tokens += running.tokens[start : running.sent]
             pieces.append(Piece(job.id, start, count, not running.unsent, job.adapted))
@@ -71,16 +79,45 @@ class Scheduler:
         return Batch(tokens, pieces, self._ledger.take_changes()) if pieces else None
 
     def _admit(self) -> None:
-        """No more than the next batch can begin: who comes later may find its prefix cached."""
-        for job in list(self.waiting.values()):
+        while job := self._next_in_line():
             most_tokens = job.prompt_tokens + job.max_tokens
-            unread = sum(running.unsent for running in self.running.values())
-            is_full = len(self.running) == self._max_batch or unread >= PROMPT_CHUNK_TOKENS + len(
-                self.running
-            )
-            if is_full or not self._ledger.has_room(most_tokens):
+            if len(self.running) < self._max_batch and self._ledger.has_room(most_tokens):
+                self._start(job, most_tokens)
+            elif not self._preempt_for(job.client):
                 return
-            cached = self._ledger.open(job.id, job.tokens, job.adapted, most_tokens)
-            self.running[job.id] = Running(
-                self.waiting.pop(job.id), list(job.tokens), cached, cached
-            )
+
+    def _next_in_line(self) -> Job | None:
+        """Of the client with the fewest running. A client starts no more than its next chunk can
+        begin, since a job that starts later may find its prefix cached."""
+        if not self.waiting:
+            return None
+        shares, unread = self._shares(), Counter[str]()
+        for running in self.running.values():
+            unread[running.job.client] += running.unsent - 1
+        due = (job for job in self.waiting.values() if unread[job.client] < PROMPT_CHUNK_TOKENS)
+        return min(due, key=lambda job: shares[job.client], default=None)
+
+    def _start(self, job: Job, most_tokens: int) -> None:
+        cached = self._ledger.open(job.id, job.tokens, (job.scope, job.adapted), most_tokens)
+        self.running[job.id] = Running(self.waiting.pop(job.id), list(job.tokens), cached, cached)
+        # Clients with equal shares take turns.
+        for later in [other for other in self.waiting.values() if other.client == job.client]:
+            self.waiting[later.id] = self.waiting.pop(later.id)
+
+    def _preempt_for(self, client: str) -> bool:
+        """Put a job back in line, if its client would still have as many running as this one."""
+        shares = self._shares()
+        spare = [
+            running
+            for running in self.running.values()
+            if running.unsent and shares[running.job.client] >= shares[client] + 2
+        ]
+        if not spare:
+            return False
+        victim = min(spare, key=lambda running: (-shares[running.job.client], running.sent))
+        self.remove(victim.job.id)
+        self.waiting = {victim.job.id: victim.job._replace(tokens=victim.tokens), **self.waiting}
+        return True
+
+    def _shares(self) -> Counter[str]:
+        return Counter(running.job.client for running in self.running.values())

@@ -36,8 +36,11 @@ class ServeSettings(ChatSettings, PlacementSettings):
         "127.0.0.1", "The address to listen on. Any but loopback needs a key.", metavar="ADDRESS"
     )
     port: int = setting(8080, "0 takes a free one.", at_least=0, at_most=65535)
-    api_key: str | None = setting(
-        None, f"Clients must send it as a bearer token. By default {KEY_VARIABLE}.", metavar="KEY"
+    api_key: tuple[str, ...] = setting(
+        (),
+        f"Clients must send one of these as a bearer token. By default those in {KEY_VARIABLE}, "
+        "with spaces between them.",
+        metavar="KEY",
     )
     allow_origin: tuple[str, ...] = setting(
         (), "A site whose pages may call the API, such as http://localhost:5050.", metavar="URL"
@@ -53,8 +56,9 @@ class ServeSettings(ChatSettings, PlacementSettings):
         at_least=2,
     )
     max_batch: int = setting(16, "Requests that a replica works on at once.", at_least=1)
-    max_queue: int = setting(64, "Requests that may wait. More get 429.", at_least=0)
+    max_queue: int = setting(64, "Requests of one client that may wait. More get 429.", at_least=0)
     max_body_bytes: int = setting(1 << 20, "A larger request gets 413.", at_least=1)
+    max_messages: int = setting(2048, "A request with more messages gets 400.", at_least=1)
     cache_tokens: int = setting(
         16384, "The size of a replica's KV cache. It is never below --context.", at_least=1
     )
@@ -66,7 +70,7 @@ class ServeSettings(ChatSettings, PlacementSettings):
     )
 
     def __post_init__(self) -> None:
-        if self.key and not re.fullmatch(r"[!-~]+", self.key):
+        if not all(re.fullmatch(r"[!-~]+", key) for key in self.keys):
             raise InputError(
                 "--api-key must be ASCII with no spaces, since it travels in a header."
             )
@@ -77,12 +81,13 @@ class ServeSettings(ChatSettings, PlacementSettings):
                 )
 
     @property
-    def key(self) -> str:
-        return (self.api_key or os.environ.get(KEY_VARIABLE, "")).strip()
+    def keys(self) -> list[str]:
+        given = [key.strip() for key in self.api_key if key.strip()]
+        return given or os.environ.get(KEY_VARIABLE, "").split()
 
     def check_exposure(self) -> None:
         """Not on construction, since only the rank that listens needs the key."""
-        if not (self.key or is_loopback(self.host)):
+        if not (self.keys or is_loopback(self.host)):
             raise InputError(
                 f"--host {self.host} lets other machines in, so it needs a key. "
                 f"Pass --api-key, or set {KEY_VARIABLE}."

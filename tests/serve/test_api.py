@@ -181,6 +181,7 @@ def test_a_session_remembers_until_the_context_is_full(client):
         ({"messages": HELLO, "temperature": math.nan}, 400, "temperature"),
         ({"messages": HELLO, "logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
         ({"messages": HELLO, "logit_bias": {"300": 1}}, 400, "0 to 299"),
+        ({"messages": HELLO, "logit_bias": dict.fromkeys(range(1025), 0)}, 400, "most 1024"),
         ({"messages": HELLO, "tools": [{}]}, 400, "support tools"),
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": [5, -1]}, 400, "0 to 299"),
@@ -227,6 +228,15 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_it(tiny):
         assert client.chat(HELLO, max_tokens=1, timeout=10).usage.completion_tokens == 1
 
 
+def test_with_no_key_one_that_is_made_up_still_keeps_a_cache_to_itself(client):
+    def cached_tokens(key):
+        body = {"prompt": "A private matter", "max_tokens": 1}
+        usage = client.call("/v1/completions", body, Authorization=f"Bearer {key}")[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached_tokens(key) > 0 for key in "aba"] == [False, False, True]
+
+
 def test_with_no_key_other_sites_are_kept_out(client):
     assert client.call("/query", {"text": "x"}, Origin="http://site.example")[0] == 403
     assert client.call("/config", Host=f"site.example:{client.port}")[0] == 403
@@ -235,7 +245,7 @@ def test_with_no_key_other_sites_are_kept_out(client):
 
 def test_a_key_guards_all_but_the_health_check(tiny):
     origin = "http://localhost:5050"
-    with serving(tiny("gpt2"), api_key="sesame", allow_origin=(origin,)) as client:
+    with serving(tiny("gpt2"), api_key=("sesame",), allow_origin=(origin,)) as client:
         assert client.chat(HELLO).choices
         with pytest.raises(openai.AuthenticationError):
             client.openai.with_options(api_key="sesam").models.list()

@@ -143,7 +143,7 @@ def test_conversations_are_kept(visit, client, expect):
 
 def test_a_dark_phone_unlocks_and_compares_base_with_trained(visit, expect, monkeypatch):
     monkeypatch.chdir(ROOT / "tests/fixtures/format-1")
-    with serving("lora/step-000001", api_key="sesame", max_tokens=6) as client:
+    with serving("lora/step-000001", api_key=("sesame",), max_tokens=6) as client:
         page = visit(client, viewport={"width": 360, "height": 700}, color_scheme="dark")
         for key in ("wrong", "sesame"):
             page.get_by_label("API key").fill(key)

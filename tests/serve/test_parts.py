@@ -57,11 +57,16 @@ def test_any_traffic_leaves_each_sequence_its_own_tokens_within_the_cache(seed):
     """Lists of tokens stand in for the stages' caches."""
     draw, stages = random.Random(seed), 1 + seed % 3
     scheduler, caches, under_way, unfinished = Scheduler(4, 1024, stages), {}, [], set()
+
+    def client_of(job):
+        return "aaaaabc"[job % 7] if seed % 2 else "a"
+
     stem = [draw.randrange(9) for _ in range(600)]
     for step in range(2000):
         if step < 200 and draw.random() < 0.3:
             prompt = stem[: draw.randrange(600)] + [draw.randrange(9)] * draw.randint(1, 70)
-            scheduler.add(Job(step, prompt, len(prompt), draw.randint(1, 9), (), step % 4 > 0))
+            job = Job(step, prompt, len(prompt), draw.randint(1, 9), (), step % 4 > 0)
+            scheduler.add(job._replace(client=client_of(step), scope=client_of(step)))
             unfinished.add(step)
         if unfinished and draw.random() < 0.05:
             scheduler.remove(unfinished.pop())
@@ -73,6 +78,7 @@ def test_any_traffic_leaves_each_sequence_its_own_tokens_within_the_cache(seed):
                     caches.pop(sequence, None)
                 else:
                     assert (source % 4 > 0) == (sequence % 4 > 0)
+                    assert client_of(source) == client_of(sequence)
                     caches[sequence] = caches[source][:length]
             tokens = iter(batch.tokens)
             for sequence, start, count, predicts, _ in batch.pieces:
@@ -88,6 +94,39 @@ def test_any_traffic_leaves_each_sequence_its_own_tokens_within_the_cache(seed):
                     scheduler.remove(piece.sequence)
                     unfinished.remove(piece.sequence)
     assert not (unfinished or scheduler.running or scheduler.waiting)
+
+
+def run_batch(scheduler):
+    """Gives the jobs that wrote a token."""
+    writers = [piece.sequence for piece in scheduler.next_batch().pieces if piece.predicts]
+    for job in writers:
+        scheduler.running[job].tokens.append(0)
+        if scheduler.running[job].written == scheduler.running[job].job.max_tokens:
+            scheduler.remove(job)
+    return writers
+
+
+@pytest.mark.parametrize(
+    ("jobs", "prompt_tokens", "max_tokens"),
+    [(60, 5, 500), (2, 5, 8000), (2, 8000, 5)],
+    ids=["every slot", "all the cache", "long prompts"],
+)
+def test_a_newcomer_writes_in_the_next_batch_whatever_another_has_taken(
+    jobs, prompt_tokens, max_tokens
+):
+    scheduler = Scheduler(16, 16384, stages=1)
+    for job in range(jobs):
+        scheduler.add(Job(job, [job] * prompt_tokens, prompt_tokens, max_tokens, (), client="a"))
+    run_batch(scheduler)
+    scheduler.add(Job(100, [1] * 100, 100, 1000, (), client="b"))
+    assert 100 in run_batch(scheduler)
+
+
+def test_clients_take_turns_at_a_single_slot():
+    scheduler = Scheduler(1, 4096, stages=1)
+    for job, client in enumerate("aaaabbc"):
+        scheduler.add(Job(job, [1], 1, 1, (), client=client))
+    assert "".join("aaaabbc"[run_batch(scheduler)[0]] for _ in range(7)) == "abcabaa"
 
 
 def test_requests_are_spread_over_the_pipeline():

@@ -38,9 +38,9 @@ class Client:
             base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=60
         )
 
-    def open(self, path, body=None, **headers):
+    def open(self, path, body=None, source=None, **headers):
         """The response, still unread. To close it is to hang up."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, 60, source and (source, 0))
         raw = json.dumps(body) if isinstance(body, dict) else body
         headers = {"Connection": "close", **headers}
         connection.request("GET" if body is None else "POST", path, raw, headers)
@@ -122,7 +122,7 @@ def serving(model, fleet="torch", **settings):
     next layer, and `errors` says how each rank has ended."""
     stop = threading.Event()
     settings = ServeSettings(model=str(model), port=free_port(), **{"dtype": "fp32", **settings})
-    client = Client(settings.port, settings.api_key or "none")
+    client = Client(settings.port, [*settings.api_key, "none"][0])
     client.pause_s, client.doomed, client.errors = 0, set(), {}
     devices = [_backend(name) for name in fleet.split(",")]
     backends = [xp.name for xp in devices]

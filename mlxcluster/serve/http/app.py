@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from mlxcluster.serve.http import chat_routes, openai_routes
+from mlxcluster.serve.http.clients import key_of
 from mlxcluster.serve.http.refusal import Refusal
 from mlxcluster.serve.http.service import Service
 from mlxcluster.transport.interfaces import is_loopback
@@ -32,14 +33,14 @@ _PAGE_HEADERS = {
 
 
 def create_app(service: Service) -> FastAPI:
-    key = service.settings.key
+    keys = service.settings.keys
     origins = [origin.lower().rstrip("/") for origin in service.settings.allow_origin]
 
     async def admit(request: Request) -> None:
-        if not key:
+        if not keys:
             _check_is_local(request, origins)
         elif request.scope["path"] != "/health":
-            _check_key(request, key)
+            _check_key(request, keys)
 
     app = FastAPI(openapi_url=None)  # Its pages of documentation load from a CDN.
     for module in (openai_routes, chat_routes):
@@ -56,11 +57,9 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _check_key(request: Request, key: str) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not secrets.compare_digest(
-        given.strip().encode(), key.encode()
-    ):
+def _check_key(request: Request, keys: list[str]) -> None:
+    given = key_of(request).encode()
+    if not any(secrets.compare_digest(given, key.encode()) for key in keys):
         message = "The API key is missing or wrong. Send it as: Authorization: Bearer KEY."
         raise Refusal(401, message, code="invalid_api_key")
 

@@ -20,7 +20,7 @@ from mlxcluster.errors import first_line
 from mlxcluster.serve.http.refusal import Refusal
 
 BODY_TIMEOUT_S = 30.0
-MAX_STOPS, MAX_STOP_CHARS = 16, 256
+MAX_STOPS, MAX_STOP_CHARS, MAX_BIASES = 16, 256, 1024
 
 
 def _encodable(text: str) -> str:
@@ -37,6 +37,13 @@ def _joined_parts(content: Any) -> Any:
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
         raise ValueError("This server takes only parts of type text")
     return "".join(part["text"] for part in content)
+
+
+def _few_biases(biases: Any) -> Any:
+    """pydantic would count them only after it has written an error for each."""
+    if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+        raise ValueError(f"There may be at most {MAX_BIASES} tokens")
+    return biases
 
 
 def listed(value: Any) -> Any:
@@ -76,25 +83,33 @@ class Options(Body):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[
         list[Annotated[Text, Field(max_length=MAX_STOP_CHARS)]],
-        Field(max_length=MAX_STOPS),
+        Field(max_length=MAX_STOPS, fail_fast=True),
         BeforeValidator(listed),
     ] = []
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    logit_bias: Annotated[
+        dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
+    ] = {}
 
 
 B = TypeVar("B", bound=Body)
 
 
-async def read(request: Request, kind: type[B], max_bytes: int) -> B:
-    """Whatever the content type says, since `curl -d` names a wrong one."""
+async def read(request: Request, max_bytes: int) -> bytes:
     try:
-        raw = await asyncio.wait_for(_bytes(request, max_bytes), BODY_TIMEOUT_S)
+        return await asyncio.wait_for(_bytes(request, max_bytes), BODY_TIMEOUT_S)
     except (asyncio.TimeoutError, ClientDisconnect):
         raise Refusal(408, f"The body did not arrive within {BODY_TIMEOUT_S:g} s.") from None
+
+
+def parse(raw: bytes, kind: type[B], max_messages: int) -> B:
+    """As JSON whatever the content type says, since `curl -d` names a wrong one."""
     try:
-        return kind.model_validate(json.loads(raw))
+        fields = json.loads(raw)
+        if "messages" in kind.model_fields and isinstance(fields, dict):
+            _check_count(fields.get("messages"), max_messages)
+        return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         where, problem = (
@@ -104,6 +119,13 @@ async def read(request: Request, kind: type[B], max_bytes: int) -> B:
         raise Refusal(400, f"{where or 'The body'}: {problem}.", param=where or None) from None
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"The body is not JSON: {first_line(error)}.") from None
+
+
+def _check_count(messages: Any, limit: int) -> None:
+    """Before any of them is looked at."""
+    if isinstance(messages, list) and len(messages) > limit:
+        message = f"There are {len(messages)} messages, and the limit is {limit} (--max-messages)."
+        raise Refusal(400, message, param="messages", code="too_many_messages")
 
 
 async def _bytes(request: Request, max_bytes: int) -> bytes:

@@ -1,15 +1,17 @@
 """The routes that smolcluster's clients use, and our own chat page."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from mlxcluster.serve.http.bodies import Message, Options, Text, read
+from mlxcluster.serve.http.bodies import Message, Options, Text
+from mlxcluster.serve.http.clients import Client
 from mlxcluster.serve.http.refusal import Refusal
-from mlxcluster.serve.http.reply import Reply, event_stream
+from mlxcluster.serve.http.reply import Completions, Reply, event_stream
 from mlxcluster.serve.http.service import Service
 from mlxcluster.serve.plan import Plan
 
@@ -39,36 +41,46 @@ class _Body(Options):
         return self.model_copy(update=changes[self.decoding_strategy])
 
 
+class _Session(NamedTuple):
+    client: Client
+    id: str
+
+
 class _Sessions:
     """The chats of clients that send only their newest text. The context bounds each."""
 
     def __init__(self) -> None:
-        self._chats: dict[str, Chat] = {}
+        self._chats: dict[_Session, Chat] = {}  # The least recently used first.
 
-    def chat_for(self, body: _Body) -> Chat:
+    def chat_for(self, session: _Session, body: _Body) -> Chat:
         if not (body.messages or body.text.strip()):
             raise Refusal(400, "Send text or messages.", param="text")
         chat = [message.plain() for message in body.messages]
-        chat = chat or self._chats.get(body.session_id, [])
+        chat = chat or self._chats.get(session, [])
         is_new = body.text.strip() and not (body.messages and chat[-1]["content"] == body.text)
         return [*chat, {"role": "user", "content": body.text}] if is_new else chat
 
-    def remember(self, session: str, chat: Chat, answer: str) -> None:
-        if session:
+    def remember(self, session: _Session, chat: Chat, answer: str) -> None:
+        """Room is made at the cost of the client that has the most."""
+        if session.id:
             self._chats.pop(session, None)
             self._chats[session] = [*chat, {"role": "assistant", "content": answer}]
             if len(self._chats) > MAX_SESSIONS:
-                del self._chats[next(iter(self._chats))]
+                counts = Counter(client.id for client, _ in self._chats)
+                del self._chats[max(self._chats, key=lambda other: counts[other.client.id])]
 
 
 def routes(service: Service) -> APIRouter:
     router, sessions, dispatcher = APIRouter(), _Sessions(), service.dispatcher
 
-    async def begin(request: Request) -> tuple[Reply, str, Chat]:
-        body = await read(request, _Body, service.settings.max_body_bytes)
-        chat = sessions.chat_for(body)
-        reply = service.begin(request, [service.encode_chat(chat)], body.options())
-        return reply, body.session_id, chat
+    async def begin(request: Request) -> tuple[Reply, _Session, Chat]:
+        def prepare(body: _Body) -> tuple[Completions, _Session, Chat]:
+            session = _Session(service.client_of(request), body.session_id)
+            chat = sessions.chat_for(session, body)
+            return service.completions([service.encode_chat(chat)], body.options()), session, chat
+
+        completions, session, chat = await service.prepare(request, _Body, prepare)
+        return service.begin(request, completions), session, chat
 
     @router.post("/chat")
     async def chat(request: Request) -> Response:
@@ -120,6 +132,7 @@ def routes(service: Service) -> APIRouter:
                 "max_batch": settings.max_batch,
                 "max_queue": settings.max_queue,
                 "max_body_bytes": settings.max_body_bytes,
+                "max_messages": settings.max_messages,
             },
             "nodes": [node(plan, rank) for rank in range(len(plan.offers))] if plan else [],
         }

@@ -10,6 +10,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from mlxcluster.arrays import Host
 from mlxcluster.errors import PeerLost
 from mlxcluster.serve.engine import Order
 from mlxcluster.serve.http.refusal import Refusal
@@ -18,6 +21,8 @@ from mlxcluster.serve.ledger import common_prefix
 from mlxcluster.serve.plan import Plan
 
 REMEMBERED_PROMPTS = 32
+# It takes this many clients, each at its limit, to keep another out.
+FULL_QUEUES = 8
 
 
 @dataclass(eq=False)
@@ -25,7 +30,10 @@ class _Replica:
     ranks: list[int]
     tell: Callable[[Order], None]
     jobs: int = 0
-    prompts: deque[list[int]] = field(default_factory=lambda: deque(maxlen=REMEMBERED_PROMPTS))
+    # Each with its scope.
+    prompts: deque[tuple[str, Host]] = field(
+        default_factory=lambda: deque(maxlen=REMEMBERED_PROMPTS)
+    )
 
 
 @dataclass(eq=False)
@@ -59,22 +67,25 @@ class Dispatcher:
     def queued(self) -> int:
         return len(self._errands) - self.running
 
+    @property
+    def client_limit(self) -> int:
+        """How many jobs one client may have, running or waiting."""
+        return self._max_batch * max(1, len(self._replicas)) + self._max_queue
+
     def jobs_on(self, rank: int) -> int:
         return sum(replica.jobs for replica in self._replicas if rank in replica.ranks)
 
     def submit(self, errands: Sequence[Errand]) -> None:
-        """All of them, or none."""
+        """All of them, or none. They are one client's."""
         if self._closed:
             raise Refusal(503, self._closed, code="server_stopping")
-        limit = self._max_batch * max(1, len(self._replicas)) + self._max_queue
-        if len(errands) > limit:
-            message = f"This asks for {len(errands)} completions, and the server takes {limit}."
-            raise Refusal(400, message, param="n")
-        if len(self._errands) + len(errands) > limit:
-            message = (
-                f"The server is full, at {limit} running and waiting requests. Try again soon."
-            )
+        client, limit = errands[0].job.client, self.client_limit
+        own = sum(errand.job.client == client for errand in self._errands.values())
+        if own + len(errands) > limit:
+            message = f"A client may have {limit} requests running and waiting. Try again soon."
             raise Refusal(429, message, code="queue_full")
+        if len(self._errands) + len(errands) > FULL_QUEUES * limit:
+            raise Refusal(429, "The server is full. Try again soon.", code="queue_full")
         for errand in errands:
             self._send(errand)
 
@@ -121,10 +132,11 @@ class Dispatcher:
         tokens = job.tokens[: job.prompt_tokens] + errand.written
         errand.job = job = job._replace(id=next(self._ids), tokens=tokens)
         self._errands[job.id] = errand
-        errand.replica = replica = self._least_busy(tokens)
+        prompt = np.array(tokens)
+        errand.replica = replica = self._least_busy(job.scope, prompt)
         if replica:
             replica.jobs += 1
-            replica.prompts.append(tokens)
+            replica.prompts.append((job.scope, prompt))
             replica.tell(job)
 
     def _send_again(self) -> None:
@@ -132,11 +144,12 @@ class Dispatcher:
         for errand in errands.values():
             self._send(errand)
 
-    def _least_busy(self, tokens: list[int]) -> _Replica | None:
+    def _least_busy(self, scope: str, prompt: Host) -> _Replica | None:
         """Among equals, the one most likely to have this conversation in its cache."""
 
         def known(replica: _Replica) -> int:
-            return max((common_prefix(tokens, prompt) for prompt in replica.prompts), default=0)
+            own = (earlier for its, earlier in replica.prompts if its == scope)
+            return max((common_prefix(prompt, earlier) for earlier in own), default=0)
 
         fewest = min((replica.jobs for replica in self._replicas), default=0)
         equals = [replica for replica in self._replicas if replica.jobs == fewest]

@@ -1,18 +1,19 @@
 """OpenAI's API: chat completions, completions and models."""
 
+import functools
+import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Any, Protocol
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
 from mlxcluster.lm import Tokenizer
-from mlxcluster.serve.http.bodies import Body, Message, Options, Text, listed, read
+from mlxcluster.serve.http.bodies import Body, Message, Options, Text, listed
 from mlxcluster.serve.http.refusal import Refusal
-from mlxcluster.serve.http.reply import Delta, Reply, event_stream
+from mlxcluster.serve.http.reply import Completions, Delta, Reply, event_stream
 from mlxcluster.serve.http.service import Service
 
 MAX_LOGPROBS, MAX_CHOICES = 20, 128
@@ -57,19 +58,15 @@ def _prompts(raw: Any) -> Any:
 
 class _TextBody(_Common):
     prompt: Annotated[
-        list[Text | list[int]],
-        Field(min_length=1, max_length=MAX_CHOICES),
+        list[Text | Annotated[list[int], Field(fail_fast=True)]],
+        Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True),
         BeforeValidator(_prompts),
     ]
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
 
 def routes(service: Service) -> APIRouter:
-    router, limit, started = (
-        APIRouter(prefix="/v1"),
-        service.settings.max_body_bytes,
-        int(time.time()),
-    )
+    router, started = APIRouter(prefix="/v1"), int(time.time())
 
     def about(name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": started, "owned_by": "mlxcluster"}
@@ -85,24 +82,32 @@ def routes(service: Service) -> APIRouter:
             raise Refusal(404, message, param="model", code="model_not_found")
         return about(name)
 
-    @router.post("/chat/completions")
-    async def chat(request: Request) -> Response:
-        _check_supported(body := await read(request, _ChatBody, limit))
+    def prepare_chat(body: _ChatBody) -> tuple[_ChatBody, Completions]:
+        _check_supported(body)
         if body.top_logprobs and not body.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         prompt = service.encode_chat([message.plain() for message in body.messages])
         logprobs = body.top_logprobs if body.logprobs else None
-        reply = service.begin(request, [prompt], body, each=body.n, logprobs=logprobs)
-        return await _answer(reply, body, _ChatForm(service.tokenizer, body.logprobs))
+        return body, service.completions([prompt], body, each=body.n, logprobs=logprobs)
+
+    def prepare_text(body: _TextBody) -> tuple[_TextBody, Completions]:
+        _check_supported(body)
+        prompts = [service.encode_text(p) if isinstance(p, str) else p for p in body.prompt]
+        return body, service.completions(
+            prompts, body, each=body.n, logprobs=body.logprobs, continues=True
+        )
+
+    @router.post("/chat/completions")
+    async def chat(request: Request) -> Response:
+        body, completions = await service.prepare(request, _ChatBody, prepare_chat)
+        form = _ChatForm(service.tokenizer, body.logprobs)
+        return await _answer(service, request, completions, body, form)
 
     @router.post("/completions")
     async def complete(request: Request) -> Response:
-        _check_supported(body := await read(request, _TextBody, limit))
-        prompts = [service.encode_text(p) if isinstance(p, str) else p for p in body.prompt]
-        reply = service.begin(
-            request, prompts, body, each=body.n, logprobs=body.logprobs, continues=True
-        )
-        return await _answer(reply, body, _TextForm(service.tokenizer, body.logprobs is not None))
+        body, completions = await service.prepare(request, _TextBody, prepare_text)
+        form = _TextForm(service.tokenizer, body.logprobs is not None)
+        return await _answer(service, request, completions, body, form)
 
     return router
 
@@ -188,7 +193,10 @@ def _spelled(raw: bytes) -> str:
     return raw.decode(errors="backslashreplace")
 
 
-async def _answer(reply: Reply, body: _Common, form: _Form) -> Response:
+async def _answer(
+    service: Service, request: Request, completions: Completions, body: _Common, form: _Form
+) -> Response:
+    reply = service.begin(request, completions)
     head = {
         "id": f"{form.id_prefix}-{secrets.token_hex(12)}",
         "object": form.chunk if body.stream else form.whole,
@@ -211,11 +219,17 @@ async def _answer(reply: Reply, body: _Common, form: _Form) -> Response:
                 yield {**head, "choices": [], "usage": _usage(reply)}
         yield "[DONE]"
 
+    def whole() -> str:
+        """With log-probabilities it can be huge, and no other thread runs during a `dumps`."""
+        dumps = functools.partial(json.dumps, ensure_ascii=False)
+        choices = (dumps(choice(i, each.deltas)) for i, each in enumerate(reply.choices))
+        rest = dumps({**head, "usage": _usage(reply)}).removesuffix("}")
+        return f'{rest}, "choices": [{", ".join(choices)}]}}'
+
     if body.stream:
         return event_stream(chunks())
     await reply.wait()
-    choices = [choice(index, each.deltas) for index, each in enumerate(reply.choices)]
-    return JSONResponse({**head, "choices": choices, "usage": _usage(reply)})
+    return Response(await service.off_loop(request, whole), media_type="application/json")
 
 
 def _usage(reply: Reply) -> dict[str, Any]:

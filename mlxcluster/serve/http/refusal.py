@@ -10,5 +10,9 @@ class Refusal(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        extra = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+        extra = {
+            401: {"WWW-Authenticate": "Bearer"},
+            408: {"Connection": "close"},
+            429: {"Retry-After": "1"},
+        }
         return extra.get(self.status, {})

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from fastapi.responses import StreamingResponse
 
+from mlxcluster.serve.http.clients import Client
 from mlxcluster.serve.http.dispatcher import Dispatcher, Errand
 from mlxcluster.serve.http.refusal import Refusal
 from mlxcluster.serve.http.transcript import Transcript
@@ -35,22 +36,27 @@ class Choice:
         return "".join(delta.text for delta in self.deltas)
 
 
+class Completions(NamedTuple):
+    """What a request asks for, ready to be begun."""
+
+    jobs: Sequence[Job]
+    transcripts: Sequence[Transcript]
+    model: str
+    prompt_tokens: int
+
+
 class Reply:
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        jobs: Sequence[Job],
-        transcripts: Sequence[Transcript],
-        model: str,
-        prompt_tokens: int,
-    ) -> None:
-        self.model, self.prompt_tokens = model, prompt_tokens
+    def __init__(self, dispatcher: Dispatcher, client: Client, completions: Completions) -> None:
+        jobs, transcripts, self.model, self.prompt_tokens = completions
         self.choices = [Choice(transcript) for transcript in transcripts]
         self.began_at = self.first_at = self.last_at = time.perf_counter()
         self._dispatcher = dispatcher
         self._news: asyncio.Queue[Delta | Refusal] = asyncio.Queue()
         self._errands = [
-            Errand(job, functools.partial(self._hear, i)) for i, job in enumerate(jobs)
+            Errand(
+                job._replace(client=client.id, scope=client.scope), functools.partial(self._hear, i)
+            )
+            for i, job in enumerate(jobs)
         ]
         dispatcher.submit(self._errands)
 
@@ -70,6 +76,8 @@ class Reply:
                 raise news
             unfinished -= news.finish is not None
             yield news
+            if not self._news.empty():  # A client that has fallen behind catches up in turns.
+                await asyncio.sleep(0)
 
     async def wait(self) -> None:
         async for _ in self:

@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import socket
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 
 from mlxcluster.errors import InputError, PeerLost
 from mlxcluster.serve.engine import Order
 from mlxcluster.serve.http.app import create_app
+from mlxcluster.serve.http.connections import Connections
 from mlxcluster.serve.http.service import Service
 from mlxcluster.serve.jobs import Token
 from mlxcluster.serve.model import Served
@@ -19,6 +21,7 @@ from mlxcluster.serve.plan import Plan
 from mlxcluster.serve.settings import ServeSettings
 
 GRACE_S = 2
+OPEN_FILES = 10240  # As many as every macOS grants.
 
 
 class Server:
@@ -30,6 +33,8 @@ class Server:
         self.dispatcher = service.dispatcher  # Other threads may only read its figures.
         config = uvicorn.Config(
             create_app(service),
+            http=cast(Any, Connections(settings.max_batch + settings.max_queue)),
+            proxy_headers=False,  # Or any caller on this machine could claim another's address.
             lifespan="off",
             ws="none",
             log_level="error",
@@ -37,6 +42,7 @@ class Server:
             timeout_keep_alive=75,  # Longer than clients keep theirs, or the two would race.
         )
         self._uvicorn = uvicorn.Server(config)
+        _allow_many_sockets()
         self._socket = _listen(settings.host, settings.port)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="http", daemon=True)
@@ -71,6 +77,16 @@ class Server:
 
     def _run(self) -> None:
         self._loop.run_until_complete(self._uvicorn.serve([self._socket]))
+
+
+def _allow_many_sockets() -> None:
+    """A Mac's usual limit is 256, which one client's connections could use up."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft < OPEN_FILES:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, hard), hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,8 +1,14 @@
-"""From what a client asks for to jobs, within the server's limits."""
+"""From what a client asks for to jobs, within the server's limits.
+
+The event loop carries every client's tokens, so it does nothing whose cost a client chooses.
+Parsing, templates and tokenizing run on threads, and for each client one request at a time.
+"""
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from fastapi import Request
 
@@ -10,10 +16,11 @@ from mlxcluster.errors import InputError
 from mlxcluster.lm import ChatEncoder
 from mlxcluster.lm.template import Chat
 from mlxcluster.lm.tokenizer import LONGEST_TOKEN_CHARS
-from mlxcluster.serve.http.bodies import Options
+from mlxcluster.serve.http.bodies import B, Options, parse, read
+from mlxcluster.serve.http.clients import Client, client_of
 from mlxcluster.serve.http.dispatcher import Dispatcher
 from mlxcluster.serve.http.refusal import Refusal
-from mlxcluster.serve.http.reply import Reply
+from mlxcluster.serve.http.reply import Completions, Reply
 from mlxcluster.serve.http.transcript import Transcript
 from mlxcluster.serve.jobs import Job
 from mlxcluster.serve.model import BASE, Served
@@ -24,6 +31,8 @@ _COLDEST = 1e-5
 # Enough for the last character of a prompt.
 _LEAD_IN_TOKENS = 4
 
+T = TypeVar("T")
+
 
 class Service:
     def __init__(self, settings: ServeSettings, served: Served) -> None:
@@ -32,6 +41,23 @@ class Service:
         self.tokenizer = self._chats.tokenizer
         self.dispatcher = Dispatcher(settings.max_batch, settings.max_queue)
         self._watchers: set[asyncio.Task[None]] = set()
+        self._has_keys = bool(settings.keys)
+        self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
+
+    def client_of(self, request: Request) -> Client:
+        return client_of(request, key_is_checked=self._has_keys)
+
+    async def prepare(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
+        """What `work` makes of the request's body, off the event loop."""
+        raw = await read(request, self.settings.max_body_bytes)
+        limit = self.settings.max_messages
+        return await self.off_loop(request, lambda: work(parse(raw, kind, limit)))
+
+    async def off_loop(self, request: Request, work: Callable[[], T]) -> T:
+        async with self._turns.setdefault(self.client_of(request).id, asyncio.Lock()):
+            if await request.is_disconnected():
+                raise Refusal(499, "The client has left.")
+            return await asyncio.to_thread(work)
 
     def model_named(self, name: str) -> str:
         """Any name but the base model's means the one model, since many clients fix theirs."""
@@ -54,17 +80,19 @@ class Service:
         except InputError as error:
             raise Refusal(400, f"prompt: {error}", param="prompt") from None
 
-    def begin(
+    def completions(
         self,
-        request: Request,
         prompts: Sequence[list[int]],
         options: Options,
         *,
         each: int = 1,
         logprobs: int | None = None,
         continues: bool = False,
-    ) -> Reply:
+    ) -> Completions:
         """`each` completions of every prompt. With `continues`, they go on from its last word."""
+        if (count := each * len(prompts)) > (limit := self.dispatcher.client_limit):
+            message = f"This asks for {count} completions, and the server takes {limit}."
+            raise Refusal(400, message, param="n")
         seed = secrets.randbits(63) if options.seed is None else options.seed
         model, stops = self.model_named(options.model), [stop for stop in options.stop if stop]
         self._check_tokens(list(options.logit_bias), "logit_bias")
@@ -88,7 +116,10 @@ class Service:
             jobs += [job._replace(seed=(seed, i)) for i in range(each)]
             before = prompt[-_LEAD_IN_TOKENS:] if continues else ()
             transcripts += [Transcript(self.tokenizer, stops, before) for _ in range(each)]
-        reply = Reply(self.dispatcher, jobs, transcripts, model, sum(map(len, prompts)))
+        return Completions(jobs, transcripts, model, sum(map(len, prompts)))
+
+    def begin(self, request: Request, completions: Completions) -> Reply:
+        reply = Reply(self.dispatcher, self.client_of(request), completions)
         self._watchers.add(watcher := asyncio.create_task(_close_when_gone(request, reply)))
         watcher.add_done_callback(self._watchers.discard)
         return reply
