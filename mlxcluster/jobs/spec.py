@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from mlxcluster import units
 from mlxcluster.errors import InputError
+from mlxcluster.jobs.environment import name_in, passed_on
+from mlxcluster.passwords import masked
 from mlxcluster.settings import Settings, setting
 
 QUEUED, RUNNING = OPEN = ("queued", "running")
@@ -92,9 +94,20 @@ class CallSettings(QueueSettings):
     retries: int = setting(
         0, "Run it again this often if it fails or its worker is lost.", at_least=0, at_most=100
     )
+    env: tuple[str, ...] = setting(
+        (),
+        "A variable for the job, by default with the value that it has here. Repeat it for "
+        "several.",
+        metavar="NAME[=VALUE]",
+    )
+
+    def __post_init__(self) -> None:
+        for entry in self.env:
+            name_in(entry)
 
     def spec(self, name: str, frameworks: Sequence[str] = (), **details: Any) -> Spec:
         nodes, processes = details.pop("nodes", 1), details.pop("processes", 1)
+        variables = passed_on(self.env) | details.pop("variables", {})
         timeout_s = (
             None if self.timeout is None else units.parse_duration(self.timeout, "--timeout")
         )
@@ -111,8 +124,9 @@ class CallSettings(QueueSettings):
         )
         shares = self.cores or not details.get("command")
         return Spec(
-            name=(self.name or name)[:200],
+            name=masked(self.name or name)[:200],
             needs=needs,
+            variables=variables,
             threads=max(1, needs.cores // processes) if shares else None,
             timeout_s=timeout_s,
             retries=self.retries,

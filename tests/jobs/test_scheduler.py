@@ -241,12 +241,13 @@ def test_each_node_is_told_an_address_of_node_0_that_it_can_reach():
 
 
 def test_a_store_of_version_1_opens_and_goes_on(start, tmp_path):
-    shutil.copy(ROOT / "tests/fixtures/queue-1/queue.sqlite", tmp_path)
+    shutil.copytree(ROOT / "tests/fixtures/queue-1", tmp_path, dirs_exist_ok=True)
     queue = start()
     found = [(job["name"], job["state"], job["exit_code"]) for job in reports.jobs(queue, 10)]
     assert found == [("hello", "succeeded", 0), ("oops", "failed", 3), ("later", "queued", None)]
     assert reports.records(queue, {"job": 1, "after": 0, "kinds": ["output"]})[1] == b"hello\n"
-    assert Hand("new").call(queue).started == [3]
+    [order] = Hand("new").call(queue).runs.values()
+    assert (order["job"], order["spec"]["variables"]) == (3, {"MODE": "fast"})
 
 
 def test_a_newer_or_damaged_store_is_refused_and_left_as_it_is(tmp_path):

@@ -145,7 +145,7 @@ def _on_the_queue(script: Path, handover: Path, out: Path, learner: Learner, dev
         "MLXCLUSTER_BACKEND": learner.backend,
     }
     accelerator: Any = settings.accelerator.replace("auto", "any")
-    spec = CallSettings(accelerator=accelerator).spec(
+    spec = CallSettings(accelerator=accelerator, env=settings.env).spec(
         f"{type(learner.model).__name__} in {script.name}",
         [learner.backend],
         command=["mlxcluster", "run", f"./{there}", "--", *_ARGUMENTS],

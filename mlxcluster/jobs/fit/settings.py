@@ -1,9 +1,11 @@
 """A Trainer's arguments, under Lightning's names."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlxcluster.errors import InputError, Misuse
+from mlxcluster.jobs.environment import entries_of
 from mlxcluster.jobs.spec import MAX_NODES, MAX_PROCESSES
 from mlxcluster.settings import Settings, setting
 
@@ -36,6 +38,7 @@ class FitSettings(Settings):
     enable_checkpointing: bool = setting(True, "Keep a run folder.")
     default_root_dir: str = setting(".", "Where checkpoints/ goes.")
     inputs: tuple[str, ...] = setting((), "More files for the cluster, as for submit --input.")
+    env: tuple[str, ...] = setting((), "Variables for the cluster, as for submit --env.")
 
     @staticmethod
     def of(arguments: dict[str, Any]) -> "FitSettings":
@@ -46,6 +49,8 @@ class FitSettings(Settings):
             given["precision"] = _PRECISIONS[given["precision"]]
         if isinstance(given.get("inputs"), list | tuple):
             given["inputs"] = [str(path) for path in given["inputs"]]
+        if isinstance(given.get("env"), Mapping):
+            given["env"] = entries_of(given["env"])
         try:
             settings = FitSettings.merge(FitSettings.check(given, "Trainer"))
         except InputError as error:

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from mlxcluster.errors import InputError, Misuse
+from mlxcluster.jobs.environment import entries_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,6 +21,8 @@ class Remote(Generic[P, T]):
         if not inspect.isfunction(inspect.unwrap(function)):
             raise Misuse(f"remote takes a function made with def, not a {type(function).__name__}.")
         functools.update_wrapper(self, function)
+        if isinstance(env := options.get("env"), Mapping):
+            options = options | {"env": entries_of(env)}
         self._function, self.given_options = function, options
         if options:
             self._settings()
@@ -29,6 +33,16 @@ class Remote(Generic[P, T]):
     def options(self, **options: Any) -> "Remote[P, T]":
         """The same function with other needs."""
         return Remote(self._function, self.given_options | options)
+
+    @property
+    def public_options(self) -> dict[str, Any]:
+        """For its source, which machines keep in their caches. So `env` has no values."""
+        options: dict[str, Any] = {
+            name: str(value) for name, value in self.given_options.items() if value is not None
+        }
+        if "env" in options:
+            options["env"] = [entry.partition("=")[0] for entry in self._settings().env]
+        return options
 
     def submit(self, *args: P.args, **kwargs: P.kwargs) -> "Future[T]":
         """Returns once the queue has accepted the call."""
@@ -55,7 +69,7 @@ class Remote(Generic[P, T]):
 
         try:
             settings = CallSettings.merge(CallSettings.check(self.given_options, "remote()"))
-            settings.spec("")
+            replace(settings, env=()).spec("")  # Variables are read when it is sent.
         except InputError as error:
             raise Misuse(str(error)) from None
         return settings
@@ -68,7 +82,8 @@ def remote(**options: Any) -> Callable[[Callable[P, T]], Remote[P, T]]: ...
 def remote(function: Any = None, /, **options: Any) -> Any:
     """Let workers run a function, with `.submit(...)` and `.map(...)`.
 
-    The options are `submit`'s flags: cores, memory, accelerator, timeout, retries, target, name.
+    The options are `submit`'s flags: cores, memory, accelerator, timeout, retries, target, name
+    and env, which may also be a dict.
     """
     if function is None:
         return lambda function: Remote(function, options)

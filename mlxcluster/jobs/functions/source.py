@@ -208,8 +208,7 @@ def _with_options_spelled_out(
     for decorator in node.decorator_list:
         name = ast.unparse(decorator.func if isinstance(decorator, ast.Call) else decorator)
         if scope.get(name) is remote or name.rpartition(".")[2] == "remote":
-            given = value.given_options.items() if isinstance(value, Remote) else ()
-            options = {key: str(x) for key, x in given if x is not None}
+            options = value.public_options if isinstance(value, Remote) else {}
             start, end = decorator.lineno - 1, decorator.end_lineno or 0
             indent = lines[start].partition("@")[0]
             lines[start:end] = [f"{indent}@{DECORATOR}(**{options})\n", *"\n" * (end - start - 1)]

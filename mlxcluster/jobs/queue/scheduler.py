@@ -12,7 +12,7 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 
 from mlxcluster import units
@@ -22,6 +22,7 @@ from mlxcluster.jobs.queue.ledger import Ledger
 from mlxcluster.jobs.queue.placement import Room
 from mlxcluster.jobs.queue.roster import Line, Member, Roster, leader_address
 from mlxcluster.jobs.queue.store import Store
+from mlxcluster.jobs.queue.vault import Vault
 from mlxcluster.jobs.spec import CANCELLED, FAILED, OPEN, QUEUED, RUNNING, Spec
 from mlxcluster.jobs.wire import Message
 
@@ -47,6 +48,8 @@ class Scheduler:
         """A private one leaves alone the jobs that wait for `up` to come back."""
         self.store, self.roster, self.is_private = store, Roster(store), is_private
         self.ledger = Ledger(store, self.roster)
+        self._vault = Vault(store.folder / "secrets")
+        self._drop_secrets(self._vault.jobs)
         self.changed = threading.Condition()
         self._stranded_at: dict[int, float] = {}
         self.roster.recall(only_own=is_private)
@@ -86,8 +89,9 @@ class Scheduler:
             if known := store.value("SELECT id FROM jobs WHERE key = ?", request["key"]):
                 return known
             self.check(spec)
-            facts = {"spec": asdict(spec), "state": QUEUED, "submitted_at": time.time()}
-            job = store.insert("jobs", **origin, **facts)
+            facts = {"state": QUEUED, "submitted_at": time.time()}
+            job = store.insert("jobs", spec=asdict(Vault.public(spec)), **origin, **facts)
+            self._vault.keep(job, spec)
             listing = json.dumps(request["listing"]).encode()
             for number, data in enumerate([listing, *calls], LISTING):
                 store.insert("parcels", job=job, number=number, data=data)
@@ -188,7 +192,13 @@ class Scheduler:
                 raise
             for line, message, data in self.roster.orders:
                 line.send(message, data)
+            self._drop_secrets(self.ledger.ended)
             self.changed.notify_all()
+
+    def _drop_secrets(self, jobs: Iterable[int]) -> None:
+        """Of those that will not run again."""
+        query = "SELECT state FROM jobs WHERE id = ?"
+        self._vault.drop(job for job in jobs if self.store.value(query, job) not in OPEN)
 
     def _ours(self, query: str) -> list[int]:
         jobs = (job for (job,) in self.store.all(query))
@@ -220,7 +230,8 @@ class Scheduler:
             again = f", as attempt {attempt}" * (attempt > 1)
             self.ledger.event(job, f"started on {', '.join(names)}{again}.")
         parcel = "SELECT data FROM parcels WHERE job = ? AND number = ?"
-        order = {"kind": "start", "job": job, "attempt": attempt, "spec": asdict(spec)}
+        whole = self._vault.whole(job, spec)
+        order = {"kind": "start", "job": job, "attempt": attempt, "spec": asdict(whole)}
         order |= {"listing": json.loads(store.value(parcel, job, LISTING))}
         order |= {"secret": secrets.token_hex(32), "port": secrets.choice(MASTER_PORTS)}
         lines = [line for room in chosen if (line := self.roster.line(room.worker))]

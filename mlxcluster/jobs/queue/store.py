@@ -88,6 +88,7 @@ class Store:
     """For one thread at a time."""
 
     def __init__(self, path: Path) -> None:
+        self.folder = path.parent
         try:
             self._db = sqlite3.connect(
                 path,

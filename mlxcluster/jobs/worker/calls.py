@@ -96,7 +96,8 @@ class Call(Run):
 
     def _work(self) -> bytes:
         order, spec = self._order, self.spec
-        key = json.dumps([order["listing"], order["gpus"], spec.threads, spec.needs.accelerator])
+        started_with = [order["gpus"], spec.threads, spec.needs.accelerator, spec.variables]
+        key = json.dumps([order["listing"], *started_with])
         interpreter = self._interpreters.take(key) or self._start(key)
         interpreter.run = self
         with self._watch(interpreter.kept):

@@ -18,7 +18,7 @@ from mlxcluster.cluster import keys
 from mlxcluster.cluster.nearby import shipping
 from mlxcluster.cluster.ticket import THREAD_VARIABLES, default_threads
 from mlxcluster.errors import ClusterError
-from mlxcluster.jobs import contact, wire
+from mlxcluster.jobs import contact, environment, wire
 from mlxcluster.jobs.client import exchange
 from mlxcluster.jobs.contact import Contact, NoAnswer
 from mlxcluster.jobs.resources import NEUTRAL_FOLDER, Resources
@@ -32,7 +32,7 @@ TIMED_OUT = 124
 CHUNK_BYTES = 1 << 16
 # A transfer that breaks off this often has a lasting cause, such as a full disk.
 MOST_BREAKS = 5
-# A worker's own business, or that of whatever launched it.
+# Even if a worker shares all else: they are its own business, or that of whatever launched it.
 _NOT_PASSED_ON = (contact.CODE, paths.VARIABLE, "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 
 
@@ -125,7 +125,8 @@ class Run:
 
     def _environment(self) -> dict[str, str]:
         needs, has = self.spec.needs, self._resources
-        ours = {name: x for name, x in os.environ.items() if name not in _NOT_PASSED_ON}
+        shared = environment.inherited(os.environ)
+        ours = {name: x for name, x in shared.items() if name not in _NOT_PASSED_ON}
         env = default_threads(has.cores // needs.processes) | ours
         if self.spec.threads:
             env |= dict.fromkeys(THREAD_VARIABLES, str(self.spec.threads))
