@@ -49,6 +49,8 @@ def run(arguments: list[str]) -> None:
     parcel = files.pack(settings.source, settings.input, lambda text: say(f"warning: {text}"))
     if (out := Path(settings.out).expanduser()).exists() and not out.is_dir():
         raise InputError(f"{out} is not a folder, so the outputs cannot go there. Pass --out DIR.")
+    for line in parcel.left_out():
+        say(line)
     with contextlib.closing(Client(settings.target)) as client:
         job = client.submit(spec, parcel)
         if settings.detach:

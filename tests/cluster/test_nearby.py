@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT, needs_mlx
+from tests.support.git import git
 from tests.support.jobs import finish, said, until
 from tests.support.runs import all_gone, column, read, steps
 
@@ -56,12 +57,15 @@ def test_a_script_comes_with_its_folder_and_nothing_else(on, jobs):
         "code/b.log",
         "code/keep.log",
         "code/.env",
+        "code/data/key.pem",
         "code/env/pyvenv.cfg",
         "private",
     ]
     for name in files:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(name)
+    git("init")
+    Path(".gitignore").write_text("*.pem")
     Path("code/.gitignore").write_text("*.log\r\n")
     Path("code/.mlxclusterignore").write_text("!keep.log")
     Path("code/link").symlink_to("../private")
@@ -74,7 +78,8 @@ def test_a_script_comes_with_its_folder_and_nothing_else(on, jobs):
     script = jobs.script(body, "code/main.py")
     stayer = on(1, "join --stay", **CODE)
     for _ in range(2):
-        assert said(on(0, f"start {script} -n 2", **CODE).finish()) == [3]
+        assert said(first := on(0, f"start {script} -n 2", **CODE).finish()) == [3]
+    assert "2 files ignored by git (b.log, data/key.pem)" in first.err
     out, err = stayer.wait_for("The job is done", 2).output()
     assert out.count('["code/data/a.txt", "code/keep.log", "code/main.py"]') == 2
     assert err.count("Fetching") == 1

@@ -23,7 +23,9 @@ from mlxcluster.jobs.queue.server import Server
 from mlxcluster.jobs.spec import Spec
 from mlxcluster.tui.dashboard import pages
 from tests.support import needs_posix
+from tests.support.git import git, write
 from tests.support.jobs import until
+from tests.support.leaks import files_holding
 from tests.support.runs import all_gone
 
 pytestmark = needs_posix
@@ -33,12 +35,6 @@ AWKWARD = ["two words", 'it\'s "so"', "$(touch hacked); `x`", "-rf", "a..b", "é
 
 def sh(command, script, flags=""):
     return command(f"submit {flags} -- sh -c", script)
-
-
-def write(files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
 
 
 def read(folder):
@@ -73,6 +69,18 @@ def test_files_go_out_and_output_code_and_files_come_back(queue, command):
     assert "head: chosen, with 2 of 2 cores" in command("job status 1").ok().out
     told = [event["text"] for event in json.loads(command("job events 1 --json").ok().out)]
     assert [text.split()[2] for text in told] == ["was", "started", "failed"]
+
+
+def test_ignored_files_and_link_loops_stay_home_and_are_named(queue, command):
+    write({".gitignore": "*.pem", "job/run": "", "job/key.pem": "PRIVATE KEY", "job/.env": ""})
+    git("init")
+    Path("job/loop").symlink_to("loop")
+    result = command("submit --source job -- ls").ok()
+    assert result.out.split() == ["outputs", "run"]
+    for part in ("hidden (.env)", "ignored by git (key.pem)", "in a loop of links (loop)"):
+        assert f"1 file {part}" in result.err
+    assert files_holding(b"PRIVATE KEY", "home") == []
+    assert command("submit --input job/key.pem -- cat key.pem").ok().out == "PRIVATE KEY"
 
 
 def test_awkward_names_and_arguments_stay_data(queue, command):

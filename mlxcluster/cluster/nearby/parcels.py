@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import os
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,16 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pathspec
-
 from mlxcluster.arrays.files import sha256_of
-from mlxcluster.cluster import keys
+from mlxcluster.cluster.nearby.selection import OWN_RULES, Selection
 from mlxcluster.errors import InputError
 from mlxcluster.paths import spelling
-from mlxcluster.text import read_text
 
 MAX_FOLDER_BYTES, MAX_FOLDER_FILES = 100 << 20, 5000
-ALWAYS_IGNORED = [".*", "__pycache__/", "node_modules/", "checkpoints/", "runs/", "eval-rollouts/"]
 # A rank needs only its own framework, and a mixed job's script names both.
 _OPTIONAL = {"mlx", "mlx_lm", "torch", "torch_compat", "mlxcluster"}
 
@@ -37,6 +32,7 @@ class Parcel:
     fleeting: set[Path] = field(default_factory=set)
     _places: dict[Path, str] = field(default_factory=dict)
     _code: dict[Path, Path] = field(default_factory=dict)  # Each original, and its snapshot.
+    _selections: list[Selection] = field(default_factory=list)
 
     def add(self, typed: str, path: Path, files: Iterable[Path] | None = None) -> None:
         """A file, or those `files` of a folder. Two spellings of one path share a copy."""
@@ -50,20 +46,21 @@ class Parcel:
         """A Python file, and those beside it that it imports."""
         path, folder = path.resolve(), f"inputs/{len(self.copies)}"
         self.copies[spelling(typed)] = f"{folder}/{path.name}"
-        for file in self._follow_imports(path):
+        for file in self._follow_imports(path, self._select(path.parent)):
             self.files[f"{folder}/{file.relative_to(path.parent).as_posix()}"] = file
 
     def add_modules(self, path: Path, place: str) -> None:
         """A module or a package, and those beside it that it imports."""
-        inside = (x for x in path.rglob("*.py") if "/." not in f"/{x.relative_to(path).as_posix()}")
-        for start in inside if path.is_dir() else [path]:
-            for file in self._follow_imports(start, path.parent):
+        selection = self._select(path.parent)
+        if path.stem in sys.modules:  # Or else the function only perhaps imports it.
+            _check_import(path.stem, selection, "The function")
+        for start in filter(selection.takes_module, _modules_in(path) if path.is_dir() else [path]):
+            for file in self._follow_imports(start, selection):
                 self.files[f"{place}/{file.relative_to(path.parent).as_posix()}"] = file
 
     def add_folder(self, folder: Path, place: str, leaving: Iterable[str] = ()) -> None:
-        """Without what it ignores, or what the patterns `leaving` match."""
-        for file in _within_limits(folder, _unignored(folder, leaving)):
-            self.files[f"{place}/{file.relative_to(folder).as_posix()}"] = file
+        """One that the user named, without what stays home or the patterns `leaving` match."""
+        self._add_selected(self._select(folder, leaving, is_named=True), place)
 
     def add_script(self, typed: str, path: Path, leaving: Iterable[str] = ()) -> None:
         """With its folder, which lies as it does here if it is in the working folder."""
@@ -73,9 +70,10 @@ class Parcel:
             place /= folder.relative_to(here)
         elif here.is_relative_to(folder):
             self.working_folder = (place / here.relative_to(folder)).as_posix()
-        self._follow_imports(script)
+        # The walk below gives the account, and would count a module twice.
+        self._follow_imports(script, Selection(folder))
         self.files[(place / script.name).as_posix()] = script
-        self.add_folder(folder, place.as_posix(), leaving)
+        self._add_selected(self._select(folder, leaving), place.as_posix())
         self.copies[spelling(typed)] = (place / script.name).as_posix()
         # The script may put a folder of its own on sys.path.
         self.packages -= {
@@ -84,6 +82,11 @@ class Parcel:
             if x.endswith(".py")
             for part in x.split("/")
         }
+
+    def left_out(self) -> list[str]:
+        """For the user: a line for each folder of which files stay home."""
+        sent = set(self.files.values())
+        return list(dict.fromkeys(filter(None, (x.account(sent) for x in self._selections))))
 
     def snapshot(self, folder: Path) -> None:
         """Serve code and the script's folder from copies, since a log there keeps growing."""
@@ -116,18 +119,26 @@ class Parcel:
         }
         return {"files": files, "copies": self.copies, **needs}
 
-    def _follow_imports(self, start: Path, top: Path | None = None) -> list[Path]:
+    def _add_selected(self, selection: Selection, place: str) -> None:
+        for file in _within_limits(selection.folder, selection.files()):
+            self.files[f"{place}/{file.relative_to(selection.folder).as_posix()}"] = file
+
+    def _select(self, folder: Path, leaving: Iterable[str] = (), **details: bool) -> Selection:
+        self._selections.append(Selection(folder, leaving, **details))
+        return self._selections[-1]
+
+    def _follow_imports(self, start: Path, selection: Selection) -> list[Path]:
         """Notes the packages too. Imports under `if`, `try` or `def` may be optional."""
-        found, top = [start], top or start.parent
+        found, top = [start], selection.folder
         for file in found:
             for name, is_certain in _imports(file):
-                package = top / name
-                inside = package.rglob("*.py") if any(package.glob("*.py")) else ()
-                shown = (x for x in inside if "/." not in f"/{x.relative_to(package).as_posix()}")
-                local = [*top.glob(f"{name}.py"), *shown]
-                found += [module for module in local if module not in found]
-                if is_certain and file == start and not local:
-                    self.packages |= {name} - _OPTIONAL - set(sys.stdlib_module_names)
+                inside = _modules_in(top / name) if any((top / name).glob("*.py")) else ()
+                beside = [x for x in (top / f"{name}.py", *inside) if x.is_file()]
+                found += [x for x in beside if x not in found and selection.takes_module(x)]
+                if is_certain and file == start:
+                    _check_import(name, selection, start.name)
+                    if not set(beside) & set(found):
+                        self.packages |= {name} - _OPTIONAL - set(sys.stdlib_module_names)
         return found
 
 
@@ -141,38 +152,20 @@ def _imports(file: Path) -> Iterator[tuple[str, bool]]:
                 yield node.module.partition(".")[0], node in tree.body
 
 
-def _unignored(folder: Path, leaving: Iterable[str]) -> Iterator[Path]:
-    """Never our keys, an environment, or what a link leads to outside the folder."""
-    rules = [*_rules(folder / ".gitignore"), *ALWAYS_IGNORED, *leaving]
-    rules += _rules(folder / ".mlxclusterignore")
-    ignored, home = pathspec.GitIgnoreSpec.from_lines(rules), keys.home().resolve()
-    if folder.is_relative_to(home):
-        raise InputError(f"{folder} lies in {home}, which holds this machine's keys. Move it.")
-    for parent, folders, names in os.walk(folder):
-        inside = Path(parent).relative_to(folder)
-        folders[:] = [
-            name
-            for name in sorted(folders)
-            if not ignored.match_file(f"{(inside / name).as_posix()}/")
-            and not any(Path(parent, name, x).exists() for x in ("pyvenv.cfg", "conda-meta"))
-        ]
-        for file in (Path(parent, name) for name in sorted(names)):
-            is_own = file.resolve().is_relative_to(folder) and not file.resolve().is_relative_to(
-                home
+def _modules_in(package: Path) -> list[Path]:
+    found = package.rglob("*.py")
+    return [x for x in found if "/." not in f"/{x.relative_to(package).as_posix()}"]
+
+
+def _check_import(name: str, selection: Selection, importer: str) -> None:
+    """Said here, and not by an ImportError on another machine."""
+    for file in (selection.folder / f"{name}.py", selection.folder / name / "__init__.py"):
+        if file.is_file() and not selection.takes_module(file):
+            pattern = file.name if file.stem == name else f"{name}/"
+            raise InputError(
+                f"{importer} imports {file}, which git or {OWN_RULES} ignores, so it stays on "
+                f"this machine. To send it, add !{pattern} to {selection.folder / OWN_RULES}."
             )
-            if (
-                is_own
-                and file.is_file()
-                and not ignored.match_file((inside / file.name).as_posix())
-            ):
-                yield file
-
-
-def _rules(path: Path) -> Iterator[str]:
-    for line in read_text(path).split("\n") if path.is_file() else ():
-        with contextlib.suppress(ValueError):  # git, too, passes over a line that is no pattern.
-            pathspec.GitIgnoreSpec.from_lines([line])
-            yield line
 
 
 def _within_limits(folder: Path, files: Iterable[Path]) -> list[Path]:

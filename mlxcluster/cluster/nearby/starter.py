@@ -1,6 +1,7 @@
 """The launcher behind `-n`: rank 0 runs here, and each other rank on a node that joined."""
 
 import contextlib
+import logging
 import os
 import secrets
 import time
@@ -20,6 +21,8 @@ from mlxcluster.cluster.supervisor import Child, Patience, supervise
 from mlxcluster.cluster.ticket import Ticket, run_id
 from mlxcluster.errors import ClusterError
 
+log = logging.getLogger(__name__)
+
 
 def launch(
     settings: PlacementSettings,
@@ -32,6 +35,8 @@ def launch(
     size, name, secret = settings.nodes or 1, settings.cluster_name, secrets.token_hex(32)
     peers.this_node()
     peers.known()  # A damaged file is named now, not when someone calls.
+    for line in parcel.left_out():
+        log.info(line)
     parcel.snapshot(Path(folder))
     job = {"version": __version__, "name": name, "wanted": size, "words": _without_code(words)}
     job |= {"run": run_id(secret), "started_at": int(time.time()), **parcel.listing()}

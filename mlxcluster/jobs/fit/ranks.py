@@ -136,6 +136,8 @@ def _on_the_queue(script: Path, handover: Path, out: Path, learner: Learner, dev
     settings = learner.settings
     parcel = files.pack(None, settings.inputs, log.warning)
     parcel.add_script(str(script), script, leaving=[f"/{files.OUTPUTS}/"])
+    for line in parcel.left_out():
+        log.warning(line)
     for file in (x for x in handover.rglob("*") if x.is_file()):
         parcel.files[f"fit/{file.relative_to(handover).as_posix()}"] = file
     here = parcel.working_folder

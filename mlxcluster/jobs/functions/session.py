@@ -3,6 +3,7 @@
 import atexit
 import builtins
 import contextlib
+import functools
 import inspect
 import logging
 import os
@@ -50,6 +51,8 @@ def send(
     bundle, parcel = source.bundle(function), Parcel()
     for path in bundle.modules.values():
         parcel.add_modules(path, MODULES)
+    for line in parcel.left_out():
+        _warn_once(line)
     about = {"name": bundle.name, "steps": bundle.steps, "packages": sorted(bundle.packages)}
     frameworks = sorted({_FRAMEWORKS[x] for x in bundle.packages if x in _FRAMEWORKS})
     with tempfile.TemporaryDirectory(prefix="mlxcluster-") as folder:
@@ -57,6 +60,11 @@ def send(
         parcel.files[FUNCTION].write_bytes(values.encode(about, f"What {bundle.name} uses"))
         spec = settings.spec(f"{bundle.name}()", frameworks)
         return _session(settings.target).submit(spec, parcel, encoded, gather)
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    log.warning(text)
 
 
 def _encode(signature: inspect.Signature, args: Any, kwargs: Any) -> bytes:

@@ -1,0 +1,132 @@
+"""What git ignores stays home. The oracle is what `git add` takes."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from mlxcluster.cli.inputs import pack
+from mlxcluster.cluster.nearby.parcels import Parcel
+from mlxcluster.errors import InputError
+from tests.support import needs_posix
+from tests.support.git import git, write
+
+pytestmark = [needs_posix, pytest.mark.usefixtures("jobs")]
+
+RULES = {
+    ".gitignore": "*.pem\n/src/top.txt\nbuild/\n# a comment\n\n*.log  \n",
+    "src/.gitignore": "!wanted.log\nlib/one.txt\n",
+    "src/lib/.gitignore": "/local.*\n*.tmp\n",
+    "src/a [b]/.gitignore": "é.txt\n",
+}
+FILES = [
+    *["main.py", "key.pem", "top.txt", "wanted.log", "other.log", "build/x", "build/y", "x.tmp"],
+    *["lib/top.txt", "lib/one.txt", "lib/local.py", "lib/deep/local.py", "lib/deep/x.tmp"],
+    *["lib/deep/key.pem", "a [b]/é.txt", "a [b]/line\nbreak", "é.txt"],
+]
+
+
+def of_script(path="src/main.py"):
+    (parcel := Parcel()).add_script(path, Path(path))
+    return parcel
+
+
+def of_folder(path):
+    (parcel := Parcel()).add_folder(Path(path).resolve(), "work")
+    return parcel
+
+
+def sent(parcel):
+    return {file.relative_to(Path.cwd()).as_posix() for file in parcel.files.values()}
+
+
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_what_is_sent_is_what_git_would_add(is_repository):
+    write(RULES | {f"src/{name}": "" for name in FILES})
+    git("init")
+    git("add src")
+    added = {x for x in git("ls-files -z").split("\0")[:-1] if not x.endswith(".gitignore")}
+    shutil.rmtree(".git")
+    if is_repository:
+        git("init")
+    for parcel in (of_script(), of_folder("src")):
+        assert sent(parcel) == added
+        [line] = parcel.left_out()
+        assert f"{len(FILES) - len(added)} files ignored by git (" in line
+    assert len(added) == 7
+
+
+def test_the_index_private_rules_and_inner_repositories_count(monkeypatch):
+    names = ["main.py", "tracked.pem", "mine.txt", "global.txt", "inner/a", "inner/b", "gone/c"]
+    write({f"src/{name}": "" for name in names})
+    write({".gitignore": "*.pem\ngone/", "src/inner/.gitignore": "b", "rules": "global.txt"})
+    for folder in (".", "src/inner", "src/gone"):
+        git(f"init {folder}")
+    git(f"config core.excludesFile {Path('rules').resolve()}")
+    git("add -f src/tracked.pem")
+    write({".git/info/exclude": "mine.txt"})
+    monkeypatch.setenv("GIT_DIR", str(Path("src/gone/.git").resolve()))
+    assert sent(of_script()) == {"src/main.py", "src/tracked.pem", "src/inner/a"}
+
+
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_an_exception_sends_what_it_names_and_no_more(is_repository):
+    names = ["main.py", "a.csv", "b.csv", "data/rows", "data/key.pem"]
+    write({f"src/{name}": "" for name in names})
+    write({".gitignore": "*.pem\n*.csv\ndata/", "src/.mlxclusterignore": "!/a.csv\n!data/"})
+    Path("src/alias").symlink_to("data/key.pem")
+    if is_repository:
+        git("init")
+    assert sent(of_script()) == {"src/main.py", "src/a.csv", "src/data/rows"}
+
+
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_an_ignored_folder_goes_only_if_it_is_named(is_repository):
+    write({f"scratch/job/{name}": "" for name in ("main.py", "notes", "key.pem")})
+    write({".gitignore": "*.pem\nscratch/"})
+    if is_repository:
+        git("init")
+    both = {"scratch/job/main.py", "scratch/job/notes"}
+    assert sent(of_folder("scratch/job")) == both
+    parcel = of_script("scratch/job/main.py")
+    assert sent(parcel) == {"scratch/job/main.py"}
+    assert "2 files ignored by git (key.pem, notes)" in parcel.left_out()[0]
+    write({"scratch/job/.mlxclusterignore": "!notes"})
+    assert sent(of_script("scratch/job/main.py")) == both
+
+
+def test_ignored_modules_stay_home_and_a_needed_one_is_named(monkeypatch):
+    optional = "import lib\ntry:\n    import local\nexcept ImportError:\n    pass"
+    write({"own.py": optional, "local.py": "", "lib/__init__.py": "", "lib/keys.py": ""})
+    write({".gitignore": "local.py\nkeys.py\nown.py"})
+    git("init")
+    parcel = pack({"reward": ["own.py:score"]})
+    assert sent(parcel) == {"own.py", "lib/__init__.py"}
+    assert "2 files ignored by git (lib/keys.py, local.py)" in parcel.left_out()[0]
+    (parcel := Parcel()).add_modules(Path("lib").resolve(), "modules")
+    assert sent(parcel) == {"lib/__init__.py"}
+
+    write({"own.py": "import local"})
+    monkeypatch.setitem(sys.modules, "local", sys)
+    for attempt in (
+        lambda: pack({"reward": ["own.py:score"]}),
+        lambda: of_script("own.py"),
+        lambda: Parcel().add_modules(Path("local.py").resolve(), "modules"),
+    ):
+        with pytest.raises(InputError, match=r"imports .*local\.py.*add !local\.py to"):
+            attempt()
+    write({".mlxclusterignore": "!local.py"})
+    assert sent(pack({"reward": ["own.py:score"]})) == {"own.py", "local.py"}
+
+
+@pytest.mark.parametrize("fault", ["no git", "damaged index"])
+def test_where_git_cannot_answer_nothing_is_sent(monkeypatch, fault):
+    write({"src/main.py": ""})
+    git("init")
+    if fault == "no git":
+        monkeypatch.setenv("PATH", "")
+    else:
+        write({".git/index": "damaged"})
+    with pytest.raises(InputError, match="git cannot say what it ignores"):
+        of_script()
