@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from mlxcluster.cluster import live
-from mlxcluster.settings import Settings, setting
+from mlxcluster.passwords import masked
+from mlxcluster.settings import Settings, options, setting
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,12 @@ _HARDWARE = (
     "device_memory_bytes",
     "bytes_per_s",
     "waiting",
+)
+# The settings of text that W&B is shown. Any other, such as a prompt or a URL, stays home.
+_NAMES = (
+    *("algo", "model", "data", "reward", "judge_model", "device", "local", "name", "encoding"),
+    *("train_split", "validation_split", "test_split", "max_time", "max_memory"),
+    *("prompt_column", "completion_column", "text_column", "label_column", "chat_template_date"),
 )
 
 
@@ -128,12 +135,13 @@ class Tracker:
 def tracking(
     settings: TrackingSettings, folder: Path, config: Mapping[str, Any]
 ) -> Iterator[Tracker | None]:
+    """`config` is the settings as the run stores them."""
     tracker, failed = None, True
     if settings.wandb and not importlib.util.find_spec("wandb"):
         log.warning("Nothing goes to W&B, since its client is missing: pip install wandb")
     elif settings.wandb:
         try:
-            tracker = Tracker(folder, settings.wandb_project, config)
+            tracker = Tracker(folder, settings.wandb_project, _public(settings, config))
         except OSError as error:
             log.warning(f"Nothing goes to W&B, since its client did not start: {error}.")
     try:
@@ -142,6 +150,17 @@ def tracking(
     finally:
         if tracker:
             tracker.close(failed=failed)
+
+
+def _public(settings: Settings, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Numbers, switches, choices and names. So a new setting of free text stays home by itself."""
+    known = options(type(settings))
+    texts = {name for name, x in known.items() if x.kind is str and not x.choices} - set(_NAMES)
+    return {
+        name: masked(value) if isinstance(value, str) else value
+        for name, value in config.items()
+        if name not in texts
+    }
 
 
 def _chart(metric: str) -> str:

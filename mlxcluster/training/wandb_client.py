@@ -44,6 +44,10 @@ def _start(folder: str, project: str | None, config: dict[str, Any]) -> Any:
             x_disable_stats=True,
             x_disable_meta=True,
             x_disable_machine_info=True,
+            # A remote's URL may hold a password, and a diff anything.
+            disable_git=True,
+            disable_code=True,
+            save_code=False,
             **details,
         )
         return wandb.init(

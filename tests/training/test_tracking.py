@@ -1,4 +1,6 @@
+import shlex
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +8,8 @@ from mlxcluster.cluster import live
 from mlxcluster.training import tracking as module
 from mlxcluster.training.tracking import TrackingSettings, tracking
 from tests.support import needs, needs_posix
+from tests.support.git import git
+from tests.support.leaks import files_holding
 from tests.support.tracked import history, keep_offline
 
 pytestmark = needs("wandb")
@@ -39,6 +43,25 @@ def test_metrics_layers_and_hardware_arrive_and_a_resume_is_the_same_run(tmp_pat
     second = history(tmp_path)
     assert (second["run_id"], second["exit_code"]) == (first["run_id"], 1)
     assert [row["train/loss"] for row in second["rows"]] == [1]
+
+
+def test_no_prompt_password_or_command_line_reaches_wandb(cli):
+    git("init")
+    git("remote add origin https://PRIVATE-token@127.0.0.1/PRIVATE.git")
+    texts = {
+        "--system-prompt": "PRIVATE system",
+        "--prompt-template": "PRIVATE {prompt}",
+        "--chat-template": "PRIVATE {% for m in messages %}{{ m.content }}{% endfor %}",
+        "--chat-template-kwargs": '{"persona": "PRIVATE"}',
+        "--judge-base-url": "http://me:PRIVATE@127.0.0.1:1/PRIVATE",
+    }
+    flags = shlex.join(word for pair in texts.items() for word in pair)
+    cli.train(f"--wandb --steps 1 --val-examples 0 --reward length --backend torch {flags}").ok()
+    assert "PRIVATE system" in Path("run/config.yaml").read_text()
+    [record] = Path("run/wandb").glob("offline-*/*.wandb")
+    for shown in (b"posts.jsonl", b"group_size", b"dapo"):
+        assert shown in record.read_bytes()
+    assert files_holding(b"PRIVATE", "run/wandb", *Path().glob("wandb_*")) == []
 
 
 def test_a_client_that_fails_costs_one_warning(tmp_path, caplog):
