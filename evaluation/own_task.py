@@ -1,9 +1,11 @@
 """`mlxcluster eval reward`: a model's greedy completions under a user's own rewards."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from evaluation.judges.settings import JudgeSettings
+from evaluation.judges.settings import JudgeServerSettings, JudgeSettings
 from evaluation.results import finish, new_row
 from evaluation.rewards import Lengths, load_rewards, names_a_file, total
 from evaluation.store import open_store
@@ -15,7 +17,7 @@ from mlxcluster.training.application import Record
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardSettings(SubjectSettings):
+class RewardSettings(JudgeServerSettings, SubjectSettings):
     """Rewards."""
 
     reward: tuple[str, ...] = setting(
@@ -41,10 +43,7 @@ def run(settings: RewardSettings, session: Session) -> None:
     specs = settings.reward or trained.get("reward") or ["exact_match"]
     columns = None if any(map(names_a_file, specs)) else ()
     subject = Subject(settings, "custom", None, session.group, columns)
-    judge = JudgeSettings(
-        judge_max_overrun=settings.judge_max_overrun,
-        **{k: trained[k] for k in ("judge_model", "judge_base_url") if k in trained},
-    )
+    judge = JudgeSettings.merge(_about_the_judge(trained), _about_the_judge(vars(settings)))
     lengths = Lengths(subject.tokenizer.count, target_tokens)
     rewards = load_rewards(specs, lengths, subject.data, judge)
     # Rewards of one name and weight are taken to be the same, wherever their file lies.
@@ -72,6 +71,11 @@ def run(settings: RewardSettings, session: Session) -> None:
             for row in rows:
                 row["scores"]["reward"] = bool(row["scores"]["reward"])
         finish(session, store, rows, {"rewards": scoring}, about, {}, began)
+
+
+def _about_the_judge(values: Mapping[str, Any]) -> dict[str, Any]:
+    names = ("judge_model", "judge_base_url", "judge_api_key_env", "judge_max_overrun")
+    return JudgeSettings.check({name: values[name] for name in names if values.get(name)})
 
 
 COMMAND = Command(

@@ -27,6 +27,7 @@ def plan(given: GrpoSettings) -> Plan:
     judge = JudgeSettings(
         judge_model=given.judge_model,
         judge_base_url=given.judge_base_url,
+        judge_api_key_env=given.judge_api_key_env,
         judge_max_overrun=given.judge_max_overrun,
     )
     rewards = load_rewards(specs, Lengths(chats.tokenizer.count, given.target_tokens), data, judge)

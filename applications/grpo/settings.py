@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from applications.inputs import TextSettings
-from evaluation.judges.settings import JudgeSettings
+from evaluation.judges.endpoint import check_key_variable
+from evaluation.judges.settings import JudgeServerSettings, JudgeSettings
 from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
 
@@ -15,7 +16,7 @@ MAX_MEMORY = "MLXCLUSTER_MAX_MEMORY"
 
 
 @dataclass(frozen=True, kw_only=True)
-class GrpoSettings(TextSettings):
+class GrpoSettings(JudgeServerSettings, TextSettings):
     """GRPO."""
 
     reward: tuple[str, ...] = setting(
@@ -83,7 +84,6 @@ class GrpoSettings(TextSettings):
         "For the reward geval: a model of the OpenAI API, or local:NAME for one on each rank.",
         metavar="NAME",
     )
-    judge_base_url: str | None = setting(None, "Any server with OpenAI's API.", metavar="URL")
     judge_max_overrun: float = setting(
         JudgeSettings.judge_max_overrun,
         "Stop once the judge costs this many times the estimate.",
@@ -93,6 +93,7 @@ class GrpoSettings(TextSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_key_variable(self.judge_api_key_env)
         self.allowed_bytes()
         if self.rollout_lag and self.is_asynchronous:
             raise InputError(

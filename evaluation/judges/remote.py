@@ -14,6 +14,7 @@ import openai
 
 from evaluation.geval import SCALE, expectation
 from evaluation.judges.cost import Budget, Usage
+from evaluation.judges.endpoint import Endpoint
 from evaluation.judges.failures import FAILED, REFUSED, ErrorReply, JudgeError, Unrated, excerpt
 from evaluation.judges.options import REASONING_TOKENS, ServerOptions
 from evaluation.judges.replies import refusal_of, reply_of, score_position, weights_of
@@ -21,6 +22,7 @@ from evaluation.judges.settings import JudgeSettings
 from evaluation.judges.truncation import TruncationCheck
 from mlxcluster.data import Message
 from mlxcluster.errors import first_line
+from mlxcluster.passwords import masked_url
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +57,9 @@ class RemoteJudge:
         self._settings = settings
         self._store = store
         self._on_answer = on_answer
-        self._name = f"The judge {settings.judge_model}" + (
-            f" at {settings.base_url}" * bool(settings.base_url)
-        )
+        self._endpoint = settings.endpoint()
+        where = f" at {masked_url(self._endpoint.url)}" if settings.base_url else ""
+        self._name = f"The judge {settings.judge_model}{where}"
         self._options = ServerOptions()
         self._truncation = TruncationCheck()
         self._budget = Budget(settings)
@@ -74,8 +76,9 @@ class RemoteJudge:
         settings = self._settings
         self._truncation.restart()
         async with openai.AsyncOpenAI(
-            api_key=os.environ.get("OPENAI_API_KEY", "").strip() or "none",
-            base_url=settings.base_url,
+            api_key="none",  # Or it would take OPENAI_API_KEY. The header below has the real one.
+            base_url=self._endpoint.url,
+            default_headers=_headers(self._endpoint),
             timeout=settings.judge_timeout,
             max_retries=0,
         ) as self._client:
@@ -198,26 +201,29 @@ class RemoteJudge:
         call = self._client.chat.completions.create(
             model=self._settings.judge_model, messages=chat, **options
         )
+        scrubbed = self._endpoint.scrubbed
         try:
             # The client's timeout is for each read, so a trickle would outlast it.
             reply = await asyncio.wait_for(call, self._settings.judge_timeout)
         except openai.APIStatusError as error:
-            raise ErrorReply(error.status_code, error.body, error.response.headers) from error
+            raise ErrorReply(
+                error.status_code, scrubbed(error.body), error.response.headers
+            ) from error
         if not getattr(reply, "choices", None):
             body = reply.to_dict(warnings=False) if hasattr(reply, "to_dict") else reply
-            raise ErrorReply(200, getattr(reply, "error", None) or body, {})
+            raise ErrorReply(200, scrubbed(getattr(reply, "error", None) or body), {})
         usage.add(_usage_of(reply))
         if midway := getattr(reply.choices[0], "error", None):
-            raise ErrorReply(200, midway, {})
+            raise ErrorReply(200, scrubbed(midway), {})
         if served := getattr(reply, "model", None):  # A server with one model ignores our name.
             self._served = {"served": served}
         return reply
 
     def _stop_if_hopeless(self, error: ErrorReply) -> None:
         advice = {
-            401: "Check OPENAI_API_KEY.",
+            401: f"{self._endpoint.advice}.",
             402: "Its quota is spent.",
-            403: "Check OPENAI_API_KEY, and that it may use this model.",
+            403: f"{self._endpoint.advice}. That key must be allowed this model.",
             404: "Check --judge-model, and that --judge-base-url ends in /v1.",
         }.get(error.status)
         if advice:
@@ -238,6 +244,14 @@ class RemoteJudge:
         while (wait_s := self._not_before - time.monotonic()) > 0:
             await asyncio.sleep(wait_s)
         self._not_before = time.monotonic() + self._settings.eval_throttle_seconds
+
+
+def _headers(endpoint: Endpoint) -> dict[str, Any]:
+    """The client adds an account's details from the environment, wherever it calls."""
+    custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+    names = ["OpenAI-Organization", "OpenAI-Project", *(x.split(":")[0].strip() for x in custom)]
+    withheld = {} if endpoint.is_openais else dict.fromkeys(filter(None, names), openai.Omit())
+    return withheld | {"Authorization": endpoint.authorization}
 
 
 def _usage_of(completion: Any) -> Usage:

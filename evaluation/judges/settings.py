@@ -2,8 +2,8 @@
 
 import os
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
+from evaluation.judges.endpoint import OPENAI_URL, Endpoint, is_openai_host
 from mlxcluster.errors import InputError
 from mlxcluster.settings import Settings, setting
 
@@ -11,16 +11,32 @@ LOCAL = "local:"
 
 
 @dataclass(frozen=True, kw_only=True)
-class JudgeSettings(Settings):
+class JudgeServerSettings(Settings):
+    """Judge."""
+
+    judge_base_url: str | None = setting(
+        None,
+        "Any server with OpenAI's API, such as http://127.0.0.1:8080/v1.",
+        metavar="URL",
+        is_url=True,
+        replaces=("judge_api_key_env",),  # One server's key is not for another.
+    )
+    judge_api_key_env: str | None = setting(
+        None,
+        "The variable that holds that server's key. OPENAI_API_KEY goes only to OpenAI or "
+        "OPENAI_BASE_URL.",
+        metavar="NAME",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeSettings(JudgeServerSettings):
     """Judge."""
 
     judge_model: str = setting(
         "gpt-4o-mini",
         "A model of the OpenAI API, or local:NAME for one that the ranks run themselves.",
         metavar="NAME",
-    )
-    judge_base_url: str | None = setting(
-        None, "Any server with OpenAI's API, such as http://127.0.0.1:8080/v1.", metavar="URL"
     )
     judge_input_price: float | None = setting(
         None, "Dollars per million prompt tokens, where the price is not known.", at_least=0
@@ -53,25 +69,19 @@ class JudgeSettings(Settings):
 
     @property
     def base_url(self) -> str | None:
-        return self.judge_base_url or os.environ.get("OPENAI_BASE_URL")
+        return self.judge_base_url or os.environ.get("OPENAI_BASE_URL", "").strip() or None
 
     @property
     def is_openai(self) -> bool:
         """Another server may answer to the names of OpenAI's models."""
-        host = urlsplit(self.base_url or "https://api.openai.com").hostname
-        return f".{host}".endswith(".api.openai.com")
+        return is_openai_host(self.base_url or OPENAI_URL)
+
+    def endpoint(self) -> Endpoint:
+        return Endpoint.of(self.judge_base_url, self.judge_api_key_env)
 
     def check_reachable(self, other_way: str = "") -> None:
         """Said before any model is loaded, not after an hour of generating."""
-        if self.base_url and not self.base_url.lower().startswith(("http://", "https://")):
-            raise InputError(
-                f"--judge-base-url must start with http:// or https://, not {self.base_url}."
-            )
-        try:
-            _ = urlsplit(self.base_url or "").port
-        except ValueError:
-            raise InputError("--judge-base-url has a malformed host or port.") from None
-        if self.local_judge is None and not (self.base_url or os.environ.get("OPENAI_API_KEY")):
+        if self.local_judge is None and not (self.endpoint().secret or self.base_url):
             raise InputError(
                 f"The judge {self.judge_model} needs a key. Set OPENAI_API_KEY, or pass "
                 "--judge-base-url for a server of your own; or judge on this machine, with "

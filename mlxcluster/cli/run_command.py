@@ -45,7 +45,8 @@ def run_command(command: Command, name: list[str], arguments: list[str]) -> None
 
     for variable, value in command.local_variables.items() if placement.local else ():
         os.environ.setdefault(variable, value)
-    if launch(placement, seat, [*name, *arguments], checked_inputs):
+    whole = settings if isinstance(settings, PlacementSettings) else placement  # With its URLs.
+    if launch(whole, seat, [*name, *arguments], checked_inputs):
         return
     logs.display_console = console = open_console(voice)
     display = Progress(console)

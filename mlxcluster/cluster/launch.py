@@ -45,10 +45,11 @@ def launch(
         return Child(ticket, start_rank(words, ticket))
 
     secret, patience = secrets.token_hex(32), patience or Patience()
+    for_others = [settings.without_passwords(word) for word in words]
     with private_folder() as folder:
         if settings.hostfile:
             hosts = read_hostfile(Path(settings.hostfile).expanduser())
-            ssh.launch(hosts, words, settings, secret, folder, patience)
+            ssh.launch(hosts, for_others, settings, secret, folder, patience)
             return True
         entries = settings.entries()
         for entry in entries:
@@ -58,7 +59,7 @@ def launch(
         else:
             from mlxcluster.cluster.nearby import starter  # zeroconf is slow to import.
 
-            starter.launch(settings, words, pack(), folder, start, patience)
+            starter.launch(settings, for_others, pack(), folder, start, patience)
     return True
 
 

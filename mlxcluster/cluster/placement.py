@@ -1,11 +1,13 @@
 """The flags that place ranks and join them, which every command that takes ranks shares."""
 
+import json
 import os
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from mlxcluster import passwords
 from mlxcluster.arrays import choose_backend
 from mlxcluster.errors import InputError
 from mlxcluster.settings import Settings, options, setting
@@ -60,7 +62,16 @@ class LinkSettings(Settings):
 
     def variables(self) -> dict[str, str]:
         values = {name: getattr(self, name) for name in options(LinkSettings)}
-        return {_variable(name): str(x) for name, x in values.items() if x is not None}
+        variables = {_variable(name): str(x) for name, x in values.items() if x is not None}
+        if urls := self.urls_with_passwords():
+            variables[passwords.VARIABLE] = json.dumps(urls)
+        return variables
+
+    def without_passwords(self, text: str) -> str:
+        """For another machine's process list or cache. Its rank finds them in `variables`."""
+        for masked, url in self.urls_with_passwords().items():
+            text = text.replace(url, masked)
+        return text
 
 
 def links_from_environment() -> dict[str, Any]:

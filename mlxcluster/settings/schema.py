@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from mlxcluster.errors import InputError, did_you_mean
+from mlxcluster.passwords import masked_url, unmasked_url
 
 S = TypeVar("S", bound="Settings")
 
@@ -40,6 +41,8 @@ class Option:
     # The value may also be given without its flag.
     positional: bool = False
     aliases: tuple[str, ...] = ()
+    # It may hold a password, which is masked wherever the settings are stored or sent.
+    is_url: bool = False
 
     @property
     def flag(self) -> str:
@@ -56,7 +59,8 @@ class Option:
 
     def _parse_one(self, raw: Any, where: str) -> Any:
         def refuse(expected: str) -> InputError:
-            return InputError(f"{where} must be {expected}, not {raw!r}.")
+            shown = masked_url(repr(raw)) if self.is_url else repr(raw)
+            return InputError(f"{where} must be {expected}, not {shown}.")
 
         if not isinstance(raw, str | int | float):
             raise refuse("a single value")
@@ -71,7 +75,7 @@ class Option:
                 raise refuse("one of " + ", ".join(self.choices))
             return word
         if self.kind is str:
-            return text
+            return unmasked_url(text) if self.is_url else text
         try:
             number = self.kind(text)
         except ValueError:
@@ -115,9 +119,19 @@ class Settings:
         return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values that `check` reads back."""
-        values = {name: getattr(self, name) for name in options(type(self))}
-        return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
+        """Plain values that `check` reads back. They hold no password."""
+        values = {}
+        for name, option in options(type(self)).items():
+            value = getattr(self, name)
+            if option.is_url and value:
+                value = masked_url(value)
+            values[name] = list(value) if isinstance(value, tuple) else value
+        return values
+
+    def urls_with_passwords(self) -> dict[str, str]:
+        """By their masked forms."""
+        urls = (getattr(self, name) for name, x in options(type(self)).items() if x.is_url)
+        return {masked_url(url): url for url in urls if url and masked_url(url) != url}
 
 
 def options(cls: type[Settings]) -> dict[str, Option]:

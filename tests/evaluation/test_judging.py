@@ -197,7 +197,7 @@ def test_a_judge_that_never_rates_fails_the_run(judge, server):
 @pytest.mark.parametrize(
     ("refusal", "advice"),
     [
-        (error(401, "Incorrect API key"), "Check OPENAI_API_KEY"),
+        (error(401, "Incorrect API key"), "pass --judge-api-key-env NAME"),
         (error(429, "You exceeded your quota", code="insufficient_quota"), "quota is spent"),
         (error(404, "No such model"), "Check --judge-model"),
         (error(429, headers={"Retry-After": 86400}), "a pause of 86400 s"),

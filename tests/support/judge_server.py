@@ -54,7 +54,7 @@ class JudgeServer(http.server.ThreadingHTTPServer):
         self.reply = lambda request: rating(4)
         self.model = None
         self.prompt_tokens = lambda request: 1000  # None for a reply without usage.
-        self.requests, self.times = [], []
+        self.requests, self.times, self.headers = [], [], []
         self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
 
@@ -78,6 +78,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             server.requests.append(request)
+            server.headers.append(self.headers)
             server.times.append(time.monotonic())
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)

@@ -38,6 +38,7 @@ def launch(
     for line in parcel.left_out():
         log.info(line)
     parcel.snapshot(Path(folder))
+    parcel.censor(Path(folder), settings.without_passwords)
     job = {"version": __version__, "name": name, "wanted": size, "words": _without_code(words)}
     job |= {"run": run_id(secret), "started_at": int(time.time()), **parcel.listing()}
     job |= {"variables": settings.variables(), "save_s": patience.save_s}
