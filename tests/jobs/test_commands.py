@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shlex
 import sys
@@ -75,10 +76,12 @@ def test_ignored_files_and_link_loops_stay_home_and_are_named(queue, command):
     write({".gitignore": "*.pem", "job/run": "", "job/key.pem": "PRIVATE KEY", "job/.env": ""})
     git("init")
     Path("job/loop").symlink_to("loop")
+    os.mkfifo("job/pipe")
     result = command("submit --source job -- ls").ok()
     assert result.out.split() == ["outputs", "run"]
     for part in ("hidden (.env)", "ignored by git (key.pem)", "in a loop of links (loop)"):
         assert f"1 file {part}" in result.err
+    assert "1 file not regular (pipe)" in result.err
     assert files_holding(b"PRIVATE KEY", "home") == []
     assert command("submit --input job/key.pem -- cat key.pem").ok().out == "PRIVATE KEY"
 

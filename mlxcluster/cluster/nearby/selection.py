@@ -72,7 +72,9 @@ class Selection:
         return f"Left out of {self.folder}: {'; '.join(parts)}.{way}"
 
     def _takes(self, path: Path) -> bool:
-        reason = self._ignoring(path) or self._by_default(path) or self._unfit(path)
+        is_special = os.path.exists(path) and not (path.is_file() or path.is_dir())  # noqa: PTH110
+        reason = "not regular" if is_special else None  # git passes over these, whatever its rules.
+        reason = reason or self._ignoring(path) or self._by_default(path) or self._unfit(path)
         if reason and path.name not in _NEVER_MISSED:
             self._left_out[path] = reason
         return not reason
@@ -107,7 +109,7 @@ class Selection:
         if stat.S_ISDIR(mode):
             marks = (path / "pyvenv.cfg", path / "conda-meta")
             return "in a Python environment" if any(map(os.path.exists, marks)) else None
-        return self._ignoring_its_target(path) if stat.S_ISREG(mode) else "not regular"
+        return self._ignoring_its_target(path)
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix() + "/" * path.is_dir()
