@@ -68,7 +68,7 @@ def _add(parcel: Parcel, name: str, typed: str, path: Path, given: Mapping[str, 
     elif path.is_file():
         parcel.add(typed, path)
         if name == "config":
-            parcel.settings_files.add(parcel.copies[spelling(typed)])
+            parcel.config = parcel.copies[spelling(typed)]
     elif name in _MODELS:
         _add_model(parcel, typed, path)
         if name == "checkpoint_dir":  # What an evaluation falls back on.
@@ -90,7 +90,7 @@ def _add_model(parcel: Parcel, typed: str, path: Path) -> None:
     folder = find_checkpoint(path).path if saved_steps(path) else path.parent if is_part else path
     files = [file for pattern in _MODEL_FILES for file in folder.glob(pattern)]
     parcel.add(typed, folder, [f for f in files if f.is_file() and not f.name.startswith(".")])
-    parcel.settings_files.add(f"{parcel.copies[spelling(typed)]}/{MANIFEST}")
+    parcel.manifests.add(f"{parcel.copies[spelling(typed)]}/{MANIFEST}")
     parcel.copies[spelling(typed)] += "/adapters" * is_part
     parcel.fleeting.update(files if (folder / MANIFEST).exists() else ())
     for config in (file for file in files if file.name == ADAPTER_CONFIG):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import shutil
 import socket
 import threading
@@ -9,16 +10,19 @@ from pathlib import Path
 
 import pytest
 
+from applications.grpo.settings import GrpoSettings
 from mlxcluster.cli.inputs import pack
 from mlxcluster.cluster import keys
-from mlxcluster.cluster.nearby import pairing, parcels, peers, shipping
+from mlxcluster.cluster.nearby import censor, pairing, parcels, peers, shipping
 from mlxcluster.cluster.nearby.discovery import Cluster
 from mlxcluster.errors import ClusterError, InputError
+from mlxcluster.settings import read_yaml
 from mlxcluster.transport.door import Listener
 from mlxcluster.transport.frames import FrameError
 from mlxcluster.transport.link import READ, Link, wait_for
 from mlxcluster.tui.picker import Picker
 from tests.support import ROOT
+from tests.support.git import write
 
 CODE = "1234-5678"
 
@@ -177,6 +181,21 @@ def test_an_evaluation_sends_the_checkpoint_and_only_the_data_that_it_uses(cli):
     assert parcel.copies["run/latest/adapters"].endswith("step-000001/adapters")
     copies = pack({"checkpoint_dir": "run", "data": "posts.jsonl"}).copies
     assert copies["posts.jsonl"] == copies[Path("posts.jsonl").resolve().as_posix()]
+
+
+def test_joiners_get_no_key_of_serve_and_no_password_of_an_old_checkpoint(jobs):
+    words = ["serve", "--api-key", "a", "--api-key=b", "--code", "c", "-n", "2"]
+    assert censor.without_keys(words) == ["serve", "-n", "2"]
+    assert censor.without_keys(["run", "x.py", "--api-key", "a"])[2:] == ["--api-key", "a"]
+
+    url = "http://me:hunter2@127.0.0.1/v1"
+    write({"old/manifest.json": json.dumps({"settings": {"judge_base_url": url}})})
+    write({"given.yml": "API-key:\n- a\n- b\nlr: 1e-4\nsystem_prompt: 'code: é'"})
+    parcel = pack({"resume_checkpoint": "old", "config": "given.yml"})
+    censor.censor_files(parcel, GrpoSettings(judge_base_url=url), Path())
+    manifest, config = parcel.files.values()
+    assert "//me:***@" in json.loads(manifest.read_bytes())["settings"]["judge_base_url"]
+    assert read_yaml(config) == {"lr": "1e-4", "system_prompt": "code: é"}
 
 
 def test_a_scripts_folder_past_the_limit_is_refused_with_the_way_out(jobs):

@@ -158,7 +158,7 @@ def test_a_run_stores_no_password_and_goes_on_once_it_is_given_again(cli, server
 
 def test_a_joiner_has_the_password_in_no_file_and_no_command_line(on, monkeypatch):
     url, stored = (logging_in("http://127.0.0.1:1/v1", x) for x in (f"me:{PASSWORD}", "me:***"))
-    Path("given.yaml").write_text(f"judge_base_url: {url}\n")
+    Path("given.yaml").write_text(f"judge_base_url: {url}\ncode: orange kettle\n")
     write_rows("given.jsonl", [{"prompt": "A document", "generated": "A summary"}])
     flags = f"--summaries given.jsonl --no-judge --config given.yaml --judge-base-url={url}"
     code = {"MLXCLUSTER_CODE": "orange kettle"}
@@ -172,7 +172,8 @@ def test_a_joiner_has_the_password_in_no_file_and_no_command_line(on, monkeypatc
     joiner.finish().ok()
     assert f"--judge-base-url={stored}" in words
     assert files_holding(f"judge_base_url: {stored}".encode(), "home-1/cache")
-    assert files_holding(PASSWORD.encode(), ".") == [Path("given.yaml")]
+    for secret in (PASSWORD, "orange kettle"):
+        assert files_holding(secret.encode(), ".") == [Path("given.yaml")]
 
     # Yet its rank has it, as one that asks the judge for a reward must.
     monkeypatch.setenv(VARIABLE, environment[VARIABLE])

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,9 @@ class Parcel:
     packages: set[str] = field(default_factory=set)
     # Files that a run may prune before a latecomer asks for them.
     fleeting: set[Path] = field(default_factory=set)
-    # The places of those that may spell out a password.
-    settings_files: set[str] = field(default_factory=set)
+    # The places of the files of settings, which may spell out a key or a password.
+    config: str | None = None
+    manifests: set[str] = field(default_factory=set)
     _places: dict[Path, str] = field(default_factory=dict)
     _code: dict[Path, Path] = field(default_factory=dict)  # Each original, and its snapshot.
     _selections: list[Selection] = field(default_factory=list)
@@ -100,18 +101,6 @@ class Parcel:
                     keep(file, kept := folder / f"file-{i}")
                     self.files[place] = kept
                     self._code |= {file: kept} if is_code else {}
-
-    def censor(self, folder: Path, censored: Callable[[str], str]) -> None:
-        """Serve the files of settings from copies in `folder`, where `censored` changes them."""
-        for i, (place, file) in enumerate(self.files.items()):
-            if place in self.settings_files:
-                with contextlib.suppress(FileNotFoundError):  # `listing` names it.
-                    text = file.read_bytes().decode(errors="surrogateescape")
-                    if censored(text) != text:
-                        self.files[place] = folder / f"censored-{i}"
-                        self.files[place].write_bytes(
-                            censored(text).encode(errors="surrogateescape")
-                        )
 
     def check_code_is_unchanged(self) -> None:
         """Rank 0 runs the originals."""

@@ -13,6 +13,7 @@ from typing import Any
 from mlxcluster import __version__
 from mlxcluster.cluster import live
 from mlxcluster.cluster.nearby import job_folder, peers
+from mlxcluster.cluster.nearby.censor import censor_files, without_keys
 from mlxcluster.cluster.nearby.desk import Desk
 from mlxcluster.cluster.nearby.lobby import Joiner, Lobby
 from mlxcluster.cluster.nearby.parcels import Parcel
@@ -38,8 +39,8 @@ def launch(
     for line in parcel.left_out():
         log.info(line)
     parcel.snapshot(Path(folder))
-    parcel.censor(Path(folder), settings.without_passwords)
-    job = {"version": __version__, "name": name, "wanted": size, "words": _without_code(words)}
+    censor_files(parcel, settings, Path(folder))
+    job = {"version": __version__, "name": name, "wanted": size, "words": without_keys(words)}
     job |= {"run": run_id(secret), "started_at": int(time.time()), **parcel.listing()}
     job |= {"variables": settings.variables(), "save_s": patience.save_s}
     lobby = Lobby(size)
@@ -69,13 +70,6 @@ def launch(
         finally:
             lobby.close(failure)
             desk.close()
-
-
-def _without_code(words: Sequence[str]) -> list[str]:
-    cut = words.index("--") if "--" in words else len(words)
-    pairs = zip(["", *words], words[:cut], strict=False)
-    kept = [word for before, word in pairs if "--code" not in (before, word.partition("=")[0])]
-    return [*kept, *words[cut:]]
 
 
 class _Joined(Child):
