@@ -1,7 +1,7 @@
 """A classifier's `config.json`: what a program needs, beside the weights, in order to use it."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from mlxcluster.data.labelled import ImageShape
@@ -36,6 +36,6 @@ def read_card(folder: Path) -> Card:
         raise InputError(f"{folder / FILE} has format {found}, not {FORMAT}. Upgrade mlxcluster.")
     try:
         content["image_shape"] = ImageShape(*content["image_shape"])
-        return Card(**content)
-    except TypeError as error:
+        return Card(**{field.name: content[field.name] for field in fields(Card)})
+    except (KeyError, TypeError) as error:
         raise InputError(f"{folder / FILE} has been changed. Restore the file.") from error

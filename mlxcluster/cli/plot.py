@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mlxcluster import disk
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import InputError, did_you_mean
 from mlxcluster.settings import Settings, setting
@@ -48,7 +49,10 @@ def run(settings: PlotSettings, session: Session) -> None:
     if not metrics:
         raise InputError(f"{folders[0].path / METRICS} has no step yet.")
     default = (folders[0].path if len(folders) == 1 else Path()) / "curves.png"
-    out = Path(settings.out).expanduser() if settings.out else default
+    if settings.out:
+        out = Path(settings.out).expanduser()
+    else:
+        out = next(filter(figures.may_replace, disk.numbered(default)))
     figures.save(draw(runs, list(metrics)), out)
     session.display.summary({"Saved": str(out)})
 

@@ -15,7 +15,7 @@ from mlxcluster.cluster.launch import launch
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.cluster.rendezvous import join
 from mlxcluster.cluster.seat import find_seat
-from mlxcluster.training.checkpoints import BEST
+from mlxcluster.training.checkpoints import BEST, may_link
 from mlxcluster.training.job import Outcome, train
 from mlxcluster.training.start import check_start
 from mlxcluster.tui.progress import Progress
@@ -64,7 +64,7 @@ def _show_outcome(request: Request, outcome: Outcome, display: Progress) -> None
     commands = [go_on]
     if _is_language_model(Path(latest)):
         commands.insert(0, f"mlxcluster generate --model {shlex.quote(latest)}")
-    if (best := folder.path / BEST).exists():
+    if (best := folder.path / BEST).exists() and may_link(best):
         summary["Best"] = f"{best} ({best.resolve().name})"
     display.gap()
     display.summary(summary | {"Saved": latest, "Next": "\n".join(commands)})

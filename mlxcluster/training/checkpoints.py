@@ -1,21 +1,24 @@
 """Checkpoints: folders `step-NNNNNN` that exist whole or not at all.
 
 One is written under a hidden name, flushed to disk, and then renamed. Its manifest lists
-every other file with its hash, so damage done later is noticed too.
+every other file with its hash, so damage done later is noticed too, and so is a file that a user
+has added. A checkpoint with such a file is never removed.
 """
 
 import contextlib
+import functools
 import json
 import logging
 import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from mlxcluster import disk
 from mlxcluster.arrays.files import sha256_of
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
@@ -29,7 +32,8 @@ MANIFEST = "manifest.json"
 MOMENTS_FILE = "optimizer.safetensors"
 LATEST, BEST = "latest", "best"
 PINNED = ".pinned"
-_SCRATCH = (".draft", ".trash")
+_DRAFT = "checkpoint"
+_NAME = re.compile(r"step-(\d{6}|[1-9]\d{6,})")
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class _Damaged(Exception):
 
 def saved_steps(run: Path) -> dict[int, Path]:
     """A run folder's checkpoints, oldest first, whole or not."""
-    found = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("step-*"))
+    found = (_NAME.fullmatch(path.name) for path in run.glob("step-*"))
     return dict(sorted((int(match[1]), run / match[0]) for match in found if match))
 
 
@@ -121,10 +125,8 @@ def write_checkpoint(
 ) -> Path:
     """`fill` writes the tensors. Older checkpoints go only once this one is on disk."""
     final = run / name_of(manifest.step)
-    draft, trash = (run / f"{x}-{os.getpid()}" for x in _SCRATCH)
-    for leftover in (path for name in _SCRATCH for path in run.glob(f"{name}*")):
-        shutil.rmtree(leftover, ignore_errors=True)
-    try:
+    disk.clear_drafts(run, and_all_of=_DRAFT)  # A keeper that was replaced must not finish.
+    with disk.draft_in(run, _DRAFT) as draft:
         draft.mkdir()
         fill(draft)
         files = sorted(path for path in draft.rglob("*") if path.is_file())
@@ -132,21 +134,53 @@ def write_checkpoint(
         content = {"format": FORMAT, **asdict(manifest), "files": hashes}
         (draft / MANIFEST).write_text(json.dumps(content, indent=2), encoding="utf-8")
         for path in [*draft.rglob("*"), draft]:
-            _flush(path)
-        trash.mkdir()
-        if final.exists():  # A damaged one, which a resume went back from.
-            final.rename(trash / final.name)
+            disk.flush(path)
+        vacate(final, [*hashes, MANIFEST])  # A damaged one, which a resume went back from.
         draft.rename(final)
-        link_latest(final)
-        _flush(run)
-        older = [path for step, path in saved_steps(run).items() if step <= manifest.step]
-        for path in older[:-keep] if keep else ():
-            if not (path / PINNED).exists() and path.resolve() != (run / BEST).resolve():
-                path.rename(trash / path.name)
-    finally:
-        for leftover in (draft, trash):
-            shutil.rmtree(leftover, ignore_errors=True)
+    link_latest(final)
+    disk.flush(run)
+    older = [path for step, path in saved_steps(run).items() if step <= manifest.step]
+    for path in older[:-keep] if keep else ():
+        is_best = os.path.realpath(path) == os.path.realpath(run / BEST)
+        if not (path / PINNED).exists() and not is_best:
+            prune(path, [*hashes, MANIFEST])
     return final
+
+
+def listed_files(checkpoint: Path) -> list[str]:
+    """Those that were written as part of it, beside its manifest. Empty if that is damaged."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return list(json.loads((checkpoint / MANIFEST).read_bytes())["files"])
+    return []
+
+
+def prune(checkpoint: Path, usual: Collection[str] = ()) -> None:
+    """Remove it, unless it holds more than its manifest lists and its run's `usual` files."""
+    if _is_all_ours(checkpoint, usual):
+        with disk.draft_in(checkpoint.parent, _DRAFT) as trash:
+            checkpoint.rename(trash)
+    else:
+        _say_once(f"{checkpoint} is kept, since it holds files that this run did not write.")
+
+
+def vacate(checkpoint: Path, usual: Collection[str] = ()) -> None:
+    """Free its name. One that cannot be pruned gets another."""
+    if _is_all_ours(checkpoint, usual):
+        prune(checkpoint, usual)
+    elif os.path.lexists(checkpoint):
+        kept = disk.set_aside(checkpoint, "kept")
+        log.warning(f"{checkpoint} held files that this run did not write. It is now {kept.name}.")
+
+
+def clear_old_drafts(checkpoint: Path) -> None:
+    """Release 0.1, if killed, left `.draft-PID` or `.trash-PID`. Their contents tell them."""
+    usual = {*listed_files(checkpoint), MANIFEST}
+    for path in checkpoint.parent.glob(".*-*"):
+        if re.fullmatch(r"\.(draft|trash)-\d+", path.name) and path.is_dir():
+            names = {re.sub(r"^step-\d+/", "", name) for name in disk.names_in(path)}
+            # safetensors writes to a temporary file first.
+            if all(re.fullmatch(r"(.*/)?\.tmp\w{6}", name) for name in names - usual):
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def pin(path: Path) -> None:
@@ -162,30 +196,57 @@ def link_latest(checkpoint: Path) -> None:
 
 
 def link(name: str, checkpoint: Path) -> None:
-    latest, draft = checkpoint.with_name(name), checkpoint.with_name(f".{name}")
+    path = checkpoint.with_name(name)
+    if not may_link(path):
+        _say_once(f"{path} is not this run's, so it is left alone. See {checkpoint.parent}/step-*.")
+        return
     try:
-        if _original_of(latest):
-            shutil.rmtree(latest)
+        if _original_of(path):
+            prune(path)
         if sys.platform == "win32":  # Symbolic links need a privilege there; junctions do not.
             import _winapi
 
-            with contextlib.suppress(FileNotFoundError):
-                latest.rmdir()
-            _winapi.CreateJunction(str(checkpoint.resolve()), str(latest))
+            path.unlink(missing_ok=True)
+            _winapi.CreateJunction(str(checkpoint.resolve()), str(path))
         else:
-            draft.unlink(missing_ok=True)
-            draft.symlink_to(checkpoint.name)
-            draft.replace(latest)
+            with disk.replacing(path) as draft:
+                draft.symlink_to(checkpoint.name)
     except OSError as error:
-        log.warning(f"Cannot link {latest} ({error.strerror}). It is {checkpoint.name}.")
+        log.warning(f"Cannot link {path} ({error.strerror}). It is {checkpoint.name}.")
+
+
+def may_link(path: Path) -> bool:
+    """Whether `latest` or `best` is absent, our link, or what a copying tool made of our link."""
+    with contextlib.suppress(OSError):
+        target = path.parent / path.readlink()
+        # A junction holds the path that its folder had when it was made.
+        is_beside = sys.platform == "win32" or target.parent.samefile(path.parent)
+        return is_beside and bool(_NAME.fullmatch(target.name))
+    if path.is_file():
+        with path.open(encoding="ascii", errors="replace") as file:
+            return bool(_NAME.fullmatch(file.read(64)))
+    return not os.path.lexists(path) or (bool(_original_of(path)) and _is_all_ours(path))
+
+
+def relink_best(run: Path) -> None:
+    """As a copy, it would not keep its checkpoint from being pruned."""
+    if original := _original_of(run / BEST):
+        link(BEST, original)
+
+
+def _is_all_ours(checkpoint: Path, usual: Collection[str] = ()) -> bool:
+    ours = {*listed_files(checkpoint), *usual, MANIFEST, PINNED}
+    return checkpoint.is_dir() and not checkpoint.is_symlink() and disk.names_in(checkpoint) <= ours
 
 
 def _original_of(path: Path) -> Path | None:
-    """Where `latest` is a copy, made by a tool that follows links: the checkpoint it repeats."""
-    if path.name == LATEST and path.resolve().name == LATEST:
+    """Where a link became a copy, made by a tool that follows links: the checkpoint it repeats."""
+    if path.name in (LATEST, BEST) and Path(os.path.realpath(path)).name == path.name:
         with contextlib.suppress(_Damaged):
             manifest = _verify(path)
-            if _verify(original := path.with_name(name_of(manifest.step))) == manifest:
+            original = path.with_name(name_of(manifest.step))
+            _verify(original)
+            if (original / MANIFEST).read_bytes() == (path / MANIFEST).read_bytes():
                 return original
     return None
 
@@ -198,16 +259,12 @@ def _verify(path: Path) -> Manifest:
         for name, sha256 in content.pop("files").items():
             if not (path / name).is_file() or sha256_of(path / name) != sha256:
                 raise _Damaged(f"{name} is missing or has changed")
-        return Manifest(**content | {"settings": upgraded(content["settings"])})
+        content["settings"] = upgraded(content["settings"])
+        return Manifest(**{field.name: content[field.name] for field in fields(Manifest)})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _Damaged(f"{MANIFEST} is missing or cannot be read") from error
 
 
-def _flush(path: Path) -> None:
-    if path.is_dir() and sys.platform == "win32":
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+@functools.cache
+def _say_once(text: str) -> None:
+    log.warning(text)

@@ -15,7 +15,7 @@ from typing import BinaryIO
 from mlxcluster.cluster.nearby.shipping import inside
 from mlxcluster.cluster.survival.quorum import View
 from mlxcluster.collectives import Group
-from mlxcluster.training.checkpoints import MANIFEST, Manifest, find_checkpoint
+from mlxcluster.training.checkpoints import Manifest, find_checkpoint, listed_files
 from mlxcluster.training.keeper import Keeper
 from mlxcluster.training.recorder import Recorder
 from mlxcluster.training.run_folder import JOURNALS
@@ -111,8 +111,7 @@ class Copies:
         lacking = [rank for rank in self.holders if steps[rank] < newest]
         if group.rank == source and lacking:
             folder = recorder.folder.checkpoint_path(newest)
-            files = [x for x in folder.rglob("*") if x.is_file() and x != folder / MANIFEST]
-            names = [x.relative_to(folder).as_posix() for x in files if x.name[0] != "."]
+            names = listed_files(folder)
             self._post(Letter([asdict(find_checkpoint(folder).manifest), names], ()), lacking)
             for name in names:
                 self._send(folder / name, lacking)

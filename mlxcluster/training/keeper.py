@@ -4,12 +4,13 @@ import contextlib
 import functools
 import json
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import filelock
+
+from mlxcluster import disk
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,8 @@ class Keeper:
         return None
 
     def sign(self, folder: Path) -> None:
-        draft = folder / f"{NAME}-{os.getpid()}"
-        draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}), encoding="utf-8")
-        draft.replace(folder / NAME)
+        with disk.replacing(folder / NAME) as draft:
+            draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}), encoding="utf-8")
 
 
 def warn_if_left_behind(folder: Path) -> None:

@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import json
+import logging
 import math
 import mmap
 import os
+import re
 import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,20 +16,29 @@ from typing import Any
 
 import filelock
 
+from mlxcluster import disk
+from mlxcluster.cluster.live import registry
 from mlxcluster.errors import InputError
 from mlxcluster.settings import to_yaml
 from mlxcluster.training.checkpoints import (
+    BEST,
     LATEST,
     Checkpoint,
+    clear_old_drafts,
     link_latest,
+    may_link,
     name_of,
+    relink_best,
     saved_steps,
     whole_after,
 )
 from mlxcluster.training.keeper import LOCK, NAME, Keeper
 
+log = logging.getLogger(__name__)
+
 CONFIG = "config.yaml"
 METRICS, ROLLOUTS, VALIDATION = JOURNALS = ("metrics.jsonl", "rollouts.jsonl", "validation.jsonl")
+_ALWAYS_SAVED = (b"format", b"keep_checkpoints")
 
 
 class RunFolder:
@@ -53,25 +64,26 @@ class RunFolder:
     def holds(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.run == self.path.resolve()
 
-    def check_free(self, resume: Checkpoint | None) -> None:
+    def check_free(self, resume: Checkpoint | None, *, keep_best: bool = False) -> None:
         """Refuse a folder in which this run would overwrite anything of worth."""
-        if resume and self.holds(resume):
+        is_resumed = resume is not None and self.holds(resume)
+        if resume and is_resumed:
             if newer := whole_after(resume):
                 raise InputError(
                     f"{self.path} has gone on to {newer.name}. To branch off from "
                     f"{resume.path.name}, pass a new --out."
                 )
-            return
-        has_steps = any("loss" in line for line in self.read(METRICS))
-        if saved_steps(self.path) or has_steps:
-            resume_it = f", or continue it with: {self.resume_command}" * bool(
-                saved_steps(self.path)
+        elif saved_steps(self.path):
+            raise InputError(
+                f"{self.path} holds another run. Pass a new --out, or continue it with: "
+                f"{self.resume_command}"
             )
-            raise InputError(f"{self.path} holds another run. Pass a new --out{resume_it}")
-        if not self.log_file(0).exists():  # With it, they are of a run that never took a step.
-            for name in (CONFIG, LATEST, *JOURNALS):
-                if (self.path / name).exists():
-                    raise InputError(f"{self.path / name} would be overwritten. Pass a new --out.")
+        elif any("loss" in line for line in self.read(METRICS)):
+            raise InputError(f"{self.path} holds another run. Pass a new --out.")
+        links = [LATEST] * (not is_resumed) + [BEST] * keep_best
+        in_the_way = [name for name in links if not may_link(self.path / name)]
+        if in_the_way := self._foreign_files(is_resumed=is_resumed) + in_the_way:
+            raise self._would_overwrite(in_the_way[0])
 
     @contextlib.contextmanager
     def claim(
@@ -81,8 +93,10 @@ class RunFolder:
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
+                if disk.has_content(self.path / LOCK):  # Locking may empty it.
+                    raise self._would_overwrite(LOCK)
                 stack.enter_context(filelock.FileLock(self.path / LOCK, timeout=0))
-                self.check_free(resume)
+                self.check_free(resume, keep_best=settings.get("keep_best", False))
                 self._furnish(settings)
                 self._take_history(resume)
                 (self.path / NAME).unlink(missing_ok=True)
@@ -136,10 +150,33 @@ class RunFolder:
                 end = start
         return None, 0
 
+    def _foreign_files(self, *, is_resumed: bool) -> list[str]:
+        """Those that have one of our names, and that no run wrote."""
+        has_run = is_resumed or self.log_file(0).exists()  # Perhaps one that never took a step.
+        has_run = has_run and _is_saved_config(self.path / CONFIG)
+        is_ours = {
+            CONFIG: has_run,
+            **{journal: has_run and self._is_journal(journal) for journal in JOURNALS},
+            NAME: Keeper.of(self.path) is not None,
+            LOCK: False,
+        }
+        return [x for x, ours in is_ours.items() if not ours and disk.has_content(self.path / x)]
+
+    def _is_journal(self, name: str) -> bool:
+        with contextlib.suppress(OSError), (self.path / name).open("rb") as file:
+            # A kill may have cut its first line short.
+            return b'{"step": '.startswith(file.read(9)) or any(self.read(name))
+        return False
+
+    def _would_overwrite(self, name: str) -> InputError:
+        return InputError(f"{self.path / name} would be overwritten. Move it, or pass a new --out.")
+
     def _furnish(self, settings: Mapping[str, Any]) -> None:
         self.log_file(0).parent.mkdir(exist_ok=True)
         self.log_file(0).touch()
         self._replace(CONFIG, [to_yaml(settings)])
+        if not registry.may_write_snapshot(picture := self.path / registry.IN_RUN_FOLDER):
+            log.warning(f"{picture} is left alone, so this run's last dashboard is not kept there.")
 
     def _take_history(self, resume: Checkpoint | None) -> None:
         """Lines past the checkpoint are dropped, since those steps are about to be redone."""
@@ -152,12 +189,23 @@ class RunFolder:
             self._replace(journal, map(_json_line, kept))
         if resume and self.holds(resume):
             link_latest(resume.path)
+            relink_best(self.path)
+            clear_old_drafts(resume.path)
 
     def _replace(self, name: str, lines: Iterable[str]) -> None:
-        draft = self.path / f".{name}"
-        with draft.open("w", encoding="utf-8", newline="") as file:
+        with (
+            disk.replacing(self.path / name) as draft,
+            draft.open("w", encoding="utf-8", newline="") as file,
+        ):
             file.writelines(lines)
-        draft.replace(self.path / name)
+
+
+def _is_saved_config(path: Path) -> bool:
+    """Or one that a power cut has emptied."""
+    if not path.is_file():
+        return False
+    text = path.read_bytes()
+    return not text or all(re.search(b"(?m)^%s: " % x, text) for x in _ALWAYS_SAVED)
 
 
 def _parse(raw: bytes) -> dict[str, Any] | None:

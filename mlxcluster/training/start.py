@@ -26,7 +26,7 @@ def check_start(plan: Plan) -> RunFolder:
         folder = RunFolder(Path(settings.out).expanduser())
     else:
         folder = RunFolder.unused(plan.model_name, settings.algo)
-    folder.check_free(resume)
+    folder.check_free(resume, keep_best=settings.keep_best)
     if plan.updates_per_step > 1 and settings.is_asynchronous:
         raise InputError(
             "An asynchronous run makes one update of each batch. Pass --updates-per-batch 1, or "
@@ -91,7 +91,7 @@ class Place:
                 saved_step = plan.resume.manifest.step
         elif me and not self._is_ours(folder.path):
             try:
-                folder.check_free(plan.resume)
+                folder.check_free(plan.resume, keep_best=plan.settings.keep_best)
             except InputError:  # On this machine, that path holds another run.
                 folder = RunFolder(Path(f"{folder.path}-{self._run}"))
         return Recorder(folder, stored, dict(plan.fingerprints), me, held, saved_step)

@@ -133,9 +133,10 @@ write_checkpoint(pathlib.Path("run"), Manifest(4, 12, 4, {}, {}), fill, keep=1)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
     assert saved("run") == ["step-000003"]
+    assert list(Path("run").glob(".mlxcluster-*/optimizer.safetensors"))
     cli.resume("run --steps 4").ok()
     assert saved("run") == ["step-000004"]
-    assert not list(Path("run").glob(".draft*"))
+    assert not list(Path("run").glob(".mlxcluster-*"))
 
 
 @needs_posix

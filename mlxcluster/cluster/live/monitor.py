@@ -22,6 +22,7 @@ from mlxcluster.cluster.live.registry import (
     IN_RUN_FOLDER,
     Entry,
     is_finite,
+    may_write_snapshot,
     new_holder,
     write_snapshot,
 )
@@ -265,7 +266,7 @@ class Monitor:
         with contextlib.suppress(OSError):
             self.entry.write(snapshot)
         with contextlib.suppress(OSError):
-            if copy and board.folder:
+            if copy and board.folder and may_write_snapshot(Path(board.folder, IN_RUN_FOLDER)):
                 write_snapshot(Path(board.folder, IN_RUN_FOLDER), snapshot)
 
 

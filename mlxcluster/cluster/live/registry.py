@@ -22,6 +22,7 @@ from typing import Any, TypeAlias
 import filelock
 import psutil
 
+from mlxcluster import disk
 from mlxcluster.cluster.keys import home
 
 FORMAT = 1
@@ -45,6 +46,7 @@ _SHAPE = {
     "events": [{"at": float, "text": str}],
     "logs": [{"at": float, "node": str, "kind": str, "text": str}],
 }
+_OWN_FILE = re.compile(r"snapshot\.json|stop|[^/]+\.lock")
 _QUEUE_SHAPE = {"join": str, "workers": [[str]], "jobs": [[str]]}
 
 
@@ -118,7 +120,10 @@ class Entry:
         return (self.path / "stop").exists()
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        """The state folder may be one in which the user has a `live/` of their own."""
+        names = [name for name in disk.names_in(self.path) if not disk.is_draft(Path(name))]
+        if all(_OWN_FILE.fullmatch(name) for name in names):
+            shutil.rmtree(self.path, ignore_errors=True)
 
 
 def new_holder() -> str:
@@ -164,13 +169,13 @@ def checked(found: Any) -> Snapshot | None:
     return found if _fits(found, _SHAPE) and all(map(_is_curve, found["curves"].values())) else None
 
 
+def may_write_snapshot(path: Path) -> bool:
+    return not disk.has_content(path) or read_snapshot(path) is not None
+
+
 def write_snapshot(path: Path, snapshot: Snapshot) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with disk.replacing(path) as draft:
         draft.write_text(json.dumps(snapshot, separators=(",", ":")), encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def is_finite(value: object) -> bool:
