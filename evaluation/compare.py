@@ -4,6 +4,7 @@ Both answered the same examples, so each example is its own control, and the tes
 differences. That needs far fewer examples than comparing two means.
 """
 
+import contextlib
 import json
 import logging
 from dataclasses import asdict, dataclass
@@ -13,8 +14,10 @@ from typing import Any
 from evaluation.intervals import Paired, holm, paired_test
 from evaluation.results import LENGTHS, Results, metrics_of, read_results, show
 from evaluation.store import FORMAT
+from mlxcluster import disk
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import InputError
+from mlxcluster.lm.source import read_json
 from mlxcluster.settings import Settings, setting
 from mlxcluster.tui import figures
 
@@ -51,15 +54,12 @@ def run(settings: CompareSettings, session: Session) -> None:
 
     default = candidate.folder / f"against__{baseline.folder.resolve().name}"
     out = Path(settings.out).expanduser() if settings.out else default
-    figures.save(
-        _plot({name: found[name] for name in tested}, significant, settings), out / "comparison.png"
-    )
     metrics = {
         name: asdict(found[name]) | {"p_adjusted": adjusted[name], "significant": significant[name]}
         for name in tested
     }
     content = {"format": FORMAT, **settings.to_dict(), "verdict": verdict, "metrics": metrics}
-    (out / "comparison.json").write_text(json.dumps(content, indent=2), encoding="utf-8")
+    _save(out, content, _plot({name: found[name] for name in tested}, significant, settings))
 
     table = []
     for name, pair in found.items():
@@ -96,6 +96,21 @@ def run(settings: CompareSettings, session: Session) -> None:
         f"p is Holm-corrected, and * is below {settings.alpha:g}"
     )
     session.display.summary({"Test": test, "Verdict": verdict, "Plot": str(out / "comparison.png")})
+
+
+def _save(out: Path, content: dict[str, Any], figure: Any) -> None:
+    """An earlier comparison is replaced."""
+    path, is_ours = out / "comparison.json", False
+    with contextlib.suppress(InputError):
+        is_ours = read_json(path).keys() >= {"format", "baseline_run", "verdict"}
+    if not is_ours and disk.has_content(path):
+        raise InputError(f"{path} would be overwritten. Move it, or pass a new --out.")
+    figures.save(figure, out / "comparison.png", is_ours=is_ours)
+    try:
+        with disk.replacing(path) as draft:
+            draft.write_text(json.dumps(content, indent=2), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Check --out.") from error
 
 
 def _test_metrics(

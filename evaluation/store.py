@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import filelock
 
+from mlxcluster import disk
 from mlxcluster.command import Session
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.lm.source import read_json
@@ -27,6 +28,9 @@ FORMAT = 1
 ROOT = Path("eval-rollouts")
 IDENTITY, JOURNAL = "evaluation.json", "journal.jsonl"
 SUMMARY, ROLLOUTS, REPORT = "summary.json", "rollouts.json", "report.html"
+LOCK = ".lock"
+# An identity has one of these.
+_SUBJECTS = ("model", "set of summaries")
 
 
 def key_of(*parts: Any) -> str:
@@ -49,14 +53,17 @@ class Store:
         self.entries.append({"key": key, "value": value, **details})
         if value is not None:
             self.values[key] = value
-        self.write(JOURNAL, json.dumps(self.entries[-1]) + "\n", mode="a")
+        with self._writing(JOURNAL), (self.folder / JOURNAL).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(self.entries[-1]) + "\n")
 
-    def write(self, name: str, text: str, mode: str = "w") -> None:
-        target = self.folder / (name if mode == "a" else f".{name}")
+    def write(self, name: str, text: str) -> None:
+        with self._writing(name), disk.replacing(self.folder / name) as draft:
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+    @contextlib.contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
         try:
-            with target.open(mode, encoding="utf-8", errors="backslashreplace") as file:
-                file.write(text)
-            target.replace(self.folder / name)
+            yield
         except OSError as error:
             raise ClusterError(
                 f"Cannot write {self.folder / name}: {error.strerror}. Free some space, and run "
@@ -104,7 +111,8 @@ def open_store(
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+            _check_unused(folder, [LOCK])  # Locking may empty it.
+            stack.enter_context(filelock.FileLock(folder / LOCK, timeout=0))
         except filelock.Timeout:
             raise InputError(f"An evaluation is writing to {folder}. Pass a new --out.") from None
         except OSError as error:
@@ -123,7 +131,7 @@ def _default_folder(tag: str, identity: dict[str, Any]) -> Path:
             is_done = (folder / SUMMARY).exists() and not read_json(folder / SUMMARY).get(
                 "incomplete"
             )
-            if not is_done and not _difference(folder, identity):
+            if not is_done and _holds_an_evaluation(folder) and not _difference(folder, identity):
                 return folder
     base = ROOT / f"{tag}__{time.strftime('%Y%m%d-%H%M%S')}"
     names = itertools.chain([base], (Path(f"{base}-{n}") for n in itertools.count(2)))
@@ -136,19 +144,28 @@ def _difference(folder: Path, identity: dict[str, Any]) -> str | None:
     values = (entry["value"] for entry in _read_journal(folder / JOURNAL))
     if not any(isinstance(value, dict) and "score" in value for value in values):
         there["judge"] = None
-    return next((k for k, v in there.items() if v is not None and identity.get(k) != v), None)
+    known = (key for key in there if key in identity or key in _SUBJECTS)
+    return next((key for key in known if there[key] not in (None, identity.get(key))), None)
+
+
+def _holds_an_evaluation(folder: Path) -> bool:
+    with contextlib.suppress(InputError):
+        there = read_json(folder / IDENTITY)
+        return there.keys() >= {"format", "command"} and any(key in there for key in _SUBJECTS)
+    return False
 
 
 def _check_free(folder: Path, identity: dict[str, Any]) -> None:
-    if (folder / IDENTITY).exists():
-        if differs := _difference(folder, identity):
-            raise InputError(
-                f"{folder} holds an evaluation with another {differs}. Pass a new --out."
-            )
-    elif taken := [
-        name for name in (SUMMARY, ROLLOUTS, REPORT, JOURNAL) if (folder / name).exists()
-    ]:
-        raise InputError(f"{folder / taken[0]} would be overwritten. Pass a new --out.")
+    if not _holds_an_evaluation(folder):
+        _check_unused(folder, [IDENTITY, SUMMARY, ROLLOUTS, REPORT, JOURNAL])
+    elif differs := _difference(folder, identity):
+        raise InputError(f"{folder} holds an evaluation with another {differs}. Pass a new --out.")
+
+
+def _check_unused(folder: Path, names: Sequence[str]) -> None:
+    for name in names:
+        if disk.has_content(folder / name):
+            raise InputError(f"{folder / name} would be overwritten. Pass a new --out.")
 
 
 def _read_journal(path: Path) -> list[dict[str, Any]]:

@@ -34,6 +34,10 @@ find_python() {
 
 create_venv() {
   local python bootstrap
+  if [ -n "$(ls -A "$VENV" 2>/dev/null)" ]; then
+    echo "$VENV holds files, and is not a virtual environment. Set VENV to a new folder." >&2
+    exit 2
+  fi
   if ! python=$(find_python); then
     echo "There is no Python 3.10 or later (a new Mac has 3.9), so uv will fetch one."
     bootstrap=$(mktemp -d)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from mlxcluster import Group
+from mlxcluster import Group, disk
 from mlxcluster.algorithms.fsdp import Slices
 from mlxcluster.arrays import DTYPES, Host, arrays_of, nest
 from mlxcluster.arrays.streamed import save_streamed
@@ -109,9 +109,8 @@ class FullyShardedDataParallel(nn.Module):
             return sharder.whole(held[key]).float().numpy()
 
         if sharder.group.rank == 0:
-            draft = Path(f"{os.fspath(path)}.draft")
-            save_streamed(draft, {key: sharder.shape(x) for key, x in held.items()}, fetch)
-            draft.replace(path)
+            with disk.replacing(Path(path)) as draft:
+                save_streamed(draft, {key: sharder.shape(x) for key, x in held.items()}, fetch)
         for key in held if sharder.group.rank else ():
             fetch(key)
         sharder.group.barrier()

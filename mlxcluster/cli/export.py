@@ -2,9 +2,9 @@
 
 import itertools
 import logging
+import os
 import re
 import shlex
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from mlxcluster import disk
 from mlxcluster.arrays import DTYPES, Backend, Host
 from mlxcluster.cluster.placement import DeviceSettings
 from mlxcluster.command import Command, Session
@@ -82,18 +83,21 @@ def run(settings: ExportSettings, session: Session) -> None:
                 load_predictor(replace(source, adapter=None), xp, "float32"), probes
             )
         session.display.phase("writing")
-        draft = folder / ".draft"
         try:
-            draft.mkdir(parents=True, exist_ok=True)
-            losses["exported"] = _loss(_write(settings, source, trained, xp, draft, names), probes)
-            for path in list(draft.iterdir()):
-                path.rename(folder / path.name)
+            disk.clear_drafts(folder)
+            with disk.draft_in(folder) as draft:
+                draft.mkdir(parents=True)
+                written = _write(settings, source, trained, xp, draft, names)
+                losses["exported"] = _loss(written, probes)
+                del written  # Windows cannot move a file that is mapped.
+                made = sorted(path.name for path in draft.iterdir())
+                _check_unused(folder, made)  # Again, since writing can take minutes.
+                for name in made:
+                    (draft / name).rename(folder / name)
         except OSError as error:
             raise ClusterError(
                 f"Cannot write to {folder}: {error.strerror}. Check --out."
             ) from error
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
 
     saved = folder / names[0] if names else folder
     command = "llama-cli -m" if names else "mlxcluster generate --model"
@@ -113,7 +117,7 @@ def _destination(
     if settings.format != "gguf":
         if out.suffix.lower() == ".gguf":
             raise InputError(f"--out {out} is a GGUF file's name. Add --format gguf.")
-        if out.exists() and (out.is_file() or any(p.name != ".draft" for p in out.iterdir())):
+        if out.exists() and (out.is_file() or not all(map(disk.is_draft, out.iterdir()))):
             raise InputError(f"{out} is not empty. Pass a new --out.")
         return out, []
     from mlxcluster.lm.gguf_file import check_supported
@@ -124,10 +128,16 @@ def _destination(
         if out.suffix.lower() == ".gguf"
         else out / f"{name}-{settings.quantize or settings.dtype}.gguf"
     )
-    modelfile = f"{file.stem}.Modelfile" if file.with_name("Modelfile").exists() else "Modelfile"
-    for taken in (path for path in (file, file.with_name(modelfile)) if path.exists()):
-        raise InputError(f"{taken} exists. Pass a new --out.")
-    return file.parent, [file.name, modelfile]
+    is_taken = os.path.lexists(file.with_name("Modelfile"))
+    names = [file.name, f"{file.stem}.Modelfile" if is_taken else "Modelfile"]
+    _check_unused(file.parent, names)
+    return file.parent, names
+
+
+def _check_unused(folder: Path, names: list[str]) -> None:
+    for name in names:
+        if os.path.lexists(folder / name):
+            raise InputError(f"{folder / name} exists. Pass a new --out.")
 
 
 def _write(

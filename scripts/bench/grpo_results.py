@@ -68,6 +68,8 @@ def main() -> None:
     parser.add_argument("--num-examples", type=int, default=-1, help="test rows; by default all")
     args, more = parser.parse_known_args()
     (recipe, evaluator, metric), out, run = TASKS[args.task], args.out, args.out / "run"
+    if (out / "report.md").exists() and not run.exists():
+        parser.error(f"{out / 'report.md'} would be overwritten. Pass a new --out.")
 
     training = ["train", "--config", recipe, "--local", args.local, *more]
     call(*training, *(["-r", str(run)] if (run / "latest").exists() else []), out=run)

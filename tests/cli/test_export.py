@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from mlxcluster.arrays import load_backend
 from tests.support import BACKENDS, needs_mlx, tiny_models
+from tests.support.disks import write
 from tests.support.language_models import (
     load,
     mlx_log_probs,
@@ -123,6 +124,20 @@ def test_the_modelfile_has_the_runs_system_prompt_as_text(cli):
         "Modelfile",
         "run-step-000003-q8_0.gguf",
     ]
+
+
+def test_an_export_leaves_a_users_draft_alone(cli, tiny):
+    write(mine := {"out/.draft/chapter.md": "mine", "out/Modelfile": "FROM mine"})
+    cli.command(f"export {tiny('llama')} --format gguf --out out/a.gguf").ok()
+    assert sorted(x.name for x in Path("out").iterdir()) == [
+        ".draft",
+        "Modelfile",
+        "a.Modelfile",
+        "a.gguf",
+    ]
+    assert {name: Path(name).read_text() for name in mine} == mine
+    write({"hidden/.draft/chapter.md": "mine"})
+    cli.command(f"export {tiny('llama')} --out hidden").fails(2, "hidden is not empty")
 
 
 def test_what_cannot_be_exported_is_refused_with_another_way(cli, tiny):

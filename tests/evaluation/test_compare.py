@@ -1,6 +1,8 @@
 import itertools
+import json
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from scipy import stats
 
 from evaluation.intervals import holm, paired_test, pass_at_k
 from tests.support import ROOT
+from tests.support.disks import write
 from tests.support.runs import read, write_rows
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
@@ -103,6 +106,28 @@ def test_runs_on_other_examples_or_judges_are_refused(cli, evaluate, server):
     cli.command(f"{compare} other").fails(2, "different judges", "gpt-4o-mini", "strict")
     cli.command(f"{compare} served").fails(2, "different judges", "as llama.gguf")
     cli.command(f"{compare} nowhere").fails(2, "--candidate-run nowhere holds no summary.json")
+
+
+@pytest.mark.parametrize("name", ["evaluation.json", "report.html", ".lock"])
+def test_an_evaluation_overwrites_no_file_of_a_users(cli, evaluate, name):
+    write({"a/.summary.json": "mine", f"b/{name}": "{}"})
+    evaluate("a", 4)
+    again = "eval summarization --summaries a.jsonl --no-judge --out"
+    cli.command(f"{again} b").fails(2, f"{name} would be overwritten")
+    assert (Path("a/.summary.json").read_text(), Path("b", name).read_text()) == ("mine", "{}")
+    write({"a/evaluation.json": json.dumps(read("a/evaluation.json") | {"written_by": "0.9"})})
+    cli.command(f"{again} a").ok()
+
+
+@pytest.mark.parametrize("name", ["comparison.json", "comparison.png"])
+def test_a_comparison_replaces_only_a_comparison(cli, evaluate, name):
+    evaluate("a", 4)
+    compare = "eval compare --baseline-run a --candidate-run a --out"
+    write({f"mine/{name}": "{}"})
+    cli.command(f"{compare} mine").fails(2, f"{name} would be overwritten")
+    assert [path.read_text() for path in Path("mine").iterdir()] == ["{}"]
+    for _ in range(2):
+        cli.command(f"{compare} ours").ok()
 
 
 def test_results_of_format_1_still_compare_and_resume(cli, server):
