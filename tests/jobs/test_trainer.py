@@ -133,6 +133,21 @@ def test_a_checkpoint_loads_anywhere_and_a_resume_equals_the_unbroken_run():
         Trainer(max_epochs=3).fit(Net(), loader, ckpt_path=path)
 
 
+def test_what_a_hook_writes_among_the_checkpoints_is_kept():
+    class Sampling(Net):
+        def on_train_epoch_start(self):
+            if saved := self.trainer.checkpoint_path:
+                (saved.parent / f"{saved.name}.png").write_text("a sample")
+                if self.current_epoch == 1:
+                    (saved / "notes.txt").write_text("mine")
+
+    (trainer := Trainer(max_epochs=3)).fit(Sampling(), DataLoader(DATA, 23))
+    run = trainer.checkpoint_path.parent
+    kept = ["step-000001", "step-000001.png", "step-000002.png", "step-000003"]
+    assert sorted(path.name for path in run.glob("step-*")) == kept
+    assert (run / "step-000001/notes.txt").read_text() == "mine"
+
+
 def test_a_checkpoint_of_format_1_resumes():
     fixture = ROOT / "tests/fixtures/trainer-1"
     model, trainer = Net.load_from_checkpoint(fixture), Trainer(max_epochs=2)

@@ -8,16 +8,17 @@ trainer.json             the rest of that state, where training stands, and its 
 import json
 import logging
 import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlxcluster import disk
 from mlxcluster.arrays import Array, Host, arrays_of
 from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.errors import InputError
 from mlxcluster.jobs.functions import values
+from mlxcluster.training.checkpoints import name_of, prune, saved_steps, vacate
 
 log = logging.getLogger(__name__)
 
@@ -65,22 +66,27 @@ def save(
     plain = {name: x for name, x in hparams.items() if _is_json(x)}
     manifest = {"format": FORMAT, **where, "optimizer": outline}
     manifest["hparams"] = values.outline(plain, "", keep)
-    draft, path = run / ".draft", run / f"step-{where['step']:06}"
-    draft.mkdir(parents=True, exist_ok=True)
-    save_weights(draft / MODEL, weights)
-    save_tensors(draft / OPTIMIZER, arrays)
-    (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
-    shutil.rmtree(path, ignore_errors=True)
-    draft.rename(path)
-    for earlier in set(run.glob("step-*")) - {path}:
-        shutil.rmtree(earlier)
+    path, files = run / name_of(where["step"]), (MODEL, OPTIMIZER, MANIFEST)
+    with disk.draft_in(run) as draft:
+        draft.mkdir(parents=True)
+        save_weights(draft / MODEL, weights)
+        save_tensors(draft / OPTIMIZER, arrays)
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
+        for name in files:
+            disk.flush(draft / name)
+        vacate(path, files)
+        draft.rename(path)
+    for earlier in set(saved_steps(run).values()) - {path}:
+        if (earlier / MANIFEST).is_file():
+            prune(earlier, files)
     return path
 
 
 def read(given: str | os.PathLike[str]) -> Checkpoint:
     """A checkpoint, a file of it, or the run folder that holds it."""
     path = Path(given).expanduser()
-    path = max(path.glob("step-*"), default=path.parent if path.is_file() else path)
+    saved = [step for step in saved_steps(path).values() if (step / MANIFEST).exists()]
+    path = saved[-1] if saved else path.parent if path.is_file() else path
     try:
         stored = json.loads((path / MANIFEST).read_text("utf-8-sig"))
         if stored.pop("format") > FORMAT:

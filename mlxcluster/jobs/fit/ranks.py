@@ -30,6 +30,7 @@ from mlxcluster.jobs.functions import values
 from mlxcluster.jobs.functions.source import is_installed
 from mlxcluster.jobs.spec import CallSettings
 from mlxcluster.paths import spelling
+from mlxcluster.training.checkpoints import saved_steps
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +110,7 @@ def run(script: Path, handover: Path, out: Path, learner: Learner, devices: int)
     (_on_the_queue if learner.settings.uses_the_queue else _here)(
         script, handover, out, learner, devices
     )
-    if not any(out.glob("step-*")):
+    if not saved_steps(out):
         raise Misuse(
             f"{script.name} ended on the ranks without coming to this fit. It must take the same "
             "way each time that it is run."
