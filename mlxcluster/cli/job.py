@@ -81,6 +81,7 @@ def status(settings: OneJobSettings, session: Session) -> None:
         "Submitted": f"{_time(job['submitted_at'])}, from {job['sender']}",
         "Took": job["started_at"] and tables.took(job),
         "Workers": ", ".join(job["workers"]),
+        "Outputs": "\n".join(f"on {x['worker']}, in {x['path']}" for x in job["held_outputs"]),
         "Placement": "\n".join(f"{name}: {why}" for name, why in job["placement"].items()),
     }
     session.display.summary({title: text for title, text in summary.items() if text})
@@ -119,11 +120,11 @@ def cancel(settings: OneJobSettings, session: Session) -> None:
 
 def fetch(settings: FetchSettings, session: Session) -> None:
     with _about(settings) as (client, job):
-        brought = client.fetch(job, out := Path(settings.out).expanduser())
+        brought = client.fetch(job, out := Path(settings.out).expanduser(), say)
     if settings.json:
         print_json([str(path) for path in brought])
     else:
-        tell_of(brought, out) if brought else say(f"Job {job} wrote nothing under outputs/.")
+        tell_of(brought, out) if brought else say(f"Job {job} has no outputs to bring back.")
 
 
 @contextlib.contextmanager

@@ -20,7 +20,13 @@ def attend(
     with cancelling(client, job):
         end = show(client.follow(job, to_the_end=True), nodes, say)
     assert end
-    return end, client.fetch(job, out)
+    try:
+        return end, client.fetch(job, out, say)
+    except ClusterError as error:
+        if end["state"] == SUCCEEDED:
+            raise
+        say(str(error))  # The job's own failure comes first.
+        return end, []
 
 
 def show(records: Iterable[Message], nodes: int, say: Callable[[str], None]) -> Message | None:

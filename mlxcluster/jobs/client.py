@@ -1,6 +1,7 @@
 """What a command or a program asks of a queue. Every request may safely be made twice."""
 
 import contextlib
+import json
 import logging
 import secrets
 import socket
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 from mlxcluster.cluster.nearby import shipping
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.errors import ClusterError, InputError
-from mlxcluster.jobs import contact, files, wire
+from mlxcluster.jobs import contact, outputs, wire
 from mlxcluster.jobs.contact import Contact, NoAnswer
 from mlxcluster.jobs.spec import Spec
 from mlxcluster.jobs.wire import Message
@@ -109,13 +110,19 @@ class Client:
                 if record["kind"] == "end":
                     return
 
-    def fetch(self, job: int, folder: Path) -> list[Path]:
-        """Bring what it wrote under outputs/ into `folder`."""
+    def fetch(self, job: int, folder: Path, say: Callable[[str], None]) -> list[Path]:
+        """Bring what it wrote under outputs/ into `folder`: all that can be had, in any case."""
+        details = {"job": job, "home": f"{socket.gethostname()}:{folder.absolute()}"}
 
         def attempt(link: Link) -> list[Path]:
-            listing = exchange(link, "outputs", {"job": job})[0]["answer"]
-            brought = files.bring_back(link, listing, folder)
-            wire.send(link, {})
+            reply, listing = exchange(link, "outputs", details)
+            brought = outputs.bring_home(link, json.loads(listing), folder, reply["answer"], say)
+            wire.send(link, {})  # They are safe, so a worker may drop its own.
+            wire.receive(link, wire.ANSWER_S)
+            if missing := reply["answer"]["missing"]:
+                raise ClusterError(
+                    "\n".join(missing + [f"The rest is in {folder}."] * bool(brought))
+                )
             return brought
 
         return self._patiently(attempt)

@@ -1,20 +1,14 @@
 """A command's files: those that go with it, and those under outputs/ that come back."""
 
-import contextlib
-import filecmp
 import os
-import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from mlxcluster.cluster import keys
 from mlxcluster.cluster.nearby import shipping
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.jobs.spec import WORK
-from mlxcluster.transport.link import Link
 
 OUTPUTS = "outputs"
 MAX_FILES = 20_000
@@ -32,7 +26,9 @@ def pack(source: str | None, inputs: Sequence[str], warn: Callable[[str], None])
         if path.resolve().is_relative_to(keys.home().resolve()):
             raise InputError(f"--input {typed} lies in {keys.home()}, among this machine's keys.")
         found = _walk(path.resolve(), warn) if path.is_dir() else [("", path)]
-        for inner, file in found:
+        for count, (inner, file) in enumerate(found):
+            if count == MAX_FILES:
+                raise InputError(f"--input {typed} has over {MAX_FILES} files. Make an archive.")
             place = PurePosixPath(WORK, name, inner).as_posix()
             if given.setdefault(place, typed) != typed:
                 raise InputError(f"--input {given[place]} and {typed} give the job the same file.")
@@ -50,11 +46,13 @@ def pack(source: str | None, inputs: Sequence[str], warn: Callable[[str], None])
     return parcel
 
 
-def collect(folder: Path, warn: Callable[[str], None]) -> Parcel:
+def collect(folder: Path, warn: Callable[[str], None] = lambda _: None) -> Parcel:
     """What a job that ran in `folder` wrote under outputs/."""
     parcel, outputs = Parcel(), folder.resolve() / OUTPUTS
     if outputs.is_symlink():
         warn(f"{OUTPUTS} is a link, which is not followed.")
+    elif outputs.is_file():
+        warn(f"{OUTPUTS} is a file. Only what lies in a folder of that name comes back.")
     elif outputs.is_dir():
         for inner, file in _walk(outputs, warn, within=folder.resolve()):
             if _is_safe(place := f"{OUTPUTS}/{inner}"):
@@ -64,64 +62,19 @@ def collect(folder: Path, warn: Callable[[str], None]) -> Parcel:
     return parcel
 
 
-def merge(folders: Mapping[int, Path]) -> Parcel:
-    """The nodes' outputs. Where two differ under one name, the later's goes into node-N/."""
-    parcel, taken = Parcel(), set[PurePosixPath]()
-    for node, folder in sorted(folders.items()):
-        for place, file in collect(folder, lambda _: None).files.items():
-            path, first = PurePosixPath(place), parcel.files.get(place)
-            if first and filecmp.cmp(first, file, shallow=False):
-                continue
-            if first or path in taken or any(str(x) in parcel.files for x in path.parents):
-                path = PurePosixPath(OUTPUTS, f"node-{node}", *path.parts[1:])
-            parcel.files[str(path)] = file
-            taken.update(path.parents)
-    return parcel
-
-
-def bring_back(link: Link, listing: Mapping[str, Any], folder: Path) -> list[Path]:
-    """Files of the same names are replaced. Nothing is written through a link."""
-    if not listing["files"]:
-        return []
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = tempfile.TemporaryDirectory(prefix=".fetching-", dir=folder)
-    except OSError as error:
-        raise _unwritable(folder, error.strerror) from error
-    brought = []
-    with draft:
-        shipping.unpack(link, listing, Path(draft.name), lambda _: None)
-        for place in listing["files"]:
-            target = folder.joinpath(*PurePosixPath(place).parts[1:])
-            if not target.parent.resolve().is_relative_to(folder.resolve()):
-                raise _unwritable(target, f"a link leads out of {folder}")
-            try:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                Path(draft.name, place).replace(target)
-            except OSError as error:
-                raise _unwritable(target, error.strerror) from error
-            brought.append(target)
-    return brought
-
-
-def sweep_cache(older_than_s: float, *, dry_run: bool = False) -> int:
-    """Gives the bytes that it freed. A file that is still arriving has a suffix, and stays."""
-    freed = 0
-    for file in shipping.cache_folder().glob("*"):
-        with contextlib.suppress(OSError):
-            facts = file.stat()
-            if time.time() - facts.st_mtime >= max(older_than_s, 86400 * bool(file.suffix)):
-                freed += facts.st_size * (facts.st_nlink == 1)
-                if not dry_run:
-                    file.unlink()
-    return freed
-
-
-def _unwritable(path: Path, why: str | None) -> InputError:
-    return InputError(
-        f"Cannot write {path}: {why}. The queue keeps the outputs for "
-        "`mlxcluster job fetch ID --out DIR`."
-    )
+def has_unsendable(folder: Path) -> bool:
+    """Whether `collect` leaves out something that would be gone with the job's folder."""
+    outputs = (folder := folder.resolve()) / OUTPUTS
+    is_followed = outputs.is_dir() and not outputs.is_symlink()
+    for path in outputs.rglob("*") if is_followed else [outputs]:
+        if path.is_file():
+            if path == outputs or not _is_safe(path.relative_to(folder).as_posix()):
+                return True
+        elif path.is_symlink() and path.is_dir():
+            target = path.resolve()
+            if target.is_relative_to(folder) and not target.is_relative_to(outputs):
+                return True
+    return False
 
 
 def _split_input(typed: str) -> tuple[Path, str]:
@@ -153,7 +106,7 @@ def _walk(
     folder: Path, warn: Callable[[str], None], within: Path | None = None
 ) -> Iterator[tuple[str, Path]]:
     """Regular files by their path in `folder`. A link counts if it leads to one `within`."""
-    count, home = 0, keys.home().resolve()
+    home = keys.home().resolve()
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if Path(parent, name) != home)
         links = [name for name in folders if Path(parent, name).is_symlink()]
@@ -163,6 +116,4 @@ def _walk(
                 what = "a link to a folder or to elsewhere" if file.is_symlink() else "no file"
                 warn(f"{folder.name}/{inner} is left out, since it is {what}.")
                 continue
-            if (count := count + 1) > MAX_FILES:
-                raise InputError(f"{folder.name}/ has over {MAX_FILES} files. Make an archive.")
             yield inner, file

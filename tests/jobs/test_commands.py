@@ -24,7 +24,8 @@ from mlxcluster.jobs.queue.server import Server
 from mlxcluster.jobs.spec import Spec
 from mlxcluster.tui.dashboard import pages
 from tests.support import needs_posix
-from tests.support.git import git, write
+from tests.support.disks import read, write
+from tests.support.git import git
 from tests.support.jobs import until
 from tests.support.leaks import files_holding
 from tests.support.runs import all_gone
@@ -38,11 +39,6 @@ def sh(command, script, flags=""):
     return command(f"submit {flags} -- sh -c", script)
 
 
-def read(folder):
-    files = (x for x in Path(folder).rglob("*") if x.is_file())
-    return {x.relative_to(folder).as_posix(): x.read_text() for x in files}
-
-
 def status(command, job):
     return json.loads(command(f"job status {job} --json").ok().out)
 
@@ -50,7 +46,7 @@ def status(command, job):
 def test_files_go_out_and_output_code_and_files_come_back(queue, command):
     script = "#!/bin/sh\nfind . -type f | sort; echo oh >&2; cat d/*.csv > outputs/all; exit 7"
     write({"job/run.sh": script, "job/.env": "", "job/outputs/stale": "", "outputs/mine": "kept"})
-    write({"a.csv": "a", "more/b.csv": "b", "outputs/all": "old"})
+    write({"a.csv": "a", "more/b.csv": "b", "outputs/all": "ab"})
     Path("job/run.sh").chmod(0o755)
     result = command("submit --source job/ --input a.csv:d/ --input more:d --name x -- ./run.sh")
     result.fails(

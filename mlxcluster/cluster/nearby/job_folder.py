@@ -5,21 +5,26 @@
     run/             its copy of a training run's folder
     origin           instead of that, on the first node: the path of the run folder
 
-It outlasts the job only if it holds results, or a way back into a run that goes on.
+It outlasts the job if it holds results, or a way back into a run that goes on. Otherwise only what
+the job's own code wrote there is kept.
 """
 
 import contextlib
 import itertools
+import logging
 import re
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import filelock
 
+from mlxcluster import disk
 from mlxcluster.cluster import keys
 from mlxcluster.errors import ClusterError
+
+log = logging.getLogger(__name__)
 
 RUN, ORIGIN = "run", "origin"
 
@@ -28,6 +33,35 @@ RUN, ORIGIN = "run", "origin"
 class JobFolder:
     path: Path
     has_results: bool = False
+    _sent: set[tuple[Path, int, int]] = field(default_factory=set)
+
+    @contextlib.contextmanager
+    def receiving(self) -> Iterator[None]:
+        """What appears meanwhile was sent, and is ours to remove for as long as it is unchanged."""
+        before = self._files()
+        try:
+            yield
+        finally:
+            self._sent = self._files() - before
+
+    def clear(self) -> None:
+        if not (written := self._files() - self._sent):
+            shutil.rmtree(self.path, ignore_errors=True)
+            return
+        for file, _, _ in self._files() - written:
+            with contextlib.suppress(OSError):
+                file.unlink()
+        log.info(f"What the job wrote on this node is kept in {self.path}.")
+
+    def _files(self) -> set[tuple[Path, int, int]]:
+        """Each with its size and time."""
+        found = set()
+        for name in disk.names_in(self.path):
+            if name.startswith(("work/", "inputs/")) and "/__pycache__/" not in name:
+                with contextlib.suppress(FileNotFoundError):
+                    facts = (self.path / name).lstat()
+                    found.add((self.path / name, facts.st_size, facts.st_mtime_ns))
+        return found
 
 
 @contextlib.contextmanager
@@ -49,4 +83,4 @@ def holding(run_id: str) -> Iterator[JobFolder]:
         lock.release()
         may_return = not ended_well and (path / ORIGIN).exists()
         if not (folder.has_results or may_return or (path / RUN).exists()):
-            shutil.rmtree(path, ignore_errors=True)
+            folder.clear()

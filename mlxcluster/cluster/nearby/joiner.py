@@ -98,7 +98,8 @@ def take_part(paired: pairing.Paired, job: Mapping[str, Any], offer: Offer) -> N
             if "ended" in job:
                 raise ClusterError(f"Cannot join the job on {host}: {job['ended']}.")
             folder = stack.enter_context(job_folder.holding(job["run"]))
-            _prepare(link, job, folder.path)
+            with folder.receiving():
+                _prepare(link, job, folder.path)
         except (OSError, FrameError) as error:
             raise Unreachable(f"Fetching the job from {host} failed: {error}.") from None
         log.info(f"Joined {printable(job['name'])} on {host}.")

@@ -2,13 +2,13 @@
 
 import ast
 import contextlib
-import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mlxcluster import disk
 from mlxcluster.arrays.files import sha256_of
 from mlxcluster.cluster.nearby.selection import OWN_RULES, Selection
 from mlxcluster.errors import InputError
@@ -96,9 +96,8 @@ class Parcel:
         for i, (place, file) in enumerate(self.files.items()):
             is_code = file.suffix in (".py", ".yaml", ".yml")
             if is_code or place.startswith("work/") or file in self.fleeting:
-                keep = _link_or_copy if file in self.fleeting else shutil.copy
                 with contextlib.suppress(OSError):  # `listing` names a file that cannot be read.
-                    keep(file, kept := folder / f"file-{i}")
+                    disk.clone(file.resolve(), kept := folder / f"file-{i}")
                     self.files[place] = kept
                     self._code |= {file: kept} if is_code else {}
 
@@ -184,10 +183,3 @@ def _within_limits(folder: Path, files: Iterable[Path]) -> list[Path]:
                 "need in .mlxclusterignore there, or give the job a folder of its own."
             )
     return list(sizes)
-
-
-def _link_or_copy(file: Path, target: Path) -> None:
-    try:
-        target.hardlink_to(file.resolve())
-    except OSError:  # Another file system, or one without links.
-        shutil.copy(file, target)

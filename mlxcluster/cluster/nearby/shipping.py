@@ -1,15 +1,16 @@
 """Sending a parcel's files to a joiner, which keeps them by hash and asks only for the rest."""
 
+import contextlib
 import hashlib
 import importlib.util
-import os
 import re
-import secrets
 import shutil
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from mlxcluster import disk
 from mlxcluster.arrays.files import sha256_of
 from mlxcluster.cluster import keys
 from mlxcluster.errors import ClusterError
@@ -19,8 +20,11 @@ from mlxcluster.transport.link import Link
 PIECE_BYTES = 1 << 20
 MAX_MESSAGE_BYTES = 1 << 24
 TIMEOUT_S = 120.0
-# Smaller files are copied out of the cache, so that a script may change them.
-LINK_ABOVE_BYTES = 1 << 26
+_HASH = re.compile(r"[0-9a-f]{64}")
+
+
+class CannotStore(ClusterError):
+    """The disk failed, and the connection is fit for saying so."""
 
 
 def serve(link: Link, files: Mapping[str, Path], timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
@@ -39,6 +43,14 @@ def send_file(link: Link, path: Path) -> None:
     link.send(b"", TIMEOUT_S)
 
 
+def pass_on(source: Link, place: str, to: Link) -> None:
+    """Answer a request for a file by asking another machine for it."""
+    source.send_object({"want": place}, TIMEOUT_S)
+    while piece := source.receive(PIECE_BYTES, TIMEOUT_S)[1]:
+        to.send(piece, TIMEOUT_S)
+    to.send(b"", TIMEOUT_S)
+
+
 def missing_packages(listing: Mapping[str, Any]) -> list[str]:
     return [name for name in listing["packages"] if not importlib.util.find_spec(name)]
 
@@ -48,29 +60,82 @@ def unpack(
 ) -> None:
     """Lay the files out in `folder`, after fetching those that the cache lacks."""
     cache, files = cache_folder(), listing["files"]
-    cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for place, (digest, _) in files.items():
-        inside(folder, place)
-        if not re.fullmatch(r"[0-9a-f]{64}", digest):
-            raise ClusterError(f"{place!r} was given a malformed hash.")
+    check(listing, folder)
+    with writing(cache):
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     lacking = {
         digest: (place, size)
         for place, (digest, size) in files.items()
         if not (cache / digest).is_file() or sha256_of(cache / digest) != digest
     }
-    if (total := sum(size for _, size in lacking.values())) > shutil.disk_usage(cache).free:
-        raise ClusterError(f"{cache} has no room for the job's {total / 1e6:.0f} MB of files.")
+    check_room(cache, total := sum(size for _, size in lacking.values()))
     if lacking:
         say(f"Fetching {len(lacking)} of {len(files)} files, {total / 1e6:.1f} MB.")
-    for digest, (place, size) in lacking.items():
-        link.send_object({"want": place}, TIMEOUT_S)
-        _receive_file(link, cache / digest, size, place)
-    for place, (digest, size) in files.items():
-        (target := inside(folder, place)).parent.mkdir(parents=True, exist_ok=True)
-        target.unlink(missing_ok=True)  # From when this node last took part.
-        (os.link if size > LINK_ABOVE_BYTES else shutil.copyfile)(cache / digest, target)
-        if place in listing["runnable"]:
-            target.chmod(0o700)
+    try:
+        for digest, (place, size) in lacking.items():
+            _fetch_file(link, place, digest, size, cache / digest)
+        for place, (digest, _) in files.items():
+            _lay_out(cache / digest, folder / place, is_runnable=place in listing["runnable"])
+    except CannotStore:  # A job that does not fit must not leave the disk full.
+        for digest in lacking:
+            (cache / digest).unlink(missing_ok=True)
+        raise
+
+
+def download(link: Link, listing: Mapping[str, Any], folder: Path) -> None:
+    """As `unpack`, but past the cache, and safely on disk: the other end may drop its own."""
+    check(listing, folder)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    check_room(folder, sum(dict(listing["files"].values()).values()))
+    first_with: dict[str, str] = {}
+    runnable = set(listing["runnable"])
+    for place, (digest, size) in listing["files"].items():
+        if (first := first_with.setdefault(digest, place)) == place:
+            _fetch_file(link, place, digest, size, folder / place)
+        else:
+            _lay_out(folder / first, folder / place, is_runnable=False)
+    with writing(folder):
+        for place in listing["files"]:
+            if place in runnable:
+                (folder / place).chmod(0o700)
+            disk.flush(folder / place)
+
+
+def check(listing: Mapping[str, Any], folder: Path) -> None:
+    for place, (digest, _) in listing["files"].items():
+        inside(folder, place)
+        if not _HASH.fullmatch(digest):
+            raise ClusterError(f"{place!r} was given a malformed hash.")
+
+
+def check_room(folder: Path, size: int) -> None:
+    if size > shutil.disk_usage(folder).free:
+        raise CannotStore(f"{_shown(folder)} has no room for {size / 1e6:.1f} MB of files.")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A broken connection is an OSError too, and is worth trying again. This is not."""
+    try:
+        yield
+    except OSError as error:
+        raise CannotStore(f"Cannot write {_shown(path)}: {error.strerror or error}.") from error
+
+
+def sweep_cache(older_than_s: float, *, dry_run: bool = False) -> int:
+    """Gives the bytes that it freed. A file that is still arriving stays for a day."""
+    freed = 0
+    for file in cache_folder().glob("*"):
+        is_whole = bool(_HASH.fullmatch(file.name))
+        if is_whole or disk.is_draft(file) or _HASH.fullmatch(file.stem):
+            with contextlib.suppress(OSError):
+                facts = file.stat()
+                if time.time() - facts.st_mtime >= max(older_than_s, 0 if is_whole else 86400):
+                    if not dry_run:
+                        file.unlink()
+                    freed += facts.st_size * (facts.st_nlink == 1)
+    return freed
 
 
 def cached(listing: Mapping[str, Any]) -> dict[str, Path]:
@@ -89,15 +154,43 @@ def inside(folder: Path, place: str) -> Path:
     return folder / place
 
 
-def _receive_file(link: Link, path: Path, size: int, place: str) -> None:
-    draft, digest = path.with_suffix(f".{secrets.token_hex(4)}"), hashlib.sha256()
+def _lay_out(source: Path, target: Path, *, is_runnable: bool) -> None:
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with disk.replacing(target) as draft:  # There may be one from when this node last joined.
+            disk.clone(source, draft)
+            if is_runnable:
+                draft.chmod(0o700)
+
+
+def _fetch_file(link: Link, place: str, digest: str, size: int, path: Path) -> None:
+    link.send_object({"want": place}, TIMEOUT_S)
+    pieces = _pieces(link, place, digest, size)
     try:
-        with draft.open("wb") as file:
-            while (piece := link.receive(PIECE_BYTES, TIMEOUT_S)[1]) and file.tell() <= size:
-                digest.update(piece)
-                file.write(piece)
-        if digest.hexdigest() != path.name:
-            raise ClusterError(f"{Path(place).name} changed after the job started. Start it again.")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        with disk.draft_in(path.parent) as draft:
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft.touch()
+            for piece in pieces:
+                with writing(path), draft.open("ab") as file:
+                    file.write(piece)
+            with writing(path):
+                draft.replace(path)
+    except CannotStore:
+        for _ in pieces:  # The other end listens only once it has sent them all.
+            pass
+        raise
+
+
+def _pieces(link: Link, place: str, digest: str, size: int) -> Iterator[memoryview]:
+    found = hashlib.sha256()
+    while (piece := link.receive(PIECE_BYTES, TIMEOUT_S)[1]) and (size := size - len(piece)) >= 0:
+        found.update(piece)
+        yield piece
+    if piece or found.hexdigest() != digest:
+        raise ClusterError(f"{Path(place).name} changed after the job started. Start it again.")
+
+
+def _shown(path: Path) -> Path:
+    """Without the drafts on the way to it, which will be gone."""
+    return Path(*(part for part in path.parts if not disk.is_draft(Path(part))))

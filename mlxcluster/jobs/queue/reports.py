@@ -25,6 +25,10 @@ def status(scheduler: Scheduler, job: int) -> Message:
         needs = scheduler.ledger.spec(job).needs
         row = scheduler.store.one("SELECT * FROM jobs WHERE id = ?", job)
         found = _job(scheduler, row)
+        found["held_outputs"] = [
+            {name: note[name] for name in ("node", "worker", "path")}
+            for note in scheduler.held.waiting(job)
+        ]
         if found["state"] == QUEUED:
             is_held = scheduler.is_private and not needs.here
             found["reason"] = f"waits for {'`mlxcluster up`' if is_held else needs}."
@@ -79,6 +83,23 @@ def records(scheduler: Scheduler, request: Message) -> tuple[list[Message], byte
             data += row["data"]
         rows.close()
         return found, bytes(data)
+
+
+def stall(scheduler: Scheduler, request: Message, since: float) -> str | None:
+    """Why one job, or a session's, cannot be heard from, if that has been found `since`."""
+    column, value = ("id", request["job"]) if "job" in request else ("session", request["session"])
+    query = (
+        f"SELECT job FROM runs JOIN jobs ON job = jobs.id WHERE jobs.{column} = ? AND worker = ?"
+    )
+    for member in scheduler.roster.members.values():
+        if not member.stall or member.stall[0] <= since:
+            continue
+        if job := scheduler.store.value(query, value, member.id):
+            return (
+                f"{member.stall[1]} Job {job} waits until then, and loses nothing. Follow it with "
+                f"`mlxcluster job logs {job} -f`, or end it with `mlxcluster job cancel {job}`."
+            )
+    return None
 
 
 def _job(scheduler: Scheduler, row: sqlite3.Row) -> Message:

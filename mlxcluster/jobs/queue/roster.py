@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlxcluster.jobs.queue.placement import Room
 from mlxcluster.jobs.queue.store import Store
@@ -35,6 +35,10 @@ class Member:
     is_own: bool
     line: Line | None = None
     due_at: float = 0.0
+    # The runs whose outputs it has.
+    holds: set[str] = field(default_factory=set)
+    # When the store last had no room for its next message, and why.
+    stall: tuple[float, str] | None = None
 
 
 class Roster:

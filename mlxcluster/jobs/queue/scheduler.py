@@ -10,6 +10,7 @@ import itertools
 import json
 import logging
 import secrets
+import sqlite3
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +18,8 @@ from dataclasses import asdict
 
 from mlxcluster import units
 from mlxcluster.errors import InputError
-from mlxcluster.jobs.queue import placement
+from mlxcluster.jobs.queue import placement, reserve
+from mlxcluster.jobs.queue.held import Held
 from mlxcluster.jobs.queue.ledger import Ledger
 from mlxcluster.jobs.queue.placement import Room
 from mlxcluster.jobs.queue.roster import Line, Member, Roster, leader_address
@@ -48,6 +50,7 @@ class Scheduler:
         """A private one leaves alone the jobs that wait for `up` to come back."""
         self.store, self.roster, self.is_private = store, Roster(store), is_private
         self.ledger = Ledger(store, self.roster)
+        self.held = Held(store, self.roster, self.ledger)
         self._vault = Vault(store.folder / "secrets")
         self._drop_secrets(self._vault.jobs)
         self.changed = threading.Condition()
@@ -82,6 +85,7 @@ class Scheduler:
             if why := placement.refusal(spec.needs, self.rooms()):
                 hint = "\nNo queue is running. `mlxcluster up` starts one that others can join."
                 raise InputError(why + hint * self.is_private)
+            self.store.reserve.require(0, reserve.NEW_JOBS)
 
     def submit(self, request: Message, spec: Spec, calls: Sequence[bytes]) -> int:
         with self._changing(durable=True):
@@ -93,6 +97,7 @@ class Scheduler:
             job = store.insert("jobs", spec=asdict(Vault.public(spec)), **origin, **facts)
             self._vault.keep(job, spec)
             listing = json.dumps(request["listing"]).encode()
+            store.reserve.require(_room_for(listing, *calls), reserve.NEW_JOBS)
             for number, data in enumerate([listing, *calls], LISTING):
                 store.insert("parcels", job=job, number=number, data=data)
             for number in range(len(calls) or 1):
@@ -126,6 +131,8 @@ class Scheduler:
                     self.ledger.stop(run)
             for stray in held - {run["id"] for run in given}:
                 self.roster.order(member.id, {"kind": "stop", "run": stray})
+            for notice in hello.get("held", ()):
+                self.held.note(member, notice)
             if not (is_back or member.is_own):
                 log.info(f"{member.name} has joined, from {line.address}.")
             self._place()
@@ -144,9 +151,14 @@ class Scheduler:
             query = "SELECT * FROM runs WHERE id = ? AND worker = ?"
             if kind == "leaving":
                 self._lose(member, "was stopped")
+            elif kind == "held":
+                self.held.note(member, message)
             elif not (run := self.store.one(query, message["run"], member.id)):
                 if kind == "done":
                     self._note_stray(member, message)
+            elif data and not self._has_room(run, data):
+                if kind == "done":
+                    ledger.end_run(run, member.name, {"reason": "was stopped.", "exit_code": 1})
             elif kind == "output":
                 ledger.output(run, message["stream"], data)
             elif kind == "warning":
@@ -155,8 +167,21 @@ class Scheduler:
                 ledger.end_run(run, member.name, message["failure"], data)
                 self._place()
 
+    def stall(self, member: Member, why: str) -> None:
+        """The store cannot take its next message. Whoever waits for its jobs is told."""
+        with self.changed:
+            if not member.stall:
+                log.warning(why)
+            member.stall = time.monotonic(), why
+            self.changed.notify_all()
+
+    def mark_home(self, note: Message, home: str, listing: Message) -> None:
+        with self._changing():
+            self.held.mark_home(note, home, listing)
+
     def tick(self) -> None:
         with self._changing():
+            self.store.reserve.refill()
             for member in self.roster.overdue():
                 self._lose(member, "ended with the queue" if member.is_own else "was lost")
             rooms, now = self.rooms(), time.monotonic()
@@ -173,10 +198,20 @@ class Scheduler:
             self._place()
 
     def forget(self, jobs: Sequence[int]) -> None:
-        with self._changing():
-            for job in jobs:
+        """While the store is cleaning."""
+        for job in jobs:
+            self.store.delete_output(job)
+            with self._changing():
+                self.held.drop_all(job)
                 self.store.rows("DELETE FROM jobs WHERE id = ?", job)
-            self.ledger.specs.clear()
+                self.ledger.specs.pop(job, None)
+
+    def _has_room(self, run: sqlite3.Row, data: bytes) -> bool:
+        """Without it the worker must wait. Only a job that is being stopped goes on without."""
+        if self.ledger.is_doomed(run):
+            return self.store.reserve.make_room(_room_for(data), reserve.OUTPUT)
+        self.store.reserve.require(_room_for(data), reserve.OUTPUT)
+        return True
 
     @contextlib.contextmanager
     def _changing(self, *, durable: bool = False) -> Iterator[None]:
@@ -232,6 +267,7 @@ class Scheduler:
         parcel = "SELECT data FROM parcels WHERE job = ? AND number = ?"
         whole = self._vault.whole(job, spec)
         order = {"kind": "start", "job": job, "attempt": attempt, "spec": asdict(whole)}
+        order |= {"key": store.value("SELECT key FROM jobs WHERE id = ?", job)}
         order |= {"listing": json.loads(store.value(parcel, job, LISTING))}
         order |= {"secret": secrets.token_hex(32), "port": secrets.choice(MASTER_PORTS)}
         lines = [line for room in chosen if (line := self.roster.line(room.worker))]
@@ -255,3 +291,8 @@ class Scheduler:
             end = "was stopped" if done["failure"] else "had succeeded, too late to count"
             text = f"had gone on running on {member.name}, which is back. That attempt {end}."
             self.ledger.event(done["job"], text, is_notable=True)
+
+
+def _room_for(*data: bytes) -> int:
+    """Once in SQLite's log, and once in its place."""
+    return 2 * sum(map(len, data))

@@ -10,14 +10,17 @@ from collections.abc import Callable, Sequence
 
 import filelock
 
-from mlxcluster import __version__
+from mlxcluster import __version__, disk
 from mlxcluster.cluster.live.registry import Snapshot
 from mlxcluster.cluster.nearby import pairing, peers
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.jobs import contact, identity, resources, state_folder, wire
 from mlxcluster.jobs.contact import Contact
-from mlxcluster.jobs.queue.requests import Requests, drop_inputs
-from mlxcluster.jobs.queue.roster import Line
+from mlxcluster.jobs.queue.cleaning import drop_inputs
+from mlxcluster.jobs.queue.fetching import Callbacks
+from mlxcluster.jobs.queue.requests import Requests
+from mlxcluster.jobs.queue.reserve import HOW_TO_FREE, NoRoom
+from mlxcluster.jobs.queue.roster import Line, Member
 from mlxcluster.jobs.queue.scheduler import Scheduler
 from mlxcluster.jobs.queue.store import Store
 from mlxcluster.jobs.resources import Resources
@@ -65,8 +68,10 @@ class Server(contextlib.ExitStack):
         peers.known()  # A damaged file is named now, not when someone calls.
         with contextlib.ExitStack() as stack:
             stack.enter_context(_only_one(is_private=offer is None))
+            disk.clear_drafts(self._folder / "files")
             store = Store(self._folder / STORE)
             self.scheduler = Scheduler(store, is_private=offer is None)
+            self._callbacks = Callbacks(self.scheduler)
             stack.callback(self._close_store)
             stack.callback(self._hang_up)
             try:
@@ -133,7 +138,8 @@ class Server(contextlib.ExitStack):
             self._clients.add(link)
         self.has_been_called = True
         try:
-            requests = Requests(link, self.scheduler, self._folder / "files", self._ready)
+            folder = self._folder / "files"
+            requests = Requests(link, self.scheduler, self._callbacks, folder, self._ready)
             while True:
                 self._answer(requests, link, request, data)
                 request, data = wire.receive(link, IDLE_S)
@@ -150,8 +156,7 @@ class Server(contextlib.ExitStack):
             else:
                 getattr(requests, name)(request, data)
         except sqlite3.OperationalError as error:
-            problem = f"The queue cannot write to {self._folder / STORE}: {error}."
-            wire.send(link, {"error": problem, "exit_code": 1})
+            wire.send(link, {"error": self._unwritable(error), "exit_code": 1})
         except ClusterError as error:
             wire.send(link, {"error": str(error), "exit_code": error.exit_code})
 
@@ -165,7 +170,9 @@ class Server(contextlib.ExitStack):
             while True:
                 message, data = wire.receive(link)
                 if message["kind"] != "beat":
-                    self.scheduler.hear(member, message, data)
+                    if not self._is_stored(member, message, data):
+                        self._await_room(link, member, message, data)
+                        return
                     heard, unacknowledged = message["number"], unacknowledged + len(data) + 1
                 is_due = time.monotonic() - acknowledged_at > wire.BEAT_S
                 if unacknowledged > ACK_BYTES or is_due or message["kind"] == "leaving":
@@ -174,6 +181,27 @@ class Server(contextlib.ExitStack):
         finally:
             self.scheduler.disconnect(member)
             sender.close()
+
+    def _is_stored(self, member: Member, message: wire.Message, data: bytes) -> bool:
+        try:
+            self.scheduler.hear(member, message, data)
+        except NoRoom as error:
+            self.scheduler.stall(member, str(error))
+        except sqlite3.OperationalError as error:
+            self.scheduler.stall(member, self._unwritable(error))
+        else:
+            return True
+        return False
+
+    def _await_room(self, link: Link, member: Member, message: wire.Message, data: bytes) -> None:
+        """Later messages only show that the worker lives. It sends them again on its next call."""
+        while True:
+            wire.receive(link)
+            if self._is_stored(member, message, data):
+                return
+
+    def _unwritable(self, error: sqlite3.Error) -> str:
+        return f"The queue cannot write to {self._folder / STORE}: {error}. {HOW_TO_FREE}"
 
     def _ready(self, with_frameworks: bool) -> None:
         with self._probing:

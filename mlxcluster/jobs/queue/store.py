@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from mlxcluster.errors import InputError
+from mlxcluster.jobs.queue.reserve import BOOKKEEPING, CLEANING, Reserve
 
 VERSION = 1
+# How many records are deleted, and how many pages are moved, in one step of cleaning.
+STEP_RECORDS, STEP_PAGES = 200, 128
 
 # Columns of the type JSON are decoded when they are read.
 _SCHEMA = f"""
@@ -89,6 +92,8 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self.folder = path.parent
+        self.reserve = Reserve(path.with_suffix(".reserve"))
+        has_room = self.reserve.make_room(0, CLEANING)
         try:
             self._db = sqlite3.connect(
                 path,
@@ -107,10 +112,9 @@ class Store:
                 "SELECT count(*) FROM jobs, runs, workers LIMIT 1;"
             )
         except sqlite3.Error as error:
-            raise InputError(
-                f"Cannot use the job store {path}: {error}. Restore it, or move it away to start "
-                "with no jobs."
-            ) from error
+            advice = "Restore it, or move it away to start with no jobs."
+            advice = advice if has_room else "Its disk is full. Free some room there."
+            raise InputError(f"Cannot use the job store {path}: {error}. {advice}") from error
 
     def close(self) -> None:
         self._db.close()
@@ -118,6 +122,7 @@ class Store:
     @contextlib.contextmanager
     def transaction(self, *, durable: bool = False) -> Iterator[None]:
         """Any outlasts the process. A `durable` one waits for the disk, to outlast a power cut."""
+        self.reserve.make_room(0, BOOKKEEPING)
         if durable:
             self._db.execute("PRAGMA synchronous = FULL")
         try:
@@ -155,5 +160,33 @@ class Store:
     def record(self, job: int, kind: str, about: dict[str, Any], data: bytes = b"") -> None:
         self.insert("records", job=job, at=time.time(), kind=kind, about=about, data=data)
 
-    def shrink(self) -> None:
-        self._db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
+    @contextlib.contextmanager
+    def cleaning(self) -> Iterator[None]:
+        """Around deletions, whose room then goes back to the disk. It may be full."""
+        wiping = self.value("PRAGMA secure_delete")
+        self._db.execute("PRAGMA secure_delete = FAST")  # Or all that goes is first written over.
+        self.reserve.give_up()
+        try:
+            self._empty_the_log()
+            yield
+            for _ in range(0, self.value("PRAGMA freelist_count"), STEP_PAGES):
+                self._db.executescript(f"PRAGMA incremental_vacuum({STEP_PAGES});")
+                self._make_room_for_a_step()
+            self._empty_the_log()
+        finally:
+            self._db.execute(f"PRAGMA secure_delete = {'FAST' if wiping == 2 else wiping}")
+            self.reserve.refill()
+
+    def delete_output(self, job: int) -> None:
+        """While cleaning. In steps, since every page that changes goes through the log."""
+        some = f"SELECT id FROM records WHERE job = ? AND kind = 'output' LIMIT {STEP_RECORDS}"
+        while self.rows(f"DELETE FROM records WHERE id IN ({some})", job).rowcount:
+            self._make_room_for_a_step()
+
+    def _make_room_for_a_step(self) -> None:
+        if not self.reserve.make_room(1 << 24, CLEANING):
+            self._empty_the_log()
+
+    def _empty_the_log(self) -> None:
+        with contextlib.suppress(sqlite3.OperationalError):  # It fits once enough is deleted.
+            self._db.executescript("PRAGMA wal_checkpoint(TRUNCATE);")

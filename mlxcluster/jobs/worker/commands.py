@@ -1,13 +1,13 @@
 """Running one node's part of a command."""
 
-import shutil
 import sys
 from pathlib import Path
 
-from mlxcluster.cluster.nearby import shipping
 from mlxcluster.cluster.supervisor import describe_exit
-from mlxcluster.jobs import files
+from mlxcluster.errors import ClusterError
+from mlxcluster.jobs import files, wire
 from mlxcluster.jobs.client import exchange
+from mlxcluster.jobs.worker.holdings import Holding
 from mlxcluster.jobs.worker.runs import Failed, Kept, Run
 
 # So that they are the worker's own, whatever its PATH holds.
@@ -19,23 +19,23 @@ MOST_WARNINGS = 20
 
 class Command(Run):
     def _work(self) -> bytes:
-        folder = self._place.folder / self.id
-        try:
-            self._fetch(folder / "job")
-            here = shipping.inside(folder / "job", self.spec.folder)
-            (here / files.OUTPUTS).mkdir(parents=True, exist_ok=True)
+        whose = {name: self._order[name] for name in ("run", "key", "job", "attempt", "node")}
+        holding = Holding(**whose, working_folder=self.spec.folder)
+        with holding.in_use():
+            self._fetch(holding.folder / "job")
             program, *words = self.spec.command
-            env = self._variables(here)
+            env = self._variables(holding.here)
             command = [*_OURS.get(program, [program]), *words]
-            kept = Kept(folder, here, command, env, self._ranks())
+            kept = Kept(holding.folder, holding.here, command, env, self._ranks())
             with self._watch(kept):
                 for stream in (1, 2):
                     kept.copy(stream, self.output)
                 code = kept.wait(lambda: self._place.outbox.is_full)
                 ending = self._ending
-            self._deliver(here)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            if not (why_not := self._deliver(holding)):
+                holding.release()
+        if why_not:
+            self._place.outbox.post({"kind": "held", **holding.notice(why_not)})
         if ending:
             raise ending
         if code:
@@ -66,15 +66,28 @@ class Command(Run):
         count, node = self.spec.needs.processes, self._order["node"]
         return [{"RANK": str(node * count + i), "LOCAL_RANK": str(i)} for i in range(count)]
 
-    def _deliver(self, here: Path) -> None:
+    def _deliver(self, holding: Holding) -> str | None:
+        """Gives why not, if the queue does not have the outputs."""
         warnings: list[str] = []
-        parcel = files.collect(here, warnings.append)
-        for text in warnings[:MOST_WARNINGS]:
+        parcel = files.collect(holding.here, warnings.append)
+        del warnings[MOST_WARNINGS:]
+        if files.has_unsendable(holding.here):
+            warnings.append(f"For what cannot be sent, its folder is kept: {holding.here}")
+        for text in warnings:
             self._place.outbox.post({"kind": "warning", "run": self.id, "text": text})
-        if parcel.files:
-            details = {
-                "run": self.id,
-                "attempt": self._order["attempt"],
-                "listing": parcel.listing(),
-            }
-            self._on_the_side(lambda link: exchange(link, "deliver", details, b"", parcel), bool)
+        if not parcel.files:
+            return None
+        if len(parcel.files) > files.MAX_FILES:
+            return f"They are over {files.MAX_FILES} files, which is more than the queue keeps."
+        try:
+            details = {"key": holding.key, "attempt": holding.attempt, "node": holding.node}
+            details["listing"] = parcel.listing()
+            if self._on_the_side(
+                lambda link: exchange(link, "deliver", details, b"", parcel), bool
+            ):
+                return None
+        except ClusterError as error:
+            return str(error)
+        except wire.LOST as error:
+            return f"Sending them failed: {error}."
+        return "That worker was stopped before it had sent them."

@@ -1,6 +1,7 @@
 """A worker's connection to its queue, which it makes again whenever it breaks."""
 
 import contextlib
+import functools
 import logging
 import secrets
 import shutil
@@ -8,14 +9,17 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 
 import filelock
 
 from mlxcluster import units
-from mlxcluster.jobs import files, state_folder, wire
+from mlxcluster.cluster.nearby import shipping
+from mlxcluster.jobs import state_folder, wire
 from mlxcluster.jobs.contact import Contact, NoAnswer
 from mlxcluster.jobs.resources import Resources
 from mlxcluster.jobs.wire import Message
+from mlxcluster.jobs.worker import holdings
 from mlxcluster.jobs.worker.calls import Call, Interpreters
 from mlxcluster.jobs.worker.commands import Command
 from mlxcluster.jobs.worker.outbox import Outbox
@@ -44,6 +48,8 @@ class Worker:
     @contextlib.contextmanager
     def in_background(self) -> Iterator[None]:
         """Begins once the queue has taken it on. At the end, its jobs are stopped."""
+        for holding in () if self._is_own else holdings.unattended():
+            log.info(f"Job {holding.job}'s outputs wait for `job fetch`, in {holding.here}.")
         with self._scratch():
             threading.Thread(target=self._keep_calling, name="worker", daemon=True).start()
             try:
@@ -64,7 +70,7 @@ class Worker:
         folder = self._place.folder
         folder.parent.mkdir(exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock"), thread_local=False):
-            for other in (x for x in folder.parent.iterdir() if x.is_dir()):
+            for other in filter(Path.is_dir, folder.parent.glob("[0-9a-f]" * len(self.id))):
                 with contextlib.suppress(OSError), filelock.FileLock(f"{other}.lock", timeout=0):
                     shutil.rmtree(other, ignore_errors=True)
                     other.with_suffix(".lock").unlink()
@@ -97,11 +103,13 @@ class Worker:
 
     def _work_for_one_connection(self) -> None:
         link = self._queue.call()
+        why = "That worker was stopped or lost before it had sent them."
+        outputs = [holding.notice(why) for holding in holdings.unattended()]
         with self._lock:  # In this order, since a run posts its end before it is taken off.
             held = [*self._runs, *self._outbox.untold_runs()]
         about = {"worker": self.id, "is_own": self._is_own, "resources": asdict(self.resources)}
         self._sender = sender = wire.Sender(link)
-        sender.send({"request": "work", "runs": held, **about})
+        sender.send({"request": "work", "runs": held, "held": outputs, **about})
         try:
             with contextlib.suppress(*wire.LOST):
                 while True:
@@ -123,8 +131,13 @@ class Worker:
             self._start(order, data)
         elif kind == "stop" and (run := self._runs.get(order["run"])):
             run.stop()
+        elif kind == "hand_over":
+            work = functools.partial(holdings.hand_over, self._queue, order)
+            threading.Thread(target=work, name="outputs", daemon=True).start()
+        elif kind == "drop" and (holding := holdings.Holding.of(order["run"])):
+            threading.Thread(target=holding.release, name="outputs").start()
         elif kind == "gc":
-            files.sweep_cache(order["older_than_s"])
+            shipping.sweep_cache(order["older_than_s"])
 
     def _start(self, order: Message, arguments: bytes) -> None:
         run: Run

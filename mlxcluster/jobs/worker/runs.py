@@ -110,18 +110,22 @@ class Run:
 
     def _on_the_side(
         self, work: Callable[[Link], object], is_pointless: Callable[[], bool]
-    ) -> None:
-        """Files move over a connection of their own, and wait for a queue that is away."""
+    ) -> bool:
+        """Files move over a connection of their own, and wait for a queue that is away.
+
+        Gives whether the work was done.
+        """
         breaks = 0
         while not is_pointless() and not self._place.is_closing.is_set():
             try:
                 with contextlib.closing(self._place.queue.call()) as link:
                     work(link)
-                return
+                return True
             except (NoAnswer, *wire.LOST) as error:
                 if (breaks := breaks + isinstance(error, wire.LOST)) > MOST_BREAKS:
                     raise
                 time.sleep(0.5)
+        return False
 
     def _environment(self) -> dict[str, str]:
         needs, has = self.spec.needs, self._resources
