@@ -62,6 +62,13 @@ def collect(folder: Path, warn: Callable[[str], None] = lambda _: None) -> Parce
     return parcel
 
 
+def has_outputs(folder: Path) -> bool:
+    """Whether `collect` would find any. It stops at the first."""
+    outputs = (folder := folder.resolve()) / OUTPUTS
+    found = () if outputs.is_symlink() else _walk(outputs, lambda _: None, within=folder)
+    return any(_is_safe(f"{OUTPUTS}/{inner}") for inner, _ in found)
+
+
 def has_unsendable(folder: Path) -> bool:
     """Whether `collect` leaves out something that would be gone with the job's folder."""
     outputs = (folder := folder.resolve()) / OUTPUTS

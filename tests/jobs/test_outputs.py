@@ -179,7 +179,8 @@ def test_a_queue_whose_disk_fills_says_so_and_goes_on_after_gc(small_home, queue
         go.touch()
         command(f"job logs {job} -f").fails(1, "disk is full", "mlxcluster gc")
     fill(small_home / "film")
-    sh(command, "true").fails(1, "disk is full", "mlxcluster gc")
+    queue.scheduler.tick()  # It draws on the reserve, which is not for new jobs.
+    sh(command, "true", "--detach").fails(1, "disk is full", "mlxcluster gc")
     assert json.loads(command("gc --older-than 0 --json").ok().out)["jobs"] == [*range(1, job)]
     assert shutil.disk_usage(small_home).free > 8 * MB
     if cause != "printing":

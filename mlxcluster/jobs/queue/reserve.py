@@ -30,11 +30,11 @@ class Reserve:
 
     def make_room(self, size: int, level: float) -> bool:
         """Whether that much can now be written."""
-        if (lacking := size + self._slack_bytes - self._free_bytes()) <= 0:
-            return True
-        if (left := self._held_bytes() - lacking) < level * self._full_bytes:
+        lacking, held = size + self._slack_bytes - self._free_bytes(), self._held_bytes()
+        if held - lacking < level * self._full_bytes:
             return False
-        os.truncate(self._path, left)
+        if lacking > 0:
+            os.truncate(self._path, held - lacking)
         return True
 
     def require(self, size: int, level: float) -> None:

@@ -74,7 +74,8 @@ class Roster:
         return self.members[worker]
 
     def hang_up(self, member: Member) -> None:
-        member.line, member.due_at = None, time.monotonic() + GRACE_S
+        grace_s = RESTART_GRACE_S if member.stall else GRACE_S  # Then it was we who hung up.
+        member.line, member.due_at = None, time.monotonic() + grace_s
 
     def overdue(self) -> list[Member]:
         return [x for x in self.members.values() if not x.line and time.monotonic() > x.due_at]

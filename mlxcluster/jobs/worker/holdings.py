@@ -70,7 +70,7 @@ class Holding:
                     self.release()
 
     def has_outputs(self) -> bool:
-        return (self.folder / NOTE).exists() and bool(files.collect(self.here).files)
+        return (self.folder / NOTE).exists() and files.has_outputs(self.here)
 
     def release(self) -> None:
         """Remove it, unless it has outputs that cannot be sent."""
