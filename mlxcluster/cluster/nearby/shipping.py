@@ -7,6 +7,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -20,6 +21,8 @@ from mlxcluster.transport.link import Link
 PIECE_BYTES = 1 << 20
 MAX_MESSAGE_BYTES = 1 << 24
 TIMEOUT_S = 120.0
+# A disk commits the files that are flushed at the same time together.
+FLUSHERS = 32
 _HASH = re.compile(r"[0-9a-f]{64}")
 
 
@@ -89,17 +92,15 @@ def download(link: Link, listing: Mapping[str, Any], folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     check_room(folder, sum(dict(listing["files"].values()).values()))
     first_with: dict[str, str] = {}
-    runnable = set(listing["runnable"])
     for place, (digest, size) in listing["files"].items():
         if (first := first_with.setdefault(digest, place)) == place:
             _fetch_file(link, place, digest, size, folder / place)
         else:
             _lay_out(folder / first, folder / place, is_runnable=False)
-    with writing(folder):
-        for place in listing["files"]:
-            if place in runnable:
-                (folder / place).chmod(0o700)
-            disk.flush(folder / place)
+    with writing(folder), ThreadPoolExecutor(FLUSHERS) as pool:
+        for place in listing["files"].keys() & listing["runnable"]:
+            (folder / place).chmod(0o700)
+        list(pool.map(disk.flush, (folder / place for place in listing["files"])))
 
 
 def check(listing: Mapping[str, Any], folder: Path) -> None:
