@@ -10,7 +10,8 @@ from mlxcluster.cli.inputs import pack
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.errors import InputError
 from tests.support import needs_posix
-from tests.support.git import git, write
+from tests.support.disks import write
+from tests.support.git import git
 
 pytestmark = [needs_posix, pytest.mark.usefixtures("jobs")]
 

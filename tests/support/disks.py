@@ -1,4 +1,4 @@
-"""Real disks of a chosen size and kind. They need Linux and root."""
+"""Files by name, and real disks of a chosen size and kind, which need Linux and root."""
 
 import contextlib
 import errno
@@ -38,7 +38,7 @@ def fill(path):
 def write(files):
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
+        Path(name).write_text(text, encoding="utf-8")
 
 
 def read(folder):

@@ -93,11 +93,11 @@ class Scheduler:
             if known := store.value("SELECT id FROM jobs WHERE key = ?", request["key"]):
                 return known
             self.check(spec)
+            listing = json.dumps(request["listing"]).encode()
+            store.reserve.require(_room_for(listing, *calls), reserve.NEW_JOBS)
             facts = {"state": QUEUED, "submitted_at": time.time()}
             job = store.insert("jobs", spec=asdict(Vault.public(spec)), **origin, **facts)
             self._vault.keep(job, spec)
-            listing = json.dumps(request["listing"]).encode()
-            store.reserve.require(_room_for(listing, *calls), reserve.NEW_JOBS)
             for number, data in enumerate([listing, *calls], LISTING):
                 store.insert("parcels", job=job, number=number, data=data)
             for number in range(len(calls) or 1):
