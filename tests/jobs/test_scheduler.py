@@ -271,3 +271,13 @@ def test_sizes_and_times_as_people_type_them():
     ):
         with pytest.raises(InputError, match="--flag must be"):
             parse(text, "--flag")
+
+
+def test_a_worker_that_was_held_up_by_a_full_disk_has_time_to_call_again(start):
+    hand = Hand("a").call(queue := start())
+    job = submit(queue)
+    queue.stall(hand.member, "The queue's disk is full.")
+    queue.disconnect(hand.member)
+    queue.tick()
+    hand.call(queue).end()
+    assert reports.status(queue, job)["state"] == "succeeded"
