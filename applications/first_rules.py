@@ -1,7 +1,6 @@
 """Version 1 of `--data-rules`, by which the runs that release 0.1 stored go on as they began.
 
-An example was a prompt and one answer, as stripped text. Every row was tokenized beforehand, and
-validation took the first of the held-out rows.
+Every row was tokenized beforehand, and validation took the first of the held-out rows.
 """
 
 import hashlib
@@ -24,24 +23,13 @@ def encode(
     prompts: PromptEncoder,
 ) -> tuple[Encoded[T], list[T], str]:
     """The training and validation examples, and the fingerprint that their run stored."""
-    examples = list(map(_as_then, train))
+    examples = list(train)
     digest = hashlib.sha256()
     for prompt in filter(None, map(prompts, examples)):
         digest.update(repr((list(prompt.tokens), prompt.example.reference)).encode())
-    fitting = filter(None, map(encoder, map(_as_then, held_out)))
+    fitting = filter(None, map(encoder, held_out))
     return (
         Encoded(examples, encoder, range(len(examples))),
         list(itertools.islice(fitting, val_examples)),
         digest.hexdigest()[:16],
     )
-
-
-def _as_then(example: Example) -> Example:
-    answer = (example.reference or "").strip()
-    if isinstance(prompt := example.prompt, str):
-        return Example.of(prompt.strip(), answer, example.row)
-    if len(prompt) > 1 and prompt[0]["content"] == example.row.get("system"):
-        prompt = prompt[1:]  # That column was not read.
-    chat = [{"role": message["role"], "content": message["content"].strip()} for message in prompt]
-    turn = {"role": "assistant", "content": answer}
-    return Example([*chat, turn], example.row, context=len(chat))

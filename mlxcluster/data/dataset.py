@@ -10,7 +10,7 @@ from mlxcluster.data import layouts
 from mlxcluster.data.batches import Request
 from mlxcluster.data.examples import Examples
 from mlxcluster.data.locate import LONE, locate
-from mlxcluster.data.reading import first_columns, read_files
+from mlxcluster.data.reading import Chooser, first_columns, read_files
 from mlxcluster.data.rows import find_column, require_column
 from mlxcluster.data.settings import DataSettings
 from mlxcluster.data.splits import Splits, carve_validation, split_by_hash, without_overlap
@@ -44,10 +44,11 @@ def load_dataset(
     columns: Collection[str] | None = (),
     validation_from_train: bool = False,
     keep_overlap: bool = False,
+    choose_layout: Chooser = layouts.choose_layout,
 ) -> Dataset:
     """`columns` are read besides those that make the examples. None means all."""
     files = locate(replace(settings, data=str(SAMPLE)) if settings.data is None else settings)
-    contents = read_files(settings, files, columns)
+    contents = read_files(settings, files, columns, choose_layout)
     store, spans, found = contents.store, contents.spans, contents.columns
     everything = Examples(store, np.arange(len(store), dtype=np.uint32))
     if set(files) <= {LONE, "train"}:

@@ -13,9 +13,8 @@ from mlxcluster.arrays import Host
 from mlxcluster.data.example import Example
 from mlxcluster.data.layouts import Layout
 from mlxcluster.data.messages import said
-from mlxcluster.data.rows import is_blank
 
-SYSTEM, USER, ASSISTANT, TOOL, SYSTEM_COLUMN, DOCUMENT = range(6)
+SYSTEM, USER, ASSISTANT, TOOL, DOCUMENT = range(5)
 ROLE_CODES = {"system": SYSTEM, "user": USER, "assistant": ASSISTANT, "tool": TOOL}
 _OTHER_SPACES = [c for c in map(chr, range(0x3001)) if c.isspace() and c != " "]
 
@@ -55,11 +54,9 @@ class Transcripts:
         chats = [example.messages or example.prompt_messages for example in examples]
         roles = []
         for example, chat in zip(examples, chats, strict=True):
-            codes = [ROLE_CODES[message["role"]] for message in chat]
+            codes = [ROLE_CODES.get(message["role"], USER) for message in chat]
             if example.text is not None:
                 codes[0] = DOCUMENT
-            elif layout.system and not is_blank(example.row.get(layout.system)):
-                codes[0] = SYSTEM_COLUMN
             roles += codes
         return cls(
             roles=np.array(roles, np.uint8),
@@ -141,12 +138,12 @@ def _tenths(texts: list[str]) -> Host:
 
 def _running_keys(hashes: Host, roles: Host, starts: Host) -> dict[str, Host]:
     """Running sums over messages, so that the key of any stretch of a chat is a difference."""
-    is_spoken = (roles != SYSTEM) & (roles != SYSTEM_COLUMN)
+    is_spoken = roles != SYSTEM
     spoken_before = np.cumsum(is_spoken) - is_spoken
     terms = scramble(hashes ^ scramble(spoken_before - spoken_before[starts]))
-    counted = {"key": roles != SYSTEM_COLUMN, "bare_key": is_spoken}
+    counted = {"key": terms, "bare_key": terms * is_spoken}
     zero = np.zeros(1, np.uint64)
-    return {name: np.concatenate([zero, np.cumsum(terms * mask)]) for name, mask in counted.items()}
+    return {name: np.concatenate([zero, np.cumsum(each)]) for name, each in counted.items()}
 
 
 def _squeeze(texts: list[str]) -> list[str]:

@@ -1,10 +1,9 @@
 """Which columns make an example: prompt and completion, a chat, Alpaca's, or a document."""
 
-import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from mlxcluster.data.example import Example
 from mlxcluster.data.messages import (
@@ -24,24 +23,20 @@ from mlxcluster.data.rows import Row, find_column, fold, is_blank, require_colum
 from mlxcluster.data.settings import DataSettings
 from mlxcluster.errors import InputError
 
-log = logging.getLogger(__name__)
-
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "question")
 COMPLETIONS = ("completion", "answer")
 RESPONSES = ("output", "response")
 INPUTS = ("input", "context")
 USUAL_COLUMNS = (*CHATS, *PROMPTS, *COMPLETIONS, *RESPONSES, "instruction", "text")
-_ANSWER_LIKE = (
-    *("answers", "responses", "outputs", "completions", "reply", "solution", "target"),
-    *("reference", "summary", "tldr", "chosen", "ground_truth"),
-)
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 @dataclass(frozen=True)
 class Layout:
     """Of several `prompts` or `answers`, each row uses the first that it has."""
+
+    has_plain_rows: ClassVar[bool] = True  # Whether `plain_rows` may index them.
 
     document: str | None = None
     template: str | None = None
@@ -92,7 +87,7 @@ class Layout:
         if example.text is not None:
             return example.text
         if self.template:
-            return _fill(self.template, row, text_of)
+            return fill(self.template, row, text_of)
         filled = [name for name in self.prompts if not is_blank(row.get(name))]
         name = next((name for name in filled if fold(name) in PROMPTS), filled[0])
         chat = find_chat(row.get(name))
@@ -130,13 +125,14 @@ class Layout:
         tools = read_tools(row.get(self.tools), padded=padded(self.tools)) if self.tools else None
         example = Example(self._with_system(row, messages), row, tools, plain_prompt=plain_prompt)
         is_whole_chat = chat is not None and (fold(name) in CHATS or not self.answers)
-        name = next((name for name in self.answers if row.get(name) is not None), "")
+        filled = (x for x in self.answers if not is_blank(row.get(x)) or row.get(x) == [])
+        name = next(filled, "")
         answer = read_answer(row.get(name), padded=padded(name)) if name else []
         return example if is_whole_chat and not answer else self._answered(example, answer, name)
 
     def _plain_prompt(self, row: Row, name: str) -> str:
         if self.template:
-            return _fill(self.template, row, as_text)
+            return fill(self.template, row, as_text)
         if not name:
             return ""
         inputs = [as_text(cell) for cell in self._input_cells(row, name)]
@@ -163,9 +159,9 @@ class Layout:
 
     def _answered(self, example: Example, answer: list[Message], name: str) -> Example:
         """With the `answer` that the column `name` holds."""
+        if answer and answer[0]["role"] in ("system", "user"):
+            example, answer = _past_the_prompt(example, answer, name)
         messages = example.messages
-        if len(answer) > len(messages) and answer[: len(messages)] == messages:
-            answer = answer[len(messages) :]  # Preference data repeats the prompt in the answer.
         if messages[-1]["role"] != "assistant":
             return replace(example, messages=messages + answer, context=len(messages))
 
@@ -214,29 +210,29 @@ def choose_layout(settings: DataSettings, columns: list[str], file: str) -> Layo
     taken = {fold(name) for name in named_columns(settings)}
     free = [name for name in columns if fold(name) not in taken]
     text = find_column(free, "text")
-    tool_names = ("tools", "functions") if _among(columns, CHATS) else ("tools",)
+    tool_names = ("tools", "functions") if among(columns, CHATS) else ("tools",)
     layout = Layout(
         document=next(iter(documents), None),
         template=settings.prompt_template or None,
         prompts=prompts,
         answers=answers or _usual_answers(free),
         answer_is_named=bool(answers),
-        system=next(iter(_among(free, ("system", "system_prompt"))), None),
-        tools=next(iter(_among(free, tool_names)), None),
+        system=next(iter(among(free, ("system", "system_prompt"))), None),
+        tools=next(iter(among(free, tool_names)), None),
     )
     if prompts or layout.template:
         return layout
 
-    if prompts := _usual_prompts(free, has_completion=bool(answers or _among(free, COMPLETIONS))):
+    if prompts := _usual_prompts(free, has_completion=bool(answers or among(free, COMPLETIONS))):
         is_alpaca = bool(find_column(prompts, "instruction"))
-        inputs = _among(free, INPUTS) if is_alpaca else ()
+        inputs = among(free, INPUTS) if is_alpaca else ()
         history = find_column(free, "history") if is_alpaca else None
         return replace(layout, prompts=prompts, inputs=inputs, history=history, stray_text=text)
     if documents and answers:
         return replace(layout, document=None, prompts=documents)
     if documents or (text and len(set(map(fold, columns))) == 1):
         return Layout(document=layout.document or text)
-    if layout.answers and (prompts := _among(free, ("text", "input"))[:1]):
+    if layout.answers and (prompts := among(free, ("text", "input"))[:1]):
         return replace(layout, prompts=prompts)
     advice = "Name it with --prompt-column."
     if text:
@@ -247,50 +243,54 @@ def choose_layout(settings: DataSettings, columns: list[str], file: str) -> Layo
     return replace(layout, prompts=(require_column(columns, "prompt", file, advice),))
 
 
-def warn_of_unread(layout: Layout, columns: list[str], file: str) -> None:
-    """Of columns whose names say that they belong in the examples."""
-    unread = [name for name in columns if name not in layout.columns]
-    has_answers = layout.answers or layout.document or _among(layout.prompts, CHATS)
-    if not has_answers and (likely := _among(unread, _ANSWER_LIKE)):
-        log.warning(
-            f"{file} has no completion or answer column. If {likely[0]} holds the answers, "
-            f"pass --completion-column {likely[0]}."
-        )
-    chats = _among(layout.prompts, CHATS)
-    if chats and fold(layout.prompts[0]) in PROMPTS:
-        log.warning(
-            f"Rows of {file} that have both {layout.prompts[0]} and {chats[0]} are read from the "
-            f"first. For the chats, pass --prompt-column {chats[0]}."
-        )
-    is_plain = layout.prompts and not chats
-    if is_plain and (likely := _among(unread, INPUTS)):
-        template = f"{{{layout.prompts[0]}}} {{{likely[0]}}}"
-        log.warning(
-            f"The {likely[0]} column of {file} is no part of the prompts. To add it, "
-            f'pass --prompt-template "{template}".'
-        )
-
-
-def _among(columns: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
+def among(columns: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
     return tuple(filter(None, (find_column(columns, name) for name in names)))
 
 
 def _usual_prompts(columns: list[str], *, has_completion: bool) -> tuple[str, ...]:
-    """Beside a chat, a prompt with no completion only repeats its first turn, as in UltraChat."""
-    order = (*PROMPTS, *CHATS) if has_completion else (*CHATS, *PROMPTS)
-    return _among(columns, (*order, "instruction"))
+    """A prompt with no completion is made from the other columns: from a chat's first turn, as in
+    UltraChat, or from Alpaca's three, often with the answer in it."""
+    if has_completion:
+        return among(columns, (*PROMPTS, *CHATS, "instruction"))
+    if among(columns, RESPONSES) and among(columns, ("instruction",)):
+        return among(columns, (*CHATS, "question", "instruction", "prompt"))
+    return among(columns, (*CHATS, *PROMPTS, "instruction"))
 
 
 def _usual_answers(columns: list[str]) -> tuple[str, ...]:
-    is_alpaca = find_column(columns, "instruction") and not _among(columns, PROMPTS)
-    return _among(columns, RESPONSES + COMPLETIONS if is_alpaca else COMPLETIONS + RESPONSES)
+    is_alpaca = find_column(columns, "instruction") and not among(columns, PROMPTS)
+    return among(columns, RESPONSES + COMPLETIONS if is_alpaca else COMPLETIONS + RESPONSES)
 
 
-def _fill(template: str, row: Row, write: Callable[[Any], str]) -> str:
+def fill(template: str, row: Row, write: Callable[[Any], str]) -> str:
     """Not `str.format`: names may hold spaces or dots, and nothing but columns is reachable."""
     if all(is_blank(row.get(name)) for name in placeholders(template)):
         return ""
     return _PLACEHOLDER.sub(lambda m: write(row.get(m[1])) if m[1] else m[0][0], template)
+
+
+def _past_the_prompt(
+    example: Example, chat: list[Message], column: str
+) -> tuple[Example, list[Message]]:
+    """Preference data has a whole chat as its answer. Of the two histories, the fuller counts."""
+    prompt = example.prompt_messages
+    if prompt[-1]["role"] == "system":
+        return example, chat
+    asked = prompt[-1]["role"], said(prompt[-1]).strip()
+    ends = [i for i, turn in enumerate(chat, 1) if (turn["role"], said(turn).strip()) == asked]
+    if not ends:
+        raise BadCell(
+            f"{column} holds a chat that does not have the prompt in it. Pass --prompt-column "
+            f"{column} for that chat alone, or make it the content of an assistant's message"
+        )
+    history, answer = chat[: ends[-1]], chat[ends[-1] :]
+    shorter, longer = sorted((history, prompt), key=lambda x: sum(m["role"] != "system" for m in x))
+    whole = [m for m in shorter if m["role"] == "system" and m not in longer] + longer
+    if whole != prompt:
+        example = replace(
+            example, messages=whole + example.messages[len(prompt) :], plain_prompt=None
+        )
+    return example, answer
 
 
 def _read_history(cell: Any) -> list[Message]:

@@ -20,11 +20,13 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _KNOWN_KEYS = {"role", "from", "value", *_BODY_KEYS, *_REASONING_KEYS}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _THINKING_PARTS = ("thinking", "reasoning")
+_PART_KEYS = {"type", "text", *_THINKING_PARTS, "signature", "annotations", "cache_control"}
 _OTHER_PART = re.compile(r"(input_)?(image|audio|video|file|document)(_url)?|tool_(use|result)")
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _STARTS_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 _NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:""", re.IGNORECASE)
 _EXAMPLE = '[{"role": "user", "content": "..."}]'
+NOT_A_PROMPT = f"a prompt must be text, or a list of messages such as {_EXAMPLE}"
 
 
 class BadCell(ValueError):
@@ -80,10 +82,10 @@ def is_padded(chat: list[Any]) -> bool:
 
 def read_prompt(cell: Any) -> str:
     """The text of a prompt that is not a chat."""
-    if isinstance(cell, list) and _are_parts(cell):
+    if isinstance(cell, list) and _are_parts(cell, "user"):
         return _join_parts(cell)[0]
     if isinstance(cell, list | dict):
-        raise BadCell(f"a prompt must be text, or a list of messages such as {_EXAMPLE}")
+        raise BadCell(NOT_A_PROMPT)
     return as_text(cell)
 
 
@@ -132,7 +134,7 @@ def _read_message(given: Any, padded: bool) -> Message:
     rest = {key: value for key, value in cells.items() if value is not None}
     spelled = rest.pop("role" if "role" in rest else "from", None)
     if spelled is None or not cells.keys() & (_KNOWN_KEYS - {"role", "from"}):
-        raise BadCell(f"a prompt must be text, or a list of messages such as {_EXAMPLE}")
+        raise BadCell(NOT_A_PROMPT)
     role = fold(str(spelled))
     if role not in ROLES:
         raise BadCell(f"the role {spelled!r} is unknown. Use system, user, assistant or tool")
@@ -142,7 +144,7 @@ def _read_message(given: Any, padded: bool) -> Message:
     if role == "function_call":  # ShareGPT's turn whose value is the call.
         content, calls = None, content
     thought = ""
-    if isinstance(content, list) and _are_parts(content):
+    if isinstance(content, list) and (_are_parts(content, ROLES[role]) or (calls and not content)):
         content, thought = _join_parts(content)
     thoughts = [as_text(rest.pop(key)) for key in _REASONING_KEYS if key in rest]
 
@@ -154,18 +156,19 @@ def _read_message(given: Any, padded: bool) -> Message:
     return message | _without_nulls(rest) if rest else message
 
 
-def _are_parts(content: list[Any]) -> bool:
-    """As against a list that is data, such as a tool's result."""
+def _are_parts(content: list[Any], role: str) -> bool:
+    """As against a list that is data, as a tool's result or an answer often is."""
+    may_be_data = role in ("assistant", "tool")
 
     def is_part(item: Any) -> bool:
-        if not isinstance(item, dict):
-            return False
-        kind = item.get("type")
-        if kind is None:
-            return item.keys() == {"text"}
-        return kind in (*_TEXT_PARTS, *_THINKING_PARTS) or bool(_OTHER_PART.fullmatch(str(kind)))
+        keys = _without_nulls(item).keys() if isinstance(item, dict) else set()
+        if "type" not in keys:
+            return keys == {"text"} and not may_be_data
+        if item["type"] in (*_TEXT_PARTS, *_THINKING_PARTS):
+            return keys <= _PART_KEYS or not may_be_data
+        return role != "tool" and bool(_OTHER_PART.fullmatch(str(item["type"])))
 
-    return not content or any(map(is_part, content))
+    return any(map(is_part, content)) if content else not may_be_data
 
 
 def _is_bare_text_part(item: Any) -> bool:

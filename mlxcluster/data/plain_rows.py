@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mlxcluster.arrays import Host
-from mlxcluster.data.index import ASSISTANT, DOCUMENT, ROLE_CODES, SYSTEM_COLUMN, USER, Transcripts
+from mlxcluster.data.index import ASSISTANT, DOCUMENT, ROLE_CODES, SYSTEM, USER, Transcripts
 from mlxcluster.data.layouts import Layout
 from mlxcluster.data.messages import ROLES
 from mlxcluster.data.rows import fold
@@ -27,7 +27,7 @@ Group = tuple[Host, Transcripts]  # A mask of the batch's rows, and their transc
 
 
 def plain_rows(cells: Columns, layout: Layout) -> list[Group]:
-    groups = _groups(cells, layout)
+    groups = _groups(cells, layout) if layout.has_plain_rows else ()
     return [(mask, group) for mask, group in groups if mask.any() and _is_clean(group.texts)]
 
 
@@ -46,7 +46,7 @@ def _groups(cells: Columns, layout: Layout) -> Iterator[Group]:
         inputs = cells.pop(layout.inputs[0])
         cells[prompt] = list(map(_with_input, cells[prompt], inputs))
     turns = {USER: prompt, ASSISTANT: layout.answers[0]} if layout.answers else {USER: prompt}
-    shapes = [turns, {SYSTEM_COLUMN: layout.system} | turns] if layout.system else [turns]
+    shapes = [turns, {SYSTEM: layout.system} | turns] if layout.system else [turns]
     for shape in shapes:
         mask = _have_only(cells, shape.values())
         for name in shape.values():
@@ -67,7 +67,7 @@ def _texts(turns: dict[int, list[Any]], mask: Host) -> Group:
         has_reference=np.full(count, ASSISTANT in turns),
         has_answer=np.full(count, ASSISTANT in turns or DOCUMENT in turns),
     )
-    if SYSTEM_COLUMN in turns:
+    if SYSTEM in turns:
         transcripts = replace(transcripts, split_texts=transcripts.texts[1 :: len(turns)])
     return mask, transcripts
 

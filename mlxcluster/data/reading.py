@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,11 +15,13 @@ from mlxcluster.data.rows import find_column, require_column
 from mlxcluster.data.settings import DataSettings
 from mlxcluster.data.store import Store
 from mlxcluster.data.tables import read_batches
+from mlxcluster.data.unread import warn_of_unread
 from mlxcluster.errors import InputError
 
 log = logging.getLogger(__name__)
 
 Files = dict[str, list[Path]]
+Chooser = Callable[[DataSettings, list[str], str], Layout]
 
 
 class Contents(NamedTuple):
@@ -32,7 +34,9 @@ class Contents(NamedTuple):
         return list(dict.fromkeys(itertools.chain(*self.columns_by_file.values())))
 
 
-def read_files(settings: DataSettings, files: Files, extra: Collection[str] | None) -> Contents:
+def read_files(
+    settings: DataSettings, files: Files, extra: Collection[str] | None, choose_layout: Chooser
+) -> Contents:
     """`extra` columns are kept besides the layout's. None keeps all."""
     expected = [*layouts.USUAL_COLUMNS, *layouts.named_columns(settings)]
     request = Request(expected, (), settings.encoding)
@@ -41,7 +45,7 @@ def read_files(settings: DataSettings, files: Files, extra: Collection[str] | No
     def choose(columns: list[str]) -> Layout:
         if not columns:
             raise InputError(f"{main} has no rows. It needs at least one prompt.")
-        return layouts.choose_layout(settings, columns, str(main))
+        return choose_layout(settings, columns, str(main))
 
     def read(layout: Layout) -> Contents:
         wanted = None if extra is None else [*layout.columns, *extra]
@@ -68,7 +72,7 @@ def read_files(settings: DataSettings, files: Files, extra: Collection[str] | No
         log.warning(
             f"Rows with no prompt are skipped: {store.skipped}, the first at {store.first_skipped}."
         )
-    layouts.warn_of_unread(final, contents.columns, str(main))
+    warn_of_unread(final, contents.columns, str(main))
     return contents
 
 

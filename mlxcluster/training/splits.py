@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from mlxcluster.data import Dataset, DataSettings, load_dataset
+from mlxcluster.data.first_layout import FirstLayout
+from mlxcluster.data.layouts import choose_layout
 from mlxcluster.data.splits import split_by_hash
 from mlxcluster.errors import InputError
 from mlxcluster.settings import options
@@ -17,11 +19,13 @@ def is_of_prompts(run: Mapping[str, Any]) -> bool:
 
 def data_of(run: Mapping[str, Any], columns: Collection[str] | None = ()) -> Dataset:
     """`--keep-best` chooses by validation, which must then not be on the test rows."""
+    is_first = run["data_rules"] == 1
     data = load_dataset(
         DataSettings(**{name: run.get(name) for name in options(DataSettings)}),
         columns=columns,
-        validation_from_train=run.get("keep_best", False) and run["data_rules"] > 1,
-        keep_overlap=run["data_rules"] == 1,
+        validation_from_train=run.get("keep_best", False) and not is_first,
+        keep_overlap=is_first,
+        choose_layout=FirstLayout.choose if is_first else choose_layout,
     )
     if data.train:
         return data

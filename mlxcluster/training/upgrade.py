@@ -4,10 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+from mlxcluster.data.listing import may_be_data
 from mlxcluster.paths import user_path
 
 # Release 0.1 read the files of one format, the earliest of these that a split had.
 _SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_USUAL_SUBSETS = (".", "data", "default", "main")
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
@@ -25,16 +27,20 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _splits_in(folder: Path) -> dict[str, str]:
     """By name, where the folder has other tables too, which would now be a matter of doubt."""
-    found: dict[str | None, list[Path]] = {}
-    for file in sorted([*folder.glob("*"), *folder.glob("*/*")]):
-        name = file.relative_to(folder)
-        is_hidden = any(part.startswith((".", "~$", "__")) for part in name.parts)
-        if name.suffix.lower() in _SUFFIXES and not is_hidden:
-            # Where a subfolder names no split, it is another subset.
-            split = _split_of(name.parts[0] if len(name.parts) > 1 else name.stem)
-            found.setdefault(split, []).append(name)
+    subsets: dict[str, dict[str | None, list[Path]]] = {}
+    files = (file for depth in ("*", "*/*", "*/*/*") for file in folder.glob(depth))
+    for name in sorted(file.relative_to(folder) for file in files):
+        if name.suffix.lower() in _SUFFIXES and may_be_data(name):
+            by_folder = _split_of(name.parent.name)
+            subset = (name.parent.parent if by_folder else name.parent).as_posix()
+            split = by_folder or _split_of(name.stem)
+            subsets.setdefault(subset, {}).setdefault(split, []).append(name)
+    trainable = [
+        subset for subset in (*_USUAL_SUBSETS, *subsets) if "train" in subsets.get(subset, ())
+    ]
+    found = subsets[trainable[0]] if trainable else {}
     splits = {split: files for split, files in found.items() if split}
-    if "train" not in splits or sum(map(len, found.values())) == len(splits):
+    if sum(len(names) for each in subsets.values() for names in each.values()) == len(splits):
         return {}
     return {f"{split}_split": "+".join(_of_one_format(files)) for split, files in splits.items()}
 

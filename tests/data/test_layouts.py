@@ -26,6 +26,7 @@ def tool(name, *arguments):
 
 
 S, U, A = turn("system", "s"), turn("user", "u"), turn("assistant", "a")
+EARLIER = [turn("user", "hi"), turn("assistant", "hey")]
 SHAREGPT = [{"from": "Human", "value": "u"}, {"from": "gpt", "value": "a"}]
 PARTS = [{"type": "text", "text": "Good"}, {"type": "text", "text": "bye"}]
 
@@ -56,6 +57,28 @@ LAYOUTS = {
         {"instruction": "u", "output": "a", "history": [["u", "a"]]},
         *([U, A, U, A], 3, [U, A, U], "a"),
     ),
+    "alpaca with a filled form": (
+        {"instruction": "u", "output": "a", "prompt": "### u ### a"},
+        *([U, A], 1, "u", "a"),
+    ),
+    "blank first answer": ({"prompt": "u", "completion": "", "answer": "a"}, [U, A], 1, "u", "a"),
+    "repeated prompt": ({"prompt": "u", "completion": [U, A]}, [U, A], 1, "u", "a"),
+    "repeated, with a system column": (
+        {"system": "s", "prompt": "u", "completion": [U, A]},
+        *([S, U, A], 2, "u", "a"),
+    ),
+    "repeated, with its own system": (
+        {"prompt": "u", "completion": [S, U, A]},
+        *([S, U, A], 2, [S, U], "a"),
+    ),
+    "repeated, with its history": (
+        {"prompt": "u", "completion": [*EARLIER, U, A]},
+        *([*EARLIER, U, A], 3, [*EARLIER, U], "a"),
+    ),
+    "repeated, without its history": (
+        {"prompt": [*EARLIER, U], "completion": [U, A]},
+        *([*EARLIER, U, A], 3, [*EARLIER, U], "a"),
+    ),
     "document": ({"text": " d\n"}, [], 0, " d\n", None),
 }
 
@@ -80,6 +103,8 @@ def test_layouts(load, name):
         ([{"name": "Ann", "role": "CEO"}], '[{"name": "Ann", "role": "CEO"}]'),
         ('[{"from": "A",  "to": "B"}]', '[{"from": "A",  "to": "B"}]'),
         (["a", "b"], '["a", "b"]'),
+        ([], "[]"),
+        ([{"text": "Paris"}, {"text": "Rome"}], '[{"text": "Paris"}, {"text": "Rome"}]'),
         (PARTS, "Goodbye"),
         (False, "false"),
         (0, "0"),
@@ -88,6 +113,58 @@ def test_layouts(load, name):
 def test_an_answer_is_kept_whole(load, cell, text):
     rows = [{"prompt": "u", "completion": cell}, {"messages": [U, turn("assistant", cell)]}]
     assert [example.reference for example in load(rows).everything] == [text, text]
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        [],
+        [{"text": "one"}, {"text": "two"}],
+        [{"type": "text", "text": "hit", "score": 0.9}],
+        [{"type": "file", "name": "a.txt"}],
+    ],
+)
+def test_a_tools_result_is_kept_whole(load, result):
+    [example] = load([{"messages": [U, turn("tool", result), A]}]).everything
+    assert json.loads(example.messages[1]["content"]) == result
+
+
+def test_a_chat_as_the_answer_replaces_that_of_the_same_chat(load):
+    row = {"messages": [U, A], "rejected": [U, turn("assistant", "b")]}
+    assert load([row], completion_column="rejected").everything[0].messages == row["rejected"]
+    with pytest.raises(InputError, match="line 1: completion holds a chat that does not have the"):
+        load([{"prompt": "u", "completion": EARLIER}])
+
+
+@pytest.mark.parametrize(
+    ("more", "warning"),
+    [
+        (
+            {"instruction": "i", "context": "c"},
+            '--prompt-template "{instruction} {context} {prompt}"',
+        ),
+        ({"question": "q"}, "both prompt and question are read from the first"),
+        ({"history": [["u", "a"]]}, "The history column"),
+        ({"reasoning": "Hm."}, "The reasoning column"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "--chat-template-kwargs sets"),
+    ],
+)
+def test_a_column_that_seems_to_belong_is_not_passed_over_in_silence(load, caplog, more, warning):
+    load([{"prompt": "u", "answer": "a"} | more])
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        {"instruction": "Be kind.", "data": [{"prompt": "u", "completion": "a"}]},
+        {"conversations": [{"messages": [U, A]}]},
+        {"messages": [U, A], "sources": [{"text": "a passage"}]},
+    ],
+)
+def test_a_wrapped_table_is_told_from_a_lone_row(tmp_path, wrapped):
+    (path := tmp_path / "rows.json").write_text(json.dumps(wrapped))
+    assert [e.messages for e in load_dataset(DataSettings(data=str(path))).everything] == [[U, A]]
 
 
 @pytest.mark.parametrize(

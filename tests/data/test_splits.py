@@ -71,6 +71,11 @@ def test_held_out_rows_that_are_trained_on_are_left_out_and_counted(load, caplog
     assert (len(kept.validation), len(kept.test)) == (4, 5)
 
 
+def test_a_system_column_tells_prompts_apart_as_a_system_message_does(load):
+    train, test = ([{"system": name, "prompt": "Sum up"} for name in x] for x in ("AB", "BC"))
+    assert [e.messages[0]["content"] for e in load({"train": train, "test": test}).test] == ["C"]
+
+
 def test_system_messages_tell_prompts_apart_only_if_both_have_one(load):
     train = [chat("Sum up", system="Report A"), chat("Bare"), chat("Briefed", system="s")]
     test = [chat("Sum up", system=f"Report {name}") for name in "AB"]
@@ -143,8 +148,9 @@ def test_the_fingerprint_is_of_the_examples_alone(load, tmp_path):
 
 
 ODD_TEXTS = ["a", " É\r\nb ", "", " ", None, 5, "[1]", '[{"role": "user", "content": "x"}]']
+ODD_ANSWERS = [*ODD_TEXTS[:-1], '[{"role": "assistant", "content": "x"}]']
 ODD_ROWS = {
-    "pairs": [{"prompt": p, "completion": c} for p in ODD_TEXTS for c in ODD_TEXTS],
+    "pairs": [{"prompt": p, "completion": c} for p in ODD_TEXTS for c in ODD_ANSWERS],
     "prompts": [{"prompt": p, "system": s} for p in ODD_TEXTS for s in (None, "", "s")],
     "alpaca": [
         {"instruction": p, "input": i, "output": "a", "system": s}

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from mlxcluster.training.keeper import warn_if_left_behind
+from mlxcluster.training.splits import data_of
+from mlxcluster.training.upgrade import upgraded
 from tests.support import BACKENDS, ROOT
-from tests.support.runs import column, completions, lines, steps
+from tests.support.runs import column, completions, lines, steps, write_rows
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 
@@ -38,6 +40,37 @@ def test_sft_of_format_1_keeps_the_rules_that_it_began_with(cli, backend, passed
     for name in ("loss", "grad_norm", "val_loss"):
         expected = [line[name] for line in then if name in line]
         assert [line[name] for line in now if name in line] == pytest.approx(expected, rel=1e-3)
+
+
+SYSTEM, USER = {"role": "system", "content": "s"}, {"role": "user", "content": "u"}
+NOTE, DRAFT = {"role": "context", "content": "x"}, {"role": "assistant", "content": "draft"}
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "expected"),
+    [
+        ({"prompt": " u ", "completion": "a\n", "tools": "a saw", "system": "s"}, {}, ("u", "a")),
+        ({"messages": [USER, DRAFT], "completion": "a"}, {}, ([USER], "a")),
+        ({"messages": [NOTE, USER, DRAFT]}, {}, ([NOTE, USER], "draft")),
+        ({"system": "s", "messages": [SYSTEM, USER, DRAFT]}, {}, ([SYSTEM, USER], "draft")),
+        ({"prompt": "u", "answer": None, "response": "a"}, {}, ("u", None)),
+        ({"a": "x ", "b": "y\n"}, {"prompt_template": "{a}: {b}."}, ("x: y.", None)),
+    ],
+)
+def test_a_run_of_format_1_reads_its_rows_as_it_did(tmp_path, row, settings, expected):
+    write_rows(tmp_path / "rows.jsonl", [row])
+    stored = {"data": str(tmp_path / "rows.jsonl"), "system_prompt": "", **settings}
+    [example] = data_of(upgraded(stored)).train
+    assert (example.prompt, example.reference) == expected
+
+
+@pytest.mark.parametrize("subset", ["", "data/", "posts/"])
+def test_a_run_of_format_1_reads_the_files_that_it_did(tmp_path, subset):
+    (tmp_path / subset).mkdir(exist_ok=True)
+    for name in ("train", "train_extra", "test", "notes"):
+        write_rows(tmp_path / f"{subset}{name}.jsonl", [{"prompt": name}])
+    data = data_of(upgraded({"data": str(tmp_path), "system_prompt": ""}))
+    assert [example.prompt for example in data.everything] == ["train", "train_extra", "test"]
 
 
 def test_a_config_of_format_1_repeats_its_run(cli):

@@ -30,7 +30,7 @@ def read(path: Path, request: Request) -> Iterator[JsonBatch]:
                 if name == key:
                     yield from _batches(rows, _items(window))
                 else:
-                    _skip_is_table(window)
+                    _skip(window)
         elif _peek(window) == "[":
             yield from _batches(rows, _items(window))
             if _peek(window):
@@ -45,28 +45,33 @@ def read(path: Path, request: Request) -> Iterator[JsonBatch]:
 
 def _table_key(path: Path, request: Request) -> str | None:
     """The key of the list of rows, if the file is one object that wraps it."""
-    tables = []
+    tables: dict[str, set[str]] = {}  # The columns of each.
+    is_row_like = False
     with open_window(path, request.encoding) as window:
         if _peek(window) != "{":
             return None
         try:
             for name in _members(window):
-                if find_column(request.expected, name):
+                is_row_like = is_row_like or bool(find_column(request.expected, name))
+                if is_row_like and format_suffix(path) != ".json":
                     return None
-                if _skip_is_table(window):
-                    tables.append(name)
+                if columns := _skip(window):
+                    tables[name] = columns
         except InputError:
             if format_suffix(path) == ".json":
                 raise
             return None  # It is reported when it is read as a row, at the line where it starts.
         if _peek(window):
             return None
+    if is_row_like:  # Then a list is its chat or its parts, unless that holds prompts itself.
+        prompts = [name for name in request.expected if name != "text"]
+        tables = {k: v for k, v in tables.items() if any(find_column(v, x) for x in prompts)}
     if len(tables) > 1:
         raise InputError(
             f"{path} holds several tables ({', '.join(tables)}). "
             "Save them in one folder, as train.json, validation.json and test.json."
         )
-    return tables[0] if tables else None
+    return next(iter(tables), None)
 
 
 def _whole_lines(window: Window, origin: Origin) -> JsonBatch | None:
@@ -153,12 +158,17 @@ def _elements(window: Window, closer: str) -> Iterator[int]:
     window.advance(window.start + 1)
 
 
-def _skip_is_table(window: Window) -> bool:
-    """Pass over a value, and say whether it was a list of objects."""
+def _skip(window: Window) -> set[str]:
+    """Pass over a value. If it is a list of objects, these are their keys."""
     if _peek(window) != "[":
         _value(window)
-        return False
-    return {type(value) for _, value, _ in _items(window)} == {dict}
+        return set()
+    keys: set[str] = set()
+    is_table = True
+    for _, value, _ in _items(window):
+        is_table = is_table and isinstance(value, dict)
+        keys.update(value if is_table else ())
+    return keys if is_table else set()
 
 
 def _peek(window: Window) -> str:
