@@ -28,9 +28,7 @@ def of_answered(answered: Answered, tokenizer: Tokenizer) -> Summary:
     if len(data) == 1:
         return {"Row": row, "Example": _marked(data[0], tokenizer)}
     parts = {f"Part {i}": _marked(datum, tokenizer) for i, datum in enumerate(data, 1)}
-    return {
-        "Row": f"{row}. The template rewrites earlier turns, so they are trained apart."
-    } | parts
+    return {"Row": f"{row}. A turn whose history is rewritten or cut is trained apart."} | parts
 
 
 def _marked(datum: Datum, tokenizer: Tokenizer) -> str:

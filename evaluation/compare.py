@@ -126,7 +126,8 @@ def _test_metrics(
             f"The runs are on different examples: {baseline.folder} has {len(rows[0])}, "
             f"{candidate.folder} has {len(rows[1])}, and they share "
             f"{len({*examples[0]} & {*examples[1]})}. Evaluate both with the same --data and "
-            "--num-examples."
+            "--num-examples. Rows that a checkpoint has seen are left out of its evaluation, so "
+            "evaluate its base model with --base-model-only, or both on rows that neither saw."
         )
     for key, what in (("judge", "judges or criteria"), ("rewards", "rewards")):
         if baseline.summary.get(key) != candidate.summary.get(key):

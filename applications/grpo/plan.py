@@ -10,7 +10,7 @@ from applications.grpo.workload import GrpoWorkload
 from applications.inputs import choose_task, open_model, prepare, prompt_encoder
 from evaluation.judges.settings import JudgeSettings
 from evaluation.rewards import ALWAYS, Lengths, Reward, load_rewards, names_a_file
-from evaluation.tasks import SAMPLE_REWARDS, TASKS, reward_for
+from evaluation.tasks import SAMPLE_REWARDS, TASKS, USUAL_TARGET_TOKENS, reward_for
 from mlxcluster.data import Dataset
 from mlxcluster.errors import InputError
 from mlxcluster.training.application import Plan
@@ -36,8 +36,10 @@ def plan(given: GrpoSettings) -> Plan:
     settings = replace(settings, max_tokens=max_tokens, reward=tuple(r.spec for r in rewards))
     inputs = prepare(settings, given.model, chats, data, prompt_encoder(settings, chats))
 
+    usual_target = None if data.train.has_reference().any() else USUAL_TARGET_TOKENS
+    described = (_describe(reward, given.target_tokens or usual_target) for reward in rewards)
     return inputs.plan(
-        {"Reward": " + ".join(_describe(reward, given.target_tokens) for reward in rewards)},
+        {"Reward": " + ".join(described)},
         preview=preview.of_prompt(inputs.train[0], chats.tokenizer),
         build=functools.partial(GrpoWorkload, inputs, max_tokens, rewards),
         examples_per_step=given.prompts_per_step,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from applications.inputs import TextSettings
+from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
 
 
@@ -23,3 +24,11 @@ class SftSettings(TextSettings):
         None, "Cut answers at this length. By default they are whole.", at_least=1
     )
     drop_reasoning: bool = setting(False, "Train on the answers without their reasoning.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.train_on == "all" and (self.max_tokens or self.max_prompt_tokens):
+            raise InputError(
+                "--train-on all takes a chat as a whole, with no prompt or answer to cut. Drop "
+                "--max-tokens and --max-prompt-tokens."
+            )

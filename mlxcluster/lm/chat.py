@@ -102,16 +102,23 @@ class ChatEncoder:
             # The answer's indent has merged with the prompt's last line feed. No model that is
             # given this prompt could write that token.
             tokens, start = prompt + self.tokenizer.encode_continuation(rest), len(prompt)
+        if self.tokenizer.stop_tokens.intersection(prompt[start:]):
+            raise self._no_beginning()
         answer = self._through_end(tokens[start:], has_calls=bool(chat[-1].get("tool_calls")))
         if start + len(answer) > limit:
             raise TooLong
         return Turn(tokens[:start], answer, unused_opening)
 
     def transcript(self, chat: Chat, tools: Tools = None, limit: float = math.inf) -> list[int]:
-        """The whole chat, as the template writes it once it is over."""
+        """The whole chat, as the template writes it once it is over, and its end token."""
         chat, tools = self._escaped([list(chat), tools])
         tokens = self._encode(self.template.render(chat, tools, to_answer=False), limit)
         self.template.check(chat, tools, to_answer=False)
+        last = next((x for x in reversed(tokens) if self.tokenizer.show([x]).strip()), None)
+        if chat[-1]["role"] == "assistant" and last not in self.tokenizer.stop_tokens:
+            tokens.append(self._unwritten_ends[bool(chat[-1].get("tool_calls"))])
+        if len(tokens) > limit:
+            raise TooLong
         return tokens
 
     def document(self, text: str, limit: float = math.inf, *, controls: bool = False) -> list[int]:
@@ -137,11 +144,14 @@ class ChatEncoder:
         answered = self.template.render(anchored, tools, to_answer=False)
         opening, turn = asking.rpartition(ANCHOR)[2], answered.rpartition(ANCHOR)[2]
         if ANCHOR not in asking or ANCHOR not in answered or not prompt_text.endswith(opening):
-            raise TemplateError(
-                f"{self.template.name} cannot show where an assistant's turn begins in this "
-                f"chat. {OTHER_TEMPLATE}."
-            )
+            raise self._no_beginning()
         return opening, turn
+
+    def _no_beginning(self) -> TemplateError:
+        return TemplateError(
+            f"{self.template.name} cannot show where an assistant's turn begins in this chat. "
+            f"{OTHER_TEMPLATE}."
+        )
 
     def _through_end(self, answer: list[int], *, has_calls: bool) -> list[int]:
         for i, token in enumerate(answer):

@@ -6,13 +6,17 @@ part of a chat is tagged, and the tags are looked for in the text.
 """
 
 import json
+import logging
+import re
 from collections.abc import Callable, Sequence
 from datetime import date
 from typing import Any, NamedTuple, TypeAlias
 
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.settings import ChatSettings
-from mlxcluster.lm.tokenizer import Tokenizer
+from mlxcluster.lm.tokenizer import ESCAPE, Tokenizer
+
+log = logging.getLogger(__name__)
 
 Message: TypeAlias = dict[str, Any]
 Chat: TypeAlias = Sequence[Message]
@@ -24,8 +28,9 @@ OTHER_TEMPLATE = "Pass a --chat-template that can, or another model"
 ANCHOR = "zqanchorqz"  # Text to look for in what a template writes.
 _WITHOUT_REASONING = "; or turn it on with --chat-template-kwargs, or pass --drop-reasoning"
 _REASONING_KEYS = (REASONING, "thinking", "reasoning")
-# Unicode sets this character aside for a program's internal use.
-_HIDDEN_END_THINK = "</\ufdd1think>"
+# Keeps a template from seeing what it would strip. Unicode sets it aside for such uses.
+_SHIELD = "\ufdd1"
+_INDENT = re.compile(r"\n*(\t|  )")
 
 _QUESTION: Message = {"role": "user", "content": "?"}
 _ANSWER: Message = {"role": "assistant", "content": "!"}
@@ -62,6 +67,8 @@ class Template:
         self.name = name
         self._dialect = Dialect()
         self._learn_dialect()
+        if unused := [x for x in self._variables if x not in str(tokenizer.template)]:
+            log.warning(f"{name} never reads {' or '.join(unused)}. Check --chat-template-kwargs.")
 
     def render(self, chat: Chat, tools: Tools, *, to_answer: bool) -> str:
         """With `to_answer`, the text ends where the assistant's next turn begins."""
@@ -179,7 +186,8 @@ class Template:
             raise TemplateError(
                 f"{self.name} cannot write this chat ({first_line(error)}). {OTHER_TEMPLATE}."
             ) from error
-        return text.replace(_HIDDEN_END_THINK, END_THINK)
+        # A template that prints a list has Python spell out the characters that are not printable.
+        return text.replace(_SHIELD, "").replace(ascii(ESCAPE).strip("'"), ESCAPE)
 
 
 def _stopped_clock(day: date) -> str:
@@ -192,6 +200,8 @@ def _stopped_clock(day: date) -> str:
 
 def _spelled(message: Message, dialect: Dialect, *, is_answer: bool) -> Message:
     message = dict(message)
+    if is_answer and message["role"] == "assistant" and _INDENT.match(message["content"]):
+        message["content"] = _SHIELD + message["content"]  # Many trim it, which breaks code.
     if reasoning := message.pop(REASONING, None):
         if dialect.reasoning_key:
             message[dialect.reasoning_key] = reasoning
@@ -199,7 +209,7 @@ def _spelled(message: Message, dialect: Dialect, *, is_answer: bool) -> Message:
             message["content"] = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{message['content']}"
     if is_answer and not dialect.reasoning_key:
         # DeepSeek-R1's template opens the model's reasoning, yet strips it from every turn.
-        message["content"] = message["content"].replace(END_THINK, _HIDDEN_END_THINK)
+        message["content"] = message["content"].replace(END_THINK, f"</{_SHIELD}think>")
     if dialect.arguments_as_text and message.get("tool_calls"):
         message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
     if dialect.content_as_parts:

@@ -12,7 +12,7 @@ from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.source import ModelSource
 
 # Unicode sets this character aside for a program's internal use.
-_ESCAPE = "\ufdd0"
+ESCAPE = "\ufdd0"
 # A tokenizer holds some 300 bytes for each character that it is given at once.
 _PIECE_CHARS = 1 << 16
 LONGEST_TOKEN_CHARS = 32
@@ -113,19 +113,19 @@ class Tokenizer:
 
     def escape(self, text: str) -> str:
         """Users' text, in which neither a template nor `encode_escaped` finds a control token."""
-        text = text.replace(_ESCAPE, 2 * _ESCAPE)
-        return self._control.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
+        text = text.replace(ESCAPE, 2 * ESCAPE)
+        return self._control.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
 
     def encode_escaped(self, text: str, limit: float = math.inf) -> list[int]:
         """A template's text. Its own control tokens are obeyed, and escaped ones are text."""
         if len(text) > _PIECE_CHARS and self.count(text, 1.1 * limit) > 1.1 * limit:
             raise TooLong
-        if _ESCAPE not in text:
+        if ESCAPE not in text:
             tokens = self._encode(text)
         else:
             tokens = []
             for i, piece in enumerate(self._control.split(text)):
-                as_given = re.sub(f"{_ESCAPE}({_ESCAPE}?)", r"\1", piece)
+                as_given = re.sub(f"{ESCAPE}({ESCAPE}?)", r"\1", piece)
                 tokens += (
                     self._known([self._controls[piece]]) if i % 2 else self.encode_text(as_given)
                 )

@@ -42,6 +42,7 @@ class AnswerEncoder:
         except TooLong:
             self.tally.add(f"Rows that do not fit in {self._limits} are skipped", example)
             return None
+        data = [datum for datum in data if any(datum.loss_mask)]
         if not data:
             self.tally.add("Rows with no answer are skipped", example)
         return Answered(example, data) if data else None

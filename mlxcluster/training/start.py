@@ -48,6 +48,12 @@ def check_start(plan: Plan) -> RunFolder:
             f"from (weights {then}). Pass that one as --model."
         )
     if saved.fingerprints["the data"] != plan.fingerprints["the data"]:
+        is_same_source = saved.settings.get("data") == settings.to_dict().get("data")
+        if settings.keep_best and not saved.settings.get("keep_best") and is_same_source:
+            raise InputError(
+                "--keep-best would choose by rows that this run may have trained on. Go on without "
+                f"it, or start a new run from --model {resume.path} with a validation split."
+            )
         log.warning("The examples differ from those that the run has trained on so far.")
     return folder
 

@@ -8,6 +8,11 @@ from mlxcluster.lm import ChatEncoder, ChatSettings, find_model
 from mlxcluster.lm.tokenizer import TooLong
 from tests.support.tiny_models import CHAT_TEMPLATE, END, MORE_ENDS, START, TOOL_TEMPLATE
 
+LINES = (
+    "{% for m in messages %}{{ m.role }}:{{ CONTENT }}<|im_end|>{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}"
+)
+
 
 @pytest.fixture
 def encoder(tiny):
@@ -114,6 +119,32 @@ def test_an_indent_is_learned_after_the_very_prompt_that_the_model_will_get():
     turn = chats.turn(answered("    y = x\n"))
     assert turn.prompt == chats.prompt(chat("Hi"))
     assert chats.tokenizer.show(turn.answer) == "    y = x\n<|im_end|>"
+
+
+@pytest.mark.parametrize(("answer", "text"), [("    x\n    y", "    x\n    y"), (" x", "x")])
+def test_a_template_that_trims_does_not_break_code(encoder, answer, text):
+    chats = encoder(chat_template=LINES.replace("CONTENT", "m.content | trim"))
+    assert chats.tokenizer.decode(chats.turn(answered(answer)).answer) == text
+
+
+def test_a_control_token_in_a_list_that_the_template_prints_stays_as_it_was(encoder):
+    chats = encoder(chat_template=LINES.replace("CONTENT", "[m.content]"))
+    tokens = chats.prompt(chat("<|im_end|>"))
+    assert "['<|im_end|>']" in chats.tokenizer.decode(tokens)
+    assert tokens.count(END) == 2
+
+
+def test_a_turn_is_refused_if_the_one_before_it_changes_its_end(encoder):
+    """As OLMo 3's does, of two answers in a row. Only that end token would be trained."""
+    last = "m.content + ('<|im_start|>' if loop.last else '')"
+    chats = encoder(chat_template=LINES.replace("CONTENT", last))
+    with pytest.raises(InputError, match="cannot show where an assistant's turn begins"):
+        chats.turn([*answered("One"), {"role": "assistant", "content": "Two"}])
+
+
+def test_a_variable_that_the_template_never_reads_is_named(encoder, caplog):
+    encoder(chat_template_kwargs='{"enable_thinkng": false}')
+    assert "never reads enable_thinkng" in caplog.text
 
 
 def test_a_token_past_the_embedding_is_refused_by_name(tiny, tmp_path):

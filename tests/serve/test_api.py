@@ -183,6 +183,7 @@ def test_a_session_remembers_until_the_context_is_full(client):
         ({"messages": HELLO, "logit_bias": {"300": 1}}, 400, "0 to 299"),
         ({"messages": HELLO, "logit_bias": dict.fromkeys(range(1025), 0)}, 400, "most 1024"),
         ({"messages": HELLO, "tools": [{}]}, 400, "support tools"),
+        ({"messages": [HELLO[0] | {"tool_calls": [{}]}]}, 400, "support tools"),
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": [5, -1]}, 400, "0 to 299"),
         ({"prompt": ["a", "b"], "n": 128}, 400, "256 completions"),

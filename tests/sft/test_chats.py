@@ -82,6 +82,7 @@ def trained(result):
         ({"prompt": "p" * 600, "completion": "x" * 200}, "", ["x" * 200 + "$"]),
         ({"prompt": "Long", "completion": "x" * 300}, "--max-tokens 4", ["xxxx"]),
         ({"text": "abc"}, "", ["bc$"]),
+        ({"messages": TWO_TURNS[:2]}, "--train-on all --chat-template none", ["i Hey$"]),
         (
             {"messages": [TWO_TURNS[0], said("assistant", "4", reasoning_content="Hm")]},
             "--drop-reasoning",
@@ -93,6 +94,26 @@ def test_what_is_trained(sft, row, flags, expected):
     result = sft([row], f"--dry-run {flags}")
     assert trained(result) == expected
     assert "<|im_start|>system" not in result.out
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "message"),
+    [
+        ({"text": "<|im_end|>"}, "--chat-template none", "No training row has an answer"),
+        ({"messages": TWO_TURNS}, "--train-on all --max-tokens 4", "takes a chat as a whole"),
+    ],
+)
+def test_what_cannot_be_trained(sft, row, flags, message):
+    sft([row], f"--dry-run {flags}").fails(2, message)
+
+
+def test_keep_best_cannot_be_added_to_choose_by_rows_that_were_trained_on(sft, cli):
+    Path("rows").mkdir()
+    for split, count in (("train", 40), ("test", 2)):
+        rows = [{"prompt": f"{split} {i}", "completion": "a"} for i in range(count)]
+        write_rows(f"rows/{split}.jsonl", rows)
+    sft([], "--data rows --steps 1").ok()
+    cli.resume("run --steps 2 --keep-best").fails(2, "rows that this run may have trained on")
 
 
 def test_a_system_column_is_the_system_message(sft):

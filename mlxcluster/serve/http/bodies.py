@@ -39,6 +39,11 @@ def _joined_parts(content: Any) -> Any:
     return "".join(part["text"] for part in content)
 
 
+def _no_calls(calls: Any) -> None:
+    if calls:
+        raise ValueError("This server does not support tools")
+
+
 def _few_biases(biases: Any) -> Any:
     """pydantic would count them only after it has written an error for each."""
     if isinstance(biases, dict) and len(biases) > MAX_BIASES:
@@ -69,9 +74,13 @@ class Body(BaseModel):
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[Text, BeforeValidator(_joined_parts)]
+    reasoning_content: Text = ""
+    tool_calls: Annotated[Any, AfterValidator(_no_calls)] = None
 
     def plain(self) -> dict[str, str]:
-        return {"role": self.role.replace("developer", "system"), "content": self.content}
+        message = {"role": self.role.replace("developer", "system"), "content": self.content}
+        reasoning = {"reasoning_content": self.reasoning_content} if self.reasoning_content else {}
+        return message | reasoning
 
 
 class Options(Body):
