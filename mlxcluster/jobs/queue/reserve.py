@@ -14,7 +14,10 @@ from mlxcluster.errors import ClusterError
 MOST_BYTES = 1 << 24
 # The share of the reserve that each must leave.
 NEW_JOBS, OUTPUT, BOOKKEEPING, CLEANING = 1.0, 0.75, 0.5, 0.0
-HOW_TO_FREE = "Free some room there: `mlxcluster gc --older-than 0` removes all finished jobs."
+HOW_TO_FREE = (
+    "Free some room there. `mlxcluster gc --older-than 0` removes all finished jobs, with any "
+    "outputs that you have not fetched."
+)
 
 
 class NoRoom(ClusterError):
