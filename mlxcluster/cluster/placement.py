@@ -153,9 +153,7 @@ class PlacementSettings(DeviceSettings, LinkSettings):
         metavar="SECONDS",
         above=0,
     )
-    lead: bool = setting(
-        False, "If the nodes split into equal halves, the one with this node goes on."
-    )
+    lead: bool = setting(False, "If the nodes split into equal halves, this node breaks the tie.")
 
     @property
     def cluster_name(self) -> str:

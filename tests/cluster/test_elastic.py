@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -174,6 +175,29 @@ def test_a_node_that_stays_cut_off_gives_up_and_stop_ends_the_rest_from_outside(
     [(value, sizes), other] = said(*finish(nodes))
     assert [value, sizes] == other
     assert sizes == [3, 2]
+
+
+@pytest.mark.parametrize("either_half", [False, True])
+def test_both_halves_of_a_script_go_on_only_if_it_says_that_they_may(on, jobs, either_half):
+    Path("code").mkdir()
+    wait = f"os.path.exists({str(Path('enough').resolve())!r}) or time.sleep(0.1)"
+    body = counting(wait, steps=900)
+    if either_half:
+        body = body.replace("steps=STEPS", "steps=STEPS, either_half=True")
+    script = jobs.script(body, "code/main.py")
+    nodes = [on(0, f"start {script} -n 2 --name lab --timeout 1.5", **CODE), on(1, "join", **CODE)]
+    nodes[1].wait_for("with 2 ranks")
+    on.switch.run("ip link set port1 down")
+    nodes[0].wait_for("with 1 ranks")
+    nodes[1].wait_for("with 1 ranks" if either_half else "too few to go on")
+    time.sleep(0 if either_half else 2)  # Longer than a half would wait.
+    on.switch.run("ip link set port1 up")
+    nodes[1].wait_for("has joined; going on with 2 ranks")
+    Path("enough").touch()
+    results = finish(nodes)
+    assert said(*results) == [[undisturbed(900), [2, 1, 2]]] * 2
+    assert ("with 1 ranks" in results[1].out) == either_half
+    assert ["have met again" in result.err for result in results] == [either_half] * 2
 
 
 def test_a_cluster_that_still_waits_can_be_stopped_from_a_paired_machine(on, jobs):

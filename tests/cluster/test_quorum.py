@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from mlxcluster.cluster.survival import quorum
-from mlxcluster.cluster.survival.quorum import Card, Status, View
+from mlxcluster.cluster.survival.quorum import Card, Status, Term, View
 
 
 def view(epoch, nodes, lead=None):
@@ -55,3 +55,41 @@ def test_a_meeting_that_was_cut_short_binds_those_who_noted_it():
     assert not goes_on("cde", last, pending=[maybe])
     assert goes_on("bcd", last, pending=[maybe])
     assert goes_on("cde", last, gone="ab", pending=[maybe])
+
+
+def after(last, side, gone=""):
+    """The statuses of a side that has gone on from `last`."""
+    seekers = [Status(Card(node, "", 0, ()), "seeking", last) for node in side]
+    committed = quorum.next_view(seekers, gone, last)
+    return [Status(status.card, "working", committed) for status in seekers]
+
+
+@pytest.mark.parametrize(
+    ("members", "gone", "side", "expected"),
+    [
+        ("ab", "", "b", True),
+        ("abcd", "", "cd", True),
+        ("abc", "a", "c", True),
+        ("abc", "", "c", False),
+        ("abc", "", "cx", False),
+        ("ab", "ab", "x", False),
+    ],
+)
+def test_only_a_whole_half_may_fork(members, gone, side, expected):
+    assert quorum.holds_half(side, view(0, members), gone) == expected
+
+
+def test_a_side_tells_a_rival_from_a_node_that_it_has_left_behind():
+    start = view(0, "abcd")
+    [a, _], [c, _] = after(start, "ab"), after(start, "cd")
+    stalled = Status(c.card, "working", start)
+    assert quorum.are_rivals(a, c) and quorum.are_rivals(c, a)
+    assert not quorum.are_rivals(a, stalled) and not quorum.are_rivals(stalled, a)
+    assert quorum.newest([a, c]) == quorum.newest([c, a])  # Though their epochs are equal.
+
+    # All who were there have since been replaced.
+    [x] = after(after(a.committed, "ax")[0].committed, "x", gone="a")
+    assert {missing.card.node for missing in x.committed.missing} == {*"bcd"}
+    assert quorum.are_rivals(x, c)
+    assert x.committed.succeeds(Term("c", 0)) and x.committed.succeeds(Term("b", 1))
+    assert not x.committed.succeeds(Term("c", 1))

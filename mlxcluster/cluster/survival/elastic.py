@@ -37,6 +37,7 @@ class Memory:
         program.go_on_with(fleet.group)
         if not (newest := fleet.newest(self._commits)):
             raise ClusterError("Every node that held the program's state has been lost.")
+        fleet.tell_who_won(newest.rank, self._commits)
 
         def give() -> Letter:
             return Letter([self._commits, self._letter.about], self._letter.parts)
@@ -73,9 +74,9 @@ class Memory:
 
 
 @contextlib.contextmanager
-def fleet_of_this_program() -> Iterator[Fleet]:
+def fleet_of_this_program(*, may_fork: bool = False) -> Iterator[Fleet]:
     group = program.init()
-    with Fleet(group, *program.joined_as()) as fleet:
+    with Fleet(group, *program.joined_as(), may_fork=may_fork) as fleet:
         yield fleet
 
 
@@ -85,14 +86,18 @@ def elastic(
     steps: int,
     save: Callable[[], Any],
     load: Callable[[Any], object],
+    either_half: bool = False,
 ) -> Group:
     """Call `step(group, n)` for each n in `range(steps)`, whichever ranks come and go.
 
     `save()` gives all that a step changes, as a nest of arrays and plain values, and is copied
     after each one. When the ranks change, `load` is given the last copy and the step is done
     again. Returns the group that did the last step.
+
+    After a split, one side goes on. With `either_half`, two equal halves both do, and the one that
+    is further along wins when they meet. So pass it only if a step changes nothing but that state.
     """
-    with fleet_of_this_program() as fleet:
+    with fleet_of_this_program(may_fork=either_half) as fleet:
         memory = Memory(fleet)
         memory.begin(save())
         live.plan(total_steps=steps)
@@ -108,6 +113,7 @@ def elastic(
                 memory.commit(save())
                 live.update(step=memory.commits)
             group.moment = ""
+            fleet.last_call()
 
         try:
             fleet.outlast(work)

@@ -5,6 +5,11 @@
 
 `work` brings all ranks to the `newest` state, and then takes steps: `let_in` before each, and
 `share` as its last collective.
+
+With `may_fork`, both halves of a split go on. Each keeps calling the other. Once they are in
+touch, the side with the older membership leaves its group between two steps and knocks, as a
+newcomer would. That only decides the order of the ranks: the state is that of the side which is
+further along.
 """
 
 import hmac
@@ -15,7 +20,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import TracebackType
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import psutil
 
@@ -23,8 +28,10 @@ from mlxcluster import cancel
 from mlxcluster.cluster import interrupts, live
 from mlxcluster.cluster.placement import MAX_NODES, PlacementSettings, Slot
 from mlxcluster.cluster.seat import Seat
+from mlxcluster.cluster.survival import quorum, reunion
 from mlxcluster.cluster.survival.contacts import Contacts
-from mlxcluster.cluster.survival.quorum import Card, View
+from mlxcluster.cluster.survival.quorum import Card, Status, Term, View
+from mlxcluster.cluster.survival.reunion import Side
 from mlxcluster.cluster.survival.roll import Roll
 from mlxcluster.cluster.survival.search import Ended, LeftOut, Search, TooFew
 from mlxcluster.collectives import Group
@@ -43,7 +50,7 @@ SHUT_OUT_S = 30.0
 NEWCOMER_PATIENCE_S = 30.0
 
 
-class _Newcomers(BaseException):
+class _StartOver(BaseException):
     """Unwinds `work`, on every rank at the same step. A user's `except Exception` lets it by."""
 
 
@@ -67,13 +74,18 @@ class Fleet:
         terms: Mapping[str, Any] | None = None,
         *,
         is_anchor: bool = False,
+        may_fork: bool = False,
     ) -> None:
         """A collective. `terms` is what a node that comes later must know before it starts.
 
         Rank 0 may be the anchor, as a server's is. The job then lasts just as long as it does.
+        A job `may_fork` if no harm comes of two sides doing the same steps at once.
         """
         self.group, self.node, self.is_stopping = group, secrets.token_hex(6), False
         self._seat, self._settings, self._slot = seat, settings, slot
+        self._may_fork = may_fork
+        # Who holds what this rank would write to. A side that does not succeed them cannot go on.
+        self.lease: Callable[[], Term | None] = lambda: None
         self._takes_newcomers = seat.is_nearby and Fleet._last_epoch < 0
         given = self._takes_newcomers and seat.ticket and seat.ticket.contacts
         contacts = Contacts.parse(given) if given else None
@@ -85,7 +97,7 @@ class Fleet:
         self._invited: list[Card] = []
         self._shut_out: dict[str, float] = {}
         self._ever_seen: dict[str, Card] = {}
-        self._in_step_since = -1
+        self._in_step = View(-1, ())  # The last membership whose state this rank held.
         self.blamed: str | None = None  # The node whose loss ended the last group.
         # Until a newcomer has settled in, its failure is its own.
         self.is_unproven, self._is_finished = contacts is not None, False
@@ -114,7 +126,7 @@ class Fleet:
                     results = [work(self.group)]
                 self.group.barrier()
                 break
-            except _Newcomers:
+            except _StartOver:
                 self._regroup(None, on_stranded)
             except PeerLost as error:
                 if not self._regroup(error, on_stranded, has_finished=bool(results)):
@@ -126,9 +138,10 @@ class Fleet:
         """`step` is this rank's last, or None if it does not hold the state.
 
         A rank that was away may have committed a step that the others then did again, so the
-        later membership counts first.
+        later membership counts first. Where the job may fork, the later step does.
         """
-        marks = self.share(None if step is None else [self._in_step_since, step])
+        mark = [step, self._in_step.order] if self._may_fork else [self._in_step.order, step]
+        marks = self.share(None if step is None else mark)
         if not (best := max(filter(None, marks), default=None)):
             return None
         return Newest(marks.index(best), [rank for rank, x in enumerate(marks) if x != best])
@@ -140,19 +153,37 @@ class Fleet:
         is_behind = self.group.rank in newest.behind
         return self.group.collect(newest.rank, "state", None) if is_behind else None
 
+    def tell_who_won(self, winner: int, step: int | None) -> None:
+        """If sides that were apart have met. `step` is where this rank could have gone on from."""
+        if not self._may_fork:
+            return
+        group = self.group
+        sides = [Side(*side) for side in group.gather_json([step, self._in_step.nodes])]
+        if not (losers := reunion.losers(sides, self.view.nodes, winner)):
+            return
+        text = reunion.verdict(sides, winner, losers[0], group.name)
+        if group.rank == 0:
+            live.event(text)
+        speaks = self._seat.is_nearby or group.rank in (winner, losers[0])
+        if step is not None:
+            ours = "takes over that history" if group.rank in losers else "keeps its history"
+            text += f" This side {ours}."
+        log.log(logging.INFO if speaks else logging.DEBUG, text)
+
     def now_in_step(self) -> None:
         """This rank holds the state that its group goes on from."""
-        self._in_step_since = self.view.epoch
+        self._in_step = self.view
 
-    def share(self, value: Any, *, stop: bool = False) -> list[Any]:
+    def share(self, value: Any, *, stop: bool = False, is_last: bool = False) -> list[Any]:
         """Every rank's JSON value. With it they agree on `is_stopping`, and on whom to let in."""
-        knocking = self._knocking()
-        mine = [value, [asdict(card) for card in knocking], stop or live.stop_requested()]
+        stop = stop or self.is_stopping or any(rival.was_stopped for rival in self._rivals())
+        knocking = [asdict(card) for card in self._knocking(is_last=is_last)]
+        mine = [value, knocking, live.stop_requested() or stop]
         values, by_rank, stops = zip(*self.group.gather_json(mine), strict=True)
         self.is_stopping = any(stops)
         cards = {card["node"]: Card(**card) for cards in by_rank for card in cards}
         if self._roll:  # One that cannot call some rank may be able to take its call.
-            self._roll.keep_calling(cards.values())
+            self._roll.keep_calling([*self.missing, *cards.values()])
         heard_by_all = set(cards).intersection(*({c["node"] for c in some} for some in by_rank))
         self._invited = [cards[node] for node in sorted(heard_by_all)]
         return list(values)
@@ -160,6 +191,15 @@ class Fleet:
     @property
     def has_newcomers(self) -> bool:
         return bool(self._invited)
+
+    @property
+    def missing(self) -> list[Card]:
+        """The nodes that may have gone on as another side."""
+        cards = [missing.card for missing in self.view.missing] if self._may_fork else []
+        return [card for card in cards if card.node not in self._gone]
+
+    def succeeds(self, lease: Term) -> bool:
+        return self.view.succeeds(lease, self._gone)
 
     def others_may_go_on(self, error: BaseException | None) -> bool:
         """Whether that error ends only this node's part."""
@@ -169,7 +209,18 @@ class Fleet:
         """Between steps: if the last `share` found newcomers, start `work` again with them."""
         self.is_unproven = False
         if self._invited:
-            raise _Newcomers
+            self.start_over()
+
+    def last_call(self) -> None:
+        """After the last step: meet whoever is in reach, so that all end with the result."""
+        if self._may_fork and self._roll:
+            self.share(None, is_last=True)
+            if not self.is_stopping:
+                self.let_in()
+
+    def start_over(self) -> NoReturn:
+        """On every rank at once: look for the next group, and start `work` again."""
+        raise _StartOver
 
     def __enter__(self) -> "Fleet":
         return self
@@ -185,12 +236,17 @@ class Fleet:
             is_alone = isinstance(error, TooFew) or self.others_may_go_on(error)
             state = "done" if self._is_finished else "left" if is_alone else "failed"
             failure = self.group.failure_of(error)
-            self._roll.say(state=state, reason=failure.message if failure else "")
-            self._roll.close([*self._ever_seen.values(), *self._knocking()])
+            reason = failure.message if failure else ""
+            self._roll.say(state=state, reason=reason, was_stopped=self.is_stopping)
+            self._roll.close([*self._ever_seen.values(), *self.missing, *self._knocking()])
         if self._is_finished:
             self._post(is_over=True)
         if error:
             self.group.__exit__(kind, error, traceback)
+
+    @property
+    def _gone(self) -> set[str]:
+        return set(self._roll.gone) if self._roll else set()
 
     def _open_roll(self) -> Roll:
         ticket = self._seat.ticket
@@ -241,6 +297,8 @@ class Fleet:
         live.update(status="regrouping" if error else "joining")
         roll.say(state="seeking", hopeful=True)
         settings, members = self._settings, self.view.nodes
+        if self._may_fork:
+            roll.forget_all_but(members)
         if self.node not in members:
             members = []
             settings = replace(settings, rejoin_timeout=NEWCOMER_PATIENCE_S)
@@ -259,6 +317,8 @@ class Fleet:
             blamed=blamed,
             silent_s=silent_s,
             on_stranded=stranded,
+            may_fork=self._may_fork,
+            lease=self.lease,
         )
 
     def _enter(self, group: Group, view: View) -> None:
@@ -287,16 +347,37 @@ class Fleet:
             news, level = [str(error), *news], logging.WARNING
         if news:
             text = "; ".join([*news, f"going on with {group.size} rank{'s' * (group.size > 1)}"])
+            if error and self._may_be_rivalled(before):
+                text += f". {reunion.FORECAST}"
             log.log(level if group.rank == 0 or self._seat.is_nearby else logging.DEBUG, text)
             if group.rank == 0:
                 live.event(text)
 
-    def _knocking(self) -> Sequence[Card]:
+    def _may_be_rivalled(self, before: View) -> bool:
+        ended = self._roll.hung_up if self._roll else ()
+        others = [card.node for card in self.missing if card.node not in ended]
+        is_half = quorum.holds_half(others, before, self._gone)
+        return is_half and len(others) >= self._settings.min_nodes and not self._seat.one_host
+
+    def _rivals(self) -> list[Status]:
+        if not (roll := self._roll) or not self._may_fork:
+            return []
+        statuses = (heard.status for heard in roll.heard.copy().values())
+        return [status for status in statuses if quorum.are_rivals(roll.mine, status)]
+
+    def _knocking(self, *, is_last: bool = False) -> Sequence[Card]:
+        """Of two sides that are at work, only one waits for the other, which might be stalled."""
         now, fresh = time.monotonic(), self._roll.fresh().values() if self._roll else ()
+        awaited = {
+            rival.node
+            for rival in self._rivals()
+            if rival.state == "working"
+            and (is_last or quorum.newest([rival]).order > self.view.order)
+        }
         return [
             status.card
             for status in fresh
-            if status.state == "seeking"
+            if (status.state == "seeking" or status.node in awaited)
             and status.node not in self.view.nodes
             and self._shut_out.get(status.node, now) <= now
         ]

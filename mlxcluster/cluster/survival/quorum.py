@@ -9,11 +9,15 @@ So a node notes a membership as pending before it confirms it, and until a later
 needs a majority of that one too (dynamic voting: Yeger Lotem, Keidar and Dolev, 1997).
 
 A job with an anchor needs no vote: whoever is with the anchor goes on, and nobody without it.
+
+A job whose steps may be done twice over also lets the other half go on (`holds_half`). Its
+memberships then fork, so each lists the nodes that are missing from it. By that list two sides
+find each other again, and tell a membership that they descend from apart from a rival one.
 """
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 State: TypeAlias = Literal["working", "seeking", "left", "failed", "done"]
 
@@ -31,16 +35,42 @@ class Card:
     is_anchor: bool = False
 
 
+class Term(NamedTuple):
+    """A node's time in one membership."""
+
+    node: str
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A former member that is not known to have ended, and the last epoch that it was in."""
+
+    card: Card
+    epoch: int
+
+
 @dataclass(frozen=True)
 class View:
     """A membership, by rank."""
 
     epoch: int
     members: Sequence[Card]
+    missing: Sequence[Missing] = ()
 
     @property
     def nodes(self) -> list[str]:
         return [card.node for card in self.members]
+
+    @property
+    def order(self) -> tuple[int, list[str]]:
+        """Rival memberships may have the same epoch."""
+        return self.epoch, self.nodes
+
+    def succeeds(self, term: Term, gone: Collection[str] = ()) -> bool:
+        """False if that node may be at work in a membership that this one knows nothing of."""
+        was_here = any(x.card.node == term.node and x.epoch >= term.epoch for x in self.missing)
+        return was_here or term.node in self.nodes or term.node in gone
 
     @property
     def anchor(self) -> Card | None:
@@ -57,7 +87,8 @@ class View:
 
     @staticmethod
     def parse(raw: dict[str, Any]) -> "View":
-        return View(raw["epoch"], [Card(**card) for card in raw["members"]])
+        missing = [Missing(Card(**x["card"]), x["epoch"]) for x in raw["missing"]]
+        return View(raw["epoch"], [Card(**card) for card in raw["members"]], missing)
 
 
 @dataclass(frozen=True)
@@ -87,10 +118,18 @@ class Status:
     hopeful: bool = True
     proposal: Proposal | None = None
     reason: str = ""
+    was_stopped: bool = False
+    # Who holds the lease on what this node would write to. Nodes that share a disk see the same.
+    lease: Term | None = None
 
     @property
     def node(self) -> str:
         return self.card.node
+
+    @property
+    def own_view(self) -> View | None:
+        """A newcomer knows of a membership, but has been in none."""
+        return self.committed if self.committed and self.node in self.committed.nodes else None
 
     @staticmethod
     def parse(raw: dict[str, Any]) -> "Status":
@@ -99,6 +138,7 @@ class Status:
             "card": Card(**raw["card"]),
             "committed": committed and View.parse(committed),
             "pending": [View.parse(view) for view in raw["pending"]],
+            "lease": raw["lease"] and Term(*raw["lease"]),
             "proposal": proposal and Proposal(**proposal | {"view": View.parse(proposal["view"])}),
         }
         return Status(**raw | parts)
@@ -106,7 +146,7 @@ class Status:
 
 def newest(statuses: Iterable[Status]) -> View:
     views = (status.committed for status in statuses if status.committed)
-    return max(views, key=lambda view: view.epoch, default=View(-1, ()))
+    return max(views, key=lambda view: view.order, default=View(-1, ()))
 
 
 def may_go_on(side: Sequence[Status], gone: Collection[str], last: View) -> bool:
@@ -118,6 +158,21 @@ def may_go_on(side: Sequence[Status], gone: Collection[str], last: View) -> bool
     # If all of a pending membership have ended, it is on no side.
     return last.is_carried_by(present, gone) and all(
         view.is_carried_by(present, gone) or not view.leader(gone) for view in pending
+    )
+
+
+def holds_half(side: Collection[str], view: View, gone: Collection[str]) -> bool:
+    counted = {*view.nodes} - {*gone}
+    return bool(counted) and 2 * len(counted.intersection(side)) >= len(counted)
+
+
+def are_rivals(one: Status, other: Status) -> bool:
+    """Whether each has gone on without the other."""
+    if not (one.own_view and other.own_view):
+        return False
+    return not (
+        one.own_view.succeeds(Term(other.node, other.own_view.epoch))
+        or other.own_view.succeeds(Term(one.node, one.own_view.epoch))
     )
 
 
@@ -137,6 +192,14 @@ def side_of(first: Status, seekers: Iterable[Status], last: View) -> list[Status
     return side
 
 
-def next_view(side: Sequence[Status], last: View) -> View:
-    epochs = [last.epoch, *(view.epoch for status in side for view in status.pending)]
-    return View(max(epochs) + 1, [status.card for status in side])
+def next_view(side: Sequence[Status], gone: Collection[str], last: View) -> View:
+    views = [view for status in side for view in (status.committed, *status.pending) if view]
+    former = [Missing(card, view.epoch) for view in views for card in view.members]
+    former += [missing for view in views for missing in view.missing]
+    latest = {x.card.node: x for x in sorted(former, key=lambda x: x.epoch)}
+    accounted_for = {*gone, *(status.node for status in side)}
+    return View(
+        max(view.epoch for view in (last, *views)) + 1,
+        [status.card for status in side],
+        [missing for node, missing in latest.items() if node not in accounted_for],
+    )

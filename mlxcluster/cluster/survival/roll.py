@@ -1,19 +1,19 @@
 """The roll call: nodes trade their statuses, on connections apart from any group's.
 
 A node always answers, from a thread, so one that is busy differs from one that is gone. It calls
-only while there is something to settle. A call carries news both ways, so it is enough that one
-of two nodes can reach the other.
+only while there is something to settle, or someone to find. A call carries news both ways, so it is
+enough that one of two nodes can reach the other.
 """
 
 import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from mlxcluster.cluster.survival.quorum import Card, Status
+from mlxcluster.cluster.survival.quorum import Card, Status, are_rivals
 from mlxcluster.transport.door import STRANGER_TIMEOUT_S, Listener
 from mlxcluster.transport.frames import FrameError
 from mlxcluster.transport.handshake import Membership, handshake
@@ -26,6 +26,8 @@ MAX_STATUS_BYTES = 1 << 22
 # Between calls that have nothing new to say, and the most that one answer may take.
 REPEAT_S, ANSWER_S = 0.25, 5.0
 FRESH_S = 2.0
+# Between calls that fail, by a node that is at work and may keep trying for days.
+IDLE_REPEAT_S = 2.0
 FAREWELL_S = 1.0
 
 
@@ -84,6 +86,15 @@ class Roll:
     def fresh(self) -> dict[str, Status]:
         return {node: heard.status for node, heard in self.heard.copy().items() if heard.is_fresh}
 
+    def forget_all_but(self, members: Collection[str]) -> None:
+        """Old news of another side would pass for the newest membership."""
+        with self._changed:
+            self.heard = {
+                node: heard
+                for node, heard in self.heard.items()
+                if node in members or (heard.is_fresh and node not in self.gone)
+            }
+
     def keep_calling(self, cards: Iterable[Card]) -> None:
         """These nodes, and no others."""
         with self._changed:
@@ -117,7 +128,7 @@ class Roll:
                 if not (card := self._wanted.get(node)) or node in self.gone:
                     del self._callers[node]
                     return
-            card = self.heard[node].status.card if node in self.heard else card
+                card = self.heard[node].status.card if node in self.heard else card
             try:
                 route, link = reach(self._id, card, self.routes.get(node))
                 with self._holding(link):
@@ -137,6 +148,9 @@ class Roll:
             finally:
                 with self._changed:
                     self._in_call.discard(node)
+            with self._changed:
+                if node in self._wanted:
+                    self._changed.wait_for(lambda: self.mine.state != "working", IDLE_REPEAT_S)
 
     def _answer(self, sock: socket.socket, address: str, trusted: Callable[[], None]) -> None:
         with contextlib.suppress(OSError, FrameError):
@@ -163,7 +177,8 @@ class Roll:
         except (KeyError, TypeError):
             raise FrameError("sent a malformed status") from None
         has_ended = status.state in ("failed", "done") and self.mine.state == "working"
-        if has_ended and status.committed and self.mine.node not in status.committed.nodes:
+        is_left_out = status.committed and self.mine.node not in status.committed.nodes
+        if has_ended and is_left_out and not are_rivals(self.mine, status):
             self.on_passed_over()
         return status.node
 

@@ -3,6 +3,8 @@
 It waits for the members that may still come, and no longer. Then the most senior node that has a
 majority proposes one, and they meet as they did at the start. A node attends one meeting at a
 time, so whatever the timing, it is never in two groups.
+
+Where the job may fork, a half without the tie-breaker goes on too, after a short wait.
 """
 
 import contextlib
@@ -18,7 +20,7 @@ from mlxcluster.cluster.placement import PlacementSettings, Slot
 from mlxcluster.cluster.rendezvous import assemble
 from mlxcluster.cluster.seat import Seat
 from mlxcluster.cluster.survival import quorum
-from mlxcluster.cluster.survival.quorum import Card, Proposal, Status, View
+from mlxcluster.cluster.survival.quorum import Card, Proposal, Status, Term, View
 from mlxcluster.cluster.survival.roll import Roll
 from mlxcluster.collectives import Group
 from mlxcluster.errors import ClusterError, PeerLost
@@ -32,6 +34,11 @@ POLL_S = 0.01
 IN_TOUCH_S = 4.0
 # After this many failed meetings, the members try one by themselves.
 TRIES_WITH_OUTSIDERS = 2
+# The most that a half without the tie-breaker waits, once the other half is lost. A short break
+# then leaves no fork, and on a disk that the two share the tie-breaker has time to take the lease.
+HALF_WAIT_S = 15.0
+# A wait is told of after this long, by when a process that has ended is known to have.
+QUIET_S = 0.5
 
 
 class TooFew(PeerLost):
@@ -63,12 +70,16 @@ class Search:
     silent_s: Mapping[str, float] = field(default_factory=dict)
     # Called once, if this node finds that it cannot go on.
     on_stranded: Callable[[str], None] = lambda _: None
+    may_fork: bool = False
+    lease: Callable[[], Term | None] = lambda: None
 
     def __post_init__(self) -> None:
         self.last = View(-1, ())  # The membership that the next one follows.
         self._began, self._failed_meetings = time.monotonic(), 0
         self._seeking_since: dict[str, float] = {}
         self._stranded_since: float | None = None
+        self._half_since: float | None = None
+        self._has_told_of_wait = False
 
     def run(self) -> Group:
         self.roll.look_up_addresses()
@@ -89,13 +100,16 @@ class Search:
 
     def _look(self) -> Group | None:
         roll = self.roll
-        gone, me, fresh = set(roll.gone), roll.say(), roll.fresh()
+        gone, me, fresh = set(roll.gone), roll.say(lease=self.lease()), roll.fresh()
         known = [me, *(heard.status for heard in roll.heard.copy().values())]
         self.last = last = quorum.newest(known)
         self._notice_the_end(known, last)
         seekers = [s for s in fresh.values() if s.state == "seeking" and s.node not in gone]
         pending = [card for view in me.pending for card in view.members]
-        roll.keep_calling([*self.invited, *pending, *last.members, *(s.card for s in seekers)])
+        missing = [x.card for x in me.committed.missing] if me.committed and self.may_fork else []
+        roll.keep_calling(
+            [*self.invited, *missing, *pending, *last.members, *(s.card for s in seekers)]
+        )
         for proposal in (status.proposal for status in seekers if status.proposal):
             if (me.node, me.attempt) in zip(proposal.view.nodes, proposal.attempts, strict=True):
                 return self._attend(proposal)
@@ -104,25 +118,69 @@ class Search:
             seekers = [status for status in seekers if status.node in last.nodes]
         side = quorum.side_of(me, seekers, last)
         accounted_for = gone | {status.node for status in side}
-        absent, needed = {*last.nodes} - accounted_for, self.settings.min_nodes
+        absent = {*last.nodes} - accounted_for
         if any(map(self._is_awaited, absent | {c.node for c in self.invited} - accounted_for)):
+            self._half_since = None
             return None
-        if len(side) < needed and len(absent) < needed:
-            raise TooFew(0, f"That leaves {len(side)}, and --min-nodes is {needed}.")
-        hopeful = len(side) >= needed and quorum.may_go_on(side, gone, last)
-        roll.say(hopeful=hopeful)
+        if max(len(side), len(absent)) < self._needed:
+            least = self.settings.min_nodes
+            raise TooFew(0, f"That leaves {len(side)}, and --min-nodes is {least}.")
+        return self._decide(side, seekers, gone, len(absent))
+
+    @property
+    def _needed(self) -> int:
+        """A run that was started with fewer than --min-nodes may grow, but not shrink."""
+        return min(self.settings.min_nodes, len(self.last.members))
+
+    def _decide(
+        self, side: Sequence[Status], seekers: Sequence[Status], gone: set[str], absent: int
+    ) -> Group | None:
+        """Nobody is waited for any more. `side` is this node and those that it could lead."""
+        me, last, is_enough = side[0], self.last, len(side) >= self._needed
+        view, own = quorum.next_view(side, gone, last), quorum.newest(s for s in side if s.own_view)
+        is_carried = is_enough and quorum.may_go_on(side, gone, last)
+        is_half = is_enough and self.may_fork and quorum.holds_half(view.nodes, own, gone)
+        is_fenced = not all(view.succeeds(s.lease, gone) for s in side if s.lease)
+        if is_half and not (is_carried or is_fenced):
+            if self._waits_as_half({*own.nodes} - {*view.nodes, *gone}):
+                self.roll.say(hopeful=False)
+                return None
+            self.last = own
+
+        # A node that is alone, and that a seeker cannot call, lets that one hold the meeting.
+        is_guest = self.may_fork and len(side) == 1 and self._can_visit(seekers)
+        hopeful = (is_carried or is_half) and not (is_fenced or is_guest)
+        me = self.roll.say(hopeful=hopeful)
         first = min([me, *seekers], key=lambda s: (not s.hopeful, quorum.seniority(s.node, last)))
         if hopeful and first.node == me.node:
-            return self._propose(side, last)
-        if not (hopeful or first.hopeful) and self._stranded_since is None:
+            return self._propose(side, view)
+        if not first.hopeful and self._stranded_since is None:
             self._stranded_since = time.monotonic()
-            self.on_stranded(
-                f"Only {len(side)} of {len(side) + len(absent)} nodes are in reach, which is too "
-                f"few to go on. Trying to rejoin the others for {self.settings.rejoin_timeout:g} s "
-                "(--rejoin-timeout)."
-            )
+            count = f"{len(side)} of {len(side) + absent}"
+            why = f"Only {count} nodes are in reach, which is too few to go on"
+            if is_carried or is_half:
+                why = "Other nodes have the run folder"
+            limit = f"{self.settings.rejoin_timeout:g} s (--rejoin-timeout)"
+            self.on_stranded(f"{why}. Trying to rejoin the others for {limit}.")
         self._give_up_if_late()
         return None
+
+    def _waits_as_half(self, others: set[str]) -> bool:
+        if others <= self.roll.hung_up:
+            return False
+        now, settings = time.monotonic(), self.settings
+        self._half_since = since = self._half_since or now
+        wait_s = min(HALF_WAIT_S, settings.timeout, settings.rejoin_timeout)
+        if now > since + QUIET_S and not self._has_told_of_wait:
+            self._has_told_of_wait = True
+            log.warning(
+                "Half of the nodes are out of reach, with the tie-breaker among them. Going on "
+                f"without them in {wait_s:g} s."
+            )
+        return now < since + wait_s
+
+    def _can_visit(self, seekers: Sequence[Status]) -> bool:
+        return any(s.hopeful and s.own_view and s.node in self.roll.mine.calls for s in seekers)
 
     def _notice_the_end(self, known: Sequence[Status], last: View) -> None:
         for status in known:
@@ -138,8 +196,10 @@ class Search:
         self._seeking_since.pop(node, None)
         if node in self.roll.hung_up:
             return False
-        if heard and heard.is_fresh:  # Busy, or if it is blamed, stalled.
-            return node != self.blamed and now < self._began + self.settings.stall_timeout
+        if heard and heard.is_fresh:  # Busy, or if it is blamed and has not moved on, stalled.
+            theirs, me = heard.status.committed, self.roll.mine.node
+            has_stalled = node == self.blamed and not (theirs and me not in theirs.nodes)
+            return not has_stalled and now < self._began + self.settings.stall_timeout
         last_word = max(heard.at if heard else -1e99, self._began - self.silent_s.get(node, 0.0))
         return now < last_word + self.settings.timeout
 
@@ -148,8 +208,8 @@ class Search:
         if time.monotonic() > since + (limit_s := self.settings.rejoin_timeout):
             raise LeftOut(0, f"The other nodes did not come back in reach within {limit_s:g} s.")
 
-    def _propose(self, side: Sequence[Status], last: View) -> Group:
-        view, nonce = quorum.next_view(side, last), secrets.token_hex(8)
+    def _propose(self, side: Sequence[Status], view: View) -> Group:
+        nonce = secrets.token_hex(8)
         with contextlib.closing(self._door(view, nonce)) as door:
             proposal = Proposal(view, [status.attempt for status in side], door.port, nonce)
             self.roll.say(proposal=proposal)
