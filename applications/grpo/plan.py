@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from applications import preview
+from applications.common import absolute
 from applications.grpo.settings import GrpoSettings
 from applications.grpo.workload import GrpoWorkload
 from applications.inputs import choose_task, open_model, prepare, prompt_encoder
-from evaluation.judges.settings import JudgeSettings
+from evaluation.judges.settings import LOCAL, JudgeSettings
 from evaluation.rewards import ALWAYS, Lengths, Reward, load_rewards, names_a_file
 from evaluation.tasks import SAMPLE_REWARDS, TASKS, USUAL_TARGET_TOKENS, reward_for
 from mlxcluster.data import Dataset
@@ -34,6 +35,10 @@ def plan(given: GrpoSettings) -> Plan:
     _check_stages(rewards, given.steps)
     max_tokens = given.max_tokens or completion_limit(chats, data.train, TASKS[task].max_tokens)
     settings = replace(settings, max_tokens=max_tokens, reward=tuple(r.spec for r in rewards))
+    if given.judge_model.lower().startswith(LOCAL):
+        settings = replace(
+            settings, judge_model=f"{LOCAL}{absolute(given.judge_model[len(LOCAL) :])}"
+        )
     inputs = prepare(settings, given.model, chats, data, prompt_encoder(settings, chats))
 
     usual_target = None if data.train.has_reference().any() else USUAL_TARGET_TOKENS

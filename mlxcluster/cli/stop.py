@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shlex
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from mlxcluster.command import Command, Session
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.settings import Settings, setting
 from mlxcluster.training.checkpoints import LATEST
+from mlxcluster.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,7 @@ def run(settings: StopSettings, session: Session) -> None:
     if last["folder"] and not here:
         summary["Saved"] = f"{last['folder']}, on one of its nodes"
     elif last["folder"] and (latest := Path(last["folder"], LATEST)).exists():
-        resume = f"mlxcluster train -r {shlex.quote(last['folder'])}"
-        summary |= {"Saved": str(latest), "Next": resume}
+        summary |= {"Saved": str(latest), "Next": RunFolder(latest.parent).resume_command()}
     session.display.summary(summary)
 
 

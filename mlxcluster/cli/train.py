@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import socket
 from pathlib import Path
 
 from mlxcluster.arrays import load_backend
@@ -56,12 +57,13 @@ def run(arguments: list[str]) -> Path | None:
 
 
 def _show_outcome(request: Request, outcome: Outcome, display: Progress) -> None:
-    _, folder, step, total_steps, _ = outcome
+    group, folder, step, total_steps, _ = outcome
     summary, latest = request.application.outcome(folder), str(folder.path / "latest")
-    go_on = f"{folder.resume_command} --steps {2 * total_steps}"
+    commands = [folder.resume_command(group.size, None if step < total_steps else 2 * total_steps)]
     if step < total_steps:
-        summary["Stopped"], go_on = f"at step {step} of {total_steps}", folder.resume_command
-    commands = [go_on]
+        summary["Stopped"] = f"at step {step} of {total_steps}"
+    if request.settings.hostfile:
+        summary["Host"] = socket.gethostname()
     if _is_language_model(Path(latest)):
         commands.insert(0, f"mlxcluster generate --model {shlex.quote(latest)}")
     if (best := folder.path / BEST).exists() and may_link(best):

@@ -3,7 +3,7 @@
 import math
 
 from mlxcluster.training.application import Record
-from mlxcluster.training.checkpoints import BEST, link, name_of
+from mlxcluster.training.checkpoints import BEST, link, name_of, saved_steps
 from mlxcluster.training.run_folder import METRICS, RunFolder
 
 # The first of these that a validation has decides.
@@ -12,9 +12,17 @@ _SIGNS = {"val_reward": 1, "val_accuracy": 1, "val_loss": -1}
 
 def is_beaten(folder: RunFolder, metrics: Record) -> bool:
     """The folder is asked, so that this holds across a resume. A tie goes to the earlier."""
+    step = marked_step(folder)
+    return _merit(metrics) > (-math.inf if step is None else merit_at(folder, step))
+
+
+def marked_step(folder: RunFolder) -> int | None:
     kept = (folder.path / BEST).resolve()
-    lines = [x for x in folder.read(METRICS) if kept.exists() and name_of(x["step"]) == kept.name]
-    return _merit(metrics) > max(map(_merit, lines), default=-math.inf)
+    return next((step for step, x in saved_steps(folder.path).items() if x.resolve() == kept), None)
+
+
+def merit_at(folder: RunFolder, step: int) -> float:
+    return max((_merit(x) for x in folder.read(METRICS) if x["step"] == step), default=-math.inf)
 
 
 def mark(folder: RunFolder, step: int) -> None:

@@ -5,26 +5,25 @@ journals. Two get the checkpoints, as does the one that the run started in.
 """
 
 import contextlib
-import hashlib
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import TypeAlias
 
 from mlxcluster.cluster.nearby.shipping import inside
+from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.cluster.survival.quorum import View
 from mlxcluster.collectives import Group
+from mlxcluster.training import best, journals, transfer
 from mlxcluster.training.checkpoints import Manifest, find_checkpoint, listed_files
 from mlxcluster.training.keeper import Keeper
 from mlxcluster.training.recorder import Recorder
-from mlxcluster.training.run_folder import JOURNALS
-from mlxcluster.transport.mail import Letter
+from mlxcluster.training.run_folder import METRICS
 
 SAFE_COPIES = 2
-PIECE_BYTES = 1 << 23
-# Two journals that agree in length and in this much of their end are taken to be the same.
-TAIL_BYTES = 1 << 12
+
+Save: TypeAlias = Callable[[Manifest, Callable[[Path], None]], None]
 
 
 @dataclass(frozen=True)
@@ -42,12 +41,12 @@ class Copies:
         return Copies(group, recorder, [0] * group.size, [0])
 
     @staticmethod
-    def elect(group: Group, recorder: Recorder, view: View, *, is_origin: bool) -> "Copies":
+    def elect(fleet: Fleet, recorder: Recorder, *, is_origin: bool) -> "Copies":
         """Paths and host names do not tell what is shared, so each rank leaves a mark to look for.
 
         Its name is new for each group, since a network file system remembers what it did not find.
         """
-        path = recorder.folder.path
+        group, view, path = fleet.group, fleet.view, recorder.folder.path
         marks = [path / f".seen-{view.epoch}-{node}" for node in view.nodes[: group.rank + 1]]
         try:
             with recorder.writing("a file"):
@@ -65,7 +64,15 @@ class Copies:
         holders = [k for k in keepers if k in keepers[:SAFE_COPIES] or found[k][1]]
         recorder.is_keeper, recorder.is_holder = False, group.rank in holders
         if group.rank in keepers:
-            recorder.take_over(view.epoch, [found[k][2] for k in keepers if k != group.rank])
+            known = [where for _, _, where in found]
+            if fleet.missing and (before := Keeper.of(path)):  # Those may go on as well.
+                known += before.elsewhere
+            ours = [where for first, _, where in found if first == group.rank]
+            elsewhere = [x for x in dict.fromkeys(known) if x not in ours]
+            recorder.take_over(view.epoch, elsewhere, fleet.succeeds)
+        if not all(group.gather_json(recorder.is_keeper or group.rank not in keepers)):
+            fleet.start_over()  # Another side has just taken a folder.
+        recorder.is_settled = True
         return Copies(group, recorder, keeper_of, holders, view)
 
     @property
@@ -79,8 +86,8 @@ class Copies:
         # A later signature is that of a group which has gone on without this rank.
         is_vacant = self.view and found and (found.node, found.epoch) == (lost, self.view.epoch)
         if found and is_vacant and sharers[1:2] == [self.group.rank]:
-            self.recorder.take_over(found.epoch, found.elsewhere)
-            return True
+            self.recorder.take_over(found.epoch, found.elsewhere, lambda x: x == found.term)
+            return self.recorder.is_keeper
         return False
 
     def saved_steps(self) -> list[int]:
@@ -88,75 +95,61 @@ class Copies:
         step = self.recorder.saved_step if self.recorder.is_keeper else None
         return self.group.gather_json(-1 if step is None else step)
 
+    def journal_steps(self) -> list[int]:
+        """How far each rank's folder has written, by rank."""
+        line = self.recorder.folder.last(METRICS) if self.recorder.is_keeper else None
+        steps = self.group.gather_json(line["step"] if line else 0)
+        return [steps[keeper] for keeper in self.keeper_of]
+
     def align_journals(self, source: int) -> None:
         """With those of that keeper. A folder that was away gets only the lines that it lacks."""
-        if not self.are_several:
-            return
-        group, paths = self.group, [self.recorder.folder.path / name for name in JOURNALS]
-        is_copy = self.recorder.is_keeper and group.rank != source
-        ends = group.gather_json([_end_of(path) for path in paths] if is_copy else None)
-        for rank, theirs in enumerate(ends):
-            for path, (size, digest) in zip(paths, theirs or (), strict=False):
-                if group.rank == source:
-                    self._send(path, [rank], size if _end_of(path, size) == [size, digest] else 0)
-                elif group.rank == rank:
-                    self._receive(path, source)
+        group, recorder = self.group, self.recorder
+        if group.rank == source:
+            for rank in sorted({*self.keeper_of} - {source}):
+                journals.give(group, recorder.folder, rank)
+        elif recorder.is_keeper:
+            with recorder.writing("the journals"):
+                fork = journals.take(group, recorder.folder, source)
+            if fork is not None:
+                recorder.supersede(after=fork)
 
-    def spread_checkpoint(self) -> None:
-        """Send the newest to the holders that lack it."""
+    def spread_checkpoint(self, *, to_all: bool = False) -> None:
+        """Send the newest to the holders that lack it, or to all keepers."""
         if not self.are_several:
             return
-        group, recorder, steps = self.group, self.recorder, self.saved_steps()
+        recorder, steps = self.recorder, self.saved_steps()
+        wants = self.group.gather_json(recorder.is_keeper if to_all else recorder.wants_checkpoints)
         source = steps.index(newest := max(steps))
-        lacking = [rank for rank in self.holders if steps[rank] < newest]
-        if group.rank == source and lacking:
-            folder = recorder.folder.checkpoint_path(newest)
+        lacking = [rank for rank, step in enumerate(steps) if wants[rank] and step < newest]
+        self._copy_checkpoint(newest, source, lacking, recorder.save)
+
+    def spread_best(self) -> None:
+        """Of the holders' `best` checkpoints, all get the best. Their journals must be alike."""
+        group, recorder = self.group, self.recorder
+        mine = best.marked_step(recorder.folder) if recorder.is_holder else None
+        found = group.gather_json(
+            mine is not None and [best.merit_at(recorder.folder, mine), -mine]
+        )
+        if not (winner := max(filter(None, found), default=None)):
+            return
+        step, lacking = -winner[1], [rank for rank in self.holders if found[rank] != winner]
+        self._copy_checkpoint(step, found.index(winner), lacking, recorder.save_as_best)
+
+    def _copy_checkpoint(self, step: int, source: int, ranks: Sequence[int], save: Save) -> None:
+        group, recorder = self.group, self.recorder
+        if group.rank == source and ranks:
+            folder = recorder.folder.checkpoint_path(step)
             names = listed_files(folder)
-            self._post(Letter([asdict(find_checkpoint(folder).manifest), names], ()), lacking)
+            transfer.tell(group, ranks, [asdict(find_checkpoint(folder).manifest), names])
             for name in names:
-                self._send(folder / name, lacking)
-        elif group.rank in lacking:
-            manifest, names = group.collect(source, "files", None).about
+                transfer.send(group, ranks, folder / name)
+        elif group.rank in ranks:
+            manifest, names = transfer.hear(group, source)
 
             def fill(folder: Path) -> None:
-                for name in names:
-                    inside(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                    self._receive(folder / name, source)
+                for path in (inside(folder, name) for name in names):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    with path.open("wb") as file:
+                        transfer.receive(group, source, file)
 
-            recorder.save(Manifest(**manifest | {"settings": recorder.settings}), fill)
-
-    def _send(self, path: Path, ranks: Sequence[int], start: int = 0) -> None:
-        self._post(Letter(start if path.exists() else None, ()), ranks)
-        if path.exists():
-            with path.open("rb") as file:
-                file.seek(start)
-                while piece := file.read(PIECE_BYTES):
-                    self._post(Letter(None, [piece]), ranks)
-            self._post(Letter(None, ()), ranks)
-
-    def _receive(self, path: Path, source: int) -> None:
-        with self.recorder.writing(path.name):
-            if (start := self.group.collect(source, "files", None).about) is None:
-                path.unlink(missing_ok=True)
-                return
-            with path.open("ab") as file:
-                file.truncate(start)
-                while parts := self.group.collect(source, "files", None).parts:
-                    file.write(parts[0])
-
-    def _post(self, letter: Letter, ranks: Sequence[int]) -> None:
-        self.group.post(letter, ranks, "files", "the copying of the run folder")
-
-
-def _end_of(path: Path, size: int | None = None) -> list[int | str]:
-    """A file's length and a hash of its end, as it is or as it was at that size."""
-
-    def tail(file: BinaryIO, size: int) -> bytes:
-        file.seek(start := max(0, size - TAIL_BYTES))
-        return file.read(size - start)
-
-    if not path.exists():
-        return [0, ""]
-    size = path.stat().st_size if size is None else size
-    with path.open("rb") as file:
-        return [size, hashlib.sha256(tail(file, size)).hexdigest()]
+            save(Manifest(**manifest | {"settings": recorder.settings}), fill)

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import secrets
+import socket
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,7 +19,7 @@ from mlxcluster.cluster.placement import Slot
 from mlxcluster.cluster.seat import Seat
 from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.collectives import Group
-from mlxcluster.errors import InputError, Leaving, Mismatch, OutOfMemory, is_out_of_memory
+from mlxcluster.errors import InputError, Leaving, Mismatch, OutOfMemory, PeerLost, is_out_of_memory
 from mlxcluster.training.application import Plan
 from mlxcluster.training.copies import Copies
 from mlxcluster.training.course import Course, course_of
@@ -58,9 +60,12 @@ def train(
 ) -> Outcome:
     terms = {}
     if not seat.is_newcomer:
-        mine = {"run": seat.run_id, "began": time.time(), "day": time.strftime("%Y-%m-%d")}
+        # Not the seat's id, which ranks that are started by hand share with their earlier runs.
+        mine = {"run": secrets.token_hex(6), "began": time.time(), "day": time.strftime("%Y-%m-%d")}
         terms = group.gather_json(mine)[0] | {"dtype": _settle_dtype(settings, xp, group)}
-    with Fleet(group, seat, settings, Slot(group.backend, xp.device), terms) as fleet:
+    # A step does not depend on who computes it, and changes nothing but the run's own folders.
+    slot = Slot(group.backend, xp.device)
+    with Fleet(group, seat, settings, slot, terms, may_fork=True) as fleet:
         _phase(display, "reading the data")
         plan = make_plan(fleet.terms["day"])
         plan = replace(plan, settings=replace(plan.settings, dtype=fleet.terms["dtype"]))
@@ -105,7 +110,7 @@ class _Job:
         try:
             if self.seat.is_newcomer:  # Before it knocks, so that nobody waits for this.
                 self._load()
-            self.fleet.outlast(self._work, self._save_alone)
+            self.fleet.outlast(self._work, self._wait_alone)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -162,6 +167,7 @@ class _Job:
             display=self.display,
             track=self._tracker(copies.recorder) if group.rank == 0 else None,
             deadline=fleet.terms["began"] + plan.settings.max_seconds,
+            resumes_everywhere=not self.seat.is_nearby,
         )
         fleet.now_in_step()
 
@@ -175,7 +181,7 @@ class _Job:
             live.plan(
                 total_steps=plan.total_steps, folder=folder.path, history=folder.read(METRICS)
             )
-        live.update(step=step)
+        live.update(step=step, is_fenced=False)
         return loop
 
     def _load(self) -> Course:
@@ -198,12 +204,12 @@ class _Job:
         group.barrier()  # The others look at the folder only once it is claimed.
         if not self.seat.outlasts_a_loss:
             return Copies.of_the_leader(group, self._open(group))
-        is_origin = self._place.is_origin
-        return Copies.elect(group, self._open(group), self.fleet.view, is_origin=is_origin)
+        return Copies.elect(self.fleet, self._open(group), is_origin=self._place.is_origin)
 
     def _open(self, group: Group) -> Recorder:
         if not self._recorder:
             self._recorder = self._place.open(self.fleet.node, self.held)
+            self.fleet.lease = self._recorder.lease
             self.voice.write_to(self._recorder.folder.log_file(group.rank))
         return self._recorder
 
@@ -222,16 +228,29 @@ class _Job:
                 raise Leaving(f"{error} The other nodes go on.") from error
             return
         # A run that fails before its first step leaves nothing, so its command can be repeated.
-        if loop.committed.step > 0 or isinstance(error, KeyboardInterrupt):
-            self._save_alone()
+        is_worth_it = loop.committed.step > 0 or isinstance(error, KeyboardInterrupt)
+        if is_worth_it and (step := self._save_alone()) is not None:
+            # A launcher's ranks all end with it. A node that ends by itself may be the last.
+            have_ended = not self.seat.is_nearby and not isinstance(error, PeerLost)
+            command = loop.copies.recorder.folder.resume_command(None if have_ended else 1)
+            where = f"On {socket.gethostname()}: " if self.plan.settings.hostfile else ""
+            log.info(f"{where}Step {step} is saved. To go on: {command}")
         if not self.fleet.others_may_go_on(error):
             loop.copies.recorder.let_go()
 
-    def _save_alone(self) -> None:
-        if self._loop:
-            if self._loop.copies.stand_in_for(self.fleet.blamed):
-                self.voice.speak(True)
-            self._loop.save_alone()
+    def _wait_alone(self) -> None:
+        """No resume is offered yet, since this rank still holds the folder."""
+        if (step := self._save_alone()) is not None:
+            log.info(f"Step {step} is saved.")
+
+    def _save_alone(self) -> int | None:
+        if not (loop := self._loop):
+            return None
+        if loop.copies.stand_in_for(self.fleet.blamed):
+            self.voice.speak(True)
+        if (lease := self.fleet.lease()) and not self.fleet.succeeds(lease):
+            live.update(is_fenced=True)
+        return loop.save_alone()
 
 
 def algorithm_for(plan: Plan, course: Course, xp: Backend, group: Group) -> Algorithm:

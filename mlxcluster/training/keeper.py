@@ -4,18 +4,20 @@ import contextlib
 import functools
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import filelock
 
 from mlxcluster import disk
+from mlxcluster.cluster.survival.quorum import Term
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-NAME, LOCK = ".keeper", ".lock"
+NAME, LOCK, TURN = ".keeper", ".lock", ".keeper.lock"
+TURN_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,25 @@ class Keeper:
             )
         return None
 
+    @property
+    def term(self) -> Term:
+        return Term(self.node, self.epoch)
+
     def sign(self, folder: Path) -> None:
         with disk.replacing(folder / NAME) as draft:
             draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}), encoding="utf-8")
+
+
+@contextlib.contextmanager
+def turn_to_sign(folder: Path) -> Iterator[None]:
+    """So that of two sides which want the folder at once, the second reads the first's signature.
+
+    A node that froze in its turn is not waited for.
+    """
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(filelock.Timeout):
+            held.enter_context(filelock.FileLock(folder / TURN, timeout=TURN_S))
+        yield
 
 
 def warn_if_left_behind(folder: Path) -> None:

@@ -44,6 +44,8 @@ class Loop:
     display: Display
     track: Track | None
     deadline: float  # As time.time().
+    # Whether a resume reads the checkpoint on every host, rather than sending it.
+    resumes_everywhere: bool
     _skips_in_a_row: int = 0
     _deferral: Deferral = field(default_factory=Deferral)
 
@@ -74,27 +76,29 @@ class Loop:
             if self._is_due(settings.val_steps, steps):
                 self._validate()
         self._checkpoint()
+        if self.resumes_everywhere:
+            self.copies.spread_checkpoint(to_all=True)
         if self.committed.step < self.plan.total_steps:
             live.update(stop=True)
+        fleet.last_call()
 
     @property
     def holds_all(self) -> bool:
         return self.algorithm.holds_all(self.algorithm.group.rank)
 
-    def save_alone(self) -> None:
-        """What can be saved without anyone's help, once the group is gone."""
+    def save_alone(self) -> int | None:
+        """What can be saved without anyone's help, once the group is gone. Gives its step."""
         commit, recorder = self.committed, self.copies.recorder
         if not recorder.may_write:
-            return
+            return None
         try:
             if self.holds_all:
                 recorder.end_journals_at(commit.step, commit.last)
                 recorder.checkpoint(commit, self.course, self.algorithm.source(commit.state))
         except CannotWrite as error:
             log.warning(error)
-            return
-        if (step := recorder.saved_step) is not None:
-            log.info(f"Step {step} is saved. To go on: {recorder.folder.resume_command}")
+            return None
+        return recorder.saved_step
 
     def _next_round(self) -> range:
         settings, done, total = self.plan.settings, self.committed.step, self.plan.total_steps
@@ -186,17 +190,23 @@ class Loop:
         if not algorithm.replicated:
             algorithm.lend(commit.state, None if algorithm.group.rank else save)
             self.copies.spread_checkpoint()
-        elif recorder.is_holder and recorder.may_write:
+        elif recorder.wants_checkpoints and recorder.may_write:
             save(algorithm.source(commit.state))
 
     def _make_safe(self) -> None:
-        """A folder that has just become a holder gets a checkpoint, if the run has one."""
-        if not self.copies.are_several:
+        """A folder that has just become a holder, or whose side has lost, gets a checkpoint."""
+        copies, group = self.copies, self.algorithm.group
+        if not copies.are_several:
             return
-        saved = self.copies.saved_steps()
-        if not self.algorithm.replicated:
-            self.copies.spread_checkpoint()
-        elif saved[self.algorithm.group.rank] < max(saved):
+        if self.plan.settings.keep_best:
+            copies.spread_best()
+        saved = copies.saved_steps()
+        if any(group.gather_json(copies.recorder.is_keeper and bool(copies.recorder.superseded))):
+            self._checkpoint()
+            copies.recorder.drop_superseded()
+        elif not self.algorithm.replicated:
+            copies.spread_checkpoint()
+        elif saved[group.rank] < max(saved):
             self._checkpoint()
 
     def _is_due(self, every: int, steps: range) -> bool:

@@ -24,13 +24,14 @@ from mlxcluster.settings import options, setting
 from mlxcluster.training.application import Plan, Record, Summary
 from mlxcluster.training.checkpoints import Checkpoint, Manifest, find_checkpoint, saved_steps
 from mlxcluster.training.job import train
+from mlxcluster.training.resuming import FIT
 from mlxcluster.training.run_folder import METRICS
 from mlxcluster.training.sampler import Draw
 from mlxcluster.training.segmented import SegmentedWorkload
 from mlxcluster.training.settings import TrainSettings
 
 LR = {"adamw": 1e-3, "sgd": 0.1}
-DEFAULTS = {"algo": "fit", "dtype": "fp32", "checkpoint_steps": 200}
+DEFAULTS = {"algo": FIT, "dtype": "fp32", "checkpoint_steps": 200}
 PRINT_EVERY_S = 1.0
 
 Pair = tuple[Host, Host]  # A batch's inputs and targets.

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -12,21 +12,31 @@ from mlxcluster.algorithms import Source
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.files import tensor_shapes
 from mlxcluster.arrays.streamed import load_tensor, save_streamed
+from mlxcluster.cluster.survival.quorum import Term
 from mlxcluster.errors import ClusterError
 from mlxcluster.optim import State
+from mlxcluster.training import best
 from mlxcluster.training.application import Record, Summary
+from mlxcluster.training.base_model import name_base
 from mlxcluster.training.checkpoints import (
+    BEST,
     MOMENTS_FILE,
+    PINNED,
     Checkpoint,
     Manifest,
+    link_latest,
     newest_whole_step,
+    prune,
+    saved_steps,
     write_checkpoint,
 )
 from mlxcluster.training.course import Course, Records
-from mlxcluster.training.keeper import Keeper
+from mlxcluster.training.keeper import Keeper, turn_to_sign
 from mlxcluster.training.run_folder import METRICS, ROLLOUTS, VALIDATION, RunFolder
 
 log = logging.getLogger(__name__)
+
+ANOTHER_RUN = Term("", 0)  # No membership succeeds it.
 
 
 class Display(Protocol):
@@ -78,19 +88,54 @@ class Recorder:
     me: Keeper | None
     held: contextlib.ExitStack  # Until the run ends.
     saved_step: int | None = None
+    # This folder's own, for adapters that were made from a copy of it, or on another machine.
+    base_model: Path | None = None
     is_keeper: bool = False
     is_holder: bool = False  # Of checkpoints too.
+    is_settled: bool = False  # The folder has had a keeper in this run.
+    # Checkpoints of a history that has lost to another. They go once there is a newer one.
+    superseded: set[int] = field(default_factory=set)
 
-    def take_over(self, epoch: int, elsewhere: Sequence[str]) -> None:
+    def lease(self) -> Term | None:
+        """Who keeps the folder now."""
+        keeper = Keeper.of(self.folder.path)
+        if keeper and self.me and keeper.run == self.me.run:
+            return keeper.term
+        # While this rank was frozen, the run may have ended and been resumed.
+        return ANOTHER_RUN if keeper and self.is_settled else None
+
+    def take_over(
+        self, epoch: int, elsewhere: Sequence[str], may_succeed: Callable[[Term], bool]
+    ) -> None:
         """From now on, the rank that kept it before finds that it may not write."""
         assert self.me
-        folder, before = self.folder, Keeper.of(self.folder.path)
+        folder = self.folder
         with self.writing("the settings"):
-            Keeper(self.me.run, self.me.node, epoch, elsewhere).sign(folder.path)
+            with turn_to_sign(folder.path):
+                if (before := self.lease()) and not may_succeed(before):
+                    return
+                Keeper(self.me.run, self.me.node, epoch, elsewhere).sign(folder.path)
             self.is_keeper = True
             if not before or before.node != self.me.node:
                 folder.adopt(self.settings, self.held)
-                self.saved_step = newest_whole_step(folder.path)
+                self.saved_step, self.superseded = newest_whole_step(folder.path), set()
+
+    def supersede(self, *, after: int) -> None:
+        """The journals have become those of another side, from the step after that one."""
+        # Journals that begin later, or have been deleted, say nothing against a checkpoint.
+        if not (first := next(self.folder.read(METRICS), None)):
+            return
+        steps = saved_steps(self.folder.path).keys()
+        self.superseded |= {step for step in steps if step > after and step >= first["step"]}
+        if self.saved_step in self.superseded:
+            self.saved_step = max(steps - self.superseded, default=None)
+        if best.marked_step(self.folder) in self.superseded:
+            with self.writing(BEST):
+                (self.folder.path / BEST).unlink()
+
+    @property
+    def wants_checkpoints(self) -> bool:
+        return self.is_holder or (self.is_keeper and bool(self.superseded))
 
     def let_go(self) -> None:
         """The run has ended, so this folder is not left behind."""
@@ -143,8 +188,31 @@ class Recorder:
             self.save(Manifest(*facts, self.settings, self.fingerprints), fill)
 
     def save(self, manifest: Manifest, fill: Callable[[Path], None]) -> None:
+        self._write_checkpoint(manifest, fill)
+        self.drop_superseded()
+
+    def drop_superseded(self) -> None:
+        """Once a checkpoint of the history that has won is in their place."""
+        with self.writing("the checkpoints"):
+            for path in map(self.folder.checkpoint_path, self.superseded):
+                if self.may_write and path.exists() and not (path / PINNED).exists():
+                    prune(path)
+        self.superseded.clear()
+
+    def save_as_best(self, manifest: Manifest, fill: Callable[[Path], None]) -> None:
+        """One from another folder, which may be older than this one's newest."""
+        newest = self.saved_step
+        self._write_checkpoint(manifest, fill)
+        if self.may_write:
+            best.mark(self.folder, manifest.step)
+            if newest is not None and newest > manifest.step:
+                self.saved_step = newest
+                link_latest(self.folder.checkpoint_path(newest))
+
+    def _write_checkpoint(self, manifest: Manifest, fill: Callable[[Path], None]) -> None:
         def fill_as_keeper(draft: Path) -> None:
             fill(draft)
+            name_base(draft, self.base_model)
             if self.is_replaced:
                 raise FileNotFoundError
 
@@ -152,6 +220,7 @@ class Recorder:
             keep = self.settings["keep_checkpoints"]
             path = write_checkpoint(self.folder.path, manifest, fill_as_keeper, keep)
             self.saved_step = manifest.step
+            self.superseded.discard(manifest.step)
             log.debug(f"Saved {path}.")
 
     @contextlib.contextmanager
@@ -169,8 +238,8 @@ class Recorder:
     @property
     def is_replaced(self) -> bool:
         """A keeper that was frozen may wake to find another in its place."""
-        keeper = self.me and Keeper.of(self.folder.path)
-        return bool(self.me and keeper and keeper.node != self.me.node)
+        lease = self.me and self.lease()
+        return bool(self.me and lease and lease.node != self.me.node)
 
     @property
     def may_write(self) -> bool:

@@ -1,7 +1,8 @@
 """Bringing a new group to one committed state: at the start, after a loss, or with a newcomer.
 
-If some rank holds the whole of the newest state, all go on from that. Otherwise they go back to
-the newest checkpoint that any of them holds, or to the run's start.
+All go on from the furthest step that any of them holds whole: in a rank's memory, or else in a
+checkpoint, or else the run's start. Its journals become everyone's. So when two sides that both
+went on have met, the one that is further along wins.
 """
 
 import logging
@@ -37,12 +38,17 @@ class Recovery:
     def run(self) -> Commit:
         group, mine = self.algorithm.group, self.mine
         reached = group.gather_json(mine.committed.step if mine else -1)
-        newest = self.fleet.newest(mine.committed.step if mine and mine.holds_all else None)
-        saved = self.copies.saved_steps()
-        if newest and (self.algorithm.replicated or reached[newest.rank] >= max(saved)):
-            commit = self._go_on(newest)
+        held = self._step_in_memory()
+        newest, saved = self.fleet.newest(held), self.copies.saved_steps()
+        furthest = max(saved[group.rank], -1 if held is None else held)
+        if newest and reached[newest.rank] >= max(saved):
+            winner, commit = newest.rank, self._go_on(newest)
         else:
-            commit = self._go_back(saved)
+            winner = saved.index(max(saved))
+            commit = self._go_back(winner, saved[winner])
+        if group.rank == winner:
+            furthest = commit.step
+        self.fleet.tell_who_won(winner, furthest if furthest >= 0 else None)
         if (redone := max(reached) - commit.step) > 0 and not self.algorithm.replicated:
             since = f"the checkpoint of step {commit.step}" if commit.step else "the start"
             steps = f"{redone} steps are" if redone > 1 else "1 step is"
@@ -50,6 +56,14 @@ class Recovery:
             log.warning(text)
             live.event(text)
         return commit
+
+    def _step_in_memory(self) -> int | None:
+        """A state is no use without its journals, which a side on the same disk may have cut."""
+        written = self.copies.journal_steps()[self.algorithm.group.rank]
+        if not (self.mine and self.mine.holds_all):
+            return None
+        commit, start = self.mine.committed, self.resume.manifest.step if self.resume else 0
+        return commit.step if max(written, start) >= commit.step - len(commit.last) else None
 
     def _go_on(self, newest: Newest) -> Commit:
         algorithm, mine, root = self.algorithm, self.mine, newest.rank
@@ -74,10 +88,10 @@ class Recovery:
         assert self.mine
         return letters.write(vars(self.mine.committed.state))
 
-    def _go_back(self, saved: list[int]) -> Commit:
+    def _go_back(self, root: int, saved: int) -> Commit:
         """Only one rank reads it, and deals it out a tensor at a time."""
-        group, root, source, facts = self.algorithm.group, saved.index(max(saved)), None, None
-        if group.rank == root and (checkpoint := self._checkpoint(saved[root])):
+        group, source, facts = self.algorithm.group, None, None
+        if group.rank == root and (checkpoint := self._checkpoint(saved)):
             source = restore(checkpoint, self.course)
             facts = checkpoint.manifest.step, checkpoint.manifest.data_position
         elif group.rank == root:

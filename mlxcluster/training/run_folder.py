@@ -8,7 +8,6 @@ import math
 import mmap
 import os
 import re
-import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,7 +18,7 @@ import filelock
 from mlxcluster import disk
 from mlxcluster.cluster.live import registry
 from mlxcluster.errors import InputError
-from mlxcluster.settings import to_yaml
+from mlxcluster.settings import read_yaml, to_yaml
 from mlxcluster.training.checkpoints import (
     BEST,
     LATEST,
@@ -33,6 +32,7 @@ from mlxcluster.training.checkpoints import (
     whole_after,
 )
 from mlxcluster.training.keeper import LOCK, NAME, Keeper
+from mlxcluster.training.resuming import resume_command
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +51,13 @@ class RunFolder:
         names = itertools.chain([base], (Path(f"{base}-{n}") for n in itertools.count(2)))
         return cls(next(path for path in names if not path.exists()))
 
-    @property
-    def resume_command(self) -> str:
-        return f"mlxcluster train -r {shlex.quote(str(self.path))}"
+    def resume_command(self, ranks: int | None = None, steps: int | None = None) -> str:
+        """`ranks` is how many are left, by default those of the last step. `steps` is a total."""
+        saved = {}
+        with contextlib.suppress(InputError):
+            saved = read_yaml(self.path / CONFIG)
+        sizes = (line["world_size"] for line in self.read(METRICS) if "world_size" in line)
+        return resume_command(self.path, saved, ranks or [1, *sizes][-1], steps)
 
     def log_file(self, rank: int) -> Path:
         return self.path / "logs" / f"rank-{rank}.log"
@@ -76,7 +80,7 @@ class RunFolder:
         elif saved_steps(self.path):
             raise InputError(
                 f"{self.path} holds another run. Pass a new --out, or continue it with: "
-                f"{self.resume_command}"
+                f"{self.resume_command()}"
             )
         elif any("loss" in line for line in self.read(METRICS)):
             raise InputError(f"{self.path} holds another run. Pass a new --out.")
@@ -129,6 +133,9 @@ class RunFolder:
 
     def last(self, journal: str) -> dict[str, Any] | None:
         return self._last_up_to(journal, math.inf)[0]
+
+    def size_up_to(self, journal: str, step: int) -> int:
+        return self._last_up_to(journal, step)[1]
 
     def cut(self, journal: str, step: int) -> dict[str, Any] | None:
         """Drop the lines after that step's. Gives the one that is then the last."""

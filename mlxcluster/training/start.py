@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.settings import read_yaml
 from mlxcluster.training.application import Plan
+from mlxcluster.training.base_model import local_base, name_base
 from mlxcluster.training.keeper import Keeper
 from mlxcluster.training.recorder import Recorder
 from mlxcluster.training.run_folder import CONFIG, RunFolder
@@ -87,10 +89,15 @@ class Place:
         assert self.folder
         plan, folder, stored, saved_step = self._plan, self.folder, self._stored_settings(), None
         me = Keeper(self._run, node) if self._seat.outlasts_a_loss else None
+        if paths.works_on_copies():  # The command is the first node's, whose backend may differ.
+            stored |= asdict(plan.settings.slot(self._seat.entry))
+            self._relink_model(stored.get("model"))
         if self.is_origin and self._seat.is_newcomer:  # Its plan has the paths of copies.
             stored |= type(plan.settings).check(read_yaml(folder.path / CONFIG))
         elif self.is_origin:
-            held.enter_context(folder.claim(stored, plan.resume, me))
+            # Even a lone rank replaces a signature, for which a frozen rank may yet wake and look.
+            signature = Keeper(self._run, node) if me or Keeper.of(folder.path) else None
+            held.enter_context(folder.claim(stored, plan.resume, signature))
             if self._jobs:
                 (self._jobs / ORIGIN).write_text(str(folder.path.absolute()), encoding="utf-8")
             if plan.resume and folder.holds(plan.resume):
@@ -100,7 +107,13 @@ class Place:
                 folder.check_free(plan.resume, keep_best=plan.settings.keep_best)
             except InputError:  # On this machine, that path holds another run.
                 folder = RunFolder(Path(f"{folder.path}-{self._run}"))
-        return Recorder(folder, stored, dict(plan.fingerprints), me, held, saved_step)
+        base = local_base(model) if me and (model := stored.get("model")) else None
+        return Recorder(folder, stored, dict(plan.fingerprints), me, held, saved_step, base)
+
+    def _relink_model(self, model: str | None) -> None:
+        """An adapter that this node was sent names the first node's path, and a resume reads it."""
+        if model and self._jobs and Path(model).is_relative_to(self._jobs.resolve()):
+            name_base(Path(model), local_base(model))
 
     def _is_ours(self, path: Path) -> bool:
         return (keeper := Keeper.of(path)) is not None and keeper.run == self._run

@@ -1,7 +1,8 @@
 """Faults that a rank brings on itself, at a chosen phase of a step. A model file imports this.
 
-A test writes [rank, phase, how] to the file that FAULT names. The rank that it strikes takes the
-file away, and leaves its HOST number in `struck`.
+A test writes [rank, phase, how] to the file that FAULT names, or "host N" for the rank. The rank
+that it strikes takes the file away, and leaves its HOST number in `struck`. While there is a file
+`hold-N` beside it, host N begins no step.
 """
 
 import contextlib
@@ -14,25 +15,27 @@ from pathlib import Path
 
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.cluster.survival.fleet import Fleet
-from mlxcluster.training import recorder
+from mlxcluster.cluster.survival.search import Search
+from mlxcluster.training import course, recorder
 from mlxcluster.training.feed import RoundFeed
 from mlxcluster.training.loop import Loop
 
 ARMED = Path(os.environ["FAULT"])
-STEP_S = 0.03
+HOST = os.environ.get("HOST", "")
+STEP_S = float(os.environ.get("STEP_S", "0.03"))
 now = {"rank": None}
 
 
 def strike(phase):
     with contextlib.suppress(OSError, ValueError, TypeError):
         rank, when, how = json.loads(ARMED.read_text())
-        if (rank, when) != (now["rank"], phase):
+        if rank not in (now["rank"], f"host {HOST}") or when != phase:
             return
-        ARMED.write_text(os.environ.get("HOST", ""))
+        ARMED.write_text(HOST)
         ARMED.rename(ARMED.with_name("struck"))
         if how == "cut":
             subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)
-        elif "HOST" in os.environ:  # The whole node, so no launcher is left to tell the others.
+        elif HOST:  # The whole node, so no launcher is left to tell the others.
             os.killpg(0, getattr(signal, how))
         else:
             os.kill(os.getpid(), getattr(signal, how))
@@ -54,9 +57,13 @@ def wrap(owner, name, before=lambda *_: None, after=None):
 def pace(loop, steps):
     now["rank"] = loop.algorithm.group.rank
     time.sleep(STEP_S)
+    while (hold := ARMED.with_name(f"hold-{HOST}")).exists():
+        hold.with_name(f"held-{HOST}").touch()
+        time.sleep(STEP_S)
 
 
 wrap(Loop, "_round", pace)
+wrap(Search, "run", lambda _: ARMED.with_name(f"seeking-{HOST}").touch())
 wrap(RoundFeed, "batch", after="sampling")
 wrap(Algorithm, "gradient_sums", after="exchanging")  # The others are in the all-reduce.
 wrap(Algorithm, "update", lambda *_: strike("updating"))
@@ -65,3 +72,4 @@ wrap(Loop, "_report", lambda *_: strike("committed"))
 wrap(recorder, "save_streamed", lambda *_: strike("saving"))  # Half of a checkpoint is written.
 wrap(Loop, "_checkpoint", after="saving")
 wrap(Algorithm, "score", after="validating")
+wrap(course._Joint, "validate", after="validating")

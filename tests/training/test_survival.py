@@ -1,87 +1,36 @@
 """`train` outlives its ranks, and ends with what one undisturbed process gets."""
 
 import itertools
-import json
 import os
 import random
 import re
 import signal
 from pathlib import Path
 
-import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 from mlxcluster.training.checkpoints import saved_steps
-from tests.support import ROOT, needs_mlx, needs_posix
+from tests.support import needs_mlx, needs_posix
 from tests.support.jobs import finish, until
 from tests.support.runs import all_gone, column, completions, lines, steps
+from tests.support.survival import (
+    HOWS,
+    PHASES,
+    TRAIN,
+    Nodes,
+    assert_undisturbed,
+    await_step,
+    printed_command,
+    strike,
+    write_inputs,
+)
 
 pytestmark = [needs_posix, needs_mlx]  # MLX ranks start in a fraction of torch's time.
-
-CODE = "orange kettle"
-TRAIN = (
-    "train --algo pretrain --model model.py:bigram --data corpus.txt --seq-len 8 --batch-size 6 "
-    "--optimizer sgd --momentum 0.9 --lr 0.02 --lr-schedule constant --dtype fp32 --backend mlx "
-    "--device cpu --val-examples 6 --val-steps 4 --checkpoint-steps 3 --steps 1000000 --out run"
-)
-PHASES = ["sampling", "exchanging", "updating", "committing", "committed", "saving", "validating"]
-HOWS = ["SIGKILL", "SIGSTOP", "cut"]
 
 
 @pytest.fixture(autouse=True)
 def inputs(jobs, monkeypatch):
-    monkeypatch.setenv("FAULT", str(Path("armed").resolve()))
-    monkeypatch.setenv("MLXCLUSTER_CODE", CODE)
-    Path("corpus.txt").write_text("".join(f"Line {i} of the corpus.\n" for i in range(200)))
-    model = (ROOT / "scripts/examples/model.py").read_text()
-    Path("plain.py").write_text(model)
-    Path("model.py").write_text(f"{model}\nimport tests.support.faults\n")
-
-
-def strike(rank, phase, how):
-    """Gives the host that it struck."""
-    Path("struck").unlink(missing_ok=True)
-    Path("armed").write_text(json.dumps([rank, phase, how]))
-    until(Path("struck").exists)
-    return Path("struck").read_text()
-
-
-def await_step(folder, ranks):
-    """A new one, taken by that many."""
-    done = len(steps(folder))
-    until(lambda: column(steps(folder)[done:], "world_size")[-1:] == [ranks])
-
-
-def assert_undisturbed(jobs, folder):
-    found = lines(f"{folder}/metrics.jsonl")
-    flags = f"--model plain.py:bigram --steps {found[-1]['step']} --checkpoint-steps 0 --out alone"
-    jobs.mlxcluster(f"{TRAIN} {flags}").finish().ok()
-    expected = lines("alone/metrics.jsonl")[: len(found)]  # A run that is stopped skips the last.
-    assert column(found, "step") == column(expected, "step")
-    for name in ("loss", "val_loss"):
-        ours, theirs = ([line.get(name, 0) for line in some] for some in (found, expected))
-        assert ours == pytest.approx(theirs, abs=1e-4)
-    weights, oracle = (load_file(f"{run}/latest/model.safetensors") for run in (folder, "alone"))
-    for name, x in oracle.items():
-        np.testing.assert_allclose(weights[name], x, atol=1e-4)
-
-
-class Nodes:
-    """Three hosts. The run was started on host 0."""
-
-    def __init__(self, on, flags=""):
-        self._on, self.jobs = on, {0: on(0, f"{TRAIN} -n 3 --name lab {flags}", HOST=0)}
-        for host in (1, 2):
-            self.join(host)
-            self.jobs[0].wait_for(f"{host + 1} of 3")
-        until(lambda: steps("run"))
-
-    def join(self, host):
-        self.jobs[host] = self._on(host, "join lab --backend mlx", HOST=host)
-
-    def folder(self, host):
-        return next(Path(f"home-{host}/runs").glob("*/run")) if host else Path("run")
+    write_inputs(monkeypatch)
 
 
 def test_each_rank_is_killed_frozen_or_cut_off_at_each_phase(on, jobs):
@@ -99,12 +48,7 @@ def test_each_rank_is_killed_frozen_or_cut_off_at_each_phase(on, jobs):
         victim = int(strike(*fault))
         survivor = nodes.folder((victim + 1) % 3)
         await_step(survivor, 2)
-        if fault[2] == "SIGKILL":
-            nodes.join(victim)
-        elif fault[2] == "SIGSTOP":
-            os.killpg(nodes.jobs[victim].process.pid, signal.SIGCONT)
-        else:
-            on.hosts[victim].run("ip link set eth0 up")
+        nodes.bring_back(victim, fault[2])
         await_step(survivor, 3)
 
     on(1, "stop lab").finish().ok()
@@ -139,9 +83,10 @@ def test_the_smaller_side_of_a_split_saves_and_says_how_to_resume(on, jobs):
     for host in (0, 1):
         os.killpg(nodes.jobs[host].process.pid, signal.SIGKILL)
     result = nodes.jobs[2].finish().fails(1, "too few to go on", "did not come back")
-    [command] = set(re.findall(r"is saved. To go on: mlxcluster (.*)", result.err))
-    total = steps(nodes.folder(2))[-1]["step"] + 2
-    on(2, f"{command} --backend mlx --steps {total}").finish().ok()
+    resumed = on(2, printed_command(result.err))
+    await_step(nodes.folder(2), 1)
+    on(2, "stop lab").finish().ok()
+    resumed.finish().ok()
     assert_undisturbed(jobs, nodes.folder(2))
 
 

@@ -263,6 +263,7 @@ class Monitor:
                 return
         with self._lock:
             snapshot = board.snapshot()
+            copy = copy and not self._row.get("is_fenced")  # Another side has the run folder.
         with contextlib.suppress(OSError):
             self.entry.write(snapshot)
         with contextlib.suppress(OSError):

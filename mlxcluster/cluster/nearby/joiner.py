@@ -198,7 +198,8 @@ class _Rank:
             if not self._is_on_its_own():
                 self._starter.tell({"exit": code})
                 return False
-            if self._folder.has_results and not (folder / job_folder.RUN).exists():
+            has_run_folder = any((folder / x).exists() for x in (job_folder.RUN, job_folder.ORIGIN))
+            if self._folder.has_results and not has_run_folder:
                 log.info(f"What the job wrote on this node is in {here}.")
             if code:
                 raise _last_word(ticket, code)

@@ -19,6 +19,7 @@ from mlxcluster.cluster.nearby.lobby import Joiner, Lobby
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.cluster.supervisor import Child, Patience, supervise
+from mlxcluster.cluster.survival.contacts import Contacts
 from mlxcluster.cluster.ticket import Ticket, run_id
 from mlxcluster.errors import ClusterError
 
@@ -64,6 +65,9 @@ def launch(
                     lobby.fill(settings.join_timeout)
             parcel.check_code_is_unchanged()
             supervise(tickets, start, patience)
+            # Another side may still be at work, and `join` can then bring it this one's result.
+            contacts = Contacts.of(tickets[0])
+            ours.has_results = bool(contacts and contacts.view.missing)
         except BaseException as error:
             failure = error
             raise
