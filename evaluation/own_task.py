@@ -45,10 +45,12 @@ def run(settings: RewardSettings, session: Session) -> None:
     subject = Subject(settings, "custom", None, session.group, columns)
     judge = JudgeSettings.merge(_about_the_judge(trained), _about_the_judge(vars(settings)))
     lengths = Lengths(subject.tokenizer.count, target_tokens)
-    rewards = load_rewards(specs, lengths, subject.data, judge)
+    # Only the leader scores, so no other rank needs the judge's key or password.
+    rewards = load_rewards(specs, lengths, subject.data, judge) if session.group.rank == 0 else []
     # Rewards of one name and weight are taken to be the same, wherever their file lies.
     aiming = ("length", "overlap")
     scoring = [[r.name, r.weight, *[target_tokens] * (r.name in aiming)] for r in rewards]
+    scoring = session.group.gather_json(scoring)[0]
     about = subject.summary | {"Reward": ", ".join(reward.spec for reward in rewards)}
     identity = subject.identity | {"command": "reward", "reward": scoring}
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from applications.grpo.settings import GrpoSettings
 from mlxcluster.cli.inputs import pack
 from mlxcluster.cluster import keys
 from mlxcluster.cluster.nearby import censor, pairing, parcels, peers, shipping
@@ -22,7 +21,7 @@ from mlxcluster.transport.frames import FrameError
 from mlxcluster.transport.link import READ, Link, wait_for
 from mlxcluster.tui.picker import Picker
 from tests.support import ROOT
-from tests.support.git import write
+from tests.support.disks import write
 
 CODE = "1234-5678"
 
@@ -188,11 +187,11 @@ def test_joiners_get_no_key_of_serve_and_no_password_of_an_old_checkpoint(jobs):
     assert censor.without_keys(words) == ["serve", "-n", "2"]
     assert censor.without_keys(["run", "x.py", "--api-key", "a"])[2:] == ["--api-key", "a"]
 
-    url = "http://me:hunter2@127.0.0.1/v1"
+    url = "http://me:hünter2@127.0.0.1/v1"
     write({"old/manifest.json": json.dumps({"settings": {"judge_base_url": url}})})
     write({"given.yml": "API-key:\n- a\n- b\nlr: 1e-4\nsystem_prompt: 'code: é'"})
     parcel = pack({"resume_checkpoint": "old", "config": "given.yml"})
-    censor.censor_files(parcel, GrpoSettings(judge_base_url=url), Path())
+    censor.censor_files(parcel, Path())
     manifest, config = parcel.files.values()
     assert "//me:***@" in json.loads(manifest.read_bytes())["settings"]["judge_base_url"]
     assert read_yaml(config) == {"lr": "1e-4", "system_prompt": "code: é"}

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import shutil
 from pathlib import Path
 
 import psutil
@@ -10,7 +11,10 @@ import pytest
 
 from evaluation.judges.endpoint import Endpoint
 from evaluation.judges.settings import JudgeSettings
+from mlxcluster.cli.inputs import pack
+from mlxcluster.cluster.nearby.censor import censor_files
 from mlxcluster.passwords import VARIABLE, masked, masked_url
+from tests.support.jobs import TOKEN, finish, free_port
 from tests.support.judge_server import error
 from tests.support.leaks import files_holding
 from tests.support.runs import read, steps, write_rows
@@ -154,6 +158,31 @@ def test_a_run_stores_no_password_and_goes_on_once_it_is_given_again(cli, server
     cli.resume("run --steps 6 --keep-checkpoints 1").ok()
     assert authorizations(server) == {BASIC}
     assert files_holding(PASSWORD.encode(), ".") == []
+
+
+def test_a_joiner_evaluates_a_first_release_checkpoint_without_its_password(cli, server, jobs):
+    cli.train(f"--reward geval --judge-base-url {server.url} {ONE_STEP}").ok()
+    manifest = read("run/latest/manifest.json")
+    manifest["settings"]["judge_base_url"] = logging_in(server.url)
+    Path("run/latest/manifest.json").write_text(json.dumps(manifest))
+    authorizations(server)
+    parcel = pack({"checkpoint_dir": "run"})
+    censor_files(parcel, Path())
+    for place, file in parcel.files.items():
+        Path("sent", place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, Path("sent", place))
+    assert files_holding(PASSWORD.encode(), "sent") == []
+
+    copies = json.dumps({typed: f"sent/{place}" for typed, place in parcel.copies.items()})
+    line = "eval reward --checkpoint-dir run --num-examples 1 --backend torch --out e"
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "MLXCLUSTER_TOKEN": TOKEN}
+    ranks = [
+        jobs.mlxcluster(line, RANK=0, WORLD_SIZE=2, **meeting),
+        jobs.mlxcluster(line, RANK=1, WORLD_SIZE=2, **meeting, MLXCLUSTER_COPIES=copies),
+    ]
+    for result in finish(ranks):
+        result.ok()
+    assert authorizations(server) == {BASIC}
 
 
 def test_a_joiner_has_the_password_in_no_file_and_no_command_line(on, monkeypatch):

@@ -5,11 +5,12 @@ the job's variables instead.
 """
 
 import contextlib
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from mlxcluster.cluster.nearby.parcels import Parcel
-from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.passwords import masked_url
 from mlxcluster.settings import read_yaml, to_yaml
 
@@ -22,21 +23,31 @@ def without_keys(words: Sequence[str]) -> list[str]:
     return [*kept, *words[cut:]]
 
 
-def censor_files(parcel: Parcel, settings: PlacementSettings, folder: Path) -> None:
+def censor_files(parcel: Parcel, folder: Path) -> None:
     """Serve --config and checkpoints' manifests from censored copies in `folder`."""
     for i, (place, file) in enumerate(parcel.files.items()):
         with contextlib.suppress(FileNotFoundError):  # The listing names it.
             if place == parcel.config:
-                text = _censored_config(file)
-            elif place in parcel.manifests:  # Those of release 0.1 hold a URL's password.
-                text = settings.without_passwords(file.read_bytes().decode(errors="replace"))
+                text = to_yaml(_censored(read_yaml(file)))
+            elif place in parcel.manifests and (manifest := _manifest_in(file)):
+                # Those of release 0.1 hold a URL's password.
+                text = json.dumps(manifest | {"settings": _censored(manifest["settings"])})
             else:
                 continue
             (copy := folder / f"censored-{i}").write_bytes(text.encode())
             parcel.files[place] = copy
 
 
-def _censored_config(file: Path) -> str:
-    values = {name: x for name, x in read_yaml(file).items() if name not in ("code", "api_key")}
-    urls = {name: masked_url(x) for name, x in values.items() if x and name.endswith("_url")}
-    return to_yaml(values | urls)
+def _manifest_in(file: Path) -> dict[str, Any] | None:
+    """A model's folder may have another program's."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        manifest = json.loads(file.read_bytes())
+        return manifest if isinstance(manifest["settings"], dict) else None
+    return None
+
+
+def _censored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    values = {name: x for name, x in settings.items() if name not in ("code", "api_key")}
+    return values | {
+        name: masked_url(x) for name, x in values.items() if x and name.endswith("_url")
+    }

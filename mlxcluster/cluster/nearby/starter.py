@@ -40,7 +40,7 @@ def launch(
     for line in parcel.left_out():
         log.info(line)
     parcel.snapshot(Path(folder))
-    censor_files(parcel, settings, Path(folder))
+    censor_files(parcel, Path(folder))
     job = {"version": __version__, "name": name, "wanted": size, "words": without_keys(words)}
     job |= {"run": run_id(secret), "started_at": int(time.time()), **parcel.listing()}
     job |= {"variables": settings.variables(), "save_s": patience.save_s}
