@@ -13,12 +13,25 @@ from mlxcluster.errors import InputError
 from mlxcluster.lm.source import ADAPTER_CONFIG, SIDE_FILES, read_json
 from mlxcluster.paths import spelling
 from mlxcluster.settings import options
-from mlxcluster.training.checkpoints import MANIFEST, find_checkpoint, saved_steps, trained_with
+from mlxcluster.training.checkpoints import (
+    MANIFEST,
+    find_checkpoint,
+    listed_files,
+    saved_steps,
+    trained_with,
+)
 
 _FILES = ("config", "criteria", "summaries", "chat_template")
 _MODELS = ("model", "model_name", "checkpoint_dir", "resume_checkpoint", "judge_model")
 _NEVER_ON_THE_HUB = ("checkpoint_dir", "criteria", "summaries", "reward")
 _MODEL_FILES = (*SIDE_FILES, "*.safetensors", "adapters/*")
+# These make up a model, so to name its folder is to name them.
+_OF_A_MODEL = re.compile(
+    r""".+\.(safetensors|index\.json|jinja|model|tiktoken) | (merges|vocab)\.txt
+    | ((adapter|generation|tokenizer)_)?config\.json
+    | (tokenizer|vocab|tekken|added_tokens|special_tokens_map|chat_template|manifest)\.json""",
+    re.VERBOSE,
+)
 
 
 def pack(
@@ -88,11 +101,25 @@ def _is_trained_on(data: str, trained: Mapping[str, Any]) -> bool:
 def _add_model(parcel: Parcel, typed: str, path: Path) -> None:
     is_part = path.name == "adapters" and (path.parent / MANIFEST).exists()
     folder = find_checkpoint(path).path if saved_steps(path) else path.parent if is_part else path
-    files = [file for pattern in _MODEL_FILES for file in folder.glob(pattern)]
-    parcel.add(typed, folder, [f for f in files if f.is_file() and not f.name.startswith(".")])
+    files = _model_files(folder, parcel)
+    parcel.add(typed, folder, files)
     parcel.manifests.add(f"{parcel.copies[spelling(typed)]}/{MANIFEST}")
     parcel.copies[spelling(typed)] += "/adapters" * is_part
     parcel.fleeting.update(files if (folder / MANIFEST).exists() else ())
     for config in (file for file in files if file.name == ADAPTER_CONFIG):
         about = read_json(config)
         pack({"model": about.get("base_model_name_or_path") or about.get("model")}, parcel)
+
+
+def _model_files(folder: Path, parcel: Parcel) -> list[Path]:
+    """One that may be no part of it, such as credentials.json, goes unless it is ignored."""
+    found = (file for pattern in _MODEL_FILES for file in folder.glob(pattern))
+    saved, selection = [folder / name for name in listed_files(folder)], parcel.data_in(folder)
+    return [
+        file
+        for file in found
+        if file.is_file() and not file.name.startswith(".")
+        if file in saved
+        or _OF_A_MODEL.fullmatch(file.name)
+        or selection.takes_data(selection.folder / file.relative_to(folder))
+    ]

@@ -1,5 +1,6 @@
 """A command's files: those that go with it, and those under outputs/ that come back."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -9,6 +10,7 @@ from mlxcluster.cluster.nearby import shipping
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.jobs.spec import WORK
+from mlxcluster.paths import user_path
 
 OUTPUTS = "outputs"
 MAX_FILES = 20_000
@@ -17,7 +19,7 @@ MAX_FILES = 20_000
 def pack(source: str | None, inputs: Sequence[str], warn: Callable[[str], None]) -> Parcel:
     parcel = Parcel()
     if source is not None:
-        if not (folder := Path(source).expanduser()).is_dir():
+        if not (folder := user_path(source)).is_dir():
             raise InputError(f"--source {source} is not a folder. For a file, use --input.")
         parcel.add_folder(folder.resolve(), WORK, leaving=[f"/{OUTPUTS}/"])
     given: dict[str, str] = {}
@@ -25,10 +27,7 @@ def pack(source: str | None, inputs: Sequence[str], warn: Callable[[str], None])
         path, name = _split_input(typed)
         if path.resolve().is_relative_to(keys.home().resolve()):
             raise InputError(f"--input {typed} lies in {keys.home()}, among this machine's keys.")
-        found = _walk(path.resolve(), warn) if path.is_dir() else [("", path)]
-        for count, (inner, file) in enumerate(found):
-            if count == MAX_FILES:
-                raise InputError(f"--input {typed} has over {MAX_FILES} files. Make an archive.")
+        for inner, file in _input_folder(path, parcel, warn) if path.is_dir() else [("", path)]:
             place = PurePosixPath(WORK, name, inner).as_posix()
             if given.setdefault(place, typed) != typed:
                 raise InputError(f"--input {given[place]} and {typed} give the job the same file.")
@@ -84,11 +83,25 @@ def has_unsendable(folder: Path) -> bool:
     return False
 
 
+def _input_folder(
+    path: Path, parcel: Parcel, warn: Callable[[str], None]
+) -> list[tuple[str, Path]]:
+    folder, selection = path.resolve(), parcel.data_in(path)
+    is_gits_own = ".git" in folder.parts  # git has nothing to say of it.
+    walk = _walk(folder, warn, takes=lambda file: is_gits_own or selection.takes_data(file))
+    found = list(itertools.islice(walk, MAX_FILES + 1))
+    if len(found) > MAX_FILES:
+        raise InputError(f"--input {path} has over {MAX_FILES} files. Make an archive.")
+    if all(inner.startswith(".") for inner, _ in found) and (account := selection.account(())):
+        raise InputError(f"--input {path} would be empty. {account} !* sends them all.")
+    return found
+
+
 def _split_input(typed: str) -> tuple[Path, str]:
     """PATH or PATH:NAME, where either may hold a colon of its own."""
     cuts = [len(typed), *(at for at in reversed(range(len(typed))) if typed[at] == ":")]
     for cut in cuts:
-        if typed[:cut] and os.path.exists(path := Path(typed[:cut]).expanduser()):  # noqa: PTH110
+        if typed[:cut] and os.path.exists(path := user_path(typed[:cut])):  # noqa: PTH110
             break
     else:
         raise InputError(f"--input {typed}: there is no {typed.rpartition(':')[0] or typed}.")
@@ -110,17 +123,22 @@ def _is_safe(place: str) -> bool:
 
 
 def _walk(
-    folder: Path, warn: Callable[[str], None], within: Path | None = None
+    folder: Path,
+    warn: Callable[[str], None],
+    within: Path | None = None,
+    takes: Callable[[Path], bool] = lambda _: True,
 ) -> Iterator[tuple[str, Path]]:
     """Regular files by their path in `folder`. A link counts if it leads to one `within`."""
     home = keys.home().resolve()
     for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if Path(parent, name) != home)
+        folders[:] = [
+            x for x in sorted(folders) if Path(parent, x) != home and takes(Path(parent, x))
+        ]
         links = [name for name in folders if Path(parent, name).is_symlink()]
         for file in (Path(parent, name) for name in sorted(names + links)):
             inner = file.relative_to(folder).as_posix()
             if not file.is_file() or not file.resolve().is_relative_to(within or folder):
                 what = "a link to a folder or to elsewhere" if file.is_symlink() else "no file"
                 warn(f"{folder.name}/{inner} is left out, since it is {what}.")
-                continue
-            yield inner, file
+            elif takes(file):
+                yield inner, file

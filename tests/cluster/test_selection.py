@@ -1,5 +1,6 @@
 """What git ignores stays home. The oracle is what `git add` takes."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from mlxcluster.cli.inputs import pack
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.errors import InputError
+from mlxcluster.jobs import files
 from tests.support import needs_posix
 from tests.support.disks import write
 from tests.support.git import git
@@ -95,6 +97,37 @@ def test_an_ignored_folder_goes_only_if_it_is_named(is_repository):
     assert "2 files ignored by git (key.pem, notes)" in parcel.left_out()[0]
     write({"scratch/job/.mlxclusterignore": "!notes"})
     assert sent(of_script("scratch/job/main.py")) == both
+
+
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_a_folder_of_data_goes_without_what_is_ignored_in_it(is_repository):
+    kept = {"data/rows.csv", "data/.zattrs", "data/runs/1.csv"}
+    write(dict.fromkeys([*kept, "data/key.pem", "data/deep/.env", "keys/a.pem", "keys/.keep"], ""))
+    write({".gitignore": "*.pem\n.env\ndata/"})
+    Path("data/alias").symlink_to("key.pem")
+    if is_repository:
+        git("init")
+        assert ".git/HEAD" in sent(files.pack(None, [".git"], pytest.fail))
+    parcel = files.pack(None, ["data"], pytest.fail)
+    assert sent(parcel) == kept
+    assert "3 files ignored by git (" in parcel.left_out()[0]
+
+    with pytest.raises(InputError, match=r"--input keys would be empty.*a\.pem.*!\*"):
+        files.pack(None, ["keys"], pytest.fail)
+    write({"keys/.mlxclusterignore": "!*"})
+    assert "keys/a.pem" in sent(files.pack(None, ["keys"], pytest.fail))
+
+
+def test_a_model_and_data_go_though_ignored_but_not_a_secret_beside_them():
+    needed = {f"model/{x}" for x in ("config.json", "model.safetensors", "tokenizer.json")}
+    needed |= {"model/emoji.json", "data/train.jsonl"}
+    secret = ["model/credentials.json", "model/adapters/key.pem", "data/key.pem", "data/.env"]
+    write(dict.fromkeys([*needed, *secret], "{}"))
+    write({".gitignore": "*.json\n!emoji.json\n*.jsonl\n*.safetensors\n*.pem\n.env\nmodel/"})
+    git("init")
+    parcel = pack({"model": "model", "data": "data"})
+    assert {os.path.relpath(file) for file in parcel.files.values()} == needed
+    assert "2 files ignored by git (credentials.json, adapters/key.pem)" in parcel.left_out()[0]
 
 
 def test_ignored_modules_stay_home_and_a_needed_one_is_named(monkeypatch):

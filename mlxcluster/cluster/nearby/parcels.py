@@ -65,6 +65,10 @@ class Parcel:
         """One that the user named, without what stays home or the patterns `leaving` match."""
         self._add_selected(self._select(folder, leaving, is_named=True), place)
 
+    def data_in(self, folder: Path) -> Selection:
+        """For a folder of data that the user named. `left_out` tells of what it passes over."""
+        return self._select(folder.resolve(), is_named=True)
+
     def add_script(self, typed: str, path: Path, leaving: Iterable[str] = ()) -> None:
         """With its folder, which lies as it does here if it is in the working folder."""
         script, here = path.resolve(), Path.cwd().resolve()

@@ -58,6 +58,12 @@ class Selection:
             self._left_out[file] = reason
         return not reason
 
+    def takes_data(self, path: Path) -> bool:
+        """Of a folder that is named for what it holds, hidden and generated files go too."""
+        if reason := self._ignoring(path) or self._ignoring_its_target(path):
+            self._left_out[path] = reason
+        return not reason
+
     def account(self, sent: Container[Path]) -> str | None:
         """How many files were left out, and why. One that is `sent` after all was named."""
         counts, names = Counter[str](), defaultdict[str, list[str]](list)
