@@ -142,7 +142,9 @@ def test_outputs_that_do_not_fit_at_home_can_be_fetched_elsewhere(queue, command
 
 def test_what_a_killed_workers_job_had_written_is_fetched_later(command):
     begun = Path("begun").resolve()
-    script = f"echo step 9 > saved; ln -s $PWD/saved outputs; touch {begun}; sleep 600"
+    # The links take longer to check than a private queue takes to end.
+    script = f"""echo step 9 > saved; ln -s $PWD/saved outputs
+        mkdir outputs/links; seq 20000 | xargs ln -st outputs/links --; touch {begun}; sleep 600"""
     sh(command, script, "--detach").ok()
     until(begun.exists)
     [note] = Path("home/jobs").glob("here-*.json")
@@ -151,7 +153,7 @@ def test_what_a_killed_workers_job_had_written_is_fetched_later(command):
     command("job fetch 1").ok()
     assert read("outputs") == {"saved": "step 9\n"}
     until(lambda: not contact.noted(contact.HERE))
-    assert not left_on_workers()
+    until(lambda: not left_on_workers(), 30)
 
 
 def test_a_folder_with_outputs_that_cannot_be_sent_is_kept(queue, command):

@@ -135,7 +135,8 @@ class Worker:
             work = functools.partial(holdings.hand_over, self._queue, order)
             threading.Thread(target=work, name="outputs", daemon=True).start()
         elif kind == "drop" and (holding := holdings.Holding.of(order["run"])):
-            threading.Thread(target=holding.release, name="outputs").start()
+            # Not a daemon as this thread is, since a private queue ends right after a fetch.
+            threading.Thread(target=holding.release, name="outputs", daemon=False).start()
         elif kind == "gc":
             shipping.sweep_cache(order["older_than_s"])
 
