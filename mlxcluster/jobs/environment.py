@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from mlxcluster.errors import InputError
-from mlxcluster.passwords import masked
+from mlxcluster.passwords import masked, masked_url
 
 # On a worker: more of its variables that its jobs get, as names or patterns between commas.
 SHARED = "MLXCLUSTER_SHARE_ENV"
@@ -32,7 +32,8 @@ _SAFE = re.compile(
     # Devices, threads and frameworks
     | (CUDA|CUDNN|CUBLAS|NVIDIA|NCCL|GLOO|ROCM|ROCR|HIP|HSA|MTL|METAL)_.*
     | (OMP|KMP|MKL|OPENBLAS|VECLIB|NUMEXPR)_.*
-    | (MLX|TORCH|TORCHINDUCTOR|PYTORCH|TRITON|JAX|XLA|TF)_.*
+    | (MLX|TORCH|TORCHINDUCTOR|PYTORCH|TRITON|JAX|XLA)_.*
+    | TF_(?!VAR_|CLI_).*  # TensorFlow's, without Terraform's
     | (HF|HUGGINGFACE|TRANSFORMERS|TOKENIZERS|WANDB)_.* | NLTK_DATA | MPLBACKEND | OPENAI_BASE_URL
     # Ours
     | MLXCLUSTER_(BACKEND|TRANSPORT|ENCRYPT|.*TIMEOUT|MAX_MEMORY|AWDL|QUEUE|FINGERPRINT|SSH)
@@ -40,7 +41,7 @@ _SAFE = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 # Within those families.
-_SECRET = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|HEADERS", re.IGNORECASE)
+_SECRET = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASS|CREDENTIAL|AUTH|HEADERS", re.IGNORECASE)
 _SET_BY_THE_QUEUE = re.compile(
     r"(LOCAL_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE|(PET_)?(MASTER_ADDR|MASTER_PORT|NODE_RANK|NNODES)"
     r"|PWD|MLXCLUSTER_(TOKEN|JOB_ID|ATTEMPT)"
@@ -85,4 +86,5 @@ def name_in(entry: str) -> str:
 
 
 def _is_safe(name: str, value: str) -> bool:
-    return bool(_SAFE.fullmatch(name)) and not _SECRET.search(name) and masked(value) == value
+    mask = masked_url if name.upper().endswith("_PROXY") else masked  # Its URL needs no scheme.
+    return bool(_SAFE.fullmatch(name)) and not _SECRET.search(name) and mask(value) == value

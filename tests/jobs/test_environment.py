@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import stat
+import sys
 from pathlib import Path
 
 import pytest
 
 import mlxcluster
 from mlxcluster.jobs.queue.server import Server
-from tests.support import needs_posix
+from tests.support import ROOT, needs_mlx, needs_posix
+from tests.support.disks import write
 from tests.support.jobs import until
 from tests.support.leaks import files_holding
 from tests.support.machines import machine
@@ -20,9 +23,12 @@ SECRET = "hunter2-6c1f"
 KEPT_BACK = {
     **dict.fromkeys(["OPENAI_API_KEY", "AWS_SECRET_ACCESS_KEY", "MY_OWN", "SSH_AUTH_SOCK"], SECRET),
     **dict.fromkeys(["HF_TOKEN", "WANDB_API_KEY", "MLXCLUSTER_API_KEY"], SECRET),
+    **dict.fromkeys(["TF_VAR_database", "UV_INDEX_PASS"], SECRET),
+    "HTTPS_PROXY": f"me:{SECRET}@127.0.0.1:1",
     "PIP_INDEX_URL": f"https://me:{SECRET}@127.0.0.1/simple",
 }
 SAFE = {"HF_HOME": "/models", "TOKENIZERS_PARALLELISM": "false", "WANDB_MODE": "offline"}
+SAFE |= {"TF_CPP_MIN_LOG_LEVEL": "2", "NO_PROXY": "127.0.0.1", "CPATH": "/opt/python@3.12"}
 SHOW = "python -c 'import json, os; print(json.dumps(dict(os.environ)))'"
 
 
@@ -67,6 +73,16 @@ def test_the_values_are_not_in_a_functions_source(queue, with_keys):
     assert with_variables.submit().result() == ["typed-6c1f", SECRET]
     assert files_holding(b"def with_variables", "home/cache")
     assert files_holding(b"typed-", "home/cache") == []
+
+
+@needs_mlx
+def test_a_trainer_passes_variables_on_to_its_ranks(queue, jobs):
+    script = (ROOT / "scripts/examples/jobs/trainer_mlx.py").read_text()
+    flags = 'target="cluster", env={"GIVEN": None, "TYPED": 3}'
+    show = 'import os; print("It has", *map(os.environ.get, ("GIVEN", "TYPED", "OTHER")))'
+    write({"code/fit.py": f"{show}\n{script.replace('num_nodes=flags.nodes', flags)}"})
+    result = jobs.start([sys.executable, "code/fit.py"], GIVEN="a", OTHER="b").finish().ok()
+    assert re.findall("It has (.*)", result.out) == ["a None b", "a 3 None"]
 
 
 def test_secrets_outlast_a_restart_of_the_queue_but_not_their_job(command, with_keys):
