@@ -18,6 +18,7 @@ from mlxcluster import disk
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import InputError
 from mlxcluster.lm.source import read_json
+from mlxcluster.paths import expanded
 from mlxcluster.settings import Settings, setting
 from mlxcluster.tui import figures
 
@@ -53,7 +54,7 @@ def run(settings: CompareSettings, session: Session) -> None:
     verdict = _verdict(found, significant, settings)
 
     default = candidate.folder / f"against__{baseline.folder.resolve().name}"
-    out = Path(settings.out).expanduser() if settings.out else default
+    out = expanded(settings.out) if settings.out else default
     metrics = {
         name: asdict(found[name]) | {"p_adjusted": adjusted[name], "significant": significant[name]}
         for name in tested

@@ -17,6 +17,7 @@ from mlxcluster.command import Session
 from mlxcluster.data import Example
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.source import read_json
+from mlxcluster.paths import expanded
 from mlxcluster.training.application import Record, Summary
 
 # These describe a completion. More of them is neither better nor worse.
@@ -117,7 +118,7 @@ class Results:
 
 
 def read_results(name: str, flag: str) -> Results:
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     folder = folder.parent if folder.is_file() else folder
     if not (folder / SUMMARY).is_file():
         raise InputError(f"{flag} {name} holds no {SUMMARY}. Pass a finished evaluation's folder.")

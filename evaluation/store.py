@@ -21,6 +21,7 @@ from mlxcluster import disk
 from mlxcluster.command import Session
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.lm.source import read_json
+from mlxcluster.paths import expanded
 
 T = TypeVar("T")
 
@@ -107,7 +108,7 @@ def open_store(
         yield Store(session, None, [])
         return
     identity = json.loads(json.dumps({"format": FORMAT, **identity}))
-    folder = Path(out).expanduser() if out else _default_folder(tag, identity)
+    folder = expanded(out) if out else _default_folder(tag, identity)
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,12 @@ VARIABLE = "MLXCLUSTER_COPIES"
 
 def user_path(typed: str | Path) -> Path:
     copies = json.loads(os.environ.get(VARIABLE) or "{}")
-    path = copies.get(spelling(typed), typed)
-    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's raises for ~nobody)
+    return expanded(copies.get(spelling(typed), typed))
+
+
+def expanded(typed: str | os.PathLike[str]) -> Path:
+    """With ~ as a shell reads it. This one is never a copy."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111  (Path's raises for ~nobody)
 
 
 def spelling(typed: str | Path) -> str:

@@ -28,6 +28,7 @@ from mlxcluster.lm import (
 )
 from mlxcluster.lm.network import load_network
 from mlxcluster.lm.tuning import AllWeights, save_model
+from mlxcluster.paths import expanded
 from mlxcluster.settings import setting
 from mlxcluster.training.answers import AnswerEncoder
 from mlxcluster.training.checkpoints import trained_with
@@ -113,7 +114,7 @@ def _destination(
     """The folder, and for GGUF the names of the file and of its Modelfile."""
     path = Path(source.reference)
     name = re.sub(r"[^\w.-]+", "-", f"{path.parent.name}-{path.name}" if trained else path.name)
-    out = Path(settings.out).expanduser() if settings.out else Path("exports", name)
+    out = expanded(settings.out) if settings.out else Path("exports", name)
     if settings.format != "gguf":
         if out.suffix.lower() == ".gguf":
             raise InputError(f"--out {out} is a GGUF file's name. Add --format gguf.")

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from mlxcluster.algorithms.forecast import Need, forecast
@@ -12,6 +11,7 @@ from mlxcluster.arrays import DTYPES, Backend, capacity, load_backend
 from mlxcluster.cluster.hostfile import read_hostfile
 from mlxcluster.errors import InputError
 from mlxcluster.models.segments import Model
+from mlxcluster.paths import expanded
 from mlxcluster.training.application import Plan
 from mlxcluster.training.segmented import SegmentedWorkload
 from mlxcluster.training.settings import TrainSettings
@@ -62,7 +62,7 @@ def _nodes(settings: TrainSettings) -> tuple[list[Node], list[Backend]]:
     """The backends are those of the ranks on this machine."""
     entries, others = settings.entries(), ["joins"] * ((settings.nodes or 1) - 1)
     if settings.hostfile:
-        hosts = read_hostfile(Path(settings.hostfile).expanduser())
+        hosts = read_hostfile(expanded(settings.hostfile))
         entries, others = [], [host.ssh for host in hosts]
     slots = [settings.slot(entry) for entry in entries]
     backends = [load_backend(slot.backend, slot.device) for slot in slots]

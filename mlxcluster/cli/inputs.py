@@ -11,7 +11,7 @@ from mlxcluster.data.locate import table_files
 from mlxcluster.data.source import SourceSettings, path_and_config
 from mlxcluster.errors import InputError
 from mlxcluster.lm.source import ADAPTER_CONFIG, SIDE_FILES, read_json
-from mlxcluster.paths import spelling
+from mlxcluster.paths import expanded, spelling
 from mlxcluster.settings import options
 from mlxcluster.training.checkpoints import (
     MANIFEST,
@@ -46,7 +46,7 @@ def pack(
             typed = _path_in(name, str(text))
             if not typed or spelling(typed) in parcel.copies:
                 continue
-            path = Path(os.path.expanduser(typed))  # noqa: PTH111  (Path's raises for ~nobody)
+            path = expanded(typed)
             if name == "data" and os.path.isdir(path):  # noqa: PTH112
                 parcel.add(typed, path, data_files(SourceSettings(**_source(values))))
             elif os.path.exists(path):  # noqa: PTH110  (Path's raises for a name that is too long)

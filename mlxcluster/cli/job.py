@@ -8,7 +8,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from mlxcluster.cli.subcommands import JsonSettings, print_json, print_table, run_one_of
 from mlxcluster.cli.submit import ending_quietly_on_a_closed_pipe, say, tell_of
@@ -18,6 +17,7 @@ from mlxcluster.jobs import attach, files, tables
 from mlxcluster.jobs.client import Client
 from mlxcluster.jobs.spec import CANCELLED, OPEN, Needs, QueueSettings
 from mlxcluster.jobs.wire import Message
+from mlxcluster.paths import expanded
 from mlxcluster.settings import setting
 from mlxcluster.tui.progress import harmless
 
@@ -120,7 +120,7 @@ def cancel(settings: OneJobSettings, session: Session) -> None:
 
 def fetch(settings: FetchSettings, session: Session) -> None:
     with _about(settings) as (client, job):
-        brought = client.fetch(job, out := Path(settings.out).expanduser(), say)
+        brought = client.fetch(job, out := expanded(settings.out), say)
     if settings.json:
         print_json([str(path) for path in brought])
     else:

@@ -9,6 +9,7 @@ import numpy as np
 from mlxcluster import disk
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import InputError, did_you_mean
+from mlxcluster.paths import expanded
 from mlxcluster.settings import Settings, setting
 from mlxcluster.training.application import Record
 from mlxcluster.training.run_folder import METRICS, RunFolder
@@ -50,7 +51,7 @@ def run(settings: PlotSettings, session: Session) -> None:
         raise InputError(f"{folders[0].path / METRICS} has no step yet.")
     default = (folders[0].path if len(folders) == 1 else Path()) / "curves.png"
     if settings.out:
-        out = Path(settings.out).expanduser()
+        out = expanded(settings.out)
     else:
         out = next(filter(figures.may_replace, disk.numbered(default)))
     figures.save(draw(runs, list(metrics)), out)
@@ -79,7 +80,7 @@ def draw(runs: dict[str, list[Record]], metrics: list[str]) -> Any:
 
 
 def _folder(name: str) -> RunFolder:
-    path = Path(name).expanduser()
+    path = expanded(name)
     for folder in (path, path.parent) if path.exists() else ():
         if (folder / METRICS).is_file():
             return RunFolder(folder)

@@ -14,6 +14,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.jobs import attach, files
 from mlxcluster.jobs.client import Client
 from mlxcluster.jobs.spec import MAX_NODES, MAX_PROCESSES, CallSettings
+from mlxcluster.paths import expanded
 from mlxcluster.settings import read_yaml, setting
 from mlxcluster.tui.progress import harmless
 
@@ -47,7 +48,7 @@ def run(arguments: list[str]) -> None:
         shlex.join(command), command=command, nodes=settings.nodes, processes=settings.processes
     )
     parcel = files.pack(settings.source, settings.input, lambda text: say(f"warning: {text}"))
-    if (out := Path(settings.out).expanduser()).exists() and not out.is_dir():
+    if (out := expanded(settings.out)).exists() and not out.is_dir():
         raise InputError(f"{out} is not a folder, so the outputs cannot go there. Pass --out DIR.")
     for line in parcel.left_out():
         say(line)
@@ -100,5 +101,5 @@ def _parse(arguments: list[str]) -> tuple[SubmitSettings, list[str]]:
     if not command or not command[0]:
         raise InputError(f"Put the command after --, as in: {EXAMPLE}")
     file = flags.pop("config", None)
-    from_file = SubmitSettings.check(read_yaml(Path(file).expanduser()), file) if file else {}
+    from_file = SubmitSettings.check(read_yaml(expanded(file)), file) if file else {}
     return SubmitSettings.merge(from_file, SubmitSettings.check(flags)), command

@@ -15,6 +15,7 @@ from mlxcluster.cluster.seat import Seat
 from mlxcluster.cluster.supervisor import Child, Family, Patience, private_folder, supervise
 from mlxcluster.cluster.ticket import Ticket
 from mlxcluster.errors import InputError
+from mlxcluster.paths import expanded
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def launch(
     for_others = [settings.without_passwords(word) for word in words]
     with private_folder() as folder:
         if settings.hostfile:
-            hosts = read_hostfile(Path(settings.hostfile).expanduser())
+            hosts = read_hostfile(expanded(settings.hostfile))
             ssh.launch(hosts, for_others, settings, secret, folder, patience)
             return True
         entries = settings.entries()

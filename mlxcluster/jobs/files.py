@@ -10,7 +10,7 @@ from mlxcluster.cluster.nearby import shipping
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.jobs.spec import WORK
-from mlxcluster.paths import user_path
+from mlxcluster.paths import expanded
 
 OUTPUTS = "outputs"
 MAX_FILES = 20_000
@@ -19,7 +19,7 @@ MAX_FILES = 20_000
 def pack(source: str | None, inputs: Sequence[str], warn: Callable[[str], None]) -> Parcel:
     parcel = Parcel()
     if source is not None:
-        if not (folder := user_path(source)).is_dir():
+        if not (folder := expanded(source)).is_dir():
             raise InputError(f"--source {source} is not a folder. For a file, use --input.")
         parcel.add_folder(folder.resolve(), WORK, leaving=[f"/{OUTPUTS}/"])
     given: dict[str, str] = {}
@@ -101,7 +101,7 @@ def _split_input(typed: str) -> tuple[Path, str]:
     """PATH or PATH:NAME, where either may hold a colon of its own."""
     cuts = [len(typed), *(at for at in reversed(range(len(typed))) if typed[at] == ":")]
     for cut in cuts:
-        if typed[:cut] and os.path.exists(path := user_path(typed[:cut])):  # noqa: PTH110
+        if typed[:cut] and os.path.exists(path := expanded(typed[:cut])):  # noqa: PTH110
             break
     else:
         raise InputError(f"--input {typed}: there is no {typed.rpartition(':')[0] or typed}.")

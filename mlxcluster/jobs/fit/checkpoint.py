@@ -18,6 +18,7 @@ from mlxcluster.arrays import Array, Host, arrays_of
 from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.errors import InputError
 from mlxcluster.jobs.functions import values
+from mlxcluster.paths import expanded
 from mlxcluster.training.checkpoints import name_of, prune, saved_steps, vacate
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def save(
 
 def read(given: str | os.PathLike[str]) -> Checkpoint:
     """A checkpoint, a file of it, or the run folder that holds it."""
-    path = Path(given).expanduser()
+    path = expanded(given)
     saved = [step for step in saved_steps(path).values() if (step / MANIFEST).exists()]
     path = saved[-1] if saved else path.parent if path.is_file() else path
     try:

@@ -20,6 +20,7 @@ from mlxcluster.jobs.fit.metrics import Metrics
 from mlxcluster.jobs.fit.module import Trainable
 from mlxcluster.jobs.fit.ranks import Handover
 from mlxcluster.jobs.fit.settings import FitSettings
+from mlxcluster.paths import expanded
 
 # The script's fits, counted alike in the caller and in its ranks.
 _numbers = itertools.count()
@@ -142,7 +143,7 @@ class Trainer:
         if not self._settings.enable_checkpointing:
             return None
         name = re.sub(r"\W", "_", type(model).__name__)
-        parent = Path(self._settings.default_root_dir, "checkpoints", name).expanduser().absolute()
+        parent = expanded(self._settings.default_root_dir).absolute() / "checkpoints" / name
         stamp = time.strftime("%Y%m%d-%H%M%S")
         for suffix in itertools.chain([""], (f"-{n}" for n in itertools.count(2))):
             try:
