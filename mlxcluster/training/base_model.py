@@ -2,29 +2,44 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from mlxcluster import disk
+from mlxcluster.arrays.files import sha256_of
 from mlxcluster.lm.source import ADAPTER_CONFIG, read_json
 from mlxcluster.paths import user_path
+from mlxcluster.training.checkpoints import MANIFEST
 
 _BASE = "base_model_name_or_path"
 
 
-def local_base(model: str) -> Path | None:
-    """The folder that is that model, or that it is an adapter of. None for one on the hub."""
+def local_base(model: str, *, as_sent: bool = False) -> Path | None:
+    """The folder that is that model, or that it is an adapter of. None for one on the hub.
+
+    `as_sent` gives a joiner's copy of the base, whatever lies at the first node's path.
+    """
     if config := _adapter_config(Path(model)):
         about = read_json(config)
         model = about.get(_BASE) or about.get("model") or ""
-        model = model if Path(model).is_dir() else str(user_path(model))
+        model = str(user_path(model)) if model and as_sent else model
     return Path(model).resolve() if model and Path(model).is_dir() else None
 
 
 def name_base(folder: Path, base: Path | None) -> None:
     """In the adapter that the folder holds, if it holds one."""
-    if base and (config := _adapter_config(folder)):
-        text = json.dumps(read_json(config) | {_BASE: str(base)}, indent=2)
-        with disk.replacing(config) as draft:
-            draft.write_text(text, encoding="utf-8")
+    if not base or not (config := _adapter_config(folder)):
+        return
+    _write(config, read_json(config) | {_BASE: str(base)})
+    # One that is part of a whole checkpoint would otherwise count as damaged.
+    if config.parent.name == "adapters" and (manifest := config.parents[1] / MANIFEST).exists():
+        content = read_json(manifest)
+        content["files"][f"adapters/{ADAPTER_CONFIG}"] = sha256_of(config)
+        _write(manifest, content)
+
+
+def _write(path: Path, content: dict[str, Any]) -> None:
+    with disk.replacing(path) as draft:
+        draft.write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
 def _adapter_config(folder: Path) -> Path | None:

@@ -113,7 +113,7 @@ class Place:
     def _relink_model(self, model: str | None) -> None:
         """An adapter that this node was sent names the first node's path, and a resume reads it."""
         if model and self._jobs and Path(model).is_relative_to(self._jobs.resolve()):
-            name_base(Path(model), local_base(model))
+            name_base(Path(model), local_base(model, as_sent=True))
 
     def _is_ours(self, path: Path) -> bool:
         return (keeper := Keeper.of(path)) is not None and keeper.run == self._run

@@ -20,12 +20,14 @@ from tests.support import needs_mlx, needs_posix
 from tests.support.jobs import MLXCLUSTER, TOKEN, finish, free_port, until
 from tests.support.runs import column, completions, lines, read, steps, write_rows
 from tests.support.survival import (
+    ALL_FAULTS,
     HOWS,
     PHASES,
     TRAIN,
     Nodes,
     assert_undisturbed,
     await_step,
+    long_matrix,
     printed_command,
     strike,
     write_inputs,
@@ -36,8 +38,6 @@ pytestmark = [needs_posix, needs_mlx]
 WON, LOST = "This side keeps its history", "This side takes over that history"
 VERDICT = r"have met again\. (.*?)\. This side"
 QUICK = "--timeout 1.5"
-ALL_FAULTS = os.environ.get("ALL_FAULTS")
-long_matrix = pytest.mark.skipif(not ALL_FAULTS, reason="needs ALL_FAULTS=1")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Each resume command that is printed is run, as it stands."""
 
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -10,12 +11,13 @@ from mlxcluster.settings import read_yaml
 from mlxcluster.training.resuming import resume_command
 from tests.support import needs_mlx, needs_posix
 from tests.support.jobs import finish, until
-from tests.support.runs import column, steps
+from tests.support.runs import column, steps, write_rows
 from tests.support.survival import (
     TRAIN,
     Nodes,
     assert_undisturbed,
     await_step,
+    long_matrix,
     printed_command,
     strike,
     write_inputs,
@@ -55,6 +57,28 @@ def test_the_second_of_two_machines_gives_up_on_the_first(on, jobs):
     assert re.search("Ranks +mlx:", resumed.finish().ok().out)
     assert steps(folder)[: len(before)] == before
     assert column(steps(folder), "step") == list(range(1, len(steps(folder)) + 1))
+
+
+@long_matrix
+def test_a_joiner_resumes_from_its_own_copies_of_an_adapter_and_its_base(on, jobs, tiny):
+    shutil.copytree(tiny("llama"), "base")
+    write_rows("posts.jsonl", [{"prompt": f"Post {i}", "completion": "A"} for i in range(60)])
+    Path("reward.py").write_text("def size(completions):\n    return [*map(len, completions)]\n")
+    train = "train --data posts.jsonl --dtype fp32 --backend mlx --device cpu --val-examples 0"
+    jobs.mlxcluster(f"{train} --algo sft --model base --steps 1 --out sft").finish().ok()
+    grpo = "--model sft/latest --reward reward.py:size --max-tokens 3 --steps 100000 --out run"
+    nodes = Nodes(on, grpo, count=2, train=train)
+    nodes.signal(1, signal.SIGKILL)
+    await_step("run", 1)
+    nodes.join(1)  # It is sent the same files again.
+    await_step("run", 2)
+    nodes.signal(0, signal.SIGKILL)
+    said = interrupt_once_it_steps(nodes.jobs[1], nodes.folder(1))
+    for name in ("base", "sft", "posts.jsonl", "reward.py"):
+        Path(name).rename(f"{name}.gone")
+    interrupt_once_it_steps(on(1, printed_command(said)), nodes.folder(1))
+    latest = nodes.folder(1).resolve() / "latest"
+    on(1, f"generate --model {latest} --backend mlx --max-tokens 2 --prompt Hi").finish().ok()
 
 
 def test_what_stop_a_refusal_and_the_summary_offer_needs_no_other_node(on, jobs):
