@@ -10,12 +10,14 @@ import argparse
 import time
 from collections.abc import Callable, Sequence
 
-from evaluation.subject import Subject, SubjectSettings, with_defaults
+from evaluation.subject import Subject, SubjectSettings
 from mlxcluster.arrays import load_backend
 from mlxcluster.arrays.random import Stream
+from mlxcluster.collectives import Group
 from mlxcluster.lm import Sampling, Tokenizer, load_predictor
 
 Generate = Callable[[Sequence[int]], list[int]]
+MAX_TOKENS = 128
 
 
 def with_transformers(folder: str, max_tokens: int) -> Generate:
@@ -54,11 +56,13 @@ def main() -> None:
     args = parser.parse_args()
 
     xp = load_backend(args.backend, "cpu")
-    given = SubjectSettings(base_model_only=True, data=args.data, num_examples=args.num_examples)
-    subject = Subject(*with_defaults(given, "summarize", None))
-    source, max_tokens, size = subject.source, subject.settings.max_tokens, given.batch_size
+    given = SubjectSettings(
+        base_model_only=True, data=args.data, num_examples=args.num_examples, max_tokens=MAX_TOKENS
+    )
+    subject = Subject(given, "summarize", None, Group())
+    source, size = subject.source, given.batch_size
     prompts = sorted((prompt.tokens for prompt in subject.prompts), key=len)
-    sampling = Sampling(max_tokens, Tokenizer(source).end_tokens, temperature=0)
+    sampling = Sampling(MAX_TOKENS, Tokenizer(source).end_tokens, temperature=0)
 
     predictor, began, ours = load_predictor(source, xp, "float32"), time.perf_counter(), []
     for batch in (prompts[i : i + size] for i in range(0, len(prompts), size)):
@@ -66,7 +70,7 @@ def main() -> None:
     our_s = time.perf_counter() - began
 
     generate = (with_mlx_lm if args.backend == "mlx" else with_transformers)(
-        str(source.folder), max_tokens
+        str(source.folder), MAX_TOKENS
     )
     generate(prompts[0][:8])
     began = time.perf_counter()
