@@ -10,6 +10,7 @@ from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.data.locate import table_files
 from mlxcluster.data.source import SourceSettings, path_and_config
 from mlxcluster.errors import InputError
+from mlxcluster.lm.side_files import is_of_a_model
 from mlxcluster.lm.source import ADAPTER_CONFIG, SIDE_FILES, read_json
 from mlxcluster.paths import expanded, spelling
 from mlxcluster.settings import options
@@ -25,13 +26,6 @@ _FILES = ("config", "criteria", "summaries", "chat_template")
 _MODELS = ("model", "model_name", "checkpoint_dir", "resume_checkpoint", "judge_model")
 _NEVER_ON_THE_HUB = ("checkpoint_dir", "criteria", "summaries", "reward")
 _MODEL_FILES = (*SIDE_FILES, "*.safetensors", "adapters/*")
-# These make up a model, so to name its folder is to name them.
-_OF_A_MODEL = re.compile(
-    r""".+\.(safetensors|index\.json|jinja|model|tiktoken) | (merges|vocab)\.txt
-    | ((adapter|generation|tokenizer)_)?config\.json
-    | (tokenizer|vocab|tekken|added_tokens|special_tokens_map|chat_template|manifest)\.json""",
-    re.VERBOSE,
-)
 
 
 def pack(
@@ -120,6 +114,6 @@ def _model_files(folder: Path, parcel: Parcel) -> list[Path]:
         for file in found
         if file.is_file() and not file.name.startswith(".")
         if file in saved
-        or _OF_A_MODEL.fullmatch(file.name)
+        or is_of_a_model(file)
         or selection.takes_data(selection.folder / file.relative_to(folder))
     ]

@@ -1,6 +1,7 @@
 """The files that go beside a model's or an adapter's tensors: config, tokenizer and template."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -15,11 +16,22 @@ from mlxcluster.lm.source import (
 
 _TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json"]
 _TOKENIZER_FILES += ["vocab.*", "merges.txt"]
+_OF_A_MODEL = re.compile(
+    r""".+\.(safetensors|index\.json|jinja|model|tiktoken) | (merges|vocab)\.txt
+    | ((adapter|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json
+    | (tokenizer|vocab|tekken|added_tokens|special_tokens_map|chat_template|manifest)\.json""",
+    re.VERBOSE,
+)
+
+
+def is_of_a_model(path: Path) -> bool:
+    """As against what only lies in its folder, such as a credentials.json."""
+    return bool(_OF_A_MODEL.fullmatch(path.name))
 
 
 def save_side_files(source: ModelSource, folder: Path, dtype: str) -> None:
     for path in {path for pattern in SIDE_FILES for path in source.folder.glob(pattern)}:
-        if not path.name.endswith((".index.json", "manifest.json")):
+        if is_of_a_model(path) and not path.name.endswith((".index.json", "manifest.json")):
             shutil.copyfile(path, folder / path.name)
     stale = ("torch_dtype", "quantization", "quantization_config")
     config = {k: v for k, v in spelling.config_for_both(source.config).items() if k not in stale}

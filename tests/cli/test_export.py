@@ -1,6 +1,7 @@
 """Exports are loaded by the programs that they are for."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,15 @@ def test_transformers_loads_the_fused_model(cli, tiny, backend, family):
         torch_log_probs(with_transformers("fused")).detach(), expected, atol=2e-4
     )
     cli.command("export tuned --out fused").fails(2, "fused is not empty")
+
+
+def test_what_only_lies_in_the_base_models_folder_is_not_exported(cli, tiny):
+    base = Path(shutil.copytree(tiny("llama"), "base"))
+    own = {file.name for file in base.iterdir()}
+    (base / "credentials.json").write_text("{}")
+    adapter(base.absolute())
+    cli.command("export tuned --out fused").ok()
+    assert {file.name for file in Path("fused").iterdir()} == own
 
 
 @needs_mlx
