@@ -16,6 +16,7 @@ from mlxcluster.cluster.launch import launch
 from mlxcluster.cluster.nearby.parcels import Parcel
 from mlxcluster.cluster.rendezvous import join
 from mlxcluster.cluster.seat import find_seat
+from mlxcluster.paths import expanded
 from mlxcluster.training.checkpoints import BEST, may_link
 from mlxcluster.training.job import Outcome, train
 from mlxcluster.training.start import check_start
@@ -81,7 +82,7 @@ def _is_language_model(checkpoint: Path) -> bool:
 def _show_plan(request: Request, display: Progress) -> None:
     settings = request.settings
     if settings.hostfile:
-        ranks = ", ".join(host.ssh for host in read_hostfile(Path(settings.hostfile).expanduser()))
+        ranks = ", ".join(host.ssh for host in read_hostfile(expanded(settings.hostfile)))
     elif (settings.nodes or 1) > 1:
         ranks = f"{settings.slot().backend} here, and {(settings.nodes or 1) - 1} that join"
     else:

@@ -13,6 +13,7 @@ import platformdirs
 from filelock import FileLock
 
 from mlxcluster.errors import InputError
+from mlxcluster.paths import expanded
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Secret(NamedTuple):
 
 def home() -> Path:
     given = os.environ.get("MLXCLUSTER_HOME")
-    return Path(given).expanduser() if given else platformdirs.user_state_path("mlxcluster")
+    return expanded(given) if given else platformdirs.user_state_path("mlxcluster")
 
 
 def shared_secret() -> Secret:

@@ -20,6 +20,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError, Misuse
 from mlxcluster.models.modules import adapt, backend_of, between, from_module
 from mlxcluster.models.segments import Context, Model, Output, Segment
+from mlxcluster.paths import expanded
 from mlxcluster.settings import options, setting
 from mlxcluster.training.application import Plan, Record, Summary
 from mlxcluster.training.checkpoints import Checkpoint, Manifest, find_checkpoint, saved_steps
@@ -198,7 +199,7 @@ def _checkpoint(group: Group, settings: FitSettings, resume: bool) -> Checkpoint
     """Only the leader has the folder."""
     if resume and not settings.out:
         raise InputError("fit(resume=True) needs out=, the folder of the run to go on with.")
-    out = Path(settings.out or "").expanduser()
+    out = expanded(settings.out or "")
     if not group.gather_json(bool(settings.out and saved_steps(out)))[0]:
         return None
     if not resume:

@@ -12,6 +12,7 @@ from typing import Any
 
 from mlxcluster.cluster.hostfile import read_hostfile
 from mlxcluster.errors import InputError
+from mlxcluster.paths import expanded
 from mlxcluster.user_code import IN_PROCESS
 
 FIT = "fit"
@@ -38,7 +39,7 @@ def _placement(saved: Mapping[str, Any], ranks: int) -> list[str]:
         return ["-n", needed] if needed != nodes else []
     if hostfile := saved.get("hostfile"):
         with contextlib.suppress(InputError):
-            if len(read_hostfile(Path(hostfile).expanduser())) == ranks:
+            if len(read_hostfile(expanded(hostfile))) == ranks:
                 return []
         return ["--local", "1"]
     return []

@@ -25,7 +25,7 @@ def check_start(plan: Plan) -> RunFolder:
     """The folder that this run would write to, if it can start. Nothing is written."""
     settings, resume = plan.settings, plan.resume
     if settings.out:
-        folder = RunFolder(Path(settings.out).expanduser())
+        folder = RunFolder(paths.expanded(settings.out))
     else:
         folder = RunFolder.unused(plan.model_name, settings.algo)
     folder.check_free(resume, keep_best=settings.keep_best)
