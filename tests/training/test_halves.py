@@ -194,6 +194,7 @@ def test_the_side_that_is_further_along_wins(on, jobs, winner, flags):
     assert_undisturbed(jobs, "run")
 
 
+@long_matrix
 def test_a_side_that_finished_while_apart_gives_its_result_when_it_joins_again(on, jobs):
     nodes = Nodes(on, f"{QUICK} --steps 200", count=2)
     on.switch.run("ip link set port0 down")
@@ -305,6 +306,7 @@ def test_a_local_rank_goes_on_while_the_first_is_frozen(jobs):
     assert_undisturbed(jobs, "run")
 
 
+@long_matrix
 def test_a_run_that_starts_below_min_nodes_may_grow_but_not_shrink(on):
     nodes = Nodes(on, "--min-nodes 3", count=1)
     nodes.join(1)
