@@ -124,9 +124,9 @@ class Copies:
         self._copy_checkpoint(newest, source, lacking, recorder.save)
 
     def spread_best(self) -> None:
-        """Of the holders' `best` checkpoints, all get the best. Their journals must be alike."""
+        """The holders get the best `best` of any folder. The journals must be alike."""
         group, recorder = self.group, self.recorder
-        mine = best.marked_step(recorder.folder) if recorder.is_holder else None
+        mine = best.marked_step(recorder.folder) if recorder.is_keeper else None
         found = group.gather_json(
             mine is not None and [best.merit_at(recorder.folder, mine), -mine]
         )
