@@ -101,9 +101,17 @@ class _Job:
             if self._loop:
                 self._loop.algorithm.close()
         assert self._loop
-        (recorder := self._loop.copies.recorder).let_go()
+        recorder = self._loop.copies.recorder
         has_result = self.fleet.group.rank == 0 or (self._place.is_origin and self.seat.is_nearby)
         step, total_steps = self._loop.committed.step, self.plan.total_steps
+        if step == total_steps or not (others := self.fleet.other_half):
+            recorder.let_go()
+        elif has_result:
+            hosts = ", ".join(dict.fromkeys(card.host for card in others))
+            log.warning(
+                f"The other half ({hosts}) may be going on with this run. To end it too, run "
+                "`mlxcluster stop` there."
+            )
         return Outcome(self.fleet.group, recorder.folder, step, total_steps, has_result)
 
     def _take_part(self) -> None:

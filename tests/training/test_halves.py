@@ -327,3 +327,12 @@ def test_a_rank_that_wakes_after_its_run_was_resumed_writes_nothing(jobs):
     resumed.process.send_signal(signal.SIGINT)
     resumed.finish().fails(130)
     assert_one_history(Path("run"))
+
+
+def test_a_side_that_is_stopped_while_apart_says_that_the_other_may_go_on(on, jobs):
+    nodes = Nodes(on, QUICK, count=2)
+    cut(on, nodes)
+    on(0, "stop lab").finish().ok()
+    assert "may be going on with this run" in nodes.jobs[0].finish().ok().err
+    warned = jobs.mlxcluster("train -r run --dry-run").finish().ok().err
+    assert re.search(f"run was left behind.*{nodes.folder(1)}", warned)

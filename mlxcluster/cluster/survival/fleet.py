@@ -97,6 +97,7 @@ class Fleet:
         self._invited: list[Card] = []
         self._shut_out: dict[str, float] = {}
         self._ever_seen: dict[str, Card] = {}
+        self._other_half: set[str] = set()  # Nodes that were enough to go on when they were lost.
         self._in_step = View(-1, ())  # The last membership whose state this rank held.
         self.blamed: str | None = None  # The node whose loss ended the last group.
         # Until a newcomer has settled in, its failure is its own.
@@ -197,6 +198,12 @@ class Fleet:
         """The nodes that may have gone on as another side."""
         cards = [missing.card for missing in self.view.missing] if self._may_fork else []
         return [card for card in cards if card.node not in self._gone]
+
+    @property
+    def other_half(self) -> list[Card]:
+        """Those of the missing that were enough to go on, and may still be running."""
+        running = self._other_half - (self._roll.hung_up if self._roll else set())
+        return [card for card in self.missing if card.node in running]
 
     def succeeds(self, lease: Term) -> bool:
         return self.view.succeeds(lease, self._gone)
@@ -349,6 +356,7 @@ class Fleet:
             text = "; ".join([*news, f"going on with {group.size} rank{'s' * (group.size > 1)}"])
             if error and self._may_be_rivalled(before):
                 text += f". {reunion.FORECAST}"
+                self._other_half |= {*before.nodes} - {*self.view.nodes}
             log.log(level if group.rank == 0 or self._seat.is_nearby else logging.DEBUG, text)
             if group.rank == 0:
                 live.event(text)
