@@ -1,6 +1,7 @@
 """Whether a run can start, and the folder in which each of its ranks would write."""
 
 import contextlib
+import itertools
 import logging
 from dataclasses import asdict
 from pathlib import Path
@@ -70,14 +71,14 @@ class Place:
         )
         self.folder: RunFolder | None = None
         self.is_origin = False
-        if self._jobs and paths.works_on_copies():
+
+    def settle(self, group: Group) -> RunFolder:
+        """Nothing is written yet. While a newcomer waited, its old folder may have been resumed."""
+        if not self.folder and self._jobs and paths.works_on_copies():
             origin = self._jobs / ORIGIN
             path = Path(origin.read_text(encoding="utf-8")) if origin.exists() else None
             self.is_origin = bool(path and self._is_ours(path))  # It started the run, and is back.
             self.folder = RunFolder(path if path and self.is_origin else self._jobs / RUN)
-
-    def settle(self, group: Group) -> RunFolder:
-        """Nothing is written yet."""
         if not self.folder and group.rank == 0:
             self.folder, self.is_origin = check_start(self._plan), True
         leaders = group.gather_json(self.folder and str(self.folder.path))[0]
@@ -102,13 +103,21 @@ class Place:
                 (self._jobs / ORIGIN).write_text(str(folder.path.absolute()), encoding="utf-8")
             if plan.resume and folder.holds(plan.resume):
                 saved_step = plan.resume.manifest.step
-        elif me and not self._is_ours(folder.path):
-            try:
-                folder.check_free(plan.resume, keep_best=plan.settings.keep_best)
-            except InputError:  # On this machine, that path holds another run.
-                folder = RunFolder(Path(f"{folder.path}-{self._run}"))
+        elif me:
+            folder = self._ours_or_free(folder)
         base = local_base(model) if me and (model := stored.get("model")) else None
         return Recorder(folder, stored, dict(plan.fingerprints), me, held, saved_step, base)
+
+    def _ours_or_free(self, folder: RunFolder) -> RunFolder:
+        """On this machine that path may hold another run, such as a resume of this one."""
+        plan, stem = self._plan, f"{folder.path}-{self._run}"
+        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        while not self._is_ours(folder.path):
+            with contextlib.suppress(InputError):
+                folder.check_free(plan.resume, keep_best=plan.settings.keep_best)
+                break
+            folder = RunFolder(Path(next(names)))
+        return folder
 
     def _relink_model(self, model: str | None) -> None:
         """An adapter that this node was sent names the first node's path, and a resume reads it."""

@@ -336,3 +336,36 @@ def test_a_side_that_is_stopped_while_apart_says_that_the_other_may_go_on(on, jo
     assert "may be going on with this run" in nodes.jobs[0].finish().ok().err
     warned = jobs.mlxcluster("train -r run --dry-run").finish().ok().err
     assert re.search(f"run was left behind.*{nodes.folder(1)}", warned)
+
+
+def test_a_folder_that_is_resumed_while_its_node_waits_to_rejoin_is_left_alone(on, jobs):
+    nodes = Nodes(on, QUICK, count=2)
+    until(lambda: saved_steps(Path("run")))
+    nodes.signal(0, signal.SIGKILL)
+    await_step(nodes.folder(1), 1)
+    hold(1)
+    nodes.join(0)
+    until(Path("seeking-0").exists)
+    goal = last_step("run") + 4
+    jobs.mlxcluster(f"train -r run --local 1 --lr 0.5 --steps {goal}").finish().ok()
+    resumed = steps("run"), saved_steps(Path("run"))
+    Path("hold-1").unlink()
+    await_step(nodes.folder(1), 2)
+    stop(on, nodes)
+    assert (steps("run"), saved_steps(Path("run"))) == resumed
+
+
+@long_matrix
+def test_a_joiner_leaves_alone_each_folder_of_its_own_that_was_resumed(on, jobs):
+    nodes, resumed = Nodes(on, QUICK, count=2), {}
+    for _ in range(2):
+        await_step("run", 2)
+        nodes.jobs[1].process.send_signal(signal.SIGINT)
+        command = printed_command(nodes.jobs[1].finish().fails(130).err)
+        folder = shlex.split(command)[2]
+        on(1, f"{command} --name own --lr 0.5 --steps {last_step(folder) + 4}").finish().ok()
+        resumed[folder] = steps(folder)
+        nodes.join(1)
+    await_step("run", 2)
+    stop(on, nodes)
+    assert {folder: steps(folder) for folder in resumed} == resumed
