@@ -147,9 +147,13 @@ class Recorder:
         line, journal = entry.line, ROLLOUTS if "loss" in entry.line else VALIDATION
         if self.may_write:
             with self.writing(f"the records of step {line['step']}"):
+                if self.me:
+                    self.folder.lock_if_free(self.held)
                 records = ({"step": line["step"], **r} for rs in entry.records for r in rs)
                 self.folder.append(journal, records)
                 self.folder.append(METRICS, [line])
+        elif self.is_keeper and self.lease() == ANOTHER_RUN:
+            raise CannotWrite(f"Another run has taken {self.folder.path}, so this one ends here.")
 
     def end_journals_at(self, step: int, last: Sequence[Entry]) -> None:
         """A keeper that was lost may have written more than was committed, or less."""

@@ -43,7 +43,7 @@ _ALWAYS_SAVED = (b"format", b"keep_checkpoints")
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._is_locked = path, False
 
     @classmethod
     def unused(cls, model_name: str, algo: str) -> "RunFolder":
@@ -100,6 +100,7 @@ class RunFolder:
                 if disk.has_content(self.path / LOCK):  # Locking may empty it.
                     raise self._would_overwrite(LOCK)
                 stack.enter_context(filelock.FileLock(self.path / LOCK, timeout=0))
+                self._is_locked = True
                 self.check_free(resume, keep_best=settings.get("keep_best", False))
                 self._furnish(settings)
                 self._take_history(resume)
@@ -114,10 +115,16 @@ class RunFolder:
             yield
 
     def adopt(self, settings: Mapping[str, Any], held: contextlib.ExitStack) -> None:
-        """Keep a folder for a run that is under way. Its last keeper, frozen, may hold the lock."""
-        with contextlib.suppress(filelock.Timeout):
-            held.enter_context(filelock.FileLock(self.path / LOCK, timeout=0))
+        """Keep a folder for a run that is under way."""
+        self.lock_if_free(held)
         self._furnish(settings)
+
+    def lock_if_free(self, held: contextlib.ExitStack) -> None:
+        """Its last keeper, frozen, may hold the lock until it ends."""
+        if not self._is_locked:
+            with contextlib.suppress(filelock.Timeout):
+                held.enter_context(filelock.FileLock(self.path / LOCK, timeout=0))
+                self._is_locked = True
 
     def append(self, journal: str, lines: Iterable[Mapping[str, Any]]) -> None:
         if text := "".join(map(_json_line, lines)):

@@ -369,3 +369,31 @@ def test_a_joiner_leaves_alone_each_folder_of_its_own_that_was_resumed(on, jobs)
     await_step("run", 2)
     stop(on, nodes)
     assert {folder: steps(folder) for folder in resumed} == resumed
+
+
+def test_the_side_that_took_a_folder_from_a_frozen_one_keeps_it_once_that_has_ended(jobs):
+    ranks = by_hand(jobs, [[], []], "127.0.0.1", QUICK)
+    until(lambda: saved_steps(Path("run")))
+    strike("host 0", "committed", "SIGSTOP")
+    await_step("run", 1)
+    ranks[0].process.kill()
+    ranks[0].finish()
+    for _ in range(2):  # The first may have begun before that.
+        await_step("run", 1)
+    hold(1)
+    resume = f"train -r run --steps {last_step('run') + 1}"
+    jobs.mlxcluster(resume).finish().fails(2, "A run is writing to")
+
+
+def test_a_side_whose_folder_another_run_has_taken_ends(jobs):
+    ranks = by_hand(jobs, [[], []], "127.0.0.1", QUICK)
+    until(lambda: saved_steps(Path("run")))
+    strike("host 0", "committed", "SIGSTOP")
+    await_step("run", 1)
+    hold(1)
+    ranks[0].process.kill()
+    ranks[0].finish()
+    jobs.mlxcluster(f"train -r run --steps {last_step('run') + 1}").finish().ok()
+    Path("hold-1").unlink()
+    ranks[1].finish().fails(1, "Another run has taken")
+    assert_one_history(Path("run"))
