@@ -1,20 +1,15 @@
 """The settings that an earlier release stored, as those that mean the same today."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from mlxcluster.data.listing import may_be_data
+from mlxcluster.data.naming import split_of
 from mlxcluster.paths import user_path
 
 # Release 0.1 read the files of one format, the earliest of these that a split had.
 _SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _USUAL_SUBSETS = (".", "data", "default", "main")
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
@@ -31,9 +26,9 @@ def _splits_in(folder: Path) -> dict[str, str]:
     files = (file for depth in ("*", "*/*", "*/*/*") for file in folder.glob(depth))
     for name in sorted(file.relative_to(folder) for file in files):
         if name.suffix.lower() in _SUFFIXES and may_be_data(name):
-            by_folder = _split_of(name.parent.name)
+            by_folder = split_of(name.parent.name)
             subset = (name.parent.parent if by_folder else name.parent).as_posix()
-            split = by_folder or _split_of(name.stem)
+            split = by_folder or split_of(name.stem)
             subsets.setdefault(subset, {}).setdefault(split, []).append(name)
     trainable = [
         subset for subset in (*_USUAL_SUBSETS, *subsets) if "train" in subsets.get(subset, ())
@@ -43,11 +38,6 @@ def _splits_in(folder: Path) -> dict[str, str]:
     if sum(len(names) for each in subsets.values() for names in each.values()) == len(splits):
         return {}
     return {f"{split}_split": "+".join(_of_one_format(files)) for split, files in splits.items()}
-
-
-def _split_of(name: str) -> str | None:
-    words = re.split(r"[^a-z]+", name.lower())
-    return next((_SPLITS[word] for word in words if word in _SPLITS), None)
 
 
 def _of_one_format(files: list[Path]) -> list[str]:
