@@ -1,6 +1,8 @@
 """The errors that users see. Each message says who, what, and what to do next."""
 
 import difflib
+import functools
+import logging
 import re
 from collections.abc import Iterable
 
@@ -73,3 +75,8 @@ def first_line(error: BaseException) -> str:
         type(error).__name__
     ]
     return " ".join([head, *rest[:1]] if head.endswith(":") else [head]).rstrip(".,")[:300]
+
+
+@functools.cache
+def warn_once(log: logging.Logger, text: str) -> None:
+    log.warning(text)

@@ -6,7 +6,6 @@ has added. A checkpoint with such a file is never removed.
 """
 
 import contextlib
-import functools
 import json
 import logging
 import os
@@ -20,7 +19,7 @@ from typing import Any
 
 from mlxcluster import disk
 from mlxcluster.arrays.files import sha256_of
-from mlxcluster.errors import InputError
+from mlxcluster.errors import InputError, warn_once
 from mlxcluster.paths import user_path
 from mlxcluster.training.keeper import warn_if_left_behind
 from mlxcluster.training.upgrade import upgraded
@@ -160,7 +159,7 @@ def prune(checkpoint: Path, usual: Collection[str] = ()) -> None:
         with disk.draft_in(checkpoint.parent, _DRAFT) as trash:
             checkpoint.rename(trash)
     else:
-        _say_once(f"{checkpoint} is kept, since it holds files that this run did not write.")
+        warn_once(log, f"{checkpoint} is kept, since it holds files that this run did not write.")
 
 
 def vacate(checkpoint: Path, usual: Collection[str] = ()) -> None:
@@ -198,7 +197,9 @@ def link_latest(checkpoint: Path) -> None:
 def link(name: str, checkpoint: Path) -> None:
     path = checkpoint.with_name(name)
     if not may_link(path):
-        _say_once(f"{path} is not this run's, so it is left alone. See {checkpoint.parent}/step-*.")
+        warn_once(
+            log, f"{path} is not this run's, so it is left alone. See {checkpoint.parent}/step-*."
+        )
         return
     try:
         if _original_of(path):
@@ -263,8 +264,3 @@ def _verify(path: Path) -> Manifest:
         return Manifest(**{field.name: content[field.name] for field in fields(Manifest)})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _Damaged(f"{MANIFEST} is missing or cannot be read") from error
-
-
-@functools.cache
-def _say_once(text: str) -> None:
-    log.warning(text)

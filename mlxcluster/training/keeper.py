@@ -1,7 +1,6 @@
 """A run folder's `.keeper` file: which node writes there, and whether the run has other folders."""
 
 import contextlib
-import functools
 import json
 import logging
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ import filelock
 
 from mlxcluster import disk
 from mlxcluster.cluster.survival.quorum import Term
+from mlxcluster.errors import warn_once
 
 log = logging.getLogger(__name__)
 
@@ -67,13 +67,9 @@ def warn_if_left_behind(folder: Path) -> None:
         return  # It is being written to.
     except OSError:
         pass
-    _warn_once(
+    warn_once(
+        log,
         f"{folder} was left behind: its node dropped out, and the run may have gone on in "
         f"{' or '.join(keeper.elsewhere)}. While it does, `mlxcluster join` brings this folder up "
-        "to date."
+        "to date.",
     )
-
-
-@functools.cache
-def _warn_once(text: str) -> None:
-    log.warning(text)

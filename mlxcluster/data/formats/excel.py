@@ -1,7 +1,6 @@
 """The one table in an Excel workbook, with each cell as the text that it shows."""
 
 import contextlib
-import functools
 import itertools
 import logging
 import warnings
@@ -15,7 +14,7 @@ from mlxcluster.data.batches import MAX_ROW_BYTES, ArrowBatch, Origin, Request
 from mlxcluster.data.formats import grid
 from mlxcluster.data.formats.grid import Record
 from mlxcluster.data.formats.number_formats import shown
-from mlxcluster.errors import InputError, first_line
+from mlxcluster.errors import InputError, first_line, warn_once
 from mlxcluster.text import open_binary
 
 log = logging.getLogger(__name__)
@@ -65,17 +64,12 @@ def _choose_sheet(path: Path, likeness: dict[str, grid.Likeness]) -> str:
             "one that you need as its own file, such as train.xlsx and test.xlsx in one folder."
         )
     if others := [title for title in likeness if title != tables[0]]:
-        _warn_once(
+        warn_once(
+            log,
             f"Of {path}, only the sheet {tables[0]} is read. The others have no column of prompts "
-            f"or answers: {', '.join(others)}."
+            f"or answers: {', '.join(others)}.",
         )
     return tables[0]
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    """A file is opened once for its columns, and again for its rows."""
-    log.warning(message)
 
 
 def _top(sheet: Any) -> list[Record]:

@@ -3,7 +3,6 @@
 import atexit
 import builtins
 import contextlib
-import functools
 import inspect
 import logging
 import os
@@ -17,7 +16,7 @@ from typing import Any
 
 from mlxcluster import units
 from mlxcluster.cluster.nearby.parcels import Parcel
-from mlxcluster.errors import ClusterError, Misuse, RemoteError
+from mlxcluster.errors import ClusterError, Misuse, RemoteError, warn_once
 from mlxcluster.jobs import attach, contact, wire
 from mlxcluster.jobs.client import Client, pointed_at
 from mlxcluster.jobs.contact import Contact
@@ -52,7 +51,7 @@ def send(
     for path in bundle.modules.values():
         parcel.add_modules(path, MODULES)
     for line in parcel.left_out():
-        _warn_once(line)
+        warn_once(log, line)
     about = {"name": bundle.name, "steps": bundle.steps, "packages": sorted(bundle.packages)}
     frameworks = sorted({_FRAMEWORKS[x] for x in bundle.packages if x in _FRAMEWORKS})
     with tempfile.TemporaryDirectory(prefix="mlxcluster-") as folder:
@@ -60,11 +59,6 @@ def send(
         parcel.files[FUNCTION].write_bytes(values.encode(about, f"What {bundle.name} uses"))
         spec = settings.spec(f"{bundle.name}()", frameworks)
         return _session(settings.target).submit(spec, parcel, encoded, gather)
-
-
-@functools.cache
-def _warn_once(text: str) -> None:
-    log.warning(text)
 
 
 def _encode(signature: inspect.Signature, args: Any, kwargs: Any) -> bytes:
