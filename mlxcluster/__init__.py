@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from mlxcluster.cluster.survival.elastic import elastic
     from mlxcluster.collectives import Group, Handle, Sampler
     from mlxcluster.jobs.client import connect
-    from mlxcluster.jobs.fit.mlx_module import Module as Module
-    from mlxcluster.jobs.fit.trainer import Trainer
     from mlxcluster.jobs.functions.remote import remote
+    from mlxcluster.trainer.mlx_module import Module as Module
+    from mlxcluster.trainer.trainer import Trainer
     from mlxcluster.training.own_model import fit
 
 __version__ = "0.1.0"
@@ -42,8 +42,8 @@ __all__ = [
 ]
 _HOMES = {
     "DiLoCo": "algorithms.own_loop",
-    "Module": "jobs.fit.mlx_module",  # Not in __all__, since it needs MLX.
-    "Trainer": "jobs.fit.trainer",
+    "Module": "trainer.mlx_module",  # Not in __all__, since it needs MLX.
+    "Trainer": "trainer.trainer",
     "connect": "jobs.client",
     "elastic": "cluster.survival.elastic",
     "fit": "training.own_model",

@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=[*BACKENDS, pytest.param("mlx-as-on-metal", marks=needs_mlx)])
 def xp(request):
     if request.param == "mlx-as-on-metal":  # The fused kernels, which a Linux CPU avoids.
-        from mlxcluster.arrays.mlx_backend import MlxBackend
+        from mlxcluster.backends.mlx.arrays import MlxBackend
 
         load_backend("mlx", "cpu")
         return MlxBackend()

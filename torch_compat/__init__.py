@@ -3,7 +3,7 @@
 This is also the only package that imports torch: `backend/` holds the library's torch side.
 """
 
-from mlxcluster.jobs.fit.trainer import Trainer
+from mlxcluster.trainer.trainer import Trainer
 from torch_compat.distributed import (
     DistributedSampler,
     all_reduce,

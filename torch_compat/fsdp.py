@@ -19,7 +19,7 @@ from torch import nn
 
 from mlxcluster import Group, disk
 from mlxcluster.algorithms.fsdp import Slices
-from mlxcluster.arrays import DTYPES, Host, arrays_of, nest
+from mlxcluster.arrays import DTYPES, Host, arrays_of, pytree
 from mlxcluster.arrays.streamed import save_streamed
 from mlxcluster.errors import Misuse
 from mlxcluster.optim import clip_scale
@@ -303,9 +303,9 @@ def _slots_by_unit(
 
 
 def _narrowed(inputs: Any, dtype: torch.dtype) -> Any:
-    leaves = nest.flatten(inputs)
+    leaves = pytree.flatten(inputs)
     floats = {p: x for p, x in leaves.items() if torch.is_tensor(x) and x.is_floating_point()}
-    return nest.rebuild(inputs, leaves | {path: x.to(dtype) for path, x in floats.items()})
+    return pytree.rebuild(inputs, leaves | {path: x.to(dtype) for path, x in floats.items()})
 
 
 def _device_for(x: torch.Tensor, device: Any) -> Any:

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from mlxcluster import Group
 from mlxcluster.errors import Mismatch, Misuse
-from mlxcluster.jobs.fit.batches import Share, cut, digest
-from mlxcluster.jobs.fit.learner import is_small
+from mlxcluster.trainer.batches import Share, cut, digest
+from mlxcluster.trainer.learner import is_small
 
 _KEPT = ("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn")
 _KEPT_WITH_WORKERS = ("prefetch_factor", "multiprocessing_context")

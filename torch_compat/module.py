@@ -11,12 +11,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
 from mlxcluster import Group
-from mlxcluster.arrays import Array, Host, attach, nest
+from mlxcluster.arrays import Array, Host, attach, pytree
 from mlxcluster.errors import Misuse, first_line
-from mlxcluster.jobs.fit.batches import Share
-from mlxcluster.jobs.fit.learner import Learner, loss_of
-from mlxcluster.jobs.fit.module import Trainable
-from mlxcluster.jobs.fit.settings import FitSettings
+from mlxcluster.trainer.batches import Share
+from mlxcluster.trainer.learner import Learner, loss_of
+from mlxcluster.trainer.module import Trainable
+from mlxcluster.trainer.settings import FitSettings
 from torch_compat import loaders
 from torch_compat.batch_norm import synchronize_batch_norms
 
@@ -180,9 +180,9 @@ class TorchLearner(Learner):
     def _on_device(self, batch: Any) -> Any:
         if hasattr(batch, "to"):
             return batch.to(self._device)
-        leaves = nest.flatten(batch).items()
+        leaves = pytree.flatten(batch).items()
         moved = {path: x.to(self._device) if hasattr(x, "to") else x for path, x in leaves}
-        return nest.rebuild(batch, moved)
+        return pytree.rebuild(batch, moved)
 
 
 def _unpack(found: Any) -> tuple[torch.optim.Optimizer, list[dict[str, Any]]]:

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from mlxcluster import Group, Handle
-from mlxcluster.arrays import nest
+from mlxcluster.arrays import pytree
 from mlxcluster.errors import Misuse
 from torch_compat.batch_norm import synchronize_batch_norms
 from torch_compat.distributed import world
@@ -96,7 +96,7 @@ class _Averager:
             if self._sent:
                 raise Misuse("The last backward pass failed after some gradients were averaged.")
             self._ready, self._in_backward = set(), False
-        for x in nest.flatten(output).values():
+        for x in pytree.flatten(output).values():
             if isinstance(x, torch.Tensor) and x.grad_fn:
                 x.register_hook(lambda _: self._on_backward())
 

@@ -21,7 +21,7 @@ from mlxcluster.algorithms.algorithm import LONGEST_ROUND, Setup, not_finite
 from mlxcluster.algorithms.dp import DataParallel
 from mlxcluster.algorithms.objective import Feed, Sums, Update
 from mlxcluster.algorithms.syncps import SERVER, ParameterServer
-from mlxcluster.arrays import NUMPY, nest
+from mlxcluster.arrays import NUMPY, pytree
 from mlxcluster.collectives import Group, letters
 from mlxcluster.collectives.worker import Thread
 from mlxcluster.optim import State
@@ -171,7 +171,7 @@ class _Server:
 
 
 def _mapped(arrays: Any, move: Any) -> Any:
-    return nest.rebuild(arrays, {path: move(x) for path, x in nest.flatten(arrays).items()})
+    return pytree.rebuild(arrays, {path: move(x) for path, x in pytree.flatten(arrays).items()})
 
 
 def _moved(state: State, move: Any) -> State:

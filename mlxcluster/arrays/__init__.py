@@ -30,7 +30,7 @@ __all__ = [
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 NUMPY: Arrays = NumpyArrays()
 
-_MODULES = {"mlx": "mlxcluster.arrays.mlx_backend", "torch": "torch_compat.backend.arrays"}
+_MODULES = {"mlx": "mlxcluster.backends.mlx.arrays", "torch": "mlxcluster.backends.torch.arrays"}
 _INSTALL = {
     "mlx": "pip install 'mlx[cpu]' mlx-lm" if sys.platform == "linux" else "pip install mlx-lm",
     "torch": "pip install torch",

@@ -26,7 +26,7 @@ from mlxcluster.lm import (
     find_model,
     load_predictor,
 )
-from mlxcluster.lm.network import load_network
+from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.tuning import AllWeights, save_model
 from mlxcluster.paths import expanded
 from mlxcluster.settings import setting
@@ -150,7 +150,7 @@ def _write(
     names: list[str],
 ) -> Predictor:
     """Fuse in float32 and round once. Returns the model as it was written."""
-    network = load_network(source, xp, "float32", frozen=False)
+    network = load_model(source, xp, "float32", frozen=False)
     fused = AllWeights(network, xp, source, "float32").initial(seed=0)
     weights: dict[str, Host] = {name: xp.to_host(weight) for name, weight in fused.items()}
     if not names:

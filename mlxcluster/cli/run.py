@@ -64,7 +64,7 @@ def run(arguments: list[str]) -> None:
         os.environ["MLXCLUSTER_BACKEND"] = backend
     if os.environ.get("MLXCLUSTER_BACKEND") == "mlx":
         settings.slot("mlx")
-        importlib.import_module("mlxcluster.arrays.mlx_setup")  # Before the script imports MLX.
+        importlib.import_module("mlxcluster.backends.mlx.setup")  # Before the script imports MLX.
     sys.argv = [str(script), *rest[1:], *arguments[cut + 1 :]]
     sys.path.insert(0, str(script.resolve().parent))
     with live.watching(seat.name or settings.name or script.stem, seat.run_id):

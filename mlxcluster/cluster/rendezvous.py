@@ -101,7 +101,7 @@ def _meet(
 def _board(seat: Seat, timeout_s: float) -> Board:
     if seat.ticket:
         return seat.ticket
-    return importlib.import_module("torch_compat.backend.engine").LauncherStore(timeout_s)
+    return importlib.import_module("mlxcluster.backends.torch.engine").LauncherStore(timeout_s)
 
 
 def _routes_to_leader(seat: Seat, mine: Sequence[Interface], posted: Any) -> list[Route]:

@@ -117,7 +117,7 @@ def _ring_connections(network: Network, ring: Sequence[int]) -> list[Connection]
 def _mlx(
     group: Group, seat: Seat, network: Network, ring: Sequence[int], settings: LinkSettings
 ) -> Engine | str:
-    make = importlib.import_module("mlxcluster.transport.mlx_engine").MlxEngine
+    make = importlib.import_module("mlxcluster.backends.mlx.engine").MlxEngine
     if seat.launcher == MLX_LAUNCH:
         known = {"MLX_HOSTFILE": "ring", "MLX_IBV_DEVICES": "jaccl", "NCCL_HOST_IP": "nccl"}
         backend = next(name for variable, name in known.items() if variable in os.environ)
@@ -185,7 +185,7 @@ def jaccl_variables(devices: Devices, ring: Sequence[int], coordinator: str) -> 
 def _torch(
     group: Group, seat: Seat, network: Network, ring: Sequence[int], settings: LinkSettings
 ) -> Engine | str:
-    module = importlib.import_module("torch_compat.backend.engine")
+    module = importlib.import_module("mlxcluster.backends.torch.engine")
     ranks = group.gather_json([module.offer(group.device), socket.gethostname(), group.device])
     for rank, (offer, *_) in enumerate(ranks):
         if offer is None:

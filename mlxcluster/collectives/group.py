@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from mlxcluster.arrays import NUMPY, Array, Arrays, Host, arrays_of, attach, nest
+from mlxcluster.arrays import NUMPY, Array, Arrays, Host, arrays_of, attach, pytree
 from mlxcluster.collectives import letters
 from mlxcluster.collectives.engines import Watched
 from mlxcluster.collectives.leaves import Leaves
@@ -128,7 +128,7 @@ class Group:
             )
         outgoing = [letters.write(x) for x in xs]
         outgoing[self.rank] = letters.copy(outgoing[self.rank])
-        kinds = {path: arrays_of(x) for path, x in nest.flatten(xs[self.rank]).items()}
+        kinds = {path: arrays_of(x) for path, x in pytree.flatten(xs[self.rank]).items()}
 
         def adopt(path: str, host: Host) -> Array:
             return (kinds.get(path) or next(iter(kinds.values()), NUMPY)).adopt(host)

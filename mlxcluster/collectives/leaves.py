@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlxcluster.arrays import NUMPY, Array, Arrays, Host, arrays_of, nest
+from mlxcluster.arrays import NUMPY, Array, Arrays, Host, arrays_of, pytree
 from mlxcluster.errors import Misuse
 
 HALF = ("float16", "bfloat16")
@@ -73,7 +73,7 @@ class Leaves:
         self._axes: dict[str, tuple[int, ...]] = {}
         self.all = [
             _leaf(path, x, as_floats)
-            for path, x in nest.flatten(value).items()
+            for path, x in pytree.flatten(value).items()
             if not (only_arrays and is_constant(x))
         ]
         if model is not None and self.all:
@@ -99,7 +99,7 @@ class Leaves:
         return (
             x
             if len(restored) == 1 and leaf.given is self._value
-            else nest.rebuild(self._value, restored)
+            else pytree.rebuild(self._value, restored)
         )
 
     def _transpose(self, axes_by_path: dict[str, tuple[int, ...]]) -> None:

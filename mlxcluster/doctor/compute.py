@@ -11,7 +11,7 @@ import numpy as np
 
 from mlxcluster.arrays import Array, Backend, Params, capacity, choose_backend, load_backend
 from mlxcluster.arrays.conformance import TOLERANCES, wrong_operations
-from mlxcluster.arrays.kernels import NoKernels, open_kernels
+from mlxcluster.backends.cpu.kernels import NoKernels, open_kernels
 from mlxcluster.doctor import Finding
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.optim import OptimizerSettings, make_optimizer
@@ -53,7 +53,7 @@ def _describe(xp: Backend) -> Iterator[Finding]:
     if xp.name == "mlx" and not importlib.util.find_spec("mlx_lm"):
         yield Finding("  models", "mlx-lm is missing", "Run: pip install mlx-lm")
     if xp.name == "torch":
-        engine = importlib.import_module("torch_compat.backend.engine").offer(xp.device)
+        engine = importlib.import_module("mlxcluster.backends.torch.engine").offer(xp.device)
         yield Finding("  engine", engine or "this build has no torch.distributed; sockets serve")
 
 

@@ -21,9 +21,9 @@ import numpy as np
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.errors import InputError
-from mlxcluster.lm import spelling
 from mlxcluster.lm.side_files import save_overrides
 from mlxcluster.lm.source import ADAPTER_CONFIG, ModelSource, read_json
+from mlxcluster.lm.weight_mapping import to_mlx
 
 PEFT_FILE = "adapter_model.safetensors"
 MLX_FILE = "adapters.safetensors"
@@ -160,5 +160,5 @@ def _peft_names(path: str) -> tuple[str, str]:
 
 
 def _mlx_names(source: ModelSource, path: str) -> tuple[str, str]:
-    path = spelling.to_mlx(source.model_type, path)
+    path = to_mlx(source.model_type, path)
     return f"{path}.lora_a", f"{path}.lora_b"

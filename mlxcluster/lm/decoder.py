@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from mlxcluster.arrays import Array, Arrays, Backend, Params
-from mlxcluster.lm.network import Network
+from mlxcluster.lm.backend import ModelBackend
 
 Tokens: TypeAlias = Sequence[int]
 
@@ -46,7 +46,7 @@ def indices(xp: Arrays, values: Any) -> Array:
 class PlainDecoder:
     """Any model, through its library's own forward pass. Every row repeats the prompt."""
 
-    def __init__(self, network: Network, xp: Backend) -> None:
+    def __init__(self, network: ModelBackend, xp: Backend) -> None:
         self._network = network
         self._xp = xp
 
@@ -74,7 +74,7 @@ class _PlainGeneration:
     """One batch per prompt, so that nothing is padded. A group ends when its last row does."""
 
     def __init__(
-        self, network: Network, xp: Backend, prompts: Sequence[Tokens], group_size: int
+        self, network: ModelBackend, xp: Backend, prompts: Sequence[Tokens], group_size: int
     ) -> None:
         self._network = network
         self._xp = xp

@@ -6,8 +6,8 @@ from collections import Counter
 from mlxcluster.arrays import Params
 from mlxcluster.lm import sizes
 from mlxcluster.lm.adapters import place
+from mlxcluster.lm.backend import adaptable
 from mlxcluster.lm.model import LanguageModel
-from mlxcluster.lm.network import adaptable
 from mlxcluster.lm.predictor import CHUNK_TOKENS
 from mlxcluster.lm.source import ModelSource
 

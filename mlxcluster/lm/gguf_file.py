@@ -15,9 +15,9 @@ import numpy as np
 
 from mlxcluster.arrays import Host
 from mlxcluster.errors import InputError
-from mlxcluster.lm import spelling
 from mlxcluster.lm.families import family_of, head_features
 from mlxcluster.lm.source import ModelSource, read_json
+from mlxcluster.lm.weight_mapping import config_for_both, swapped_axes
 
 KINDS = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0"}
 _OTHER_WAY = "Export a model folder, and pass it to llama.cpp's convert_hf_to_gguf.py."
@@ -83,7 +83,7 @@ def _layouts(source: ModelSource, name: str, weight: Host) -> tuple[Host, Any]:
         features = head_features(source.config)
         order = np.arange(len(weight)).reshape(-1, 2, features // 2).swapaxes(1, 2).ravel()
         return weight[order], lambda x: x[np.argsort(order)]
-    if source.model_type == "gpt2" and spelling.swapped_axes("gpt2", name):
+    if source.model_type == "gpt2" and swapped_axes("gpt2", name):
         return weight.T, np.transpose
     return weight.squeeze(1) if weight.ndim == 3 else weight, lambda x: x.reshape(weight.shape)
 
@@ -128,7 +128,7 @@ def _add_hyperparameters(writer: Any, source: ModelSource, weights: Mapping[str,
 
 
 def _rope(source: ModelSource) -> dict[str, Any]:
-    config = spelling.config_for_both(source.config)
+    config = config_for_both(source.config)
     scaling = config.get("rope_scaling") or {}
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
     return {**scaling, "rope_type": kind, "rope_theta": config.get("rope_theta", 10000.0)}

@@ -14,10 +14,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.lm.backend import Layer, ModelBackend
 from mlxcluster.lm.decoder import indices
 from mlxcluster.lm.families import Family
 from mlxcluster.lm.history import Span
-from mlxcluster.lm.network import Layer, Network
 
 _HIDDEN = -1e30  # Finite, so that a row with nothing to see gives no NaN.
 
@@ -103,7 +103,7 @@ class Attention:
     softmax. So the prompt's cache exists once, and its gradient adds up by itself."""
 
     def __init__(
-        self, network: Network, xp: Backend, path: str, family: Family, head_features: int
+        self, network: ModelBackend, xp: Backend, path: str, family: Family, head_features: int
     ) -> None:
         self._network = network
         self._xp = xp
@@ -170,7 +170,7 @@ class Attention:
 class ShortConvolution:
     """LFM2's gated causal convolution. All it remembers is its last few inputs."""
 
-    def __init__(self, network: Network, xp: Backend, path: str) -> None:
+    def __init__(self, network: ModelBackend, xp: Backend, path: str) -> None:
         self._network = network
         self._xp = xp
         self._path = path

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.arrays.random import Stream
 from mlxcluster.errors import InputError
+from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.decoder import Tokens
-from mlxcluster.lm.network import load_network
 from mlxcluster.lm.predictor import Predictor, chunks
 from mlxcluster.lm.recompute import Recomputation
 from mlxcluster.lm.sampling import Sampled, Sampling
@@ -28,7 +28,7 @@ class LanguageModel:
         self.xp = xp
         self.tuning: Tuning
         if rank := settings.lora_rank:
-            network = load_network(source, xp, dtype, frozen=True)
+            network = load_model(source, xp, dtype, frozen=True)
             self.tuning = Lora(
                 network, xp, source, dtype, rank, settings.lora_alpha, settings.lora_layers
             )
@@ -37,7 +37,7 @@ class LanguageModel:
         elif settings.lora_layers:
             raise InputError("--lora-layers needs LoRA. Drop it, or pass a --lora-rank above 0.")
         else:
-            network = load_network(source, xp, "float32", frozen=False)
+            network = load_model(source, xp, "float32", frozen=False)
             self.tuning = AllWeights(network, xp, source, dtype)
         self.predictor = Predictor(network, source, xp, dtype)
         self.shares_prompts = isinstance(self.predictor.decoder, SharedPromptDecoder)

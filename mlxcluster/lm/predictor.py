@@ -11,9 +11,9 @@ from mlxcluster.collectives import Group
 from mlxcluster.collectives.schedules import split
 from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import load_adapter
+from mlxcluster.lm.backend import ModelBackend, Wanted, adaptable, load_model
 from mlxcluster.lm.decoder import Decoder, PlainDecoder, Tokens, indices
 from mlxcluster.lm.families import family_of, head_features
-from mlxcluster.lm.network import Network, Wanted, adaptable, load_network
 from mlxcluster.lm.sampling import Sampled, Sampling, generate
 from mlxcluster.lm.shared_prompt import SharedPromptDecoder
 from mlxcluster.lm.source import ModelSource
@@ -29,13 +29,13 @@ CHUNK_TOKENS = 128
 
 def load_predictor(source: ModelSource, xp: Backend, dtype: str) -> "Predictor":
     """The model with the adapter that came with it, if one did."""
-    network = load_network(source, xp, dtype, frozen=True)
+    network = load_model(source, xp, dtype, frozen=True)
     apply_adapter(network, source, xp, dtype)
     return Predictor(network, source, xp, dtype)
 
 
 def apply_adapter(
-    network: Network, source: ModelSource, xp: Backend, dtype: str, only: Wanted | None = None
+    network: ModelBackend, source: ModelSource, xp: Backend, dtype: str, only: Wanted | None = None
 ) -> None:
     if source.adapter:
         adapter = load_adapter(source.adapter, source, adaptable(network))
@@ -46,7 +46,7 @@ def apply_adapter(
 
 
 class Predictor:
-    def __init__(self, network: Network, source: ModelSource, xp: Backend, dtype: str) -> None:
+    def __init__(self, network: ModelBackend, source: ModelSource, xp: Backend, dtype: str) -> None:
         self.xp = xp
         self.network = network
         self._source = source

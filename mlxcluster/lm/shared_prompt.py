@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.lm.backend import Layer, ModelBackend
 from mlxcluster.lm.decoder import Generation, Tokens, indices
 from mlxcluster.lm.families import Family
 from mlxcluster.lm.mixers import Attention, Grid, Mixer
-from mlxcluster.lm.network import Layer, Network
 from mlxcluster.lm.stack import Stack
 
 
@@ -30,7 +30,7 @@ class SharedPromptDecoder:
 
     def __init__(
         self,
-        network: Network,
+        network: ModelBackend,
         xp: Backend,
         family: Family,
         head_features: int,

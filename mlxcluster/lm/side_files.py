@@ -5,7 +5,6 @@ import re
 import shutil
 from pathlib import Path
 
-from mlxcluster.lm import spelling
 from mlxcluster.lm.source import (
     SIDE_FILES,
     TEMPLATE_FILE,
@@ -13,6 +12,7 @@ from mlxcluster.lm.source import (
     ModelSource,
     read_json,
 )
+from mlxcluster.lm.weight_mapping import config_for_both
 
 _TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json"]
 _TOKENIZER_FILES += ["vocab.*", "merges.txt"]
@@ -34,7 +34,7 @@ def save_side_files(source: ModelSource, folder: Path, dtype: str) -> None:
         if is_of_a_model(path) and not path.name.endswith((".index.json", "manifest.json")):
             shutil.copyfile(path, folder / path.name)
     stale = ("torch_dtype", "quantization", "quantization_config")
-    config = {k: v for k, v in spelling.config_for_both(source.config).items() if k not in stale}
+    config = {k: v for k, v in config_for_both(source.config).items() if k not in stale}
     config["dtype"] = dtype
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     save_overrides(source, folder)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 
 from mlxcluster import cancel
 from mlxcluster.arrays import Array, Backend
+from mlxcluster.lm.backend import Layer, ModelBackend
 from mlxcluster.lm.decoder import Tokens, indices
 from mlxcluster.lm.families import Family
 from mlxcluster.lm.mixers import Attention, Mixer, ShortConvolution
-from mlxcluster.lm.network import Layer, Network
 
 # Runs a block's mixer, given the block's path, its input and the rotary embedding.
 Mix = Callable[[Mixer, str, Array, Layer], Array]
@@ -19,7 +19,7 @@ class Stack:
 
     def __init__(
         self,
-        network: Network,
+        network: ModelBackend,
         xp: Backend,
         family: Family,
         head_features: int,

@@ -9,10 +9,10 @@ import numpy as np
 
 from mlxcluster.arrays import Array, Backend
 from mlxcluster.errors import InputError
+from mlxcluster.lm.backend import ModelBackend, load_model
 from mlxcluster.lm.decoder import Tokens, indices
 from mlxcluster.lm.families import Family, family_of, head_features
 from mlxcluster.lm.history import History, Span
-from mlxcluster.lm.network import Network, load_network
 from mlxcluster.lm.predictor import apply_adapter
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.stack import Stack
@@ -73,10 +73,10 @@ class Stage:
             return ends if (block := block_of(name)) is None else block in blocks
 
         family = servable_family(source)
-        network = load_network(source, xp, dtype, frozen=True, only=is_mine)
+        network = load_model(source, xp, dtype, frozen=True, only=is_mine)
         apply_adapter(network, source, xp, dtype, is_mine)
         twin = network.twin(compiled=False)
-        self.network: Network = twin or network
+        self.network: ModelBackend = twin or network
         self.xp: Backend = twin.xp if twin else xp
         self._dtype = dtype
         self._stack = Stack(self.network, self.xp, family, head_features(source.config), blocks)

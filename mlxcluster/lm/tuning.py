@@ -14,11 +14,11 @@ from mlxcluster.arrays import Array, Arrays, Backend, Host, Params
 from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.arrays.random import Stream
 from mlxcluster.errors import InputError
-from mlxcluster.lm import spelling
 from mlxcluster.lm.adapters import Adapter, Linears, load_adapter, place, save_adapter
-from mlxcluster.lm.network import Network, adaptable
+from mlxcluster.lm.backend import ModelBackend, adaptable
 from mlxcluster.lm.side_files import save_side_files
 from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.weight_mapping import in_files, swapped_axes
 
 
 class Tuning(Protocol):
@@ -109,7 +109,7 @@ class LoraTensors:
 class Lora(LoraTensors):
     def __init__(
         self,
-        network: Network,
+        network: ModelBackend,
         xp: Backend,
         source: ModelSource,
         dtype: str,
@@ -135,7 +135,7 @@ class Lora(LoraTensors):
 class AllWeights:
     """Full fine-tuning. An adapter that came with the model is fused first, in float32."""
 
-    def __init__(self, network: Network, xp: Backend, source: ModelSource, dtype: str) -> None:
+    def __init__(self, network: ModelBackend, xp: Backend, source: ModelSource, dtype: str) -> None:
         self._network = network
         self._xp = xp
         self._source = source
@@ -149,7 +149,7 @@ class AllWeights:
             for path, (down, up) in adapter.pairs.items():
                 name, change = f"{path}.weight", adapter.scale * up @ down
                 # GPT-2 keeps its projections as (in, out).
-                change = change.T if spelling.swapped_axes(source.model_type, name) else change
+                change = change.T if swapped_axes(source.model_type, name) else change
                 weights[name] = weights[name] + self._xp.asarray(change)
         return weights
 
@@ -169,11 +169,11 @@ class AllWeights:
         return {name: self._xp.asarray(tensors[self._in_file(name)]) for name in self._names}
 
     def _in_file(self, name: str) -> str:
-        return spelling.in_files(self._source.model_type, name)
+        return in_files(self._source.model_type, name)
 
 
 def save_model(weights: Mapping[str, Host], source: ModelSource, folder: Path) -> None:
     """A folder that mlx-lm and transformers both load, with `source`'s config and tokenizer."""
     save_side_files(source, folder, next(iter(weights.values())).dtype.name)
-    tensors = {spelling.in_files(source.model_type, name): w for name, w in weights.items()}
+    tensors = {in_files(source.model_type, name): w for name, w in weights.items()}
     save_tensors(folder / "model.safetensors", tensors)

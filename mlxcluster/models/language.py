@@ -16,10 +16,11 @@ from mlxcluster.arrays import NUMPY, Host
 from mlxcluster.arrays.files import tensor_shapes
 from mlxcluster.arrays.streamed import load_tensor, save_streamed
 from mlxcluster.errors import InputError
-from mlxcluster.lm import ModelSource, spelling
+from mlxcluster.lm import ModelSource
 from mlxcluster.lm.adapters import load_adapter
 from mlxcluster.lm.side_files import save_side_files
 from mlxcluster.lm.tuning import LoraTensors
+from mlxcluster.lm.weight_mapping import config_for_both, in_files, swapped_axes
 from mlxcluster.models import byte_tokens, gpt2, llama
 from mlxcluster.models.decoder import Decoder, LoraShape, count_targets
 from mlxcluster.models.segments import Fetch, Model
@@ -74,7 +75,7 @@ def built_in(name: str, tokens: int, seed: int) -> Language:
     """Its context is `tokens`, since it would learn nothing of later positions."""
     is_gpt2 = BUILT_IN[name]["model_type"] == "gpt2"
     context = "n_positions" if is_gpt2 else "max_position_embeddings"
-    config = spelling.config_for_both(BUILT_IN[name] | _BYTES | {context: tokens})
+    config = config_for_both(BUILT_IN[name] | _BYTES | {context: tokens})
 
     def describe(folder: Path) -> None:
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
@@ -133,12 +134,12 @@ def _declare(name: str, config: Mapping[str, Any], tokens: int, lora: LoraShape 
 def _reader(source: ModelSource, net: Decoder) -> Fetch:
     """The files are checked now, and read later. An adapter that came with them is fused."""
     stored = {
-        spelling.in_files(source.model_type, key): (file, key, shape)
+        in_files(source.model_type, key): (file, key, shape)
         for file in source.weight_files
         for key, shape in tensor_shapes(file).items()
     }
     for name, tensor in net.tensors.items():
-        found = stored.get(spelling.in_files(source.model_type, name))
+        found = stored.get(in_files(source.model_type, name))
         if ".lora_" not in name and (found is None or found[2] != tensor.shape):
             raise InputError(
                 f"{source.name} has no {name} of shape {list(tensor.shape)}, which its "
@@ -147,11 +148,11 @@ def _reader(source: ModelSource, net: Decoder) -> Fetch:
     adapter = load_adapter(source.adapter, source, net.linears) if source.adapter else None
 
     def read(name: str) -> Host:
-        file, key, _ = stored[spelling.in_files(source.model_type, name)]
+        file, key, _ = stored[in_files(source.model_type, name)]
         weight = load_tensor(file, key).astype(np.float32, copy=False)
         if adapter and (pair := adapter.pairs.get(name.removesuffix(".weight"))):
             change = (adapter.scale * pair[1] @ pair[0]).astype(np.float32)
-            return weight + (change.T if spelling.swapped_axes(source.model_type, name) else change)
+            return weight + (change.T if swapped_axes(source.model_type, name) else change)
         return weight
 
     return read
@@ -159,7 +160,7 @@ def _reader(source: ModelSource, net: Decoder) -> Fetch:
 
 def all_weights(model: Model, model_type: str, describe: Callable[[Path], None]) -> Language:
     """`describe` writes the files that go beside the weights."""
-    names = {spelling.in_files(model_type, name): name for name in model.tensors}
+    names = {in_files(model_type, name): name for name in model.tensors}
 
     def save(fetch: Fetch, folder: Path) -> None:
         describe(folder)
@@ -167,6 +168,6 @@ def all_weights(model: Model, model_type: str, describe: Callable[[Path], None])
         save_streamed(folder / WEIGHTS, shapes, lambda key: fetch(names[key]))
 
     def load(folder: Path, name: str) -> Host:
-        return load_tensor(folder / WEIGHTS, spelling.in_files(model_type, name))
+        return load_tensor(folder / WEIGHTS, in_files(model_type, name))
 
     return Language(model, save, load)

@@ -28,8 +28,8 @@ from mlxcluster.models.segments import (
 )
 
 _ADAPTERS = {
-    "mlx": ("mlx.nn", "mlxcluster.models.mlx_module"),
-    "torch": ("torch.nn", "torch_compat.backend.module"),
+    "mlx": ("mlx.nn", "mlxcluster.backends.mlx.module"),
+    "torch": ("torch.nn", "mlxcluster.backends.torch.module"),
 }
 
 

@@ -3,7 +3,7 @@
 import os
 
 from mlxcluster.cluster.ticket import THREAD_VARIABLES, usable_cores
-from mlxcluster.lm.network import Network
+from mlxcluster.lm.backend import ModelBackend
 from mlxcluster.serve.plan import Plan
 
 # Idle threads of torch and of OpenBLAS would spin for milliseconds, on the cores that the next rank
@@ -27,7 +27,7 @@ class Cores:
         self._alone = max(1, self._all * len(in_turn) // len(neighbours))
         self._in_company = max(1, self._all // len(neighbours))
 
-    def take(self, network: Network, *, alone: bool) -> None:
+    def take(self, network: ModelBackend, *, alone: bool) -> None:
         count = self._alone if alone else self._in_company
         if self._now and count != self._now:
             network.use_threads(count)

@@ -16,7 +16,7 @@ from mlxcluster.cluster.seat import Seat
 from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.collectives import Group
 from mlxcluster.errors import ClusterError, InputError, Leaving, Mismatch, PeerLost, first_line
-from mlxcluster.lm.network import free_bytes
+from mlxcluster.lm.backend import free_bytes
 from mlxcluster.lm.sizes import measure
 from mlxcluster.lm.stage import Stage
 from mlxcluster.serve.cores import Cores

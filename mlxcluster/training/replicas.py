@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mlxcluster.arrays import Arrays, nest
+from mlxcluster.arrays import Arrays, pytree
 from mlxcluster.collectives import Group
 from mlxcluster.errors import Mismatch
 from mlxcluster.optim import State, global_norm
@@ -41,6 +41,6 @@ def realign(
 
 def _digest(xp: Arrays, arrays: object) -> str:
     digest = hashlib.sha256()
-    for x in nest.flatten(arrays).values():
+    for x in pytree.flatten(arrays).values():
         digest.update(xp.to_host(x).tobytes())
     return digest.hexdigest()

@@ -216,14 +216,14 @@ def train_and_weigh(words: list[str]) -> None:
     import resource
 
     from mlxcluster.algorithms import Algorithm
-    from mlxcluster.arrays import load_backend, nest
+    from mlxcluster.arrays import load_backend, pytree
     from mlxcluster.models.language import BUILT_IN
 
     def peak_bytes() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     def weighing(algorithm: Algorithm, state: Any, grads: Any, mine: Any, lr: float) -> Any:
-        arrays = nest.flatten([state.params, state.moments, state.copies, grads, mine.grads])
+        arrays = pytree.flatten([state.params, state.moments, state.copies, grads, mine.grads])
         storages = (x.untyped_storage() for x in arrays.values())
         held.append(sum({each.data_ptr(): each.nbytes() for each in storages}.values()))
         return update(algorithm, state, grads, mine, lr)

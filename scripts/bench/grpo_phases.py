@@ -18,7 +18,7 @@ import numpy as np
 from mlxcluster.arrays import Backend, capacity, load_backend
 from mlxcluster.arrays.random import Stream
 from mlxcluster.lm import ChatEncoder, LanguageModel, ModelSettings, Sampling, Tokenizer, find_model
-from mlxcluster.lm.network import adaptable
+from mlxcluster.lm.backend import adaptable
 
 
 def timed(work: Callable[[], Any], repeats: int = 2) -> tuple[float, Any]:

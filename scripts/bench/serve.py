@@ -33,7 +33,7 @@ OURS = [sys.executable, "-m", "mlxcluster", "serve", "--dtype", "fp32"]
 PEER = [
     sys.executable,
     "-c",
-    "import mlxcluster.arrays.mlx_setup, mlx_lm.server; mlx_lm.server.main()",
+    "import mlxcluster.backends.mlx.setup, mlx_lm.server; mlx_lm.server.main()",
 ]
 STARTUP_S, MB = 180, 1e6
 _WHO = ["a lighthouse keeper", "two rival bakers", "an old robot", "a lost kitten", "a judge"]
@@ -168,7 +168,7 @@ def copy_in_float32(model: str, folder: Path) -> None:
     """mlx_lm.server computes in the dtype of the files."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from mlxcluster.lm.spelling import config_for_both
+    from mlxcluster.lm.weight_mapping import config_for_both
 
     AutoModelForCausalLM.from_pretrained(model, dtype="float32").save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)

@@ -20,7 +20,7 @@ def learner(backend):
         model = torch.nn.Conv1d(2, 3, 2)
         return model, lambda x: torch_step(model, x)
 
-    from mlxcluster.arrays.mlx_setup import mx, nn
+    from mlxcluster.backends.mlx.setup import mx, nn
 
     model = nn.Conv1d(2, 3, 2)
 

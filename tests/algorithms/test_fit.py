@@ -41,8 +41,8 @@ def network(backend):
     if backend == "torch":
         nn, xp, frozen = torch.nn, torch, torch.nn.Linear(8, 8).requires_grad_(False)
     else:
-        from mlxcluster.arrays.mlx_setup import mx as xp
-        from mlxcluster.arrays.mlx_setup import nn
+        from mlxcluster.backends.mlx.setup import mx as xp
+        from mlxcluster.backends.mlx.setup import nn
 
         frozen = nn.Linear(8, 8).freeze()
 
@@ -71,7 +71,7 @@ def loss(logits, labels):
     if isinstance(logits, torch.Tensor):
         losses = functional.cross_entropy(logits, labels)
     else:
-        from mlxcluster.arrays.mlx_setup import nn
+        from mlxcluster.backends.mlx.setup import nn
 
         losses = nn.losses.cross_entropy(logits, labels)
     return {"loss": losses, "accuracy": logits.argmax(1) == labels}

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import mlxcluster
-from mlxcluster.arrays import NUMPY, arrays_of, attach, nest
+from mlxcluster.arrays import NUMPY, arrays_of, attach, pytree
 
 FLOATS = ["float32", "float16", "bfloat16", "float64"]
 DTYPES = [*FLOATS, "int8", "uint8", "int16", "int32", "int64", "bool"]
@@ -59,7 +59,7 @@ def given(group, hosts):
 
 
 def on_host(group, result):
-    leaves = list(nest.flatten(result).values())
+    leaves = list(pytree.flatten(result).values())
     assert {arrays_of(x).name for x in leaves} == {group.backend}
     return [backend_of(group).to_host(x) for x in leaves]
 

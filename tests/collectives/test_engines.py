@@ -93,7 +93,7 @@ group = mlxcluster.init()
 def test_a_rank_ends_whose_neighbour_never_joins_the_ring(jobs):
     deserting = """
 if os.environ["RANK"] == "1":
-    from mlxcluster.transport.mlx_engine import MlxEngine
+    from mlxcluster.backends.mlx.engine import MlxEngine
     MlxEngine.start = lambda *_: (time.sleep(0.5), os._exit(1))
 group = mlxcluster.init()
 """

@@ -8,9 +8,9 @@ import torch
 
 from mlxcluster.arrays import load_backend
 from mlxcluster.arrays.random import Stream
+from mlxcluster.backends.cpu.compiled_twin import CompiledTwin
 from mlxcluster.errors import InputError
 from mlxcluster.lm import Sampling
-from mlxcluster.lm.compiled_twin import CompiledTwin
 from mlxcluster.lm.sampling import draw
 from mlxcluster.lm.shared_prompt import SharedPromptDecoder
 from tests.support import BACKENDS, needs, needs_kernels, needs_mlx, tiny_models

@@ -53,7 +53,7 @@ def test_tied_and_frozen_tensors_are_told_apart(backend):
         second.bias.requires_grad_(False)
         module = torch.nn.Sequential(first, second)
     else:
-        from mlxcluster.arrays.mlx_setup import nn
+        from mlxcluster.backends.mlx.setup import nn
 
         first, second = nn.Linear(3, 3), nn.Linear(3, 3)
         second.freeze(keys="bias")

@@ -170,7 +170,7 @@ def serving(model, fleet="torch", **settings):
 def _backend(name):
     xp = load_backend(name.removesuffix("-as-on-metal"), "cpu")
     if name == "mlx-as-on-metal":  # The fused kernels, which a Linux CPU avoids.
-        from mlxcluster.arrays.mlx_backend import MlxBackend
+        from mlxcluster.backends.mlx.arrays import MlxBackend
 
         return MlxBackend()
     return xp

@@ -9,7 +9,7 @@ def convolutional(backend, dropout=0.0):
         features = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten())
         return nn.Sequential(nn.Identity(), features, nn.Dropout(dropout), nn.Linear(64, 3))
 
-    from mlxcluster.arrays.mlx_setup import nn
+    from mlxcluster.backends.mlx.setup import nn
 
     def flatten(x):
         return x.transpose(0, 3, 1, 2).flatten(1)

@@ -111,7 +111,7 @@ def test_a_hostfile_with_a_lost_host_is_not_read_again(jobs):
 
 def test_a_run_of_fit_is_resumed_by_its_script(jobs):
     body = """
-        from mlxcluster.arrays.mlx_setup import nn
+        from mlxcluster.backends.mlx.setup import nn
 
         data = np.eye(4, dtype=np.float32), np.ones((4, 1), np.float32)
         mlxcluster.fit(nn.Linear(4, 1), nn.losses.mse_loss, data, steps=10**6, ARGUMENTS)

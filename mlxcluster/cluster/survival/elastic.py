@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mlxcluster.arrays import NUMPY, Array, Host, arrays_of, nest
+from mlxcluster.arrays import NUMPY, Array, Host, arrays_of, pytree
 from mlxcluster.cluster import live, program
 from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.collectives import Group, letters
@@ -66,7 +66,7 @@ class Memory:
         return self._commits is None
 
     def expect(self, like: Any) -> None:
-        self._places = {path: arrays_of(x) for path, x in nest.flatten(like).items()}
+        self._places = {path: arrays_of(x) for path, x in pytree.flatten(like).items()}
 
     def _copy(self, state: Any) -> Letter:
         self.expect(state)

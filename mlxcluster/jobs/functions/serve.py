@@ -55,7 +55,7 @@ def load(data: bytes) -> Callable[..., Any]:
     """Takes the steps of `source.bundle`."""
     about = values.decode(data)
     if "mlx" in about["packages"]:
-        importlib.import_module("mlxcluster.arrays.mlx_setup")
+        importlib.import_module("mlxcluster.backends.mlx.setup")
     module = sys.modules["__function__"] = ModuleType("__function__")
     names = vars(module)
     names[source.DECORATOR] = remote

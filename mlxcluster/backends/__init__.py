@@ -1,0 +1,1 @@
+"""All that names a framework. Each package is imported by name, when a rank asks for it."""

@@ -1,0 +1,1 @@
+"""An optional accelerator for Linux CPUs, under either framework."""

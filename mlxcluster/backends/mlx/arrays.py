@@ -1,0 +1,213 @@
+"""The MLX side of the array protocol."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlxcluster.arrays.protocol import Array, Backend, Host, Params
+from mlxcluster.backends.mlx.attention import sparing
+from mlxcluster.backends.mlx.setup import mx, nn
+from mlxcluster.errors import InputError
+
+# Every batch has new shapes, so an unbounded cache of freed buffers only grows.
+CACHE_BYTES = 1 << 30
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def create(device: str) -> Backend:
+    if device not in ("auto", "cpu", "gpu"):
+        raise InputError(f"MLX has no device {device!r}. Pass --device cpu or gpu.")
+    if device == "gpu" and not mx.is_available(mx.gpu):
+        raise InputError("MLX finds no GPU on this machine. Pass --device cpu.")
+    if device != "auto":
+        mx.set_default_device(getattr(mx, device))
+    if sys.platform == "linux" and mx.default_device() == mx.cpu:
+        from mlxcluster.backends.mlx.cpu_arrays import MlxCpuBackend
+
+        mx.set_cache_limit(0)  # Here the heap keeps freed memory, and for any shape.
+        return MlxCpuBackend()
+    mx.set_cache_limit(CACHE_BYTES)
+    return MlxBackend()
+
+
+def attach(device: str) -> Backend:
+    return MlxBackend()
+
+
+def _mlx_dtype(name: str) -> Any:
+    return mx.bool_ if name == "bool" else getattr(mx, name)
+
+
+class MlxBackend:
+    name = "mlx"
+
+    def __init__(self) -> None:
+        self.device = "gpu" if mx.default_device() == mx.gpu else "cpu"
+        self._attend_sparingly = sparing(self._attend)
+
+    def fast_bfloat16(self) -> bool:
+        return self.device == "gpu"
+
+    def asarray(self, host: Host) -> Array:
+        if host.dtype.name == "bfloat16":
+            return mx.array(host.view(np.uint16)).view(mx.bfloat16)
+        return mx.array(host, mx.float32 if host.dtype == np.float64 else None)
+
+    def adopt(self, host: Host) -> Array:
+        if host.dtype == np.float64 and self.device == "cpu":
+            return mx.array(host, mx.float64)
+        return self.asarray(host)
+
+    def staging(self, elements: int, dtype: str) -> tuple[Host, Callable[[], Array]]:
+        if dtype == "float64" or (self.device == "gpu" and sys.platform != "darwin"):
+            host = np.empty(elements, dtype)
+            return host, lambda: self.adopt(host)
+        # MLX copies whatever it is given, but NumPy may write to memory that MLX already owns.
+        bits = mx.contiguous(self.zeros([elements], "uint16" if dtype == "bfloat16" else dtype))
+        mx.eval(bits)
+        return np.asarray(bits).view(dtype), lambda: bits.view(_mlx_dtype(dtype))
+
+    def channels_first(self, model: Any) -> dict[str, tuple[int, ...]]:
+        axes = {}
+        for path, module in model.named_modules():
+            if isinstance(module, _CONVOLUTIONS + _TRANSPOSED):
+                last = module.weight.ndim - 1
+                channels = (last, 0) if isinstance(module, _TRANSPOSED) else (0, last)
+                axes[f"{path}.weight".lstrip(".")] = (*channels, *range(1, last))
+        return axes
+
+    def to_host(self, x: Array) -> Host:
+        if x.dtype == mx.bfloat16:
+            return self.to_host(x.view(mx.uint16)).view("bfloat16")
+        return np.asarray(x, order="C")
+
+    def eval(self, *nests: Any) -> None:
+        mx.eval(nests)
+
+    def dtype(self, x: Array) -> str:
+        return str(x.dtype).removeprefix("mlx.core.")
+
+    def astype(self, x: Array, dtype: str) -> Array:
+        return x.astype(_mlx_dtype(dtype))
+
+    def zeros(self, shape: Sequence[int], dtype: str = "float32") -> Array:
+        return mx.zeros(shape, _mlx_dtype(dtype))
+
+    def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
+        return mx.concatenate(list(xs), axis)
+
+    def transpose(self, x: Array, axes: Sequence[int]) -> Array:
+        return mx.transpose(x, axes)
+
+    def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
+        return mx.take(x, indices, axis)
+
+    def take_along(self, x: Array, indices: Array) -> Array:
+        return mx.take_along_axis(x, indices, -1)
+
+    def where(self, condition: Array, x: Array, y: Array | float) -> Array:
+        return mx.where(condition, x, y)
+
+    def minimum(self, x: Array, y: Array) -> Array:
+        return mx.minimum(x, y)
+
+    def clip(self, x: Array, low: float, high: float) -> Array:
+        return mx.clip(x, low, high)
+
+    def exp(self, x: Array) -> Array:
+        return mx.exp(x)
+
+    def sqrt(self, x: Array) -> Array:
+        return mx.sqrt(x)
+
+    def sum(self, x: Array, axis: int | None = None) -> Array:
+        return mx.sum(x, axis)
+
+    def argmax(self, x: Array) -> Array:
+        return mx.argmax(x, -1)
+
+    def sort(self, x: Array) -> Array:
+        return mx.sort(x, -1)
+
+    def cumsum(self, x: Array) -> Array:
+        return mx.cumsum(x, -1)
+
+    def logsumexp(self, x: Array) -> Array:
+        return mx.logsumexp(x, -1)
+
+    def softmax(self, x: Array) -> Array:
+        return mx.softmax(x, -1, precise=True)
+
+    def seed(self, seed: int) -> None:
+        mx.random.seed(seed % 2**64)
+
+    def inference(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def joint_softmax(self, x: Array, y: Array) -> tuple[Array, Array]:
+        first, second = mx.split(self.softmax(self.concat([x, y], -1)), [x.shape[-1]], -1)
+        return first, second
+
+    def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
+        return self.take_along(x_nv, indices_n1)[:, 0] - self.logsumexp(x_nv)
+
+    def relu(self, x: Array) -> Array:
+        return mx.maximum(x, 0)
+
+    def gelu(self, x: Array) -> Array:
+        return nn.gelu_approx(x)
+
+    def swiglu(self, gate: Array, x: Array) -> Array:
+        return nn.silu(gate) * x
+
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array:
+        return mx.fast.layer_norm(x, weight, bias, eps)
+
+    def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
+        return mx.fast.rms_norm(x, weight, eps)
+
+    def batch_norm(
+        self, x_nhwc: Array, weight: Array, bias: Array, eps: float
+    ) -> tuple[Array, Array, Array]:
+        x = x_nhwc.reshape(-1, x_nhwc.shape[-1]).astype(mx.float32)
+        centred = x - (mean := x.mean(0))
+        variance = (centred * centred).mean(0)
+        y = centred * (weight * mx.rsqrt(variance + eps)) + bias
+        unbiased = variance * (len(x) / (len(x) - 1))
+        y_nhwc = y.astype(x_nhwc.dtype).reshape(x_nhwc.shape)
+        return y_nhwc, mx.stop_gradient(mean), mx.stop_gradient(unbiased)
+
+    def conv2d(self, x_nhwc: Array, weight_oihw: Array, stride: int, padding: int) -> Array:
+        return mx.conv2d(x_nhwc, weight_oihw.transpose(0, 2, 3, 1), stride, padding)
+
+    def max_pool(self, x_nhwc: Array, size: int, stride: int, padding: int) -> Array:
+        return nn.MaxPool2d(size, stride, padding)(x_nhwc)
+
+    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        return self._attend_sparingly(q_bhtd, k_bhtd, v_bhtd)
+
+    def _attend(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        scale = q_bhtd.shape[-1] ** -0.5
+        return mx.fast.scaled_dot_product_attention(
+            q_bhtd, k_bhtd, v_bhtd, scale=scale, mask="causal"
+        )
+
+    def stop_gradient(self, x: Array) -> Array:
+        return mx.stop_gradient(x)
+
+    def value_and_grad(
+        self, f: Callable[[Params], tuple[Array, Params]], params: Params
+    ) -> tuple[tuple[Array, Params], Params]:
+        return mx.value_and_grad(f)(params)
+
+    def vjp(
+        self,
+        f: Callable[..., Sequence[Array]],
+        primals: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> tuple[list[Array], list[Array]]:
+        return mx.vjp(lambda *xs: list(f(*xs)), list(primals), list(cotangents))

@@ -1,0 +1,162 @@
+"""The MLX backend on Linux CPUs, where `exp` is a scalar loop and the fused kernels are not fused.
+
+Here `exp` is a polynomial that the compiler can vectorize, and gradients reuse its results.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from mlxcluster.arrays.protocol import Array
+from mlxcluster.backends.mlx.arrays import MlxBackend
+from mlxcluster.backends.mlx.setup import mx
+
+Pair = tuple[Array, Array]
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _exp_parts(x: Array) -> Pair:
+    """e^x is 2^r times 2^n, with r within 1/2. The second comes as a float32's bits."""
+    y = mx.minimum(mx.maximum(x * math.log2(math.e), -127.0), 127.0)
+    biased_n = (y + 127.5).astype(mx.int32)
+    r, series = y - (biased_n - 127).astype(mx.float32), 0.0
+    for k in reversed(range(7)):
+        series = series * r + math.log(2) ** k / math.factorial(k)
+    return series, biased_n * (1 << 23)
+
+
+def _exp(x: Array) -> Array:
+    """To about 1e-6, and exactly 0 below -88."""
+    fraction, bits = _exp_parts(x.astype(mx.float32))
+    return fraction * bits.view(mx.float32)
+
+
+def _shifted_exp(x: Array) -> tuple[Array, Array]:
+    x = x.astype(mx.float32)
+    peak = x.max(-1, keepdims=True)
+    return _exp(x - peak), peak
+
+
+def _softmax(x: Array) -> Array:
+    weights, _ = _shifted_exp(x)
+    return (weights * (1 / weights.sum(-1, keepdims=True))).astype(x.dtype)
+
+
+def _softmax_vjp(x: Array, cotangent: Array, output: Array) -> Array:
+    return output * (cotangent - _row_dots(cotangent, output))
+
+
+def _joint_softmax(x: Array, y: Array) -> tuple[Array, Array]:
+    """Never joined, because MLX copies slices one element at a time."""
+    peak = mx.maximum(x.max(-1, keepdims=True), y.max(-1, keepdims=True)).astype(mx.float32)
+    first, second = (_exp(part - peak) for part in (x, y))
+    scale = 1 / (first.sum(-1, keepdims=True) + second.sum(-1, keepdims=True))
+    return (first * scale).astype(x.dtype), (second * scale).astype(x.dtype)
+
+
+def _joint_softmax_vjp(_: Pair, cotangents: Pair, outputs: Pair) -> Pair:
+    mean = sum(_row_dots(c, p) for c, p in zip(cotangents, outputs, strict=True))
+    return outputs[0] * (cotangents[0] - mean), outputs[1] * (cotangents[1] - mean)
+
+
+def _row_dots(x: Array, y: Array) -> Array:
+    return (x * y).sum(-1, keepdims=True)
+
+
+def _log_softmax_at(x_nv: Array, indices_n1: Array) -> tuple[Array, Array, Array]:
+    """With the softmax's terms and their sum, which the gradient needs again."""
+    weights, peak = _shifted_exp(x_nv)
+    total = weights.sum(-1, keepdims=True)
+    chosen = mx.take_along_axis(x_nv, indices_n1, -1)
+    return (chosen - peak - mx.log(total))[:, 0].astype(x_nv.dtype), weights, total
+
+
+def _log_softmax_at_vjp(inputs: Pair, cotangents: list[Array], outputs: list[Array]) -> Pair:
+    (x_nv, indices_n1), cotangent, (_, weights, total) = inputs, cotangents[0], outputs
+    spread = weights * (-cotangent[:, None] / total)
+    gradient = spread.at[mx.arange(x_nv.shape[0]), indices_n1[:, 0]].add(cotangent)
+    return gradient.astype(x_nv.dtype), mx.zeros_like(indices_n1)
+
+
+def _swiglu(gate: Array, x: Array) -> Pair:
+    sigmoid = 1 / (1 + _exp(-gate))
+    return (gate * sigmoid * x).astype(x.dtype), sigmoid.astype(x.dtype)
+
+
+def _swiglu_vjp(inputs: Pair, cotangents: Pair, outputs: Pair) -> Pair:
+    (gate, x), (output, sigmoid) = inputs, outputs
+    return cotangents[0] * (sigmoid * (x - output) + output), cotangents[0] * gate * sigmoid
+
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
+
+
+def _gelu(x: Array) -> Pair:
+    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    sigmoid = 1 / (1 + _exp(_gelu_exponent(x)))
+    return (x * sigmoid).astype(x.dtype), sigmoid.astype(x.dtype)
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _gelu_exponent(x: Array) -> Array:
+    return -_GELU_SCALE * x * (1 + _GELU_CUBIC * x * x)
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _gelu_slope(x: Array, sigmoid: Array) -> Array:
+    return sigmoid * (1 + (1 - sigmoid) * _GELU_SCALE * x * (1 + 3 * _GELU_CUBIC * x * x))
+
+
+def _gelu_vjp(x: Array, cotangents: Pair, outputs: Pair) -> Array:
+    return cotangents[0] * _gelu_slope(x, outputs[1])
+
+
+def _differentiable(f: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[..., Any]:
+    function = mx.custom_function(f)
+    function.vjp(vjp)
+    return function
+
+
+class MlxCpuBackend(MlxBackend):
+    QUERIES_AT_ONCE = 64
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._softmax = _differentiable(_softmax, _softmax_vjp)
+        self._joint_softmax = _differentiable(_joint_softmax, _joint_softmax_vjp)
+        self._log_softmax_at = _differentiable(_log_softmax_at, _log_softmax_at_vjp)
+        self._swiglu = _differentiable(_swiglu, _swiglu_vjp)
+        self._gelu = _differentiable(_gelu, _gelu_vjp)
+
+    def softmax(self, x: Array) -> Array:
+        return self._softmax(x)
+
+    def joint_softmax(self, x: Array, y: Array) -> tuple[Array, Array]:
+        return self._joint_softmax(x, y)
+
+    def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
+        return self._log_softmax_at(x_nv, indices_n1)[0]
+
+    def swiglu(self, gate: Array, x: Array) -> Array:
+        return self._swiglu(gate, x)[0]
+
+    def gelu(self, x: Array) -> Array:
+        return self._gelu(x)[0]
+
+    def _attend(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        """A block of queries at a time, so that most of the masked half is never computed."""
+        b, h, t, d = q_bhtd.shape
+        if t == 1:  # Nothing to mask, and so little to add up that fewer operations win.
+            q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, d)
+            weights = mx.softmax(q @ k_bhtd.swapaxes(-1, -2), -1, precise=True)
+            return (weights @ v_bhtd).reshape(b, h, t, d)
+        q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, t, d)
+        parts, past = [], k_bhtd.shape[2] - t
+        for start in range(0, t, self.QUERIES_AT_ONCE):
+            end = min(start + self.QUERIES_AT_ONCE, t)
+            keys, values = k_bhtd[:, :, None, : past + end], v_bhtd[:, :, None, : past + end]
+            future = mx.triu(mx.full((end - start, past + end), -mx.inf, q.dtype), past + start + 1)
+            scores = q[..., start:end, :] @ keys.swapaxes(-1, -2) + future
+            parts.append(self.softmax(scores) @ values)
+        return mx.concatenate(parts, -2).reshape(b, h, t, d)

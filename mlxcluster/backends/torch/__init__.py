@@ -1,0 +1,1 @@
+"""The torch and transformers side. `mlx/` has files of the same names."""

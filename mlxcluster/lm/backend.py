@@ -1,0 +1,118 @@
+"""What a framework supplies of a language model. All else in this package is written once."""
+
+import importlib
+import re
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Protocol
+
+import psutil
+
+from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.errors import InputError, first_line, is_out_of_memory
+from mlxcluster.lm.source import ModelSource
+
+Layer = Callable[[Array], Array]
+# Whether to load the module at a path, or the tensor of a name.
+Wanted = Callable[[str], bool]
+
+_MODULES = {"mlx": "mlxcluster.backends.mlx.model", "torch": "mlxcluster.backends.torch.model"}
+# A projection inside a numbered block of the text model, other than a router of experts.
+_ADAPTABLE = re.compile(r"(?!.*(vision|visual|audio)).*\.\d+\.(?!(.*\.)?(gate|router)(\.|$))")
+
+
+class LoraGate:
+    """Scales LoRA's part token by token, so that one batch can hold the base model's too."""
+
+    weights_n1: Array | None = None
+
+    def __call__(self, x_nr: Array) -> Array:
+        return x_nr if self.weights_n1 is None else x_nr * self.weights_n1
+
+
+class ModelBackend(Protocol):
+    """A model as mlx-lm or transformers built it, under transformers' names and layouts."""
+
+    # Inputs and outputs of every linear layer, by path.
+    linears: dict[str, tuple[int, int]]
+    lora_gate: LoraGate
+    # Where arrays are lazy and Python would keep the device waiting: starts to compute some.
+    launch: Callable[..., None] | None
+
+    def weights(self) -> Params:
+        """Every weight, a tied one once."""
+
+    def set_weights(self, weights: Params) -> None:
+        """Compute with these from now on, differentiably."""
+
+    def set_lora(self, path: str, down_ri: Array, up_or: Array) -> None:
+        """Make a linear layer add `x @ down.T @ up.T` from now on, differentiably."""
+
+    def forward(self, tokens_bt: Array, last: int) -> Array:
+        """The library's own logits, for the `last` positions."""
+
+    def advance(self, tokens_bt: Array, cache: Any) -> tuple[Array, Any]:
+        """The next token's logits, and the cache to pass next time (at first, None)."""
+
+    # The parts that `Stack` assembles.
+
+    def module(self, path: str) -> Any:
+        """A submodule, or None where there is none."""
+
+    def weight(self, name: str) -> Array | None: ...
+    def head(self, hidden_nd: Array) -> Array: ...
+
+    def rotation(self, attention_path: str, positions_n: Array) -> Layer:
+        """The rotary embedding at these positions, for arrays of (token, head, feature)."""
+
+    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
+        """Where there are fewer queries than keys, they stand at the last positions."""
+
+    def twin(self, *, compiled: bool) -> Any:
+        """These parts on the arrays of its own `xp`, if those decode faster. Or else None.
+
+        `compiled` allows one that only continues shared prompts, and may copy the weights.
+        """
+
+    def copy_for_twin(self, most_bytes: float) -> int:
+        """Settle now whether `twin` may copy the weights, and give the bytes that it takes."""
+
+    def use_threads(self, count: int) -> None:
+        """Multiply on this many of the CPU's threads from now on."""
+
+
+def adaptable(network: ModelBackend) -> dict[str, tuple[int, int]]:
+    """The linear layers that take LoRA."""
+    return {path: shape for path, shape in network.linears.items() if _ADAPTABLE.match(path)}
+
+
+def load_model(
+    source: ModelSource, xp: Backend, dtype: str, *, frozen: bool, only: Wanted | None = None
+) -> ModelBackend:
+    """A `frozen` network takes LoRA, but may keep its own weights where they cannot be set.
+
+    With `only`, the other weights are never read, and their modules must not be called.
+    """
+    module = _side(xp)
+    try:
+        return module.load(source, xp, dtype, frozen=frozen, only=only)
+    except Exception as error:  # The libraries raise every kind of error for a bad folder.
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"The model {source.name} does not load on {xp.name}: {first_line(error)}. "
+            "Check its files, or try the other --backend."
+        ) from error
+
+
+def free_bytes(xp: Backend) -> int:
+    """How much memory this device has for a model."""
+    return _side(xp).free_device_bytes(xp) or psutil.virtual_memory().available
+
+
+def _side(xp: Backend) -> ModuleType:
+    try:
+        return importlib.import_module(_MODULES[xp.name])
+    except ModuleNotFoundError as error:
+        package = (error.name or "").replace("_", "-")
+        raise InputError(f"{xp.name} ranks need {package}. Run: pip install {package}") from error

@@ -1,0 +1,140 @@
+"""The C kernels against NumPy in float64, at each width of vector that this CPU can run."""
+
+import logging
+import platform
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.special import expit, softmax
+from threadpoolctl import threadpool_limits
+
+from mlxcluster.backends.cpu.kernels import (
+    Dense,
+    Kernels,
+    NoKernels,
+    Panels,
+    fits_bfloat16,
+    load_kernels,
+    open_kernels,
+)
+from mlxcluster.backends.cpu.kernels.build import build, for_this_cpu
+from tests.support import needs_kernels
+
+pytestmark = needs_kernels
+
+
+@pytest.fixture(scope="module", params=["native", "x86-64", "haswell"])
+def kernels(request):
+    if request.param == "native":
+        return Kernels(build(for_this_cpu()))
+    if platform.machine() != "x86_64" or " avx2 " not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("needs an x86 CPU with AVX2")
+    return Kernels(build([f"-march={request.param}"]))
+
+
+def normal(*shape):
+    normal.count += 1
+    return np.random.default_rng([normal.count, *shape]).standard_normal(shape, np.float32)
+
+
+@pytest.fixture(autouse=True)
+def _same_numbers_in_any_order():
+    normal.count = 0
+
+
+def in_16_bits(x):
+    return x.astype("bfloat16").astype(np.float32)
+
+
+def assert_close(found, expected):
+    assert found.shape == expected.shape
+    np.testing.assert_allclose(found, expected, atol=3e-6 * np.abs(expected).max(initial=0))
+
+
+@pytest.mark.parametrize("threads", [1, 3, 4])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 33), (64, 128), (1700, 50)])
+def test_products_at_every_edge_of_a_tile_a_panel_and_a_block(kernels, threads, inputs, outputs):
+    weight = in_16_bits(normal(outputs, inputs))
+    panels, exact = Panels(kernels, weight), weight.astype(float)
+    with threadpool_limits(threads, "openmp"):
+        for rows in [*range(14), 96, 97, 400]:
+            x, y = normal(rows, inputs), normal(rows, outputs)
+            assert_close(Dense(panels)(x), x @ exact.T)
+            assert_close(Dense(panels.transposed())(y), y @ exact)
+
+
+@pytest.mark.parametrize("rank", [1, 4, 11])
+def test_a_layer_adds_its_bias_and_its_adapter(kernels, rank):
+    weight, bias, x = in_16_bits(normal(70, 45)), normal(70), normal(45, 30).T
+    down, up = normal(45, rank), normal(70, rank).T
+    exact = x.astype(float)
+    found = Dense(Panels(kernels, weight), bias, (down, up))(x)
+    assert_close(found, exact @ weight.T + bias + exact @ down @ up)
+
+
+def test_norms_and_gates_over_the_whole_range(kernels):
+    x, weight = normal(3, 2, 37), normal(37)
+    spread = np.sqrt((x.astype(float) ** 2).mean(-1, keepdims=True) + 0.5)
+    assert_close(kernels.rms_norm(weight, 0.5, x), x / spread * weight)
+    gate = np.array([-1e30, -200, *np.linspace(-40, 40, 999), 200, 1e30], np.float32)
+    found = kernels.swiglu(gate, np.full_like(gate, 3))
+    np.testing.assert_allclose(found, 3 * expit(gate.astype(float)) * gate, rtol=5e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("d", [6, 64, 128])
+def test_attention_sees_its_own_prompt_and_row_and_no_padding(kernels, d):
+    cells, lengths, own = [0, 2, 4, 8], [300, 0, 129], 5
+    q, shared, rows = 4 * normal(4, 2, 3, d), normal(2, 3, 2, 300, d), normal(2, 3, 3, 2, 8, d)
+    found = kernels.attend(q, tuple(shared), tuple(rows), cells, lengths, own)
+    for token, cell in enumerate(cells):
+        p, g = divmod(cell, 3)
+        seen = np.concatenate([shared[:, p, :, : lengths[p]], rows[:, p, g, :, :own]], 2)
+        keys, values = seen.astype(float)
+        assert_close(found[token], softmax(q[token] @ keys.swapaxes(1, 2) / d**0.5, -1) @ values)
+
+
+def test_arrays_that_a_kernel_would_overrun_are_refused(kernels):
+    with pytest.raises(ValueError, match=r"float32\(2, 8\)"):
+        Dense(Panels(kernels, in_16_bits(normal(4, 8))))(normal(2, 7))
+    with pytest.raises(ValueError, match="float16"):
+        kernels.swiglu(normal(4).astype(np.float16), normal(4))
+    q, shared, rows = normal(1, 1, 1, 2), normal(2, 1, 1, 3, 2), normal(2, 1, 2, 1, 4, 2)
+    for cell, length, own in [(2, 3, 4), (1, 4, 4), (1, 3, 5)]:
+        with pytest.raises(IndexError):
+            kernels.attend(q, tuple(shared), tuple(rows), [cell], [length], own)
+
+
+def test_one_value_that_would_be_rounded_rules_a_weight_out():
+    weight = in_16_bits(normal(5, 9))
+    assert fits_bfloat16(weight)
+    weight[4, 8] = 1.001
+    assert not fits_bfloat16(weight)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "gcc -fno-such-flag", "'"])
+def test_without_a_compiler_there_is_advice_and_no_error(monkeypatch, caplog, compiler):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(logging.getLogger("mlxcluster"), "propagate", True)
+    with caplog.at_level(logging.INFO, "mlxcluster"):
+        assert load_kernels.__wrapped__() is None
+    assert "Install gcc" in caplog.text
+
+
+def test_a_damaged_library_is_built_again_and_a_bad_cache_is_named(monkeypatch, tmp_path):
+    name = Path(open_kernels().library._name).name
+    (tmp_path / "mlxcluster").mkdir()
+    (damaged := tmp_path / "mlxcluster" / name).touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert open_kernels().library._name == str(damaged)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(damaged))
+    with pytest.raises(NoKernels, match="XDG_CACHE_HOME"):
+        open_kernels()
+
+
+def test_kernels_that_were_compiled_wrongly_are_not_used(monkeypatch, tmp_path):
+    (header := tmp_path / "wrong.h").write_text("#include <math.h>\n#define sqrtf(x) (x)\n")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", f"gcc -include {header}")
+    with pytest.raises(NoKernels, match="`rms_norm` is wrong"):
+        open_kernels()

@@ -1,1 +1,0 @@
-"""The torch side of mlxcluster's interfaces, which load it by name when a rank needs it."""
