@@ -1,6 +1,10 @@
 """Small random models, built and saved by transformers, so that they are real in all but size."""
 
+import copy
 import json
+
+from tests.support.architectures import ARCHITECTURES as ARCHITECTURES
+from tests.support.architectures import CONFIGS, VOCABULARY
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -15,57 +19,58 @@ TOOL_TEMPLATE = (
     "{{ m.content }}{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}"
     "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
 )
-START, END, VOCABULARY = 256, 257, 300
+START, END = 256, 257
 # Ends in the generation config alone: enough of them that random completions differ in length.
 MORE_ENDS = list(range(0, 30))
-
-_SIZES = {
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-}
-_CONFIGS = {
-    "llama": {**_SIZES, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
-    "qwen2": {**_SIZES, "tie_word_embeddings": True},
-    "qwen3": {**_SIZES, "head_dim": 16},
-    "lfm2": {
-        **_SIZES,
-        "num_hidden_layers": 3,
-        "layer_types": ["conv", "full_attention", "conv"],
-        "block_multiple_of": 32,
-        "conv_bias": True,
-    },
-    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
-    "mistral": {**_SIZES, "sliding_window": 32},
-    "gemma2": {**_SIZES, "head_dim": 8, "query_pre_attn_scalar": 8},
-}
 SHARED_PROMPT_FAMILIES = ["llama", "qwen2", "qwen3", "lfm2", "gpt2"]
 FAMILIES = [*SHARED_PROMPT_FAMILIES, "gemma2"]
+STYLES = ["transformers", "hub"]
+# Keys of the hub's configs that transformers does not know, and would only pass through.
+_HUB_ONLY = ("block_dim", "block_ff_dim", "n_ctx")
 
 
-def build(family, folder, saved_as="float32", **overrides):
+def build(family, folder, saved_as="float32", style="transformers", **overrides):
+    """Both styles hold the same model: as transformers 5 saves it, or as its hub repo has it.
+
+    In a multimodal layout, `overrides` go to the text model.
+    """
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    ids = {
-        "vocab_size": VOCABULARY,
-        "bos_token_id": START,
-        "eos_token_id": END,
-        "pad_token_id": END,
-    }
-    config = AutoConfig.for_model(family, **{**_CONFIGS[family], **ids, **overrides})
+    keys = {"model_type": family, **copy.deepcopy(CONFIGS[family])}
+    text = keys.get("text_config", keys)
+    text.update(vocab_size=VOCABULARY, bos_token_id=START, eos_token_id=END, pad_token_id=END)
+    text.update(overrides)
+    if "rope_parameters" in overrides:
+        text.pop("rope_theta", None)
+    known = {key: value for key, value in keys.items() if key not in _HUB_ONLY}
+    config = AutoConfig.for_model(**copy.deepcopy(known))
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    auto = AutoModelForCausalLM if text is keys else AutoModelForImageTextToText
+    model = auto.from_config(config)
     with torch.no_grad():  # Large enough that a wrong position, bias or norm shows in the logits.
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight) * 0.15)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "layer_scalar")):
+                buffer.add_(torch.randn_like(buffer) * 0.15)
     model.to(getattr(torch, saved_as)).save_pretrained(folder)
+    if style == "hub":
+        _save_as_on_the_hub(model, keys | {"torch_dtype": saved_as}, folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, *MORE_ENDS]}))
     _tokenizer(chat=family != "gpt2").save_pretrained(folder)
     return folder
+
+
+def _save_as_on_the_hub(model, keys, folder):
+    """transformers itself writes the hub's tensors, one for each expert, but for these two."""
+    from safetensors.torch import save_file
+
+    config = {"architectures": [type(model).__name__], **keys}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    as_in_memory = {"gpt2": model.base_model, "qwen3_5_moe": model}
+    if part := as_in_memory.get(keys["model_type"]):
+        save_file(part.state_dict(), folder / "model.safetensors", {"format": "pt"})
 
 
 def _tokenizer(chat):
