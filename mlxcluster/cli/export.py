@@ -26,8 +26,8 @@ from mlxcluster.lm import (
     find_model,
     load_predictor,
 )
+from mlxcluster.lm.all_weights import AllWeights, save_model
 from mlxcluster.lm.backend import load_model
-from mlxcluster.lm.tuning import AllWeights, save_model
 from mlxcluster.paths import expanded
 from mlxcluster.settings import setting
 from mlxcluster.training.answers import AnswerEncoder

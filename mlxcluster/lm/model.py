@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.arrays.random import Stream
 from mlxcluster.errors import InputError
+from mlxcluster.lm.all_weights import AllWeights
 from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.decoder import Tokens
 from mlxcluster.lm.predictor import Predictor, chunks
@@ -15,7 +16,7 @@ from mlxcluster.lm.sampling import Sampled, Sampling
 from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.shared_prompt import SharedPromptDecoder
 from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.tuning import AllWeights, Lora, Tuning
+from mlxcluster.lm.tuning import Lora, Tuning
 
 # From the log-probabilities of some completions' tokens, end to end: a sum, and any extras.
 Loss = Callable[[Array], tuple[Array, Params]]
