@@ -26,8 +26,11 @@ class LoraGate:
 
     weights_n1: Array | None = None
 
-    def __call__(self, x_nr: Array) -> Array:
-        return x_nr if self.weights_n1 is None else x_nr * self.weights_n1
+    def __call__(self, x: Array) -> Array:
+        """`x` holds the n tokens in order, along any number of leading axes."""
+        if self.weights_n1 is None:
+            return x
+        return x * self.weights_n1.reshape(*x.shape[:-1], 1)
 
 
 class ModelBackend(Protocol):
@@ -36,6 +39,8 @@ class ModelBackend(Protocol):
     # Inputs and outputs of every linear layer, by path.
     linears: dict[str, tuple[int, int]]
     lora_gate: LoraGate
+    # Given a path, `down` and `up`: that layer adds `x @ down.T @ up.T`, differentiably.
+    set_lora: Callable[[str, Array, Array], None]
     # Where arrays are lazy and Python would keep the device waiting: starts to compute some.
     launch: Callable[..., None] | None
 
@@ -44,9 +49,6 @@ class ModelBackend(Protocol):
 
     def set_weights(self, weights: Params) -> None:
         """Compute with these from now on, differentiably."""
-
-    def set_lora(self, path: str, down_ri: Array, up_or: Array) -> None:
-        """Make a linear layer add `x @ down.T @ up.T` from now on, differentiably."""
 
     def forward(self, tokens_bt: Array, last: int) -> Array:
         """The library's own logits, for the `last` positions."""

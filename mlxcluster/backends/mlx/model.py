@@ -20,8 +20,9 @@ from threadpoolctl import ThreadpoolController
 
 from mlxcluster.backends.cpu.compiled_twin import CompiledTwin
 from mlxcluster.backends.cpu.numpy_twin import Linear, Norm, NumpyTwin
+from mlxcluster.backends.mlx.lora import LoraLayers, factors
 from mlxcluster.errors import InputError
-from mlxcluster.lm.backend import Layer, LoraGate, ModelBackend, Wanted, free_bytes
+from mlxcluster.lm.backend import Layer, ModelBackend, Wanted, free_bytes
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weight_mapping import config_for_both, from_mlx, in_files, swapped_axes, to_mlx
 
@@ -65,29 +66,16 @@ class _Gpt2(gpt2.Model):  # type: ignore[misc]
         return super().sanitize({in_files("gpt2", name): w for name, w in kept.items()})
 
 
-class _Adapted(nn.Module):  # type: ignore[misc]
-    def __init__(self, base: Layer, gate: LoraGate) -> None:
-        super().__init__()
-        self.base = base
-        self.gate = gate
-
-    def __call__(self, x: Array) -> Array:
-        return mx.addmm(self.base(x), self.gate(x @ self.down_ir), self.up_ro)
-
-
 class MlxModel:
     def __init__(self, model: Any, model_type: str, xp: Backend) -> None:
         self._model = model
         self._xp = xp
         self._type = model_type
-        self.lora_gate = LoraGate()
         self.launch: Callable[..., None] | None = mx.async_eval
         self._modules = {from_mlx(model_type, p): m for p, m in model.named_modules()}
-        self.linears = {  # Quantized weights are packed into 32-bit words.
-            path: (layer.weight.shape[1] * 32 // getattr(layer, "bits", 32), layer.weight.shape[0])
-            for path, layer in self._modules.items()
-            if isinstance(layer, nn.Linear | nn.QuantizedLinear)
-        }
+        lora = LoraLayers(self._modules)
+        self.linears, self.lora_gate = lora.linears, lora.gate
+        self.set_lora: Callable[[str, Array, Array], None] = lora.set
 
     def weights(self) -> Params:
         native = tree_flatten(self._model.parameters())
@@ -96,13 +84,6 @@ class MlxModel:
     def set_weights(self, weights: Params) -> None:
         native = [(to_mlx(self._type, n), self._relayout(n, w)) for n, w in weights.items()]
         self._model.update(tree_unflatten(native))
-
-    def set_lora(self, path: str, down_ri: Array, up_or: Array) -> None:
-        if not isinstance(self._modules[path], _Adapted):
-            self._modules[path] = _Adapted(self._modules[path], self.lora_gate)
-            native = [(to_mlx(self._type, path), self._modules[path])]
-            self._model.update_modules(tree_unflatten(native))
-        self._modules[path].down_ir, self._modules[path].up_ro = down_ri.T, up_or.T
 
     def forward(self, tokens_bt: Array, last: int) -> Array:
         # Outside training mode, some models pick Metal kernels that have no gradient.
@@ -174,8 +155,7 @@ class MlxCpuModel(MlxModel):
     def twin(self, *, compiled: bool) -> NumpyTwin | None:
         if not self._has_twin:
             return None
-        adapted = [layer for layer in self._modules.values() if isinstance(layer, _Adapted)]
-        mx.eval([(layer["down_ir"], layer["up_ro"]) for layer in adapted])  # Slow one by one.
+        mx.eval([factors(self._modules[path]) for path in self.linears])  # Slow one by one.
         if compiled and self._panels is None:
             self.copy_for_twin(free_bytes(self._xp) / 2)
         if compiled and (panels := self._panels):
@@ -186,7 +166,7 @@ class MlxCpuModel(MlxModel):
     def copy_for_twin(self, most_bytes: float) -> int:
         if self._panels is None:
             paths, self._panels = {*self.linears, "lm_head"}, {}
-            weights = {path: np.asarray(self._unadapted(path)["weight"]) for path in paths}
+            weights = {path: np.asarray(self._layer(path)["weight"]) for path in paths}
             has_room = sum(weight.nbytes for weight in weights.values()) / 2 <= most_bytes
             if (
                 has_room
@@ -213,10 +193,12 @@ class MlxCpuModel(MlxModel):
         return down(self._xp.swiglu(gate(x_nd), up(x_nd)))
 
     def _linear(self, layer: Any, x_nd: Array) -> Array:
-        if isinstance(layer, _Adapted):
-            base = self._linear(layer["base"], x_nd)
-            return mx.addmm(base, self.lora_gate(x_nd @ layer["down_ir"]), layer["up_ro"])
-        return self._product(layer, x_nd) if type(layer) is nn.Linear else layer(x_nd)
+        if not isinstance(layer, nn.Linear):
+            return layer(x_nd)
+        product = self._product(layer, x_nd)
+        if lora := factors(layer):
+            return mx.addmm(product, self.lora_gate(x_nd @ lora[0]), lora[1])
+        return product
 
     def _product(self, layer: Any, x_nd: Array) -> Array:
         weight, few = layer["weight"], x_nd.shape[0] <= self.FEW_ROWS
@@ -245,20 +227,18 @@ class MlxCpuModel(MlxModel):
 
     def _describe(self, panels: dict[str, Panels], path: str) -> Any:
         if path in self.linears or path == "lm_head":
-            layer, base = self._modules.get(path), self._unadapted(path)
-            lora = None
-            if isinstance(layer, _Adapted):
-                lora = np.asarray(layer["down_ir"]), np.asarray(layer["up_ro"])
+            base = self._layer(path)
+            pair = factors(base)
+            lora = (np.asarray(pair[0]), np.asarray(pair[1])) if pair else None
             bias = np.asarray(base["bias"]) if "bias" in base else None
             return Linear(panels.get(path) or np.asarray(base["weight"]), bias, lora)
         if isinstance(module := self._modules.get(path), nn.RMSNorm):
             return Norm(np.asarray(module.weight), module.eps)
         return np.asarray(module.weight) if isinstance(module, nn.Embedding) else module
 
-    def _unadapted(self, path: str) -> Any:
-        """A linear layer without its LoRA. A head that is not there is the embedding."""
-        layer = self._modules.get(path) or self._modules["model.embed_tokens"]
-        return layer.get("base", layer)
+    def _layer(self, path: str) -> Any:
+        """A head that is not there is the embedding."""
+        return self._modules.get(path) or self._modules["model.embed_tokens"]
 
     @functools.cached_property
     def _thread_pools(self) -> Any:

@@ -1,6 +1,5 @@
 """The transformers side of `ModelBackend`."""
 
-import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -10,14 +9,14 @@ import torch
 import transformers
 from safetensors import safe_open
 from torch.nn import functional
-from transformers.pytorch_utils import Conv1D
 
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.backends.cpu.compiled_twin import CompiledTwin
 from mlxcluster.backends.cpu.numpy_twin import Linear, Norm
+from mlxcluster.backends.torch.lora import LoraLayers, factors
 from mlxcluster.backends.torch.packed_linear import pack
 from mlxcluster.errors import InputError
-from mlxcluster.lm.backend import Layer, LoraGate, ModelBackend, Wanted
+from mlxcluster.lm.backend import Layer, ModelBackend, Wanted
 from mlxcluster.lm.families import family_of
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weight_mapping import from_files, from_mlx, swapped_axes
@@ -129,28 +128,18 @@ def _respelled(source: ModelSource, only: Wanted) -> Iterator[tuple[str, Array]]
                     yield name, weight.permute(axes).contiguous() if axes else weight
 
 
-def _with_lora(layer: Any, base: Layer, gate: LoraGate, x: Array) -> Array:
-    down_ir, up_ro = layer.lora
-    if x.ndim == 2:
-        return base(x).addmm_(gate(x.mm(down_ir)), up_ro)
-    return base(x) + x @ down_ir @ up_ro
-
-
 class TorchModel:
     launch: Callable[..., None] | None = None
 
     def __init__(self, model: Any, xp: Backend) -> None:
         self._model = model
         self._xp = xp
-        self.lora_gate = LoraGate()
         self._modules = dict(model.named_modules())
         arguments = inspect.signature(model.forward).parameters
         self._cache_argument = next((name for name in _CACHE_NAMES if name in arguments), "cache")
-        self.linears: dict[str, Any] = {
-            path: (layer.nx, layer.nf) if isinstance(layer, Conv1D) else tuple(layer.weight.T.shape)
-            for path, layer in self._modules.items()
-            if isinstance(layer, torch.nn.Linear | Conv1D)
-        }
+        lora = LoraLayers(self._modules)
+        self.linears, self.lora_gate = lora.linears, lora.gate
+        self.set_lora: Callable[[str, Array, Array], None] = lora.set
         # Every place where a weight is used, under the first of its names.
         first_name = {id(weight): name for name, weight in model.named_parameters()}
         self._uses: dict[str, list[tuple[Any, str]]] = {name: [] for name in first_name.values()}
@@ -165,12 +154,6 @@ class TorchModel:
         for name, weight in weights.items():
             for layer, leaf in self._uses[name]:
                 layer._parameters[leaf] = weight  # As torch.func.functional_call does.
-
-    def set_lora(self, path: str, down_ri: Array, up_or: Array) -> None:
-        layer = self._modules[path]
-        if not hasattr(layer, "lora"):
-            layer.forward = functools.partial(_with_lora, layer, layer.forward, self.lora_gate)
-        layer.lora = down_ri.T, up_or.T
 
     def forward(self, tokens_bt: Array, last: int) -> Array:
         output = self._model(tokens_bt.long(), use_cache=False, logits_to_keep=last)
@@ -231,7 +214,8 @@ class TorchModel:
         module: Any = self._modules.get(path)
         host = self._xp.to_host
         if path in self.linears:
-            lora = (host(module.lora[0]), host(module.lora[1])) if hasattr(module, "lora") else None
+            pair = factors(module)
+            lora = (host(pair[0]), host(pair[1])) if pair else None
             return Linear(module.panels, None if module.bias is None else host(module.bias), lora)
         if hasattr(module, "variance_epsilon"):
             return Norm(host(module.weight), module.variance_epsilon)
