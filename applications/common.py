@@ -11,7 +11,7 @@ from mlxcluster.arrays.files import sha256_of
 from mlxcluster.data.source import path_and_config
 from mlxcluster.models.factory import Factory
 from mlxcluster.models.language import Language
-from mlxcluster.models.segments import Fetch, Model
+from mlxcluster.models.segments import Fetch, SegmentedModel
 from mlxcluster.paths import user_path
 from mlxcluster.training.application import Summary
 from mlxcluster.training.run_folder import METRICS, RunFolder
@@ -40,12 +40,12 @@ def redeclare(name: str, default: Any, help: str | None = None) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def describe(name: str, model: Model) -> str:
+def describe(name: str, model: SegmentedModel) -> str:
     count = sum(model.tensors[tensor].size for tensor in model.names("trainable"))
     return f"{name}, {count:,} weights"
 
 
-def fingerprints(model: Model | Factory, data: str) -> dict[str, str]:
+def fingerprints(model: SegmentedModel | Factory, data: str) -> dict[str, str]:
     """Ranks must run the same file, but a resume may follow an edit of it."""
     if isinstance(model, Factory):
         file = sha256_of(model.path)[:16]

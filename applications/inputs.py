@@ -114,7 +114,7 @@ class Inputs(Generic[S, T]):
 
 
 class TextWorkload:
-    """The part of a `Workload` that loads and saves the model."""
+    """The part of a `UnsplitWorkload` that loads and saves the model."""
 
     def __init__(self, inputs: Inputs[Any, Any], xp: Backend, dtype: str, longest: int) -> None:
         self._longest = longest

@@ -98,12 +98,12 @@ def names_a_file(spec: str) -> bool:
     return spec.startswith(IN_PROCESS) or bool(re.search(r"\.py(:|$)", spec, re.IGNORECASE))
 
 
-def split_stage(spec: str) -> tuple[str, range]:
+def split_steps(spec: str) -> tuple[str, range]:
     """`SPEC[@FIRST-LAST]`, where either end may be left open."""
-    rest, at, stage = spec.strip().rpartition("@")
-    if not at or names_a_file(stage):  # It is part of a path.
+    rest, at, steps = spec.strip().rpartition("@")
+    if not at or names_a_file(steps):  # It is part of a path.
         return spec, ALWAYS
-    if ends := re.fullmatch(r"([0-9]{0,9})-([0-9]{0,9})", stage):
+    if ends := re.fullmatch(r"([0-9]{0,9})-([0-9]{0,9})", steps):
         first, last = max(1, int(ends[1] or 1)), int(ends[2] or ALWAYS[-1])
         if first <= last:
             return rest, range(first, last + 1)
@@ -113,12 +113,12 @@ def split_stage(spec: str) -> tuple[str, range]:
 def load_reward(
     spec: str, lengths: Lengths, columns: Sequence[str], judge: JudgeSettings | None = None
 ) -> Reward:
-    unstaged, steps = split_stage(spec)
+    always, steps = split_steps(spec)
     if steps != ALWAYS:
-        reward = load_reward(unstaged, lengths, columns, judge)
+        reward = load_reward(always, lengths, columns, judge)
         last = "" if steps.stop == ALWAYS.stop else steps[-1]
         return replace(reward, spec=f"{reward.spec}@{steps.start}-{last}", steps=steps)
-    name, weight = split_spec(unstaged)
+    name, weight = split_spec(always)
     suffix = "" if weight == 1 else f":{weight}"
     if name.startswith(IN_PROCESS):
         function = name.removeprefix(IN_PROCESS)

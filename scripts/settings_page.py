@@ -24,7 +24,7 @@ from mlxcluster.cli import (
     worker,
 )
 from mlxcluster.cli.flags import describe, metavar
-from mlxcluster.cli.request import OWN_FLAGS
+from mlxcluster.cli.train_arguments import OWN_FLAGS
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.settings import Option, options
 

@@ -1,7 +1,7 @@
 """`FullyShardedDataParallel`: a torch module whose parameters are slices, as `fsdp` cuts them.
 
 The model falls into units: the members of its lists of layers, and the rest. While a unit runs, its
-modules are lent whole weights, from an autograd function whose backward pass reduce-scatters their
+modules get whole weights, from an autograd function whose backward pass reduce-scatters their
 gradients. Under FULL_SHARD, autograd saves only where in a weight a tensor lay, so that the weights
 are freed after the unit's forward pass and gathered again for its backward pass.
 """
@@ -116,13 +116,13 @@ class FullyShardedDataParallel(nn.Module):
         sharder.group.barrier()
 
 
-class _Slot(NamedTuple):
+class _Location(NamedTuple):
     owner: nn.Module
     key: str
     name: str  # The first, of a tied parameter.
 
 
-class _Place(NamedTuple):
+class _SavedWeight(NamedTuple):
     """What autograd keeps of a view of a weight."""
 
     unit: "_Unit"
@@ -138,15 +138,15 @@ class _Sharder:
         self.slices = Slices(group if self.is_sharded else Group())
         self.compute_dtype = _dtype_name(precision.param) if precision else None
         self.reduce_dtype = _dtype_name(precision.reduce) if precision else None
-        self.lent: dict[int, tuple[_Unit, str]] = {}  # By address.
+        self.gathered: dict[int, tuple[_Unit, str]] = {}  # By address.
         self.regathered: dict[_Unit, Tensors] = {}  # One unit at most.
         self._shapes: dict[torch.Tensor, torch.Size] = {}
 
         for name, x in [*model.named_parameters(), *model.named_buffers()]:
             if group.gather_json(x.is_meta)[0]:
                 raise Misuse(f"{name} is on the meta device. Only ranks after 0 may do that.")
-        slots = _slots_by_unit(model, config.units)
-        self._units = [_Unit(self, root, theirs, device) for root, theirs in slots.items()]
+        locations = _locations_by_unit(model, config.units)
+        self._units = [_Unit(self, root, theirs, device) for root, theirs in locations.items()]
         for module in model.modules():
             for key, x in module.named_buffers(recurse=False):
                 module._buffers[key] = self._leaders(x, key).to(_device_for(x, device))
@@ -189,12 +189,12 @@ class _Sharder:
 
     def _pack(self, x: torch.Tensor) -> Any:
         base = x if x._base is None else x._base
-        if base.layout == torch.strided and (found := self.lent.get(base.data_ptr())):
-            return _Place(*found, (x.shape, x.stride(), x.storage_offset()))
+        if base.layout == torch.strided and (found := self.gathered.get(base.data_ptr())):
+            return _SavedWeight(*found, (x.shape, x.stride(), x.storage_offset()))
         return x.detach(), x._version
 
     def _unpack(self, saved: Any) -> torch.Tensor:
-        if not isinstance(saved, _Place):
+        if not isinstance(saved, _SavedWeight):
             if saved[0]._version != saved[1]:  # Under hooks, torch leaves this check to them.
                 raise Misuse("A tensor that the backward pass needs was changed in place.")
             return saved[0]
@@ -213,15 +213,17 @@ class _Sharder:
 class _Unit:
     """Parameters that are gathered together."""
 
-    def __init__(self, sharder: _Sharder, root: nn.Module, slots: list[_Slot], device: Any) -> None:
-        self.sharder, self._slots, self._depth = sharder, slots, 0
+    def __init__(
+        self, sharder: _Sharder, root: nn.Module, locations: list[_Location], device: Any
+    ) -> None:
+        self.sharder, self._locations, self._depth = sharder, locations, 0
         self.parts: Tensors = {}
-        for owner, key, name in slots:
+        for owner, key, name in locations:
             if name not in self.parts:
                 self.parts[name] = sharder.adopt(getattr(owner, key), name, device)
             setattr(owner, key, self.parts[name])
         # Not only the root, since checkpointing runs a module again by itself.
-        for module in dict.fromkeys([root, *(slot.owner for slot in slots)]):
+        for module in dict.fromkeys([root, *(location.owner for location in locations)]):
             module.register_forward_pre_hook(lambda *_: self._enter(), prepend=True)
             module.register_forward_hook(lambda *_: self._leave(), always_call=True)
 
@@ -234,25 +236,29 @@ class _Unit:
         self._depth += 1
         if self._depth > 1:
             return
-        lend: Any = _Lend.apply
-        whole = dict(zip(self.parts, lend(self, *self.parts.values()), strict=True))
-        self.sharder.lent |= {x.data_ptr(): (self, name) for name, x in whole.items() if x.numel()}
-        for owner, key, name in self._slots:
+        all_gather: Any = _AllGather.apply
+        whole = dict(zip(self.parts, all_gather(self, *self.parts.values()), strict=True))
+        self.sharder.gathered |= {
+            x.data_ptr(): (self, name) for name, x in whole.items() if x.numel()
+        }
+        for owner, key, name in self._locations:
             # Its kernels want their weights in the dtype of their statistics.
             is_norm = isinstance(owner, nn.modules.batchnorm._BatchNorm)
-            lent: Any = whole[name].to(self.parts[name].dtype) if is_norm else whole[name]
-            owner._parameters[key] = lent
+            weight: Any = whole[name].to(self.parts[name].dtype) if is_norm else whole[name]
+            owner._parameters[key] = weight
 
     def _leave(self) -> None:
         self._depth -= 1
         if self._depth:
             return
-        self.sharder.lent = {at: of for at, of in self.sharder.lent.items() if of[0] is not self}
-        for owner, key, name in self._slots:
+        self.sharder.gathered = {
+            at: of for at, of in self.sharder.gathered.items() if of[0] is not self
+        }
+        for owner, key, name in self._locations:
             owner._parameters[key] = self.parts[name]  # type: ignore[assignment]
 
 
-class _Lend(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, unit: _Unit, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.unit, gathered = unit, unit.gather()
@@ -270,9 +276,9 @@ class _Lend(torch.autograd.Function):
         return None, *(means[n].view_as(p).to(p) if n in means else None for n, p in parts.items())
 
 
-def _slots_by_unit(
+def _locations_by_unit(
     model: nn.Module, classes: tuple[type[nn.Module], ...]
-) -> dict[nn.Module, list[_Slot]]:
+) -> dict[nn.Module, list[_Location]]:
     """A parameter that two units share belongs to the model itself."""
 
     def blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -293,12 +299,12 @@ def _slots_by_unit(
     roots, users = set(blocks(model)), dict[torch.Tensor, set[nn.Module]]()
     walk(model, model)
     names = {parameter: name for name, parameter in model.named_parameters()}
-    found: dict[nn.Module, list[_Slot]] = {}
+    found: dict[nn.Module, list[_Location]] = {}
     for owner in model.modules():
         for key, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
             root, *others = users[parameter]
-            slot = _Slot(owner, key, names[parameter])
-            found.setdefault(model if others else root, []).append(slot)
+            location = _Location(owner, key, names[parameter])
+            found.setdefault(model if others else root, []).append(location)
     return found
 
 

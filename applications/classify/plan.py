@@ -19,7 +19,7 @@ from mlxcluster.data.rows import spread
 from mlxcluster.errors import InputError, did_you_mean
 from mlxcluster.models.classifiers import CLASSIFIERS, classifier
 from mlxcluster.models.factory import Factory
-from mlxcluster.models.segments import Model
+from mlxcluster.models.segments import SegmentedModel
 from mlxcluster.paths import user_path
 from mlxcluster.training.application import Plan
 from mlxcluster.training.checkpoints import LATEST, pin
@@ -62,7 +62,7 @@ def plan(given: ClassifySettings) -> Plan:
         log.warning("No image is held out, so nothing will be validated. That needs more of them.")
     card = Card(given.model if factory else name, shape, classes, *_statistics(data.train))
     model = factory or classifier(name, shape, len(classes), given.seed)
-    if start and earlier and isinstance(model, Model):
+    if start and earlier and isinstance(model, SegmentedModel):
         model = _from_checkpoint(model, start, keep_head=earlier.classes == classes)
         if earlier.image_shape.channels == shape.channels:
             card = replace(card, mean=earlier.mean, std=earlier.std)
@@ -97,14 +97,16 @@ def plan(given: ClassifySettings) -> Plan:
         validation_examples=len(held_out),
         fingerprints=fingerprints(model, data.fingerprint),
         summary={
-            "Model": describe(given.model, model) if isinstance(model, Model) else given.model,
+            "Model": describe(given.model, model)
+            if isinstance(model, SegmentedModel)
+            else given.model,
             "Data": f"{given.data}: {len(data.train)} training and {len(held_out)} held-out "
             f"images of {len(classes)} classes, {shape.width} x {shape.height}, {colour}",
         },
         step_summary=f"{settings.batch_size} images",
         preview={"Classes": ", ".join(listed) + ", ..." * (len(classes) > len(listed))},
         build=build,
-        model=model if isinstance(model, Model) else None,
+        model=model if isinstance(model, SegmentedModel) else None,
     )
 
 
@@ -121,7 +123,7 @@ def _statistics(images: Images) -> tuple[list[float], list[float]]:
     return mean.tolist(), np.maximum(std, 0.01).tolist()
 
 
-def _from_checkpoint(model: Model, folder: Path, *, keep_head: bool) -> Model:
+def _from_checkpoint(model: SegmentedModel, folder: Path, *, keep_head: bool) -> SegmentedModel:
     """Layers that do not fit the new images or classes start afresh."""
     shapes = tensor_shapes(folder / MODEL_FILE)
     fresh = [name for name, tensor in model.tensors.items() if shapes.get(name) != tensor.shape]

@@ -13,14 +13,14 @@ from mlxcluster.arrays.random import Stream
 from mlxcluster.data.images import ImageSet
 from mlxcluster.data.pixels import jitter
 from mlxcluster.models.classifiers import ImageBatch
-from mlxcluster.models.segments import Fetch, Model
+from mlxcluster.models.segments import Fetch, SegmentedModel
 from mlxcluster.training.sampler import Draw
 from mlxcluster.training.segmented import SegmentedWorkload
 
 
 @dataclass
 class ClassifyWorkload(SegmentedWorkload):
-    model: Model
+    model: SegmentedModel
     settings: ClassifySettings
     data: ImageSet
     held_out_rows: Sequence[int]

@@ -10,21 +10,7 @@ losses differ only in what a token weighs, which keeps each a sum over ranks, di
 Unlike TRL, a masked completion leaves the denominator under all three, not only under dapo.
 """
 
-import statistics
-from collections.abc import Sequence
-
 from mlxcluster.arrays import Array, Backend, Params
-
-STD_EPSILON = 1e-4
-
-
-def advantages(rewards: Sequence[float | None]) -> list[float]:
-    """Standard scores within a group. A completion that no reward applies to gets 0."""
-    scored = [reward for reward in rewards if reward is not None]
-    if len(set(scored)) < 2:
-        return [0.0] * len(rewards)
-    mean, spread = statistics.fmean(scored), statistics.stdev(scored) + STD_EPSILON
-    return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]
 
 
 def weigh(loss: str, tokens: int, max_tokens: int) -> tuple[float, float]:

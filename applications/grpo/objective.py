@@ -13,36 +13,7 @@ from mlxcluster.arrays import Array, Host, Params
 from mlxcluster.lm import LanguageModel
 from mlxcluster.lm.decoder import Tokens
 from mlxcluster.lm.model import Loss
-
-# For each token of each completion.
-LogProbs = Sequence[Sequence[float]] | Sequence[Host]
-
-
-@dataclass
-class Rollouts:
-    """The completions of one prompt that are to be trained on."""
-
-    prompt: Tokens
-    completions: Sequence[Tokens]
-    advantages: Sequence[float]
-    # Under the policy that sampled. Where that is the first update's own, that update fills them
-    # in, and its ratio is exactly 1.
-    old_log_probs: LogProbs | None = None
-    reference_log_probs: LogProbs | None = None
-
-    def part(self, rows: range) -> "Rollouts":
-        cut, old, reference = (
-            slice(rows.start, rows.stop),
-            self.old_log_probs,
-            self.reference_log_probs,
-        )
-        return Rollouts(
-            self.prompt,
-            self.completions[cut],
-            self.advantages[cut],
-            old and old[cut],
-            reference and reference[cut],
-        )
+from mlxcluster.rl.rollouts import LogProbs, Rollouts
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def plan(given: GrpoSettings) -> Plan:
         judge_max_overrun=given.judge_max_overrun,
     )
     rewards = load_rewards(specs, Lengths(chats.tokenizer.count, given.target_tokens), data, judge)
-    _check_stages(rewards, given.steps)
+    _check_reward_steps(rewards, given.steps)
     max_tokens = given.max_tokens or completion_limit(chats, data.train, TASKS[task].max_tokens)
     settings = replace(settings, max_tokens=max_tokens, reward=tuple(r.spec for r in rewards))
     if given.judge_model.lower().startswith(LOCAL):
@@ -72,8 +72,8 @@ def _describe(reward: Reward, target_tokens: int | None) -> str:
     return weight + reward.name + about + _when(reward.steps)
 
 
-def _check_stages(rewards: Sequence[Reward], steps: int | None) -> None:
-    """A step with no reward would be the first, or come right after a stage."""
+def _check_reward_steps(rewards: Sequence[Reward], steps: int | None) -> None:
+    """A step with no reward would be the first, or come right after some reward's last."""
     for step in sorted({1, *(reward.steps.stop for reward in rewards)}):
         if step <= (steps or ALWAYS[-1]) and not any(step in reward.steps for reward in rewards):
             raise InputError(

@@ -9,10 +9,9 @@ import time
 from collections.abc import Sequence
 
 from applications.grpo.coverage import Coverage
-from applications.grpo.crew import Crew
+from applications.grpo.grader import RewardGrader
 from applications.grpo.memory import Memory
-from applications.grpo.objective import GrpoObjective, Rollouts
-from applications.grpo.rollout import VALIDATION, Order, Roller
+from applications.grpo.objective import GrpoObjective
 from applications.grpo.settings import GrpoSettings
 from applications.inputs import Inputs, TextWorkload
 from evaluation.intervals import mean
@@ -22,7 +21,11 @@ from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError, OutOfMemory
+from mlxcluster.lm import Sampling
 from mlxcluster.lm.footprint import Footprint
+from mlxcluster.rl.coordinator import RolloutCoordinator
+from mlxcluster.rl.rollouts import VALIDATION, RolloutOptions, RolloutRequest, Rollouts
+from mlxcluster.rl.worker import RolloutWorker
 from mlxcluster.settings import options
 from mlxcluster.training import sampler
 from mlxcluster.training.application import Record
@@ -32,7 +35,7 @@ from mlxcluster.training.sampler import Draw
 log = logging.getLogger(__name__)
 
 WARN_AFTER_TIED_STEPS = 3
-# Ranks that were started by hand could differ in these, and would deal a step differently.
+# Ranks that were started by hand could differ in these, and would compute other assignments.
 SHARED = ["seed", "prompts_per_step", "group_size", "max_tokens", "mask_truncated", "kl_beta"]
 SHARED += ["balance", "rollout_lag", "resample_tied", "updates_per_batch"]
 
@@ -55,11 +58,18 @@ class GrpoWorkload(TextWorkload):
         self._memory = memory = Memory(self._model, footprint, settings.micro_batch)
         reference = dict(self._initial) if settings.kl_beta else None
         self._objective = GrpoObjective(self._model, settings, max_tokens, reference, memory)
-        self._roller = Roller(
-            settings, inputs.chats.tokenizer, max_tokens, rewards, self._model, memory
+        tokenizer = inputs.chats.tokenizer
+        sampling = Sampling(
+            max_tokens,
+            tokenizer.end_tokens,
+            settings.temperature,
+            settings.top_p,
+            scored=settings.rollout_lag > 0,
         )
+        grader = RewardGrader(rewards, tokenizer)
+        self._worker = RolloutWorker(self._model, sampling, grader, memory, _options(settings))
         self._allowed_bytes, self._alone = settings.allowed_bytes(), Group()
-        self._crew = Crew(self._alone, xp, self._roller, settings)
+        self._coordinator = RolloutCoordinator(self._alone, self._worker)
         self._tied_steps = 0
         self._coverage = Coverage(settings, len(inputs.train))
 
@@ -78,7 +88,7 @@ class GrpoWorkload(TextWorkload):
     def collect(
         self, params: Params, step: int, draws: Sequence[Draw], group: Group | None = None
     ) -> tuple[list[Rollouts], list[list[Record]]]:
-        def orders_of(wanted: int) -> list[Order]:
+        def requests_of(wanted: int) -> list[RolloutRequest]:
             settings, train, found = self._settings, self._inputs.train, draws
             if wanted > step:
                 start = draws[0].position + (wanted - step) * len(draws)
@@ -86,23 +96,25 @@ class GrpoWorkload(TextWorkload):
                 if wanted > settings.steps if settings.steps else left <= 0:
                     return []
                 found = sampler.draws(settings.seed, len(train), start, len(draws))
-            return [Order(wanted, at, train[i], settings.group_size) for at, i in found]
+            return [RolloutRequest(wanted, at, train[i], settings.group_size) for at, i in found]
 
-        batch, outcomes = self._crew_of(group).step(params, step, orders_of)
-        return batch, [outcome.lines for outcome in outcomes]
+        batch, scored = self._coordinator_of(group).step(params, step, requests_of)
+        return batch, [each.lines for each in scored]
 
     def gradient_sums(self, params: Params, batch: list[Rollouts]) -> Sums:
         began = time.perf_counter()
         sums = self._objective.gradient_sums(params, batch)
-        self._crew.learned(batch, time.perf_counter() - began)
+        self._coordinator.record_learning(batch, time.perf_counter() - began)
         return sums
 
     def validate(
         self, params: Params, examples: Sequence[int], group: Group | None = None
     ) -> list[list[Record]]:
-        orders = [Order(VALIDATION, i, self._inputs.held_out[i], 1) for i in examples]
-        outcomes = self._crew_of(group).roll_out(params, orders, VALIDATION) if orders else []
-        return [outcome.lines for outcome in outcomes]
+        requests = [RolloutRequest(VALIDATION, i, self._inputs.held_out[i], 1) for i in examples]
+        scored = (
+            self._coordinator_of(group).roll_out(params, requests, VALIDATION) if requests else []
+        )
+        return [each.lines for each in scored]
 
     def measure(self, records: Sequence[Sequence[Record]], *, validation: bool) -> Record:
         lines = [line for group in records for line in group]
@@ -124,11 +136,12 @@ class GrpoWorkload(TextWorkload):
         self._warn_if_stuck(metrics)
         return metrics
 
-    def _crew_of(self, group: Group | None) -> Crew:
-        """Another group knows neither the paces nor what was sampled ahead, and starts afresh."""
-        if self._crew.group is not (group := group or self._alone):
-            self._crew = Crew(group, self._model.xp, self._roller, self._settings)
-        return self._crew
+    def _coordinator_of(self, group: Group | None) -> RolloutCoordinator:
+        """A new group of ranks starts with no throughput estimates and nothing sampled ahead."""
+        group = group or self._alone
+        if self._coordinator.group is not group:
+            self._coordinator = RolloutCoordinator(group, self._worker)
+        return self._coordinator
 
     def _warn_if_stuck(self, metrics: Record) -> None:
         self._tied_steps = self._tied_steps + 1 if metrics["tied_groups"] == 1 else 0
@@ -140,3 +153,14 @@ class GrpoWorkload(TextWorkload):
                 f"For {WARN_AFTER_TIED_STEPS} steps, all rewards within each group were equal, "
                 f"so nothing is being learned. {advice}"
             )
+
+
+def _options(settings: GrpoSettings) -> RolloutOptions:
+    return RolloutOptions(
+        seed=settings.seed,
+        lag=settings.rollout_lag,
+        resample_tied=settings.resample_tied,
+        mask_truncated=settings.mask_truncated,
+        balance=settings.balance,
+        learns_from_ties=settings.kl_beta > 0,
+    )

@@ -21,7 +21,7 @@ from mlxcluster.models import byte_tokens
 from mlxcluster.models.classifiers import CLASSIFIERS
 from mlxcluster.models.factory import Factory
 from mlxcluster.models.language import BUILT_IN, Language, all_weights, built_in, pretrained
-from mlxcluster.models.segments import Model
+from mlxcluster.models.segments import SegmentedModel
 from mlxcluster.training.application import Plan
 from mlxcluster.training.checkpoints import pin
 
@@ -89,7 +89,7 @@ def plan(given: PretrainSettings) -> Plan:
         step_summary=f"{settings.batch_size} sequences",
         preview={"Text": tokens.decode(train.windows([0])[0, :-1].tolist())},
         build=build,
-        model=model if isinstance(model, Model) else None,
+        model=model if isinstance(model, SegmentedModel) else None,
     )
 
 

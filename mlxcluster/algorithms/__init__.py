@@ -15,8 +15,8 @@ from mlxcluster.algorithms.ep import ExpertParallel
 from mlxcluster.algorithms.forecast import forecast
 from mlxcluster.algorithms.mp import ModelParallel
 from mlxcluster.algorithms.nodes import in_bytes, survey
-from mlxcluster.algorithms.passes import Passes
 from mlxcluster.algorithms.pipeline import Pipeline
+from mlxcluster.algorithms.segment_runner import SegmentRunner
 from mlxcluster.algorithms.syncps import ParameterServer
 from mlxcluster.collectives import Group
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def make_algorithm(setup: Setup, group: Group) -> Algorithm:
     kinds: dict[str, type[Algorithm]] = {
         "dp": DataParallel,
-        "fsdp": fsdp.STAGES[setup.settings.fsdp_stage],
+        "fsdp": fsdp.ZERO_STAGES[setup.settings.fsdp_stage],
         "syncps": ParameterServer,
         "edp": AsyncParameterServer,
         "diloco": DiLoCo,
@@ -37,7 +37,7 @@ def make_algorithm(setup: Setup, group: Group) -> Algorithm:
         "ep": ExpertParallel,
     }
     _require_one_model(setup, group)
-    if isinstance(setup.objective, Passes):
+    if isinstance(setup.objective, SegmentRunner):
         setup.objective.agree_on_frozen(group)
         _warn_if_short(setup, setup.objective, group)
     return kinds[setup.settings.parallel](setup, group)
@@ -50,9 +50,9 @@ def _require_one_model(setup: Setup, group: Group) -> None:
         group.agree({f"the tensor {name}": mine.get(name, "none") for name in names})
 
 
-def _warn_if_short(setup: Setup, passes: Passes, group: Group) -> None:
+def _warn_if_short(setup: Setup, runner: SegmentRunner, group: Group) -> None:
     nodes = survey(group, setup.xp)
-    needs = forecast(passes.model, setup.settings, setup.examples, setup.dtype, nodes)
+    needs = forecast(runner.model, setup.settings, setup.examples, setup.dtype, nodes)
     for node, need in zip(nodes, needs, strict=True):
         if need.memory_bytes > node.memory_bytes:
             log.warning(

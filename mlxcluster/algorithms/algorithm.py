@@ -1,8 +1,8 @@
 """What the algorithms have in common, and all that the training loop sees of them.
 
-One is built for a group, and built again when the group changes. It says where each tensor lives
-(`home`), takes its part of a state (`start`), and moves that on by a round of steps (`advance`).
-A round ends where the ranks meet anyway: after each step, unless the algorithm is asynchronous.
+An algorithm is built for a group, and built again when the group changes. It says which ranks hold
+each tensor (`placement`), takes its part of a state (`start`), and trains that for a round of steps
+(`advance`). A round ends where the ranks synchronize: after each step, unless it is asynchronous.
 
 Ranks exchange sums rather than means, so batches of any size, or none, weigh what they should.
 """
@@ -17,10 +17,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from mlxcluster.algorithms import homes
-from mlxcluster.algorithms.homes import Home
 from mlxcluster.algorithms.objective import NO_SUMS, Feed, Objective, Sums, Update, added
-from mlxcluster.algorithms.passes import Passes
+from mlxcluster.algorithms.placement import Placement, gather, scatter, slice_of
+from mlxcluster.algorithms.segment_runner import SegmentRunner
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.algorithms.shares import Shares, cut
 from mlxcluster.arrays import Arrays, Host, Params
@@ -80,9 +79,9 @@ class Algorithm(abc.ABC):
 
     # The state.
 
-    def home(self, name: str) -> Home:
+    def placement(self, name: str) -> Placement:
         """Of a trainable tensor and its moments. Buffers are everywhere."""
-        return "everywhere"
+        return "replicated"
 
     def start(self, source: Source | None, root: int = 0) -> State:
         """This rank's part of a state. Only `root` needs the source."""
@@ -91,7 +90,7 @@ class Algorithm(abc.ABC):
             parts = {}
             for name in names:
                 read, shape = functools.partial(fetch, name), self.setup.tensors[name].shape
-                part = homes.send_home(self.group, self._home(name), shape, read, root)
+                part = scatter(self.group, self._placement(name), shape, read, root)
                 if part is not None:
                     parts[name] = self.xp.asarray(part)
             return parts
@@ -121,13 +120,13 @@ class Algorithm(abc.ABC):
 
         return _source(state, read)
 
-    def lend(self, state: State, use: Callable[[Source], None] | None) -> None:
+    def gather_state(self, state: State, use: Callable[[Source], None] | None) -> None:
         """Rank 0 passes `use`, and reads what tensors it likes, whole. The others supply them."""
         group = self.group
 
         def bring(kind: str | None, name: str) -> Any:
             shape, mine = self.setup.tensors[name].shape, _held(state, kind).get(name)
-            return homes.bring_back(group, self._home(name), shape, mine)
+            return gather(group, self._placement(name), shape, mine)
 
         def ask(kind: str | None, name: str) -> Host:
             group.gather_json([kind, name])
@@ -143,14 +142,16 @@ class Algorithm(abc.ABC):
             while request := group.gather_json(None)[0]:
                 bring(*request)
 
-    def twins(self) -> list[str]:
+    def replicated_parameters(self) -> list[str]:
         """The tensors that every rank updates alike, but for its rounding."""
-        return [name for name in self.setup.names("trainable") if self.home(name) == "everywhere"]
+        return [
+            name for name in self.setup.names("trainable") if self.placement(name) == "replicated"
+        ]
 
     def holds_all(self, rank: int) -> bool:
         """Whether that rank could save, or restore the others, by itself."""
-        found = {self.home(name) for name in self.setup.names("trainable")}
-        return self.group.size == 1 or found <= {"everywhere", rank}
+        found = {self.placement(name) for name in self.setup.names("trainable")}
+        return self.group.size == 1 or found <= {"replicated", rank}
 
     def weights(self, state: State) -> Params:
         """What this rank computes with."""
@@ -171,7 +172,7 @@ class Algorithm(abc.ABC):
                 state, update = self.step(state, share, feed.lr(step))
                 repeats.append(update)
             updates.append(_as_one(repeats))
-            self.rebalance(updates[-1].paces)
+            self.rebalance(updates[-1].example_seconds)
         return state, updates
 
     @abc.abstractmethod
@@ -195,9 +196,9 @@ class Algorithm(abc.ABC):
         batches = [feed.batch(step, part, weights) if part else None for part in parts]
         return Share(batches, len(examples), time.perf_counter() - began)
 
-    def rebalance(self, paces: Sequence[float]) -> None:
+    def rebalance(self, example_seconds: Sequence[float]) -> None:
         if self.settings.balance:
-            self.shares.observe(paces)
+            self.shares.observe(example_seconds)
 
     def gradient_sums(self, weights: Params, share: Share) -> Sums:
         """Of the whole model, on this rank alone."""
@@ -207,7 +208,9 @@ class Algorithm(abc.ABC):
             self.xp.eval(sums.grads)
         seconds = share.seconds + time.perf_counter() - began
         grads = self.filled(sums.grads, self.setup.names("trainable"))
-        return sums._replace(grads=grads, pace=seconds / share.examples if share.examples else 0.0)
+        return sums._replace(
+            grads=grads, example_s=seconds / share.examples if share.examples else 0.0
+        )
 
     def filled(self, found: Mapping[str, Any], names: Sequence[str]) -> Params:
         """With zeros for the tensors that no batch reached."""
@@ -223,8 +226,8 @@ class Algorithm(abc.ABC):
         decide differently.
         """
         group = self.group
-        report = mine.scalars, float(mine.weight), self._squares_by_layer(grads), mine.pace
-        by_rank, weights, parts, paces = zip(*group.gather_json(report), strict=True)
+        report = mine.scalars, float(mine.weight), self._squares_by_layer(grads), mine.example_s
+        by_rank, weights, parts, example_seconds = zip(*group.gather_json(report), strict=True)
         scalars, squares = added(*by_rank), added(*parts)
         if (weight := sum(weights)) == 0:
             nothing = dict.fromkeys(["loss", *scalars, "grad_norm"], 0.0)
@@ -243,13 +246,13 @@ class Algorithm(abc.ABC):
             state = replace(state, buffers=buffers)
         self.xp.eval(state.params, state.moments, state.buffers)
         norms = {layer: math.sqrt(square) / weight for layer, square in squares.items()}
-        return state, Update(metrics, None, norms, list(paces))
+        return state, Update(metrics, None, norms, list(example_seconds))
 
     # Validation, for a model that is a chain of segments.
 
     @property
-    def passes(self) -> Passes:
-        if not isinstance(self.setup.objective, Passes):
+    def runner(self) -> SegmentRunner:
+        if not isinstance(self.setup.objective, SegmentRunner):
             raise InputError(self.settings.cannot_split)
         return self.setup.objective
 
@@ -267,20 +270,20 @@ class Algorithm(abc.ABC):
         return {k: x / (sum(weights) or 1) for k, x in added(*by_rank).items()}
 
     def score(self, state: State, contexts: Sequence[Context | None]) -> Sums:
-        passes, sums = self.passes, NO_SUMS
+        runner, sums = self.runner, NO_SUMS
         for context in filter(None, contexts):
-            _, scalars = passes.forward(passes.model.segments, self.weights(state), context, None)
-            sums = sums.plus(Sums({}, scalars, passes.weight(context)))
+            _, scalars = runner.forward(runner.model.segments, self.weights(state), context, None)
+            sums = sums.plus(Sums({}, scalars, runner.weight(context)))
         return sums
 
-    def _home(self, name: str) -> Home:
-        return "everywhere" if self.setup.tensors[name].role == "buffer" else self.home(name)
+    def _placement(self, name: str) -> Placement:
+        return "replicated" if self.setup.tensors[name].role == "buffer" else self.placement(name)
 
     def _squares_by_layer(self, grads: Params) -> dict[str, float]:
         """This rank's part. Of what all ranks hold, each takes a slice."""
         rank, size = self.group.rank, self.group.size
         parts = [
-            homes.slice_of(g, rank, size) if self.home(name) == "everywhere" else g
+            slice_of(g, rank, size) if self.placement(name) == "replicated" else g
             for name, g in grads.items()
         ]
         squares: dict[str, float] = {}

@@ -33,12 +33,12 @@ OUTER = "outer_velocity"
 Hosts = dict[str, Host]
 
 
-class _Entry(NamedTuple):
+class _LocalStep(NamedTuple):
     """What a rank has to tell of a local step."""
 
     weight: float
     metrics: dict[str, float]
-    pace: float
+    example_s: float
 
 
 class OuterStep:
@@ -66,9 +66,9 @@ class OuterStep:
         weights, mean = group.gather_json(weight), {}
         message = {}
         for name, x in moved.items():
-            owed = np.reshape(x, -1) + self._unsent.get(name, np.float32(0))
-            message[name] = codec.encode(owed)
-            self._unsent[name] = owed - codec.decode(message[name], x.size)
+            corrected = np.reshape(x, -1) + self._unsent.get(name, np.float32(0))
+            message[name] = codec.encode(corrected)
+            self._unsent[name] = corrected - codec.decode(message[name], x.size)
         messages = group.all_to_all([message] * group.size)
         for name, x in moved.items():
             total = np.zeros(x.size, np.float32)
@@ -95,7 +95,7 @@ class DiLoCo(Algorithm):
         state.moments[OUTER] = self.filled({}, list(params))
         return state
 
-    def twins(self) -> list[str]:
+    def replicated_parameters(self) -> list[str]:
         return []
 
     def round(self, first: int, pause: int) -> range:
@@ -108,21 +108,23 @@ class DiLoCo(Algorithm):
         return state, update
 
     def advance(self, state: State, steps: range, feed: Feed) -> tuple[State, list[Update]]:
-        local, diary = state, []
+        local, history = state, []
         for step in steps:
             local, update = self.step(local, self.share(feed, step, local), feed.lr(step))
             feed.progress(step, update.metrics)
-            diary.append(_Entry(self._weight, update.metrics, sum(update.paces)))
-        state = self._meet(state, local, sum(entry.weight for entry in diary))
+            history.append(_LocalStep(self._weight, update.metrics, sum(update.example_seconds)))
+        state = self._synchronize(state, local, sum(report.weight for report in history))
 
-        diaries = ([_Entry(*entry) for entry in theirs] for theirs in self.group.gather_json(diary))
-        by_step = list(zip(*diaries, strict=True))
-        for entries in by_step[-STEPS_JUDGED:]:
-            self.rebalance([entry.pace for entry in entries])
+        histories = (
+            [_LocalStep(*report) for report in theirs] for theirs in self.group.gather_json(history)
+        )
+        by_step = list(zip(*histories, strict=True))
+        for reports in by_step[-STEPS_JUDGED:]:
+            self.rebalance([report.example_s for report in reports])
         *earlier, last = map(self._together, by_step)
         return state, [*earlier, replace(last, layer_norms=update.layer_norms)]
 
-    def _meet(self, start: State, local: State, weight: float) -> State:
+    def _synchronize(self, start: State, local: State, weight: float) -> State:
         xp = self.xp
         before = (start.params, local.params, start.moments[OUTER])
         left, reached, velocity = ({n: xp.to_host(x) for n, x in t.items()} for t in before)
@@ -133,14 +135,14 @@ class DiLoCo(Algorithm):
         xp.eval(buffers)
         return State(params, local.moments | {OUTER: velocity}, local.updates, buffers)
 
-    def _together(self, entries: Sequence[_Entry]) -> Update:
+    def _together(self, reports: Sequence[_LocalStep]) -> Update:
         """One step's metrics, as the mean of the ranks that took it."""
-        total = sum(entry.weight for entry in entries)
-        parts = [{k: x * w / total for k, x in metrics.items()} for w, metrics, _ in entries if w]
-        broken = [r for r, e in enumerate(entries) if not math.isfinite(e.metrics["grad_norm"])]
+        total = sum(report.weight for report in reports)
+        parts = [{k: x * w / total for k, x in metrics.items()} for w, metrics, _ in reports if w]
+        broken = [r for r, e in enumerate(reports) if not math.isfinite(e.metrics["grad_norm"])]
         reason = not_finite(map(self.group.name, broken)) if broken else NO_TOKEN
         if not parts:
-            return Update(entries[0].metrics, skipped=reason)
+            return Update(reports[0].metrics, skipped=reason)
         if broken:
             log.warning(f"A local step was skipped, because {reason}.")
         return Update(added(*parts))

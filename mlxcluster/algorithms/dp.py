@@ -56,7 +56,7 @@ class DataParallel(Algorithm):
             weights, update = under_way.popleft().wait()
             feed.progress(steps[len(updates)], update.metrics)
             updates.append(update)
-            self.rebalance(update.paces)
+            self.rebalance(update.example_seconds)
             return weights
 
         for step in steps:

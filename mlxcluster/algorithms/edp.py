@@ -30,13 +30,13 @@ BOUND_PER_RANK = 4
 # A rank that was left out of a round is thought this much faster, so that it is tried again.
 BENEFIT_OF_DOUBT = 0.9
 
-Job = dict[str, Any]  # A step and the weights to take it at. Empty once the round is over.
+WorkItem = dict[str, Any]  # A step and the weights to take it at. Empty once the round is over.
 
 
 class AsyncParameterServer(ParameterServer):
     def __init__(self, setup: Setup, group: Group) -> None:
         super().__init__(setup, group)
-        self._seconds = [0.0] * group.size  # From a rank's job to its gradient. 0 until known.
+        self._seconds = [0.0] * group.size  # From a rank's item to its gradient. 0 until known.
         self._threads = [Thread("server") for _ in range(1, group.size) if group.rank == SERVER]
 
     def round(self, first: int, pause: int) -> range:
@@ -47,8 +47,8 @@ class AsyncParameterServer(ParameterServer):
         if group.rank == SERVER:
             state, updates = self._serve(state, steps, feed)
         else:
-            while job := group.recv(SERVER, tag="job"):
-                group.send(self._work(job, feed), SERVER, tag="gradient")
+            while item := group.recv(SERVER, tag="work"):
+                group.send(self._work(item, feed), SERVER, tag="gradient")
         told, count = group.gather_json([[asdict(u) for u in updates], state.updates])[SERVER]
         state = replace(state, updates=count, buffers=group.broadcast(state.buffers))
         return self.publish(state), [Update(**update) for update in told]
@@ -57,8 +57,8 @@ class AsyncParameterServer(ParameterServer):
         for thread in self._threads:
             thread.stop(1.0)
 
-    def _work(self, job: Job, feed: Feed) -> list[Any]:
-        step, weights = job["step"], job["weights"]
+    def _work(self, item: WorkItem, feed: Feed) -> list[Any]:
+        step, weights = item["step"], item["weights"]
         share = self.share_of(range(self.setup.examples), feed, step, weights)
         sums = self.gradient_sums(weights, share)
         feed.progress(step, {k: x / (sums.weight or 1) for k, x in sums.scalars.items()})
@@ -70,17 +70,17 @@ class AsyncParameterServer(ParameterServer):
 
         def attend(rank: int) -> None:
             with server:
-                while job := server.job_for(rank):
-                    group.send(job, rank, tag="job")
+                while item := server.item_for(rank):
+                    group.send(item, rank, tag="work")
                     letter = group.collect(rank, group._topic("gradient"), None)
                     server.take(rank, letters.read(letter, lambda _, x: x, group.name(rank)))
-                group.send({}, rank, tag="job")
+                group.send({}, rank, tag="work")
 
         attending = [t.submit(partial(attend, rank)) for rank, t in enumerate(self._threads, 1)]
         with server:
-            while job := server.job_for(SERVER):
-                weights = {name: xp.asarray(x) for name, x in job["weights"].items()}
-                grads, scalars, weight, shifts = self._work(job | {"weights": weights}, feed)
+            while item := server.item_for(SERVER):
+                weights = {name: xp.asarray(x) for name, x in item["weights"].items()}
+                grads, scalars, weight, shifts = self._work(item | {"weights": weights}, feed)
                 grads, shifts = _mapped((grads, shifts), xp.to_host)
                 server.take(SERVER, [grads, scalars, weight, shifts])
         for handle in attending:
@@ -107,12 +107,14 @@ class _Server:
         bound = setup.settings.staleness_bound
         self._bound = BOUND_PER_RANK * group.size if bound is None else bound
         self._todo, self._done = deque(steps), list[Update]()
-        self._lent: dict[int, tuple[int, int, float]] = {}  # The step, the version and the time.
+        self._in_flight: dict[
+            int, tuple[int, int, float]
+        ] = {}  # The step, the version and the time.
         self._idle, self._dropped = set(range(group.size)), 0
         self._changed = threading.Condition()
         self._error: BaseException | None = None
 
-    def job_for(self, rank: int) -> Job:
+    def item_for(self, rank: int) -> WorkItem:
         with self._changed:
             while not (self._error or (self._todo and self._is_worth_it(rank))):
                 if len(self._done) == len(self._steps):
@@ -121,7 +123,7 @@ class _Server:
             if self._error:
                 raise self._error
             step, state = self._todo.popleft(), self.state
-            self._lent[rank] = step, state.updates, time.perf_counter()
+            self._in_flight[rank] = step, state.updates, time.perf_counter()
             self._idle.discard(rank)
         weights = {name: NUMPY.astype(x, self._setup.dtype) for name, x in state.params.items()}
         return {"step": step, "weights": weights | state.buffers}
@@ -129,7 +131,7 @@ class _Server:
     def take(self, rank: int, answer: list[Any]) -> None:
         sums, arrived = Sums(*answer), time.perf_counter()
         with self._changed:
-            step, version, began = self._lent.pop(rank)
+            step, version, began = self._in_flight.pop(rank)
             self._seconds[rank] = arrived - began
             if (staleness := self.state.updates - version) > self._bound:
                 self._todo.appendleft(step)

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlxcluster.algorithms.algorithm import Algorithm, Setup, Share
-from mlxcluster.algorithms.forecast import expert_homes, rank_of_expert
-from mlxcluster.algorithms.homes import Home
+from mlxcluster.algorithms.forecast import expert_ranks, rank_of_expert
 from mlxcluster.algorithms.objective import NO_SUMS, Sums, Update, added
+from mlxcluster.algorithms.placement import Placement
 from mlxcluster.arrays import Array, Host, Params
 from mlxcluster.collectives import Group
 from mlxcluster.models.segments import Context, Dispatch, Expert, Mixture, Output, Segment
@@ -34,10 +34,10 @@ class _Arrivals(NamedTuple):
 class ExpertParallel(Algorithm):
     def __init__(self, setup: Setup, group: Group) -> None:
         super().__init__(setup, group)
-        self._homes = expert_homes(self.passes.model, group.size)
+        self._owners = expert_ranks(self.runner.model, group.size)
 
-    def home(self, name: str) -> Home:
-        return self._homes.get(name, "everywhere")
+    def placement(self, name: str) -> Placement:
+        return self._owners.get(name, "replicated")
 
     def step(self, state: State, share: Share, lr: float) -> tuple[State, Update]:
         weights, sums = self.weights(state), NO_SUMS
@@ -47,16 +47,16 @@ class ExpertParallel(Algorithm):
                 found, dy = tape.pop()(dy)
                 sums = sums.plus(found)
                 self.xp.eval(sums.grads)
-            sums = sums.plus(Sums({}, {}, self.passes.weight(context) if context else 0.0))
+            sums = sums.plus(Sums({}, {}, self.runner.weight(context) if context else 0.0))
         grads = self.filled(sums.grads, list(state.params))
-        grads |= self.group.all_reduce({n: g for n, g in grads.items() if n not in self._homes})
+        grads |= self.group.all_reduce({n: g for n, g in grads.items() if n not in self._owners})
         return self.update(state, grads, sums, lr)
 
     def score(self, state: State, contexts: Sequence[Context | None]) -> Sums:
         sums = NO_SUMS
         for context in contexts:
             scalars, _ = self._forward(self.weights(state), context, training=False)
-            sums = sums.plus(Sums({}, scalars, self.passes.weight(context) if context else 0.0))
+            sums = sums.plus(Sums({}, scalars, self.runner.weight(context) if context else 0.0))
         return sums
 
     def _forward(
@@ -64,15 +64,15 @@ class ExpertParallel(Algorithm):
     ) -> tuple[dict[str, float], list[Backward]]:
         """A rank with no batch still serves its experts."""
         x, totals, tape = None, dict[str, float](), []
-        for segment in self.passes.model.segments:
+        for segment in self.runner.model.segments:
             if isinstance(segment, Mixture):
                 x, scalars, backward = self._mixture(segment, weights, context, x, training)
             elif context:
-                backward = partial(self.passes.backward, [segment], weights, context, x)
-                if training and segment is self.passes.model.segments[-1]:
+                backward = partial(self.runner.backward, [segment], weights, context, x)
+                if training and segment is self.runner.model.segments[-1]:
                     scalars = {}  # Its backward pass follows at once, and is enough.
                 else:
-                    x, scalars = self.passes.forward([segment], weights, context, x)
+                    x, scalars = self.runner.forward([segment], weights, context, x)
             else:
                 continue
             totals = added(totals, scalars)
@@ -82,18 +82,18 @@ class ExpertParallel(Algorithm):
     def _mixture(
         self, layer: Mixture, weights: Params, context: Context | None, x: Any, training: bool
     ) -> tuple[Array | None, dict[str, float], Backward]:
-        passes, xp = self.passes, self.passes.xp
+        runner, xp = self.runner, self.runner.xp
         serving = context or Context(xp, None, training)
         rows: list[Host] = []
         if context:
-            routing = layer.route(context, passes.tensors(layer.router, weights), x)
+            routing = layer.route(context, runner.tensors(layer.router, weights), x)
             dispatch = Dispatch.of(xp.to_host(routing.choices_nk), len(layer.experts))
             rows = dispatch.split(xp.to_host(dispatch.rows(xp, routing.tokens_nd)))
         arrived = self._to_experts(layer, rows)
         experts = {e: [_as_segment(layer.experts[e])] for e in arrived}
         answers = self._to_senders(
             arrived,
-            {e: passes.forward(experts[e], weights, serving, arrived[e].rows)[0] for e in arrived},
+            {e: runner.forward(experts[e], weights, serving, arrived[e].rows)[0] for e in arrived},
         )
 
         def mix(answers: Array) -> list[Array]:
@@ -104,7 +104,7 @@ class ExpertParallel(Algorithm):
             if context:
                 d_answers = dispatch.split(xp.to_host(xp.vjp(mix, [answers], [dy])[1][0]))
             for e, (d_out, _) in self._to_experts(layer, d_answers).items():
-                found, d_rows[e] = passes.backward(
+                found, d_rows[e] = runner.backward(
                     experts[e], weights, serving, arrived[e].rows, d_out
                 )
                 sums = sums.plus(found)
@@ -112,7 +112,7 @@ class ExpertParallel(Algorithm):
             if not context:
                 return sums, None
             router = _router(layer, dispatch, answers, d_mine, dy)
-            found, dx = passes.backward([router], weights, context, x, xp.asarray(_ONE))
+            found, dx = runner.backward([router], weights, context, x, xp.asarray(_ONE))
             return sums.plus(found), dx
 
         if not context:

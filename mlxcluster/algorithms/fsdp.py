@@ -17,9 +17,9 @@ from typing import Any
 
 from mlxcluster.algorithms.algorithm import Share, Source
 from mlxcluster.algorithms.dp import DataParallel
-from mlxcluster.algorithms.homes import Home, slice_of
 from mlxcluster.algorithms.objective import NO_SUMS, Sums, Update
-from mlxcluster.algorithms.passes import Chain, Passes
+from mlxcluster.algorithms.placement import Placement, slice_of
+from mlxcluster.algorithms.segment_runner import Chain, SegmentRunner
 from mlxcluster.arrays import Array, Params, arrays_of
 from mlxcluster.collectives import Group
 from mlxcluster.collectives.leaves import FUSE_BELOW_BYTES
@@ -80,8 +80,8 @@ class ShardedOptimizer(DataParallel):
     def slices(self) -> Slices:
         return Slices(self.group)
 
-    def home(self, name: str) -> Home:
-        return "sliced"
+    def placement(self, name: str) -> Placement:
+        return "sharded"
 
     def exchange(self, state: State, mine: Sums, lr: float) -> tuple[State, Update]:
         state, update = self.update(state, self.slices.reduce(mine.grads), mine, lr)
@@ -99,7 +99,9 @@ class ShardedGradients(ShardedOptimizer):
 
     def step(self, state: State, share: Share, lr: float) -> tuple[State, Update]:
         sums, checksum = NO_SUMS, self.xp.zeros(())
-        pieces = self._by_block if isinstance(self.setup.objective, Passes) else self._at_once
+        pieces = (
+            self._by_block if isinstance(self.setup.objective, SegmentRunner) else self._at_once
+        )
         for batch in share.batches:
             for piece in pieces(state, batch):
                 sums = sums.plus(piece._replace(grads=self.slices.reduce(piece.grads)))
@@ -121,28 +123,28 @@ class ShardedGradients(ShardedOptimizer):
 
     def _by_block(self, state: State, context: Context | None) -> Iterator[Sums]:
         """A rank with no batch goes through the motions, since the others need its slices."""
-        passes, chain, specs = self.passes, self.passes.model.segments, self.setup.tensors
+        runner, chain, specs = self.runner, self.runner.model.segments, self.setup.tensors
         inputs: list[Array | None] = [None]
         for block, weights in self.blocks(state, chain[:-1]):
-            inputs.append(context and passes.forward(block, weights, context, inputs[-1])[0])
+            inputs.append(context and runner.forward(block, weights, context, inputs[-1])[0])
         dy = None
         for block, weights in self.blocks(state, chain[::-1]):
             sums, x = NO_SUMS, inputs.pop()
             if context:
-                sums, dy = passes.backward(block, weights, context, x, dy)
+                sums, dy = runner.backward(block, weights, context, x, dy)
             trainable = [name for name in block[0].tensors if specs[name].role == "trainable"]
             yield sums._replace(grads=self.filled(sums.grads, trainable))
-        yield Sums({}, {}, passes.weight(context) if context else 0.0)
+        yield Sums({}, {}, runner.weight(context) if context else 0.0)
 
 
 class ShardedWeights(ShardedGradients):
     """Stage 3. Frozen weights are sharded too."""
 
     def start(self, source: Source | None, root: int = 0) -> State:
-        passes, self._frozen = self.passes, Params()
+        runner, self._frozen = self.runner, Params()
         for name in self.setup.names("frozen"):
-            mine = self.slices.cut(passes.model.initial(name))
-            self._frozen[name] = passes.narrow(self.xp.asarray(mine))
+            mine = self.slices.cut(runner.model.initial(name))
+            self._frozen[name] = runner.narrow(self.xp.asarray(mine))
             self.xp.eval(self._frozen[name])
         return super().start(source, root)
 
@@ -162,15 +164,15 @@ class ShardedWeights(ShardedGradients):
             yield [segment], whole | state.buffers
 
     def score(self, state: State, contexts: Sequence[Context | None]) -> Sums:
-        passes, sums = self.passes, NO_SUMS
+        runner, sums = self.runner, NO_SUMS
         for context in contexts:
             x = None
-            for block, weights in self.blocks(state, passes.model.segments):
+            for block, weights in self.blocks(state, runner.model.segments):
                 if context:
-                    x, scalars = passes.forward(block, weights, context, x)
+                    x, scalars = runner.forward(block, weights, context, x)
                     sums = sums.plus(Sums({}, scalars, 0.0))
-            sums = sums.plus(Sums({}, {}, passes.weight(context) if context else 0.0))
+            sums = sums.plus(Sums({}, {}, runner.weight(context) if context else 0.0))
         return sums
 
 
-STAGES = (DataParallel, ShardedOptimizer, ShardedGradients, ShardedWeights)
+ZERO_STAGES = (DataParallel, ShardedOptimizer, ShardedGradients, ShardedWeights)

@@ -14,10 +14,10 @@ from typing import Literal
 
 from mlxcluster.algorithms.algorithm import Algorithm, Setup, Share
 from mlxcluster.algorithms.forecast import stages
-from mlxcluster.algorithms.homes import Home
 from mlxcluster.algorithms.nodes import survey
 from mlxcluster.algorithms.objective import NO_SUMS, Sums, Update, added
-from mlxcluster.algorithms.passes import names_in
+from mlxcluster.algorithms.placement import Placement
+from mlxcluster.algorithms.segment_runner import names_in
 from mlxcluster.arrays import Array, Params
 from mlxcluster.collectives import Group
 from mlxcluster.models.segments import Context
@@ -29,7 +29,7 @@ Move = tuple[Literal["forward", "backward"], int]
 class ModelParallel(Algorithm):
     def __init__(self, setup: Setup, group: Group) -> None:
         super().__init__(setup, group)
-        model = self.passes.model
+        model = self.runner.model
         self.stages = stages(
             model, setup.settings, setup.examples, setup.dtype, survey(group, self.xp)
         )
@@ -40,9 +40,9 @@ class ModelParallel(Algorithm):
             name: [rank for rank, names in enumerate(used) if name in names] or [0]
             for name in setup.names("trainable")
         }
-        self.passes.frozen.clear()  # An earlier group may have given this rank other layers.
+        self.runner.frozen.clear()  # An earlier group may have given this rank other layers.
 
-    def home(self, name: str) -> Home:
+    def placement(self, name: str) -> Placement:
         return self._users[name][0]
 
     def mine(self) -> range:
@@ -54,17 +54,17 @@ class ModelParallel(Algorithm):
             yield "backward", i
 
     def step(self, state: State, share: Share, lr: float) -> tuple[State, Update]:
-        passes, weights, sums = self.passes, self.weights(state), NO_SUMS
+        runner, weights, sums = self.runner, self.weights(state), NO_SUMS
         contexts: list[Context] = list(filter(None, share.batches))
         inputs: dict[int, Array | None] = {}
         for direction, i in self.schedule(len(contexts)):
             if direction == "forward":
                 inputs[i] = self._receive(-1)
                 if not self._is_last:  # Whose backward pass follows at once, and is enough.
-                    self._send(passes.forward(self._chain, weights, contexts[i], inputs[i])[0], +1)
+                    self._send(runner.forward(self._chain, weights, contexts[i], inputs[i])[0], +1)
             else:
                 dy = self._receive(+1)
-                found, dx = passes.backward(self._chain, weights, contexts[i], inputs.pop(i), dy)
+                found, dx = runner.backward(self._chain, weights, contexts[i], inputs.pop(i), dy)
                 self._send(dx, -1)
                 sums = sums.plus(found)
                 self.xp.eval(sums.grads)
@@ -76,7 +76,7 @@ class ModelParallel(Algorithm):
         group, copies = self.group, {}
         for name, (owner, *others) in self._users.items():
             if others and group.rank == owner:
-                group.multicast(self.passes.narrow(state.params[name]), others, tag="tied")
+                group.multicast(self.runner.narrow(state.params[name]), others, tag="tied")
             elif group.rank in others:
                 copies[name] = group.recv(owner, tag="tied")
         return replace(state, copies=copies)
@@ -85,7 +85,7 @@ class ModelParallel(Algorithm):
         sums, present = NO_SUMS, list(filter(None, contexts))
         for context in present:
             x, weights = self._receive(-1), self.weights(state)
-            y, scalars = self.passes.forward(self._chain, weights, context, x)
+            y, scalars = self.runner.forward(self._chain, weights, context, x)
             self._send(y, +1)
             sums = sums.plus(Sums({}, scalars, 0.0))
         self.group.barrier()  # Or a fast rank would bury a slow one in activations.
@@ -102,7 +102,7 @@ class ModelParallel(Algorithm):
 
     def _weight(self, contexts: Sequence[Context]) -> float:
         """Every rank sees every batch, so only one counts them."""
-        return sum(map(self.passes.weight, contexts)) if self._is_last else 0.0
+        return sum(map(self.runner.weight, contexts)) if self._is_last else 0.0
 
     def _send(self, x: Array | None, way: int) -> None:
         if 0 <= (rank := self.group.rank + way) < self.group.size:

@@ -18,7 +18,7 @@ class Sums(NamedTuple):
     scalars: dict[str, float]  # "loss", and anything else that shares its denominator.
     weight: float
     shifts: Mapping[str, Array] = MappingProxyType({})  # Of the buffers, likewise.
-    pace: float = 0.0  # The seconds that an example took, where that is known.
+    example_s: float = 0.0  # The seconds that an example took, where that is known.
 
     def plus(self, other: "Sums") -> "Sums":
         return Sums(
@@ -66,4 +66,4 @@ class Update:
     metrics: dict[str, float] = field(default_factory=dict)
     skipped: str | None = None
     layer_norms: dict[str, float] = field(default_factory=dict)
-    paces: list[float] = field(default_factory=list)  # By rank.
+    example_seconds: list[float] = field(default_factory=list)  # By rank.

@@ -8,7 +8,7 @@ import numpy as np
 from mlxcluster.algorithms.diloco import OuterStep
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.collectives import Group
-from mlxcluster.models.modules import Adapter, adapt
+from mlxcluster.models.modules import ModuleView, view_of
 
 
 class DiLoCo:
@@ -33,7 +33,7 @@ class DiLoCo:
             "topk_fraction": topk_fraction,
         }
         self._settings = ParallelSettings.merge(ParallelSettings.check(given, "DiLoCo()"))
-        self._group, self._module = group, adapt(model)
+        self._group, self._module = group, view_of(model)
         self._outer_step = OuterStep(self._settings, group)
         tensors = self._module.tensors
         adopt_leader(self._module, list(tensors), group)
@@ -64,7 +64,7 @@ class DiLoCo:
         self._steps, self._weight = 0, 0.0
 
 
-def adopt_leader(module: Adapter, names: Sequence[str], group: Group) -> None:
+def adopt_leader(module: ModuleView, names: Sequence[str], group: Group) -> None:
     """A tensor at a time."""
     if group.size > 1:
         group.agree({f"the tensor {name}": list(module.tensors[name].shape) for name in names})

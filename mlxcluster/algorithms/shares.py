@@ -19,34 +19,38 @@ class Shares:
         """Each rank keeps `least` examples, or nobody would learn that it has become faster."""
         self.counts = [len(part) for part in cut(range(examples), ranks)]
         self._least = least
-        self._paces: deque[Sequence[float]] = deque(maxlen=STEPS_JUDGED)
+        self._timings: deque[Sequence[float]] = deque(maxlen=STEPS_JUDGED)
 
     def of(self, rank: int) -> range:
         part = consecutive(self.counts)[rank]
         return range(part.start, part.stop)
 
-    def observe(self, paces: Sequence[float]) -> None:
+    def observe(self, example_seconds: Sequence[float]) -> None:
         """The seconds that an example took on each rank, or 0 where that is not known."""
-        if not paces or not all(paces) or sum(self.counts) <= self._least * len(paces):
+        if (
+            not example_seconds
+            or not all(example_seconds)
+            or sum(self.counts) <= self._least * len(example_seconds)
+        ):
             return
-        self._paces.append(paces)
-        if len(self._paces) < STEPS_JUDGED:
+        self._timings.append(example_seconds)
+        if len(self._timings) < STEPS_JUDGED:
             return
-        usual = [statistics.median(each) for each in zip(*self._paces, strict=True)]
-        counts = by_pace(sum(self.counts), usual, self._least)
+        usual = [statistics.median(each) for each in zip(*self._timings, strict=True)]
+        counts = by_speed(sum(self.counts), usual, self._least)
         if _seconds(counts, usual) < (1 - LEAST_GAIN) * _seconds(self.counts, usual):
             self.counts = counts
-            self._paces.clear()  # A step has a fixed cost too, so the paces now change.
+            self._timings.clear()  # A step has a fixed cost too, so the example_seconds now change.
 
 
-def by_pace(examples: int, paces: Sequence[float], least: int) -> list[int]:
+def by_speed(examples: int, example_seconds: Sequence[float], least: int) -> list[int]:
     """Each further example goes to the rank that would be done with it first."""
-    counts = [least] * len(paces)
-    ends = sorted(((least + 1) * pace, rank) for rank, pace in enumerate(paces))
+    counts = [least] * len(example_seconds)
+    ends = sorted(((least + 1) * example_s, rank) for rank, example_s in enumerate(example_seconds))
     for _ in range(examples - sum(counts)):
         end, rank = ends[0]
         counts[rank] += 1
-        heapq.heapreplace(ends, (end + paces[rank], rank))
+        heapq.heapreplace(ends, (end + example_seconds[rank], rank))
     return counts
 
 
@@ -54,5 +58,5 @@ def cut(examples: range, parts: int) -> list[range]:
     return [examples[part] for part in split(len(examples), parts)]
 
 
-def _seconds(counts: Sequence[int], paces: Sequence[float]) -> float:
-    return max(count * pace for count, pace in zip(counts, paces, strict=True))
+def _seconds(counts: Sequence[int], example_seconds: Sequence[float]) -> float:
+    return max(count * example_s for count, example_s in zip(counts, example_seconds, strict=True))

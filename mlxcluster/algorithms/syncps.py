@@ -8,8 +8,8 @@ a step, so its link is the limit; in return the others need no memory for the op
 from dataclasses import replace
 
 from mlxcluster.algorithms.algorithm import Algorithm, Share
-from mlxcluster.algorithms.homes import Home
 from mlxcluster.algorithms.objective import Update, added
+from mlxcluster.algorithms.placement import Placement
 from mlxcluster.arrays import Params
 from mlxcluster.optim import State
 
@@ -17,7 +17,7 @@ SERVER = 0
 
 
 class ParameterServer(Algorithm):
-    def home(self, name: str) -> Home:
+    def placement(self, name: str) -> Placement:
         return SERVER
 
     def step(self, state: State, share: Share, lr: float) -> tuple[State, Update]:

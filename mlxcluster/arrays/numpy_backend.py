@@ -35,7 +35,7 @@ class NumpyArrays:
     def channels_first(self, model: Any) -> dict[str, tuple[int, ...]]:
         return {}
 
-    def eval(self, *nests: Any) -> None:
+    def eval(self, *pytrees: Any) -> None:
         pass
 
     def dtype(self, x: Array) -> str:

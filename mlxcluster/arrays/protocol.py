@@ -1,5 +1,7 @@
 """The array protocol: all that algorithms, losses and optimizers may ask of a framework.
 
+It has four parts: `Arrays`, `Autodiff`, `Device` and `Layers`. A `Backend` is all of them.
+
 Beyond these methods, code may use what the three libraries share on the array itself:
 arithmetic, comparisons, `@`, basic slices, `.shape`, `.T` on matrices and `.reshape`.
 Nothing is changed in place. Dtypes are named as in NumPy, with "bfloat16" from ml_dtypes.
@@ -34,7 +36,7 @@ class Arrays(Protocol):
     def to_host(self, x: Array) -> Host:
         """The evaluated, contiguous bytes of `x`: a view where `x` already is in host memory."""
 
-    def eval(self, *nests: Any) -> None:
+    def eval(self, *pytrees: Any) -> None:
         """Finish the computations behind these arrays, where the framework defers them."""
 
     def channels_first(self, model: Any) -> dict[str, tuple[int, ...]]:
@@ -67,8 +69,30 @@ class Arrays(Protocol):
     def softmax(self, x: Array) -> Array: ...
 
 
-class Backend(Arrays, Protocol):
-    """Arrays that can be differentiated, and so can train. NumPy's cannot."""
+class Autodiff(Protocol):
+    """Reverse-mode differentiation of pure functions, as in MLX and JAX."""
+
+    def stop_gradient(self, x: Array) -> Array: ...
+
+    def value_and_grad(
+        self, f: Callable[[Params], tuple[Array, Params]], params: Params
+    ) -> tuple[tuple[Array, Params], Params]:
+        """`(value, extras), gradients` of `f(params) -> (scalar, extras)`. Unused ones get 0."""
+
+    def vjp(
+        self,
+        f: Callable[..., Sequence[Array]],
+        primals: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> tuple[list[Array], list[Array]]:
+        """The outputs of `f(*primals)`, and the cotangents pulled back to each primal."""
+
+    def inference(self) -> AbstractContextManager[object]:
+        """Spares the bookkeeping for gradients. Arrays made inside must never need any."""
+
+
+class Device(Protocol):
+    """What a framework knows of its device, and its global state there."""
 
     def fast_bfloat16(self) -> bool:
         """Whether this device multiplies faster in bfloat16 than in float32."""
@@ -76,8 +100,9 @@ class Backend(Arrays, Protocol):
     def seed(self, seed: int) -> None:
         """Seed the framework's own generator, from which a user's modules draw."""
 
-    def inference(self) -> AbstractContextManager[object]:
-        """Spares the bookkeeping for gradients. Arrays made inside must never need any."""
+
+class Layers(Protocol):
+    """Fused layers. Features are on the last axis, as in MLX; weights have torch's layouts."""
 
     def joint_softmax(self, x: Array, y: Array) -> tuple[Array, Array]:
         """One softmax over the last axes of both."""
@@ -85,7 +110,6 @@ class Backend(Arrays, Protocol):
     def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
         """Each row's log-probability of one index."""
 
-    # Layers. Features are on the last axis, as MLX has them; weights are in torch's layouts.
     def relu(self, x: Array) -> Array: ...
 
     def gelu(self, x: Array) -> Array:
@@ -108,17 +132,6 @@ class Backend(Arrays, Protocol):
     def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
         """Neighbouring query heads share a key head where there are fewer of those."""
 
-    def stop_gradient(self, x: Array) -> Array: ...
 
-    def value_and_grad(
-        self, f: Callable[[Params], tuple[Array, Params]], params: Params
-    ) -> tuple[tuple[Array, Params], Params]:
-        """`(value, extras), gradients` of `f(params) -> (scalar, extras)`. Unused ones get 0."""
-
-    def vjp(
-        self,
-        f: Callable[..., Sequence[Array]],
-        primals: Sequence[Array],
-        cotangents: Sequence[Array],
-    ) -> tuple[list[Array], list[Array]]:
-        """The outputs of `f(*primals)`, and the cotangents pulled back to each primal."""
+class Backend(Arrays, Autodiff, Device, Layers, Protocol):
+    """A framework that can train. NumPy has only `Arrays`."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlxcluster import user_code
 from mlxcluster.cli import train as command
-from mlxcluster.cli.request import parse_request
+from mlxcluster.cli.train_arguments import parse_train_arguments
 from mlxcluster.cluster import program
 from mlxcluster.cluster.keys import home
 from mlxcluster.cluster.seat import find_seat
@@ -45,8 +45,8 @@ def train(
     seat = find_seat()
     arguments = list(_flags((program.DEFAULTS if seat.size > 1 else {}) | settings))
 
-    request = parse_request(arguments)
-    given, folder = request.settings, Path()
+    parsed = parse_train_arguments(arguments)
+    given, folder = parsed.settings, Path()
     starts_ranks = seat.size == 1 and (given.local or given.hostfile or (given.nodes or 1) > 1)
     for spec in settings.get("reward", ()) if starts_ranks else ():
         if spec.startswith(user_code.IN_PROCESS):
@@ -54,8 +54,8 @@ def train(
                 f"Other processes cannot find the reward {spec.split(':')[1]}. Define it with def, "
                 "at the top level of a .py file."
             )
-    if starts_ranks or request.dry_run:  # No rank of this process will say which it took.
-        folder = check_start(request.plan()).path
+    if starts_ranks or parsed.dry_run:  # No rank of this process will say which it took.
+        folder = check_start(parsed.plan()).path
         arguments.append(f"--out={folder}")
     return command.run(arguments) or folder
 

@@ -10,7 +10,7 @@ from mlxcluster.algorithms.nodes import Node, in_bytes, settled
 from mlxcluster.arrays import DTYPES, Backend, capacity, load_backend
 from mlxcluster.cluster.hostfile import read_hostfile
 from mlxcluster.errors import InputError
-from mlxcluster.models.segments import Model
+from mlxcluster.models.segments import SegmentedModel
 from mlxcluster.paths import expanded
 from mlxcluster.training.application import Plan
 from mlxcluster.training.segmented import SegmentedWorkload
@@ -77,7 +77,7 @@ def _nodes(settings: TrainSettings) -> tuple[list[Node], list[Backend]]:
     return [node._replace(name=f"{r} ({node.name})") for r, node in enumerate(nodes)], backends
 
 
-def _built(plan: Plan, backends: list[Backend], dtype: str) -> Model | None:
+def _built(plan: Plan, backends: list[Backend], dtype: str) -> SegmentedModel | None:
     """A user's own model is known only once its function has run, on this machine."""
     if not backends:
         return None

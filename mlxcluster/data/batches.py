@@ -15,7 +15,7 @@ MAX_ROW_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """What a reader is asked for."""
 
     expected: Collection[str] = ()  # Column names, which tell a header from a title.
@@ -78,7 +78,7 @@ class ArrowBatch:
 
     def cells(self, column: str) -> list[Any]:
         names = self.table.column_names
-        spellings = [column] if column in names else Request(columns=[column]).wanted(names)
+        spellings = [column] if column in names else ReadOptions(columns=[column]).wanted(names)
         return to_python(self.table[spellings[0]]) if spellings else [None] * len(self.numbers)
 
     def to_arrow(self) -> Any:
@@ -94,7 +94,7 @@ class JsonBatch:
     texts: Sequence[str]
 
     def cells(self, column: str) -> list[Any]:
-        if Request(columns=[column]).wanted(self.columns) in ([], [column]):
+        if ReadOptions(columns=[column]).wanted(self.columns) in ([], [column]):
             return [values.get(column) for values in self.objects]
         return [Row("", values).get(column) for values in self.objects]
 

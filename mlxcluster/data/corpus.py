@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from mlxcluster.arrays import Host
-from mlxcluster.data.batches import Request, columns_of
+from mlxcluster.data.batches import ReadOptions, columns_of
 from mlxcluster.data.choice import choose_by_name, warn_of_unread
 from mlxcluster.data.listing import listed
 from mlxcluster.data.locate import locate, names_under, record_of, with_record
@@ -151,8 +151,8 @@ def _whole_text(path: Path, encoding: str | None) -> Iterator[str]:
 
 def _text_cells(path: Path, column: str | None, encoding: str | None) -> Iterator[str]:
     names = [column] if column else TEXT_COLUMNS
-    request = Request(expected=names, columns=(), encoding=encoding)
-    if not (columns := columns_of(read_batches(path, request))):
+    options = ReadOptions(expected=names, columns=(), encoding=encoding)
+    if not (columns := columns_of(read_batches(path, options))):
         return
     name = choose_column(columns, column, TEXT_COLUMNS, str(path), "--text-column")
     name = require_column(columns, name or "text", str(path), "Name it with --text-column.")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mlxcluster.data import layouts
-from mlxcluster.data.batches import Request
+from mlxcluster.data.batches import ReadOptions
 from mlxcluster.data.examples import Examples
 from mlxcluster.data.locate import LONE, locate
 from mlxcluster.data.reading import Chooser, first_columns, read_files
@@ -71,7 +71,7 @@ def read_examples(settings: DataSettings, also: str) -> Examples:
     It may be an evaluation's own rollouts, which say `document` and `reference`.
     """
     expected = [*layouts.USUAL_COLUMNS, *layouts.named_columns(settings), "document", also]
-    columns = first_columns(locate(settings), Request(expected, (), settings.encoding))
+    columns = first_columns(locate(settings), ReadOptions(expected, (), settings.encoding))
     has_prompts = any(find_column(columns, name) for name in (*layouts.PROMPTS, *layouts.CHATS))
     if not (has_prompts or settings.prompt_column or settings.prompt_template):
         settings = replace(settings, prompt_column=find_column(columns, "document"))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlxcluster.data import layouts
-from mlxcluster.data.batches import Batch, Request, columns_of
+from mlxcluster.data.batches import Batch, ReadOptions, columns_of
 from mlxcluster.data.layouts import Layout
 from mlxcluster.data.rows import find_column, require_column
 from mlxcluster.data.settings import DataSettings
@@ -39,7 +39,7 @@ def read_files(
 ) -> Contents:
     """`extra` columns are kept besides the layout's. None keeps all."""
     expected = [*layouts.USUAL_COLUMNS, *layouts.named_columns(settings)]
-    request = Request(expected, (), settings.encoding)
+    options = ReadOptions(expected, (), settings.encoding)
     main = (files.get("train") or _paths(files))[0]
 
     def choose(columns: list[str]) -> Layout:
@@ -49,13 +49,13 @@ def read_files(
 
     def read(layout: Layout) -> Contents:
         wanted = None if extra is None else [*layout.columns, *extra]
-        return _fill(Store(layout, replace(request, columns=wanted)), files)
+        return _fill(Store(layout, replace(options, columns=wanted)), files)
 
     # In JSON, a column may first appear on the last line. That is rare, so guess from the top.
     try:
-        layout = choose(first_columns(files, request))
+        layout = choose(first_columns(files, options))
     except InputError:
-        batches = (batch for path in _paths(files) for batch in read_batches(path, request))
+        batches = (batch for path in _paths(files) for batch in read_batches(path, options))
         layout = choose(columns_of(batches))
     contents = read(layout)
     if (final := choose(contents.columns)) != layout:
@@ -76,12 +76,12 @@ def read_files(
     return contents
 
 
-def first_columns(files: Files, request: Request) -> list[str]:
+def first_columns(files: Files, options: ReadOptions) -> list[str]:
     """Those of the first rows of each split."""
 
     def first_batches() -> Iterator[Batch]:
         for paths in files.values():
-            batches = (batch for path in paths for batch in read_batches(path, request))
+            batches = (batch for path in paths for batch in read_batches(path, options))
             with contextlib.closing(batches):
                 yield from itertools.islice(batches, 1)
 
@@ -94,7 +94,7 @@ def _fill(store: Store, files: Files) -> Contents:
         start = len(store)
         for path in paths:
             columns: dict[str, None] = {}
-            for batch in read_batches(path, store.request):
+            for batch in read_batches(path, store.options):
                 store.add(batch)
                 columns |= dict.fromkeys(batch.columns)
             contents.columns_by_file[path] = list(columns)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mlxcluster.arrays import Host
-from mlxcluster.data.batches import Batch, Origin, Request
+from mlxcluster.data.batches import Batch, Origin, ReadOptions
 from mlxcluster.data.example import Example
 from mlxcluster.data.index import EARLIER_PROMPT, ENTRY, Transcripts, index
 from mlxcluster.data.layouts import Layout
@@ -27,8 +27,8 @@ class _StoredBatch:
 class Store:
     """Adding a row checks it, so that a bad one is found at once and not at step 5,000."""
 
-    def __init__(self, layout: Layout, request: Request) -> None:
-        self.layout, self.request = layout, request
+    def __init__(self, layout: Layout, options: ReadOptions) -> None:
+        self.layout, self.options = layout, options
         self.entries = Records(ENTRY)
         self.earlier_prompts = Records(EARLIER_PROMPT)
         self.skipped, self.first_skipped = 0, ""  # Rows with no prompt.
@@ -65,7 +65,7 @@ class Store:
         batch_number, position, number = self._places[row].item()
         batch = self._batches[batch_number]
         table = pyarrow.ipc.open_stream(self._arrow.read(batch.start, batch.end)).read_all()
-        values = self.request.only_wanted(batch.origin.values(table.slice(position, 1))[0])
+        values = self.options.only_wanted(batch.origin.values(table.slice(position, 1))[0])
         example = self.layout.example(batch.origin.row(number, values))
         assert example is not None, "only rows with a prompt are stored"
         return example

@@ -17,10 +17,10 @@ from mlxcluster.models.segments import (
     Context,
     Cost,
     Mixture,
-    Model,
     Output,
     Role,
     Segment,
+    SegmentedModel,
     Tensor,
 )
 
@@ -112,7 +112,7 @@ class Blueprint:
         names, cost = self.take()
         self.segments.append(Segment(name, names, forward, cost))
 
-    def model(self, seed: int, weight: Callable[[Any], float]) -> Model:
+    def model(self, seed: int, weight: Callable[[Any], float]) -> SegmentedModel:
         def initial(name: str) -> Host:
             (mean, std), shape = self._starts[name], self.tensors[name].shape
             if not std:
@@ -120,7 +120,7 @@ class Blueprint:
             unit = Stream(seed, "weights", name).uniform(*shape)
             return (mean + (2 * unit - 1) * (std * math.sqrt(3))).astype(np.float32)
 
-        return Model(self.tensors, self.segments, initial, weight)
+        return SegmentedModel(self.tensors, self.segments, initial, weight)
 
     def linear(
         self,

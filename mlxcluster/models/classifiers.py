@@ -14,7 +14,7 @@ from mlxcluster.arrays import Array, Host
 from mlxcluster.data.labelled import ImageShape
 from mlxcluster.errors import InputError
 from mlxcluster.models.blueprint import Blueprint, Layer, Scope, chain, relu, residual
-from mlxcluster.models.segments import Model
+from mlxcluster.models.segments import SegmentedModel
 
 SMALL_IMAGE = 64
 
@@ -24,7 +24,7 @@ class ImageBatch(NamedTuple):
     labels_n: Host  # int32
 
 
-def classifier(name: str, shape: ImageShape, classes: int, seed: int) -> Model:
+def classifier(name: str, shape: ImageShape, classes: int, seed: int) -> SegmentedModel:
     declare, least_side = CLASSIFIERS[name]
     if min(shape.height, shape.width) < least_side:
         raise InputError(

@@ -13,7 +13,7 @@ from mlxcluster.errors import InputError, Misuse, did_you_mean
 from mlxcluster.models import classifiers, decoder
 from mlxcluster.models.blueprint import Blueprint, Layer, Scope
 from mlxcluster.models.modules import backend_of, between, from_module
-from mlxcluster.models.segments import Model
+from mlxcluster.models.segments import SegmentedModel
 from mlxcluster.paths import user_path
 from mlxcluster.user_code import blame, import_file
 
@@ -39,7 +39,7 @@ class Factory:
     def __str__(self) -> str:
         return f"{self.path}:{self.function}"
 
-    def classifier(self, xp: Backend, seed: int, shape: ImageShape, classes: int) -> Model:
+    def classifier(self, xp: Backend, seed: int, shape: ImageShape, classes: int) -> SegmentedModel:
         def read(scope: Scope, _: Array) -> Array:
             x_nhwc = classifiers.pixels(scope, None)
             return xp.transpose(x_nhwc, (0, 3, 1, 2)) if xp.name == "torch" else x_nhwc
@@ -51,7 +51,9 @@ class Factory:
         module = self._call(xp, seed, {"classes": classes, **shape._asdict()})
         return _between(read, module, score, classifiers.count_images)
 
-    def language_model(self, xp: Backend, seed: int, tokens: int, vocabulary: int) -> Model:
+    def language_model(
+        self, xp: Backend, seed: int, tokens: int, vocabulary: int
+    ) -> SegmentedModel:
         def read(scope: Scope, _: Array) -> Array:
             return xp.astype(xp.asarray(scope.batch.tokens_bt), "int64")
 
@@ -62,7 +64,7 @@ class Factory:
         module = self._call(xp, seed, {"vocab_size": vocabulary, "seq_len": tokens})
         return _between(read, module, score, decoder.count_targets)
 
-    def _call(self, xp: Backend, seed: int, facts: Mapping[str, int]) -> Model:
+    def _call(self, xp: Backend, seed: int, facts: Mapping[str, int]) -> SegmentedModel:
         """The function is given those of the facts that it has a parameter for."""
         module = import_file(self.path, "model")
         if not callable(function := getattr(module, self.function, None)):
@@ -104,7 +106,9 @@ class Factory:
             raise InputError(f"The model of {self} must give logits of shape {shape}, not {gave}.")
 
 
-def _between(read: Layer, model: Model, score: Layer, weight: Callable[[Any], float]) -> Model:
+def _between(
+    read: Layer, model: SegmentedModel, score: Layer, weight: Callable[[Any], float]
+) -> SegmentedModel:
     ends = Blueprint(1)
     ends.segment("input", read)
     ends.segment("loss", score)

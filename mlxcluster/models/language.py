@@ -23,7 +23,7 @@ from mlxcluster.lm.tuning import LoraTensors
 from mlxcluster.lm.weight_mapping import config_for_both, in_files, swapped_axes
 from mlxcluster.models import byte_tokens, gpt2, llama
 from mlxcluster.models.decoder import Decoder, LoraShape, count_targets
-from mlxcluster.models.segments import Fetch, Model
+from mlxcluster.models.segments import Fetch, SegmentedModel
 
 WEIGHTS = "model.safetensors"
 _BYTES = {
@@ -66,7 +66,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
 class Language:
     """A model, and how the tensors that it trains go to and from a checkpoint."""
 
-    model: Model
+    model: SegmentedModel
     save: Callable[[Fetch, Path], None]
     load: Callable[[Path, str], Host]
 
@@ -158,7 +158,9 @@ def _reader(source: ModelSource, net: Decoder) -> Fetch:
     return read
 
 
-def all_weights(model: Model, model_type: str, describe: Callable[[Path], None]) -> Language:
+def all_weights(
+    model: SegmentedModel, model_type: str, describe: Callable[[Path], None]
+) -> Language:
     """`describe` writes the files that go beside the weights."""
     names = {in_files(model_type, name): name for name in model.tensors}
 

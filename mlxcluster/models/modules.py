@@ -20,10 +20,10 @@ from mlxcluster.models.segments import (
     Cost,
     Expert,
     Mixture,
-    Model,
     Output,
     Routing,
     Segment,
+    SegmentedModel,
     Tensor,
 )
 
@@ -33,7 +33,7 @@ _ADAPTERS = {
 }
 
 
-class Adapter(Protocol):
+class ModuleView(Protocol):
     """What a framework supplies. A `part` is the module, or a module inside it."""
 
     tensors: Mapping[str, Tensor]
@@ -60,28 +60,28 @@ def backend_of(module: Any) -> str:
     )
 
 
-def adapt(module: Any) -> Adapter:
-    return importlib.import_module(_ADAPTERS[backend_of(module)][1]).ModuleAdapter(module)
+def view_of(module: Any) -> ModuleView:
+    return importlib.import_module(_ADAPTERS[backend_of(module)][1]).ModuleView(module)
 
 
-def from_module(module: Any) -> Model:
+def from_module(module: Any) -> SegmentedModel:
     """It maps `x` to `x`, so it still needs a segment that reads the batch, and one for a loss."""
-    adapter = adapt(module)
+    view = view_of(module)
     segments = [
         (_mixture if hasattr(part, "experts") and hasattr(part, "route") else _segment)(
-            adapter, part, f"{i}:{type(part).__name__}"
+            view, part, f"{i}:{type(part).__name__}"
         )
-        for i, part in enumerate(_links(adapter, module))
+        for i, part in enumerate(_links(view, module))
     ]
-    return Model(adapter.tensors, segments, adapter.read, weight=len, overwrite=adapter.write)
+    return SegmentedModel(view.tensors, segments, view.read, weight=len, overwrite=view.write)
 
 
 def between(
     reader: Segment | Mixture,
-    model: Model,
+    model: SegmentedModel,
     scorer: Segment | Mixture,
     weight: Callable[[Any], float],
-) -> Model:
+) -> SegmentedModel:
     """`from_module`'s model, after a segment that reads the batch and before one for the loss."""
     first, *rest = model.segments
 
@@ -93,48 +93,48 @@ def between(
     return replace(model, segments=[*start, *rest, scorer], weight=weight)
 
 
-def _links(adapter: Adapter, part: Any) -> Iterator[Any]:
-    if (children := adapter.chain(part)) is None:
+def _links(view: ModuleView, part: Any) -> Iterator[Any]:
+    if (children := view.chain(part)) is None:
         yield part
     for child in children or ():
-        yield from _links(adapter, child)
+        yield from _links(view, child)
 
 
-def _segment(adapter: Adapter, part: Any, name: str) -> Segment | Mixture:
+def _segment(view: ModuleView, part: Any, name: str) -> Segment | Mixture:
     def forward(context: Context, tensors: Params, x: Array | None) -> Output:
-        xp, weights = context.xp, [tensors[n] for n in names if adapter.tensors[n].role != "buffer"]
+        xp, weights = context.xp, [tensors[n] for n in names if view.tensors[n].role != "buffer"]
         if weights and "float" in xp.dtype(x):
             x = xp.astype(x, xp.dtype(weights[0]))  # The compute dtype, which a batch may not have.
-        with adapter.bound(part, _own_seed(context, name), tensors) as buffers:
+        with view.bound(part, _own_seed(context, name), tensors) as buffers:
             y = part(x)
         return Output(y, buffers=buffers)
 
-    names = adapter.names(part)
-    return Segment(name, names, forward, _cost(adapter, part))
+    names = view.names(part)
+    return Segment(name, names, forward, _cost(view, part))
 
 
-def _mixture(adapter: Adapter, part: Any, name: str) -> Segment | Mixture:
+def _mixture(view: ModuleView, part: Any, name: str) -> Segment | Mixture:
     def route(context: Context, tensors: Params, x: Array) -> Routing:
-        with adapter.bound(part, _own_seed(context, name), tensors):
+        with view.bound(part, _own_seed(context, name), tensors):
             residual, tokens_nd, choices_nk, gates_nk, *penalty = part.route(x)
         counts = penalty and context.training
         sums = {"loss": context.xp.astype(penalty[0], "float32")} if counts else {}
         return Routing(residual, tokens_nd, choices_nk, gates_nk, sums)
 
     def expert(i: int, module: Any) -> Expert:
-        segment = _segment(adapter, module, f"{name}.{i}")
+        segment = _segment(view, module, f"{name}.{i}")
         return Expert(segment.tensors, lambda *inputs: segment.forward(*inputs).x)
 
     experts = [expert(i, module) for i, module in enumerate(part.experts)]
     theirs = {tensor for expert in experts for tensor in expert.tensors}
-    router = tuple(tensor for tensor in adapter.names(part) if tensor not in theirs)
-    return Mixture(name, router, route, experts, _cost(adapter, part))
+    router = tuple(tensor for tensor in view.names(part) if tensor not in theirs)
+    return Mixture(name, router, route, experts, _cost(view, part))
 
 
 def _own_seed(context: Context, segment: str) -> Context:
     return context._replace(seed=zlib.crc32(f"{context.seed} {segment}".encode()))
 
 
-def _cost(adapter: Adapter, part: Any) -> Cost:
+def _cost(view: ModuleView, part: Any) -> Cost:
     """Without running it, a layer's size is the best guess at its work."""
-    return Cost(flops=2 * sum(adapter.tensors[name].size for name in adapter.names(part)))
+    return Cost(flops=2 * sum(view.tensors[name].size for name in view.names(part)))

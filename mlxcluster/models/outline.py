@@ -5,10 +5,10 @@ from typing import NoReturn
 
 from mlxcluster.arrays.files import tensor_shapes
 from mlxcluster.lm import ModelSource
-from mlxcluster.models.segments import Model, Segment, Tensor
+from mlxcluster.models.segments import Segment, SegmentedModel, Tensor
 
 
-def outline(source: ModelSource, lora_rank: int) -> Model:
+def outline(source: ModelSource, lora_rank: int) -> SegmentedModel:
     """It cannot be run. A word of quantized weights counts as two weights in half precision."""
     shapes = {n: shape for file in source.weight_files for n, shape in tensor_shapes(file).items()}
     bits, tensors = (source.config.get("quantization") or {}).get("bits", 32), {}
@@ -19,7 +19,7 @@ def outline(source: ModelSource, lora_rank: int) -> Model:
         if lora_rank and kind == "weight" and len(shape) == 2 and re.search(r"\.\d+\.", name):
             inputs = shape[1] * 32 // bits if is_packed else shape[1]
             tensors[f"{module}.lora"] = Tensor((lora_rank, shape[0] + inputs))
-    return Model(tensors, [Segment("model", tuple(tensors), _never)], _never, _never)
+    return SegmentedModel(tensors, [Segment("model", tuple(tensors), _never)], _never, _never)
 
 
 def _never(*_: object) -> NoReturn:

@@ -1,6 +1,6 @@
 """A model as a chain of segments: all that an algorithm needs to know in order to split it.
 
-A `Model` describes. It holds no weights and belongs to no backend, so a run can be planned
+A `SegmentedModel` describes. It holds no weights and belongs to no backend, so a run can be planned
 before anything is loaded. Tensors come one at a time, and a segment is handed only its own.
 
 A segment is a pure function, and may be run twice on one batch: once forward, and again to pull
@@ -46,7 +46,7 @@ class Context(NamedTuple):
 class Output(NamedTuple):
     x: Array | None  # One floating-point array for the next segment. The last gives None.
     # float32 scalars, each a sum over the batch. They add up over the segments and are divided by
-    # `Model.weight`. Only "loss" is differentiated.
+    # `SegmentedModel.weight`. Only "loss" is differentiated.
     sums: Mapping[str, Array] = _NOTHING
     # While training, what this batch alone would make of the segment's buffers.
     buffers: Mapping[str, Array] = _NOTHING
@@ -144,7 +144,7 @@ class Dispatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Model:
+class SegmentedModel:
     tensors: Mapping[str, Tensor]
     segments: Sequence[Segment | Mixture]
     initial: Fetch  # From a seed or a file: the same on every rank, in any order.

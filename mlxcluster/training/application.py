@@ -11,7 +11,7 @@ from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
 from mlxcluster.data.locate import table_files
 from mlxcluster.data.source import SourceSettings
-from mlxcluster.models.segments import Model
+from mlxcluster.models.segments import SegmentedModel
 from mlxcluster.training.checkpoints import Checkpoint
 from mlxcluster.training.run_folder import RunFolder
 from mlxcluster.training.sampler import Draw
@@ -24,7 +24,7 @@ Record: TypeAlias = dict[str, Any]
 Summary: TypeAlias = dict[str, str]
 
 
-class Workload(Objective[Batch], Protocol[Batch]):
+class UnsplitWorkload(Objective[Batch], Protocol[Batch]):
     """One rank's means to train a model that is not split, unlike a `SegmentedWorkload`'s.
 
     No result may depend on which rank did which example.
@@ -66,12 +66,12 @@ class Plan:
     step_summary: str
     preview: Summary
     # The string is the dtype.
-    build: Callable[[Backend, str], Workload[Any] | SegmentedWorkload]
+    build: Callable[[Backend, str], UnsplitWorkload[Any] | SegmentedWorkload]
     # Whether the workload divides a step among the ranks itself. Then every rank's `collect` and
     # `validate` get all the examples and `group=`, and give the records of all.
     joint: bool = False
-    model: Model | None = None  # Where it is known by now, to foretell memory and traffic.
-    outline: Model | None = None  # Or else only its sizes.
+    model: SegmentedModel | None = None  # Where it is known by now, to foretell memory and traffic.
+    outline: SegmentedModel | None = None  # Or else only its sizes.
     resume: Checkpoint | None = None
 
     @property

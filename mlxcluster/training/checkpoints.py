@@ -21,7 +21,7 @@ from mlxcluster import disk
 from mlxcluster.arrays.files import sha256_of
 from mlxcluster.errors import InputError, warn_once
 from mlxcluster.paths import user_path
-from mlxcluster.training.keeper import warn_if_left_behind
+from mlxcluster.training.lease import warn_if_left_behind
 from mlxcluster.training.upgrade import upgraded
 
 log = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ def write_checkpoint(
 ) -> Path:
     """`fill` writes the tensors. Older checkpoints go only once this one is on disk."""
     final = run / name_of(manifest.step)
-    disk.clear_drafts(run, and_all_of=_DRAFT)  # A keeper that was replaced must not finish.
+    disk.clear_drafts(run, and_all_of=_DRAFT)  # A writer that was replaced must not finish.
     with disk.draft_in(run, _DRAFT) as draft:
         draft.mkdir()
         fill(draft)

@@ -1,6 +1,6 @@
 """A run's folders on its several machines: which rank writes each, and keeping them alike.
 
-Ranks that share a disk share a folder, whose keeper is the first of them. All folders get the
+Ranks that share a disk share a folder, whose writer is the first of them. All folders get the
 journals. Two get the checkpoints, as does the one that the run started in.
 """
 
@@ -17,7 +17,7 @@ from mlxcluster.cluster.survival.quorum import View
 from mlxcluster.collectives import Group
 from mlxcluster.training import best, journals, transfer
 from mlxcluster.training.checkpoints import Manifest, find_checkpoint, listed_files
-from mlxcluster.training.keeper import Keeper
+from mlxcluster.training.lease import WriterLease
 from mlxcluster.training.recorder import Recorder
 from mlxcluster.training.run_folder import METRICS
 
@@ -30,14 +30,14 @@ Save: TypeAlias = Callable[[Manifest, Callable[[Path], None]], None]
 class Copies:
     group: Group
     recorder: Recorder
-    keeper_of: Sequence[int]  # By rank.
-    holders: Sequence[int]  # The keepers that get checkpoints.
+    writer_of: Sequence[int]  # By rank.
+    holders: Sequence[int]  # The writers that get checkpoints.
     view: View | None = None
 
     @staticmethod
     def of_the_leader(group: Group, recorder: Recorder) -> "Copies":
         """For a job that ends with any of its ranks."""
-        recorder.is_keeper = recorder.is_holder = group.rank == 0
+        recorder.is_writer = recorder.is_holder = group.rank == 0
         return Copies(group, recorder, [0] * group.size, [0])
 
     @staticmethod
@@ -59,66 +59,66 @@ class Copies:
         finally:
             with contextlib.suppress(OSError):
                 marks[-1].unlink()
-        keeper_of = [first for first, _, _ in found]
-        keepers = sorted(set(keeper_of))
-        holders = [k for k in keepers if k in keepers[:SAFE_COPIES] or found[k][1]]
-        recorder.is_keeper, recorder.is_holder = False, group.rank in holders
-        if group.rank in keepers:
+        writer_of = [first for first, _, _ in found]
+        writers = sorted(set(writer_of))
+        holders = [k for k in writers if k in writers[:SAFE_COPIES] or found[k][1]]
+        recorder.is_writer, recorder.is_holder = False, group.rank in holders
+        if group.rank in writers:
             known = [where for _, _, where in found]
-            if fleet.missing and (before := Keeper.of(path)):  # Those may go on as well.
+            if fleet.missing and (before := WriterLease.of(path)):  # Those may go on as well.
                 known += before.elsewhere
             ours = [where for first, _, where in found if first == group.rank]
             elsewhere = [x for x in dict.fromkeys(known) if x not in ours]
             recorder.take_over(view.epoch, elsewhere, fleet.succeeds)
-        if not all(group.gather_json(recorder.is_keeper or group.rank not in keepers)):
+        if not all(group.gather_json(recorder.is_writer or group.rank not in writers)):
             fleet.start_over()  # Another side has just taken a folder.
         recorder.is_settled = True
-        return Copies(group, recorder, keeper_of, holders, view)
+        return Copies(group, recorder, writer_of, holders, view)
 
     @property
     def are_several(self) -> bool:
         return len(self.holders) > 1
 
     def stand_in_for(self, lost: str | None) -> bool:
-        """Take the folder over, if that node was its keeper and this rank is next in line."""
-        keeper, found = self.keeper_of[self.group.rank], Keeper.of(self.recorder.folder.path)
-        sharers = [rank for rank, theirs in enumerate(self.keeper_of) if theirs == keeper]
+        """Take the folder over, if that node was its writer and this rank is next in line."""
+        writer, found = self.writer_of[self.group.rank], WriterLease.of(self.recorder.folder.path)
+        sharers = [rank for rank, theirs in enumerate(self.writer_of) if theirs == writer]
         # A later signature is that of a group which has gone on without this rank.
         is_vacant = self.view and found and (found.node, found.epoch) == (lost, self.view.epoch)
         if found and is_vacant and sharers[1:2] == [self.group.rank]:
             self.recorder.take_over(found.epoch, found.elsewhere, lambda x: x == found.term)
-            return self.recorder.is_keeper
+            return self.recorder.is_writer
         return False
 
     def saved_steps(self) -> list[int]:
-        """Each keeper's newest checkpoint, by rank, or -1."""
-        step = self.recorder.saved_step if self.recorder.is_keeper else None
+        """Each writer's newest checkpoint, by rank, or -1."""
+        step = self.recorder.saved_step if self.recorder.is_writer else None
         return self.group.gather_json(-1 if step is None else step)
 
     def journal_steps(self) -> list[int]:
         """How far each rank's folder has written, by rank."""
-        line = self.recorder.folder.last(METRICS) if self.recorder.is_keeper else None
+        line = self.recorder.folder.last(METRICS) if self.recorder.is_writer else None
         steps = self.group.gather_json(line["step"] if line else 0)
-        return [steps[keeper] for keeper in self.keeper_of]
+        return [steps[writer] for writer in self.writer_of]
 
     def align_journals(self, source: int) -> None:
-        """With those of that keeper. A folder that was away gets only the lines that it lacks."""
+        """With those of that writer. A folder that was away gets only the lines that it lacks."""
         group, recorder = self.group, self.recorder
         if group.rank == source:
-            for rank in sorted({*self.keeper_of} - {source}):
+            for rank in sorted({*self.writer_of} - {source}):
                 journals.give(group, recorder.folder, rank)
-        elif recorder.is_keeper:
+        elif recorder.is_writer:
             with recorder.writing("the journals"):
                 fork = journals.take(group, recorder.folder, source)
             if fork is not None:
                 recorder.supersede(after=fork)
 
     def spread_checkpoint(self, *, to_all: bool = False) -> None:
-        """Send the newest to the holders that lack it, or to all keepers."""
+        """Send the newest to the holders that lack it, or to all writers."""
         if not self.are_several:
             return
         recorder, steps = self.recorder, self.saved_steps()
-        wants = self.group.gather_json(recorder.is_keeper if to_all else recorder.wants_checkpoints)
+        wants = self.group.gather_json(recorder.is_writer if to_all else recorder.wants_checkpoints)
         source = steps.index(newest := max(steps))
         lacking = [rank for rank, step in enumerate(steps) if wants[rank] and step < newest]
         self._copy_checkpoint(newest, source, lacking, recorder.save)
@@ -126,7 +126,7 @@ class Copies:
     def spread_best(self) -> None:
         """The holders get the best `best` of any folder. The journals must be alike."""
         group, recorder = self.group, self.recorder
-        mine = best.marked_step(recorder.folder) if recorder.is_keeper else None
+        mine = best.marked_step(recorder.folder) if recorder.is_writer else None
         found = group.gather_json(
             mine is not None and [best.merit_at(recorder.folder, mine), -mine]
         )

@@ -11,13 +11,13 @@ from mlxcluster.collectives import Group
 from mlxcluster.optim import learning_rate
 from mlxcluster.training import sampler
 from mlxcluster.training.application import Plan, Record
-from mlxcluster.training.course import Course, Records
+from mlxcluster.training.workload import Records, Workload
 
 
 @dataclass
 class RoundFeed:
     plan: Plan
-    course: Course
+    workload: Workload
     steps: range
     data_position: int  # Of the first of them.
     phase: Callable[[str], None]
@@ -31,14 +31,14 @@ class RoundFeed:
         cancel.check()
         plan, start = self.plan, self.position(step) + examples.start
         draws = sampler.draws(plan.settings.seed, plan.examples, start, len(examples))
-        if self.course.keeps_records:
+        if self.workload.keeps_records:
             self.phase("sampling")
-        batch, records = self.course.batch(step, draws, weights, group)
+        batch, records = self.workload.batch(step, draws, weights, group)
         if not (group and group.rank):
             self._records += enumerate(records, start)
         if group:
             records = [[x for x in some if x.get("rank", 0) == group.rank] for some in records]
-        self.tokens += self.course.tokens(batch, records)
+        self.tokens += self.workload.tokens(batch, records)
         self.phase("learning" if len(self.steps) == 1 else f"at step {step}")
         return batch
 
@@ -51,7 +51,7 @@ class RoundFeed:
 
     def records(self, group: Group) -> list[Records]:
         """All ranks' records, by step. An example that was taken twice appears once."""
-        if not self.course.keeps_records:
+        if not self.workload.keeps_records:
             return [[] for _ in self.steps]
         found = dict(pair for theirs in group.gather_json(self._records) for pair in theirs)
         spans = (range(self.position(step), self.position(step + 1)) for step in self.steps)

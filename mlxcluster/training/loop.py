@@ -21,9 +21,9 @@ from mlxcluster.errors import ClusterError
 from mlxcluster.training import best, replicas
 from mlxcluster.training.application import Plan, Record
 from mlxcluster.training.copies import Copies
-from mlxcluster.training.course import Course
 from mlxcluster.training.feed import RoundFeed
-from mlxcluster.training.recorder import CannotWrite, Commit, Display, Entry
+from mlxcluster.training.recorder import CannotWrite, Commit, Display, JournalEntry
+from mlxcluster.training.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ Track: TypeAlias = Callable[[Record, Mapping[str, float]], None]
 @dataclass(kw_only=True)
 class Loop:
     plan: Plan
-    course: Course
+    workload: Workload
     algorithm: Algorithm
     committed: Commit
     fleet: Fleet
@@ -59,7 +59,7 @@ class Loop:
         self._make_safe()
         # A run that was stopped while validating makes up for it.
         recorder = self.copies.recorder
-        is_done = fleet.group.gather_json(recorder.is_keeper and recorder.has_validated(step))[0]
+        is_done = fleet.group.gather_json(recorder.is_writer and recorder.has_validated(step))[0]
         if not is_done and (step == 0 or self._is_due(settings.val_steps, range(step, step + 1))):
             self._validate()
         while self.committed.step < self.plan.total_steps and not fleet.is_stopping:
@@ -94,7 +94,7 @@ class Loop:
         try:
             if self.holds_all:
                 recorder.end_journals_at(commit.step, commit.last)
-                recorder.checkpoint(commit, self.course, self.algorithm.source(commit.state))
+                recorder.checkpoint(commit, self.workload, self.algorithm.source(commit.state))
         except CannotWrite as error:
             log.warning(error)
             return None
@@ -111,7 +111,7 @@ class Loop:
         algorithm, group, count = self.algorithm, self.algorithm.group, len(steps)
         began, sent_before = time.perf_counter(), group.bytes_sent
         group.moment = f" at step {steps[0]}" if count == 1 else f" in steps {steps[0]}-{steps[-1]}"
-        feed = RoundFeed(self.plan, self.course, steps, self.committed.data_position, self._phase)
+        feed = RoundFeed(self.plan, self.workload, steps, self.committed.data_position, self._phase)
         state, updates = algorithm.advance(self.committed.state, steps, feed)
         lines = [
             {"step": step, **self._review(step, update), "lr": feed.lr(step)}
@@ -119,8 +119,12 @@ class Loop:
         ]
 
         periods = (self.plan.settings.checkpoint_steps, replicas.CHECK_STEPS)
-        if algorithm.twins() and any(self._is_due(every, steps) for every in periods):
-            state, drifts = replicas.realign(state, algorithm.twins(), group, algorithm.xp)
+        if algorithm.replicated_parameters() and any(
+            self._is_due(every, steps) for every in periods
+        ):
+            state, drifts = replicas.realign(
+                state, algorithm.replicated_parameters(), group, algorithm.xp
+            )
             lines[-1]["drift"] = max(drifts)
             log.debug(f"Step {steps[-1]}: drift from the leader {drifts[group.rank]:.2e}.")
         by_step = feed.records(group)
@@ -128,13 +132,13 @@ class Loop:
         for i, (line, records) in enumerate(zip(lines, by_step, strict=True)):
             line |= {"step_seconds": seconds / count, "world_size": group.size}
             line["bytes_sent"] = (sent + i) // count  # A round's are spread over its steps.
-            line.update(self.course.measure(records))
+            line.update(self.workload.measure(records))
 
         # The leader's lines, so that all folders hold the same bytes.
         is_late = time.time() > self.deadline
         mine = [None if group.rank else lines, self._deferral.is_asked]
         shared = self.fleet.share(mine, stop=is_late)
-        entries = [*map(Entry, shared[0][0], by_step)]
+        entries = [*map(JournalEntry, shared[0][0], by_step)]
         self.committed = Commit(steps[-1], feed.position(steps.stop), state, entries)
         live.update(tokens_per_s=feed.tokens / seconds or None)
         for entry, update in zip(entries, updates, strict=True):
@@ -156,7 +160,7 @@ class Loop:
             return {**update.metrics, "skipped": reason}
         return update.metrics
 
-    def _report(self, entry: Entry, layer_norms: Mapping[str, float]) -> None:
+    def _report(self, entry: JournalEntry, layer_norms: Mapping[str, float]) -> None:
         log.debug(entry.line)
         self.copies.recorder.write(entry)
         self.display.metrics(entry.line)
@@ -170,10 +174,10 @@ class Loop:
         step = self.committed.step
         self._phase("validating")
         self.algorithm.group.moment = f" while validating step {step}"
-        metrics, records = self.course.validate(self.algorithm, self.committed.state, examples)
+        metrics, records = self.workload.validate(self.algorithm, self.committed.state, examples)
         if self.plan.settings.keep_best:
             self._keep_if_best(metrics)
-        self._report(Entry({"step": step} | metrics, records), {})
+        self._report(JournalEntry({"step": step} | metrics, records), {})
 
     def _keep_if_best(self, metrics: Record) -> None:
         recorder, group = self.copies.recorder, self.algorithm.group
@@ -186,9 +190,9 @@ class Loop:
         commit, algorithm, recorder = self.committed, self.algorithm, self.copies.recorder
         self._phase("saving")
         algorithm.group.moment = f" while saving step {commit.step}"
-        save = partial(recorder.checkpoint, commit, self.course)
+        save = partial(recorder.checkpoint, commit, self.workload)
         if not algorithm.replicated:
-            algorithm.lend(commit.state, None if algorithm.group.rank else save)
+            algorithm.gather_state(commit.state, None if algorithm.group.rank else save)
             self.copies.spread_checkpoint()
         elif recorder.wants_checkpoints and recorder.may_write:
             save(algorithm.source(commit.state))
@@ -201,7 +205,7 @@ class Loop:
         if self.plan.settings.keep_best:
             copies.spread_best()
         saved = copies.saved_steps()
-        if any(group.gather_json(copies.recorder.is_keeper and bool(copies.recorder.superseded))):
+        if any(group.gather_json(copies.recorder.is_writer and bool(copies.recorder.superseded))):
             self._checkpoint()
             copies.recorder.drop_superseded()
         elif not self.algorithm.replicated:

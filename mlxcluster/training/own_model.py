@@ -18,13 +18,13 @@ from mlxcluster.cluster import program
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError, Misuse
-from mlxcluster.models.modules import adapt, backend_of, between, from_module
-from mlxcluster.models.segments import Context, Model, Output, Segment
+from mlxcluster.models.modules import backend_of, between, from_module, view_of
+from mlxcluster.models.segments import Context, Output, Segment, SegmentedModel
 from mlxcluster.paths import expanded
 from mlxcluster.settings import options, setting
 from mlxcluster.training.application import Plan, Record, Summary
 from mlxcluster.training.checkpoints import Checkpoint, Manifest, find_checkpoint, saved_steps
-from mlxcluster.training.job import train
+from mlxcluster.training.driver import train
 from mlxcluster.training.resuming import FIT
 from mlxcluster.training.run_folder import METRICS
 from mlxcluster.training.sampler import Draw
@@ -68,7 +68,7 @@ def fit(
             f"The model is for {backend}, and {group.name(group.rank)} runs {group.backend}. "
             f'Build it by group.backend, or call mlxcluster.init(backend="{backend}").'
         )
-    module, examples = adapt(model), _Examples(data, "data")
+    module, examples = view_of(model), _Examples(data, "data")
     held_out = None if validation is None else _Examples(validation, "validation")
     chain = _with_loss(from_module(model), loss)
     if not chain.names("trainable"):
@@ -140,7 +140,7 @@ class _Examples:
 
 @dataclass
 class _OwnWorkload(SegmentedWorkload):
-    model: Model
+    model: SegmentedModel
     train: _Examples
     validation: _Examples
 
@@ -223,7 +223,7 @@ def _check_protection(group: Group, now: FitSettings, then: dict[str, Any], out:
     raise InputError(f"{out} was trained with {flag}. Pass that again, or call init({argument}).")
 
 
-def _with_loss(model: Model, loss: Callable[[Any, Any], Any]) -> Model:
+def _with_loss(model: SegmentedModel, loss: Callable[[Any, Any], Any]) -> SegmentedModel:
     def read(context: Context, tensors: Params, _: Array | None) -> Output:
         x = context.xp.asarray(context.batch[0])
         is_float = "float" in context.xp.dtype(x)

@@ -30,9 +30,9 @@ from mlxcluster.training.checkpoints import (
     saved_steps,
     write_checkpoint,
 )
-from mlxcluster.training.course import Course, Records
-from mlxcluster.training.keeper import Keeper, turn_to_sign
+from mlxcluster.training.lease import WriterLease, lease_lock
 from mlxcluster.training.run_folder import METRICS, ROLLOUTS, VALIDATION, RunFolder
+from mlxcluster.training.workload import Records, Workload
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Display(Protocol):
     def metrics(self, line: Record) -> None: ...
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     """What the journals get of a step, or of a validation."""
 
     line: Record
@@ -60,15 +60,15 @@ class Commit:
     step: int
     data_position: int
     state: State
-    # Of the round that led here, in case its keeper is lost before it has written them.
-    last: Sequence[Entry] = ()
+    # Of the round that led here, in case its writer is lost before it has written them.
+    last: Sequence[JournalEntry] = ()
 
 
 class CannotWrite(ClusterError):
     pass
 
 
-def restore(checkpoint: Checkpoint, course: Course) -> Source:
+def restore(checkpoint: Checkpoint, workload: Workload) -> Source:
     file = checkpoint.path / MOMENTS_FILE
 
     def moment(kind: str, name: str) -> Host:
@@ -76,7 +76,7 @@ def restore(checkpoint: Checkpoint, course: Course) -> Source:
 
     kinds = sorted({key.partition("/")[0] for key in tensor_shapes(file)})
     moments = {kind: partial(moment, kind) for kind in kinds}
-    return Source(course.saved(checkpoint.path), moments, checkpoint.manifest.updates)
+    return Source(workload.saved(checkpoint.path), moments, checkpoint.manifest.updates)
 
 
 @dataclass
@@ -85,38 +85,40 @@ class Recorder:
     settings: dict[str, Any]
     fingerprints: dict[str, str]
     # Who this is, in a job where another rank may take the folder over.
-    me: Keeper | None
+    own_lease: WriterLease | None
     held: contextlib.ExitStack  # Until the run ends.
     saved_step: int | None = None
     # This folder's own, for adapters that were made from a copy of it, or on another machine.
     base_model: Path | None = None
-    is_keeper: bool = False
+    is_writer: bool = False
     is_holder: bool = False  # Of checkpoints too.
-    is_settled: bool = False  # The folder has had a keeper in this run.
+    is_settled: bool = False  # The folder has had a writer in this run.
     # Checkpoints of a history that has lost to another. They go once there is a newer one.
     superseded: set[int] = field(default_factory=set)
 
     def lease(self) -> Term | None:
         """Who keeps the folder now."""
-        keeper = Keeper.of(self.folder.path)
-        if keeper and self.me and keeper.run == self.me.run:
-            return keeper.term
+        found = WriterLease.of(self.folder.path)
+        if found and self.own_lease and found.run == self.own_lease.run:
+            return found.term
         # While this rank was frozen, the run may have ended and been resumed.
-        return ANOTHER_RUN if keeper and self.is_settled else None
+        return ANOTHER_RUN if found and self.is_settled else None
 
     def take_over(
         self, epoch: int, elsewhere: Sequence[str], may_succeed: Callable[[Term], bool]
     ) -> None:
         """From now on, the rank that kept it before finds that it may not write."""
-        assert self.me
+        assert self.own_lease
         folder = self.folder
         with self.writing("the settings"):
-            with turn_to_sign(folder.path):
+            with lease_lock(folder.path):
                 if (before := self.lease()) and not may_succeed(before):
                     return
-                Keeper(self.me.run, self.me.node, epoch, elsewhere).sign(folder.path)
-            self.is_keeper = True
-            if not before or before.node != self.me.node:
+                WriterLease(self.own_lease.run, self.own_lease.node, epoch, elsewhere).write(
+                    folder.path
+                )
+            self.is_writer = True
+            if not before or before.node != self.own_lease.node:
                 folder.adopt(self.settings, self.held)
                 self.saved_step, self.superseded = newest_whole_step(folder.path), set()
 
@@ -135,28 +137,28 @@ class Recorder:
 
     @property
     def wants_checkpoints(self) -> bool:
-        return self.is_holder or (self.is_keeper and bool(self.superseded))
+        return self.is_holder or (self.is_writer and bool(self.superseded))
 
     def let_go(self) -> None:
         """The run has ended, so this folder is not left behind."""
-        if self.me and self.may_write:
+        if self.own_lease and self.may_write:
             with contextlib.suppress(OSError):
-                self.me.sign(self.folder.path)
+                self.own_lease.write(self.folder.path)
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: JournalEntry) -> None:
         line, journal = entry.line, ROLLOUTS if "loss" in entry.line else VALIDATION
         if self.may_write:
             with self.writing(f"the records of step {line['step']}"):
-                if self.me:
+                if self.own_lease:
                     self.folder.lock_if_free(self.held)
                 records = ({"step": line["step"], **r} for rs in entry.records for r in rs)
                 self.folder.append(journal, records)
                 self.folder.append(METRICS, [line])
-        elif self.is_keeper and self.lease() == ANOTHER_RUN:
+        elif self.is_writer and self.lease() == ANOTHER_RUN:
             raise CannotWrite(f"Another run has taken {self.folder.path}, so this one ends here.")
 
-    def end_journals_at(self, step: int, last: Sequence[Entry]) -> None:
-        """A keeper that was lost may have written more than was committed, or less."""
+    def end_journals_at(self, step: int, last: Sequence[JournalEntry]) -> None:
+        """A writer that was lost may have written more than was committed, or less."""
         with self.writing("the journals"):
             final = self.folder.cut(METRICS, step)
             written = final["step"] if final else 0
@@ -170,12 +172,12 @@ class Recorder:
         line = self.folder.last(METRICS)
         return line is not None and line["step"] == step and "loss" not in line
 
-    def checkpoint(self, commit: Commit, course: Course, source: Source) -> None:
+    def checkpoint(self, commit: Commit, workload: Workload, source: Source) -> None:
         """`source` is the commit's state, of which this rank may hold only a part."""
         shapes = {
             f"{kind}/{name}": tensor.shape
             for kind in source.moments
-            for name, tensor in course.tensors.items()
+            for name, tensor in workload.tensors.items()
             if tensor.role == "trainable"
         }
 
@@ -184,7 +186,7 @@ class Recorder:
             return source.moments[kind](name)
 
         def fill(folder: Path) -> None:
-            course.save(source.tensor, folder)
+            workload.save(source.tensor, folder)
             save_streamed(folder / MOMENTS_FILE, shapes, moment)
 
         facts = commit.step, commit.data_position, source.updates
@@ -214,7 +216,7 @@ class Recorder:
                 link_latest(self.folder.checkpoint_path(newest))
 
     def _write_checkpoint(self, manifest: Manifest, fill: Callable[[Path], None]) -> None:
-        def fill_as_keeper(draft: Path) -> None:
+        def fill_as_writer(draft: Path) -> None:
             fill(draft)
             name_base(draft, self.base_model)
             if self.is_replaced:
@@ -222,7 +224,7 @@ class Recorder:
 
         with self.writing(f"the checkpoint of step {manifest.step}"):
             keep = self.settings["keep_checkpoints"]
-            path = write_checkpoint(self.folder.path, manifest, fill_as_keeper, keep)
+            path = write_checkpoint(self.folder.path, manifest, fill_as_writer, keep)
             self.saved_step = manifest.step
             self.superseded.discard(manifest.step)
             log.debug(f"Saved {path}.")
@@ -232,7 +234,7 @@ class Recorder:
         try:
             yield
         except OSError as error:
-            if self.is_keeper and self.is_replaced:  # Its successor has cleared its draft away.
+            if self.is_writer and self.is_replaced:  # Its successor has cleared its draft away.
                 return
             raise CannotWrite(
                 f"Cannot write {what} to {self.folder.path}: {error.strerror or error}. "
@@ -241,10 +243,10 @@ class Recorder:
 
     @property
     def is_replaced(self) -> bool:
-        """A keeper that was frozen may wake to find another in its place."""
-        lease = self.me and self.lease()
-        return bool(self.me and lease and lease.node != self.me.node)
+        """A writer that was frozen may wake to find another in its place."""
+        lease = self.own_lease and self.lease()
+        return bool(self.own_lease and lease and lease.node != self.own_lease.node)
 
     @property
     def may_write(self) -> bool:
-        return self.is_keeper and not self.is_replaced
+        return self.is_writer and not self.is_replaced

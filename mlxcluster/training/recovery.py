@@ -16,9 +16,9 @@ from mlxcluster.collectives import letters
 from mlxcluster.optim import State
 from mlxcluster.training.checkpoints import Checkpoint, find_checkpoint
 from mlxcluster.training.copies import Copies
-from mlxcluster.training.course import Course
 from mlxcluster.training.loop import Loop
-from mlxcluster.training.recorder import Commit, Entry, restore
+from mlxcluster.training.recorder import Commit, JournalEntry, restore
+from mlxcluster.training.workload import Workload
 from mlxcluster.transport.mail import Letter
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,11 @@ class Recovery:
     fleet: Fleet
     algorithm: Algorithm  # For the new group.
     copies: Copies
-    course: Course
+    workload: Workload
     resume: Checkpoint | None
     mine: Loop | None  # That of the last group that this rank was in.
-    # A course whose initial tensors have not been taken yet.
-    untouched_course: Callable[[], Course]
+    # A workload whose initial tensors have not been taken yet.
+    untouched_workload: Callable[[], Workload]
 
     def run(self) -> Commit:
         group, mine = self.algorithm.group, self.mine
@@ -71,9 +71,9 @@ class Recovery:
         commit = mine.committed if mine and is_root else None
         facts = commit and [commit.step, commit.data_position, commit.last]
         step, position, last = algorithm.group.gather_json(facts)[root]
-        self.course.drop_initial()
-        entries = [Entry(*entry) for entry in last]
-        self._align(self.copies.keeper_of[root], step, entries)
+        self.workload.drop_initial()
+        entries = [JournalEntry(*entry) for entry in last]
+        self._align(self.copies.writer_of[root], step, entries)
         if not algorithm.replicated:
             source = mine.algorithm.source(mine.committed.state) if mine and is_root else None
             state = algorithm.start(source, root)
@@ -92,11 +92,11 @@ class Recovery:
         """Only one rank reads it, and deals it out a tensor at a time."""
         group, source, facts = self.algorithm.group, None, None
         if group.rank == root and (checkpoint := self._checkpoint(saved)):
-            source = restore(checkpoint, self.course)
+            source = restore(checkpoint, self.workload)
             facts = checkpoint.manifest.step, checkpoint.manifest.data_position
         elif group.rank == root:
-            source, facts = Source(self.untouched_course().initial(), {}, 0), (0, 0)
-        self.course.drop_initial()
+            source, facts = Source(self.untouched_workload().initial(), {}, 0), (0, 0)
+        self.workload.drop_initial()
         step, position = group.gather_json(facts)[root]
         self._align(root, step, [])
         return Commit(step, position, self.algorithm.start(source, root))
@@ -106,7 +106,7 @@ class Recovery:
             return self.resume
         return find_checkpoint(self.copies.recorder.folder.checkpoint_path(step))
 
-    def _align(self, keeper: int, step: int, last: list[Entry]) -> None:
-        if self.algorithm.group.rank == keeper:
+    def _align(self, writer: int, step: int, last: list[JournalEntry]) -> None:
+        if self.algorithm.group.rank == writer:
             self.copies.recorder.end_journals_at(step, last)
-        self.copies.align_journals(keeper)
+        self.copies.align_journals(writer)

@@ -31,7 +31,7 @@ from mlxcluster.training.checkpoints import (
     saved_steps,
     whole_after,
 )
-from mlxcluster.training.keeper import LOCK, NAME, Keeper
+from mlxcluster.training.lease import LOCK, NAME, WriterLease
 from mlxcluster.training.resuming import resume_command
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claim(
-        self, settings: Mapping[str, Any], resume: Checkpoint | None, keeper: Keeper | None = None
+        self,
+        settings: Mapping[str, Any],
+        resume: Checkpoint | None,
+        lease: WriterLease | None = None,
     ) -> Iterator[None]:
         """Hold the folder as its only writer, with the journals ending where the run starts."""
         with contextlib.ExitStack() as stack:
@@ -105,8 +108,8 @@ class RunFolder:
                 self._furnish(settings)
                 self._take_history(resume)
                 (self.path / NAME).unlink(missing_ok=True)
-                if keeper:
-                    keeper.sign(self.path)
+                if lease:
+                    lease.write(self.path)
             except filelock.Timeout:
                 raise InputError(f"A run is writing to {self.path}. Pass a new --out.") from None
             except OSError as error:
@@ -120,7 +123,7 @@ class RunFolder:
         self._furnish(settings)
 
     def lock_if_free(self, held: contextlib.ExitStack) -> None:
-        """Its last keeper, frozen, may hold the lock until it ends."""
+        """Its last writer, frozen, may hold the lock until it ends."""
         if not self._is_locked:
             with contextlib.suppress(filelock.Timeout):
                 held.enter_context(filelock.FileLock(self.path / LOCK, timeout=0))
@@ -171,7 +174,7 @@ class RunFolder:
         is_ours = {
             CONFIG: has_run,
             **{journal: has_run and self._is_journal(journal) for journal in JOURNALS},
-            NAME: Keeper.of(self.path) is not None,
+            NAME: WriterLease.of(self.path) is not None,
             LOCK: False,
         }
         return [x for x, ours in is_ours.items() if not ours and disk.has_content(self.path / x)]

@@ -22,13 +22,13 @@ def draws(seed: int, examples: int, start: int, count: int) -> list[Draw]:
     ]
 
 
-def deal(items: Sequence[T], rank: int, size: int) -> Sequence[T]:
+def round_robin(items: Sequence[T], rank: int, size: int) -> Sequence[T]:
     return items[rank::size]
 
 
-def reassemble(hands: Sequence[Sequence[T]]) -> list[T]:
-    """The items that were dealt, in their first order."""
-    return [hands[i % len(hands)][i // len(hands)] for i in range(sum(map(len, hands)))]
+def reassemble(by_rank: Sequence[Sequence[T]]) -> list[T]:
+    """The inverse of `round_robin`."""
+    return [by_rank[i % len(by_rank)][i // len(by_rank)] for i in range(sum(map(len, by_rank)))]
 
 
 @functools.lru_cache(maxsize=2)

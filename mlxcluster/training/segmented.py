@@ -7,7 +7,7 @@ from typing import Any
 
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.streamed import load_tensor, save_streamed
-from mlxcluster.models.segments import Fetch, Model
+from mlxcluster.models.segments import Fetch, SegmentedModel
 from mlxcluster.training.sampler import Draw
 
 MODEL_FILE = "model.safetensors"
@@ -20,7 +20,7 @@ class SegmentedWorkload(abc.ABC):
     "val_accuracy". Batches are best host data, which the segments that need it put on the device.
     """
 
-    model: Model
+    model: SegmentedModel
 
     @abc.abstractmethod
     def batch(self, step: int, draws: Sequence[Draw]) -> Any:

@@ -15,7 +15,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.settings import read_yaml
 from mlxcluster.training.application import Plan
 from mlxcluster.training.base_model import local_base, name_base
-from mlxcluster.training.keeper import Keeper
+from mlxcluster.training.lease import WriterLease
 from mlxcluster.training.recorder import Recorder
 from mlxcluster.training.run_folder import CONFIG, RunFolder
 
@@ -89,24 +89,26 @@ class Place:
         """On the leader first."""
         assert self.folder
         plan, folder, stored, saved_step = self._plan, self.folder, self._stored_settings(), None
-        me = Keeper(self._run, node) if self._seat.outlasts_a_loss else None
+        own_lease = WriterLease(self._run, node) if self._seat.outlasts_a_loss else None
         if paths.works_on_copies():  # The command is the first node's, whose backend may differ.
             stored |= asdict(plan.settings.slot(self._seat.entry))
             self._relink_model(stored.get("model"))
         if self.is_origin and self._seat.is_newcomer:  # Its plan has the paths of copies.
             stored |= type(plan.settings).check(read_yaml(folder.path / CONFIG))
         elif self.is_origin:
-            # Even a lone rank replaces a signature, for which a frozen rank may yet wake and look.
-            signature = Keeper(self._run, node) if me or Keeper.of(folder.path) else None
-            held.enter_context(folder.claim(stored, plan.resume, signature))
+            # Even a lone rank replaces a lease, for which a frozen rank may yet wake and look.
+            lease = (
+                WriterLease(self._run, node) if own_lease or WriterLease.of(folder.path) else None
+            )
+            held.enter_context(folder.claim(stored, plan.resume, lease))
             if self._jobs:
                 (self._jobs / ORIGIN).write_text(str(folder.path.absolute()), encoding="utf-8")
             if plan.resume and folder.holds(plan.resume):
                 saved_step = plan.resume.manifest.step
-        elif me:
+        elif own_lease:
             folder = self._ours_or_free(folder)
-        base = local_base(model) if me and (model := stored.get("model")) else None
-        return Recorder(folder, stored, dict(plan.fingerprints), me, held, saved_step, base)
+        base = local_base(model) if own_lease and (model := stored.get("model")) else None
+        return Recorder(folder, stored, dict(plan.fingerprints), own_lease, held, saved_step, base)
 
     def _ours_or_free(self, folder: RunFolder) -> RunFolder:
         """On this machine that path may hold another run, such as a resume of this one."""
@@ -125,7 +127,7 @@ class Place:
             name_base(Path(model), local_base(model, as_sent=True))
 
     def _is_ours(self, path: Path) -> bool:
-        return (keeper := Keeper.of(path)) is not None and keeper.run == self._run
+        return (lease := WriterLease.of(path)) is not None and lease.run == self._run
 
     def _stored_settings(self) -> dict[str, Any]:
         """Enough to repeat the run. Without `out`, so that the folder can be moved, what belongs to

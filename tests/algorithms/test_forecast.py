@@ -11,7 +11,7 @@ from mlxcluster.algorithms.forecast import forecast, stages
 from mlxcluster.algorithms.nodes import Node
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.arrays import capacity
-from mlxcluster.cli.request import parse_request
+from mlxcluster.cli.train_arguments import parse_train_arguments
 from mlxcluster.models.decoder import TokenBatch
 from mlxcluster.models.language import built_in
 from mlxcluster.models.partition import partition
@@ -61,10 +61,10 @@ def test_layers_go_by_speed_as_far_as_memory_allows(nodes, blocks):
 
 def test_no_cut_is_better_than_the_one_that_is_chosen():
     random = np.random.default_rng(0)
-    for work, paces in zip(random.random((20, 7)), random.random((20, 3)), strict=True):
+    for work, unit_seconds in zip(random.random((20, 7)), random.random((20, 3)), strict=True):
 
-        def cost(node, part, work=work, paces=paces):
-            return work[part].sum() * paces[node]
+        def cost(node, part, work=work, unit_seconds=unit_seconds):
+            return work[part].sum() * unit_seconds[node]
 
         cuts = (
             [range(a), range(a, b), range(b, 7)] for a, b in itertools.combinations(range(1, 7), 2)
@@ -108,5 +108,5 @@ def test_a_dry_run_of_a_user_s_own_model_runs_its_function(cli):
     ],
 )
 def test_an_algorithm_s_name_is_short_for_the_application_that_fits(flags, expected):
-    settings = parse_request(flags.split()).settings
+    settings = parse_train_arguments(flags.split()).settings
     assert (settings.algo, settings.parallel) == expected

@@ -156,8 +156,8 @@ def test_a_slow_rank_gets_less_of_the_batch_and_the_result_stays():
 
 def test_shares_follow_speed_but_not_noise():
     shares = Shares(18, 3)
-    for paces in ([1, 1.05, 1], [9, 1, 1], [1, 1, 0.97]):
-        shares.observe(paces)
+    for example_seconds in ([1, 1.05, 1], [9, 1, 1], [1, 1, 0.97]):
+        shares.observe(example_seconds)
     assert shares.counts == [6, 6, 6]
     for _ in range(3):
         shares.observe([1, 4, 1])

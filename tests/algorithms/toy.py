@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mlxcluster.algorithms import Setup, Source, make_algorithm
-from mlxcluster.algorithms.passes import Passes
+from mlxcluster.algorithms.segment_runner import SegmentRunner
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.arrays import load_backend
 from mlxcluster.models.segments import (
@@ -19,10 +19,10 @@ from mlxcluster.models.segments import (
     Cost,
     Expert,
     Mixture,
-    Model,
     Output,
     Routing,
     Segment,
+    SegmentedModel,
     Tensor,
 )
 from tests.support.ranks import on_ranks
@@ -80,7 +80,7 @@ def head(context, tensors, x):
 
 COST = Cost(flops=100, activations=3 * LENGTH * WIDTH, output=LENGTH * WIDTH)
 _names = [f"experts.{e}.weight" for e in range(EXPERTS)]
-MODEL = Model(
+MODEL = SegmentedModel(
     TENSORS,
     [
         Segment("embed", ("embed",), embed, COST),
@@ -157,7 +157,7 @@ class Rank:
         usual = {"optimizer": "sgd", "momentum": 0.5, "adam_eps": 1e-6, "weight_decay": 0.01}
         self.setup = Setup(
             settings=ParallelSettings(**usual | {"max_grad_norm": CLIP} | settings),
-            objective=Passes(model, self.xp, dtype),
+            objective=SegmentRunner(model, self.xp, dtype),
             tensors=model.tensors,
             xp=self.xp,
             examples=batch_size,
@@ -197,7 +197,7 @@ class Rank:
             fetch = source.moments[moment] if moment else source.tensor
             found.update({name: fetch(name) for name in TRAINABLE})
 
-        self.algorithm.lend(self.state, None if self.group.rank else read)
+        self.algorithm.gather_state(self.state, None if self.group.rank else read)
         return found
 
     def metric(self, name):

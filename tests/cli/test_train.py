@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from applications.grpo import APPLICATION
-from mlxcluster.cli.request import parse_request
+from mlxcluster.cli.train_arguments import parse_train_arguments
 from tests.support import BACKENDS
 from tests.support.runs import column, completions, lines, steps, validations, write_rows
 
@@ -156,9 +156,12 @@ def test_every_recipe_runs_with_flags_over_it(cli, recipe):
 def test_flags_win_over_a_file_and_the_sample_only_fills_in(tmp_path):
     (tmp_path / "c.yaml").write_text("lr: 0.5\nseed: 3\nreward: [bleu]\n")
     flags = ["--config", str(tmp_path / "c.yaml"), "--seed", "4", "--reward", "length"]
-    settings = parse_request(flags).settings
+    settings = parse_train_arguments(flags).settings
     assert (settings.lr, settings.seed, settings.reward) == (0.5, 4, ("length",))
-    assert (settings.target_tokens, parse_request(["--data", "x"]).settings.target_tokens) == (
+    assert (
+        settings.target_tokens,
+        parse_train_arguments(["--data", "x"]).settings.target_tokens,
+    ) == (
         24,
         None,
     )

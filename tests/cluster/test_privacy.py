@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from mlxcluster.cli.request import parse_request
+from mlxcluster.cli.train_arguments import parse_train_arguments
 from mlxcluster.transport import interfaces
 from tests.support import needs_mlx, needs_program
 from tests.support.jobs import MLXCLUSTER, TOKEN, finish, said
@@ -203,7 +203,7 @@ def test_only_a_flag_makes_a_resume_less_protected_than_its_run(
     cli.command(f"train {light_run()} --steps 1 --backend torch {run}").ok()
     for name, value in variables.items():
         monkeypatch.setenv(f"MLXCLUSTER_{name}", value)
-    settings = parse_request(["-r", "run", *flags.split()]).settings
+    settings = parse_train_arguments(["-r", "run", *flags.split()]).settings
     assert (settings.transport, settings.encrypt) == (transport, encrypt)
 
 

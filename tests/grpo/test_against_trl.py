@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from applications.grpo.loss import advantages
-from applications.grpo.objective import Rollouts
+from mlxcluster.rl.advantages import advantages
+from mlxcluster.rl.rollouts import Rollouts
 from tests.grpo.parts import objective_of
 from tests.support.language_models import load, nudged, relative_error, torch_grads
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from applications.grpo.objective import Rollouts
 from mlxcluster.arrays import load_backend
 from mlxcluster.backends.cpu.compiled_twin import CompiledTwin
 from mlxcluster.backends.cpu.numpy_twin import NumpyTwin
 from mlxcluster.errors import InputError, OutOfMemory
+from mlxcluster.rl.rollouts import Rollouts
 from mlxcluster.training.sampler import Draw
 from tests.grpo.parts import objective_of, workload_of
 from tests.support import needs_kernels, needs_mlx

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from applications.grpo.loss import advantages
-from applications.grpo.objective import Rollouts
+from mlxcluster.rl.advantages import advantages
+from mlxcluster.rl.rollouts import Rollouts
 from mlxcluster.training.sampler import Draw
 from tests.grpo.parts import objective_of, workload_of
 from tests.support.language_models import (

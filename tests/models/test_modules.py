@@ -6,7 +6,7 @@ import torch
 
 from mlxcluster.arrays import load_backend
 from mlxcluster.errors import Misuse
-from mlxcluster.models.modules import adapt, from_module
+from mlxcluster.models.modules import from_module, view_of
 from mlxcluster.models.segments import Context, run
 from tests.support import BACKENDS, twins
 
@@ -23,15 +23,15 @@ def forward(model, weights, backend, *, training, seed=0):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_twin_of_either_framework_computes_as_the_torch_module_does(backend, training):
     oracle, twin = twins.convolutional("torch"), twins.convolutional(backend)
-    model, before = from_module(twin), adapt(twin).read("1.1.running_mean")
+    model, before = from_module(twin), view_of(twin).read("1.1.running_mean")
     assert model.tensors == from_module(oracle).tensors
-    xp, output = forward(model, adapt(oracle), backend, training=training)
+    xp, output = forward(model, view_of(oracle), backend, training=training)
 
     expected = oracle.train(training)(torch.tensor(IMAGES)).detach()
     np.testing.assert_allclose(xp.to_host(output.x), expected, atol=1e-5)
     mean = xp.to_host(output.buffers["1.1.running_mean"])
     np.testing.assert_allclose(mean, oracle[1][1].running_mean, atol=1e-6)
-    assert (adapt(twin).read("1.1.running_mean") == before).all(), "the module was changed"
+    assert (view_of(twin).read("1.1.running_mean") == before).all(), "the module was changed"
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -39,7 +39,7 @@ def test_dropout_repeats_for_a_seed_and_is_off_in_validation(backend):
     module = twins.convolutional(backend, dropout=0.5)
 
     def logits(**how):
-        xp, output = forward(from_module(module), adapt(module), backend, **how)
+        xp, output = forward(from_module(module), view_of(module), backend, **how)
         return xp.to_host(output.x).tolist()
 
     assert logits(training=True) == logits(training=True) != logits(training=True, seed=1)
@@ -62,7 +62,7 @@ def test_tied_and_frozen_tensors_are_told_apart(backend):
     model = from_module(module)
     assert [s.tensors for s in model.segments] == [("0.weight", "0.bias"), ("0.weight", "1.bias")]
     assert model.names("frozen") == ["1.bias"]
-    adapt(module).write("0.weight", np.eye(3, dtype="float32"))
+    view_of(module).write("0.weight", np.eye(3, dtype="float32"))
     assert second.weight.tolist() == np.eye(3).tolist()
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mlxcluster.cli.request import parse_request
+from mlxcluster.cli.train_arguments import parse_train_arguments
 from tests.support import BACKENDS, ROOT, fleets, needs, needs_posix
 from tests.support.runs import column, lines, steps
 from tests.support.segments import distance
@@ -92,7 +92,7 @@ def test_bad_input_is_explained(train, flags, cause):
     "recipe", sorted(ROOT.glob("applications/*/recipes/*.yaml")), ids=lambda path: path.stem
 )
 def test_every_recipe_is_valid_and_flags_win_over_it(recipe):
-    settings = parse_request(["--config", recipe.stem, "--steps", "7"]).settings
+    settings = parse_train_arguments(["--config", recipe.stem, "--steps", "7"]).settings
     assert (settings.algo, settings.steps, settings.epochs) == (recipe.parts[-3], 7, None)
 
 
@@ -106,6 +106,9 @@ def test_a_launch_script_passes_its_arguments_on(script, tmp_path):
     path = os.pathsep.join([str(tmp_path), os.defpath])
     said = subprocess.check_output([script, "--data", "my corpus.txt"], env={"PATH": path})
     command, *arguments = said.decode().splitlines()
-    settings, (_, parallel, _, model) = parse_request(arguments).settings, script.stem.split("_")
+    settings, (_, parallel, _, model) = (
+        parse_train_arguments(arguments).settings,
+        script.stem.split("_"),
+    )
     assert (command, settings.parallel, settings.data) == ("train", parallel, "my corpus.txt")
     assert settings.model.startswith(model)

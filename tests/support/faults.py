@@ -16,7 +16,7 @@ from pathlib import Path
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.cluster.survival.fleet import Fleet
 from mlxcluster.cluster.survival.search import Search
-from mlxcluster.training import course, recorder
+from mlxcluster.training import recorder, workload
 from mlxcluster.training.feed import RoundFeed
 from mlxcluster.training.loop import Loop
 
@@ -54,7 +54,7 @@ def wrap(owner, name, before=lambda *_: None, after=None):
     setattr(owner, name, wrapped)
 
 
-def pace(loop, steps):
+def slow_down(loop, steps):
     now["rank"] = loop.algorithm.group.rank
     time.sleep(STEP_S)
     while (hold := ARMED.with_name(f"hold-{HOST}")).exists():
@@ -62,7 +62,7 @@ def pace(loop, steps):
         time.sleep(STEP_S)
 
 
-wrap(Loop, "_round", pace)
+wrap(Loop, "_round", slow_down)
 wrap(Search, "run", lambda _: ARMED.with_name(f"seeking-{HOST}").touch())
 wrap(RoundFeed, "batch", after="sampling")
 wrap(Algorithm, "gradient_sums", after="exchanging")  # The others are in the all-reduce.
@@ -72,4 +72,4 @@ wrap(Loop, "_report", lambda *_: strike("committed"))
 wrap(recorder, "save_streamed", lambda *_: strike("saving"))  # Half of a checkpoint is written.
 wrap(Loop, "_checkpoint", after="saving")
 wrap(Algorithm, "score", after="validating")
-wrap(course._Joint, "validate", after="validating")
+wrap(workload._Joint, "validate", after="validating")

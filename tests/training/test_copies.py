@@ -19,7 +19,7 @@ def test_the_best_checkpoint_is_taken_from_a_folder_that_gets_no_more_of_them(tm
         folder = RunFolder(path)
         folder.append(METRICS, [{"step": 4, "val_loss": 2.0}, {"step": 8, "val_loss": 1.0}])
         recorder = Recorder(folder, settings, {}, None, contextlib.ExitStack())
-        recorder.is_keeper, recorder.is_holder = True, group.rank < 2
+        recorder.is_writer, recorder.is_holder = True, group.rank < 2
         step = 4 if recorder.is_holder else 8
         manifest = Manifest(step, 0, step, settings, {})
         recorder.save_as_best(manifest, lambda x: (x / "weights").write_text(f"of {step}"))

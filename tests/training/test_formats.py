@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mlxcluster.training.keeper import warn_if_left_behind
+from mlxcluster.training.lease import warn_if_left_behind
 from mlxcluster.training.splits import data_of
 from mlxcluster.training.upgrade import upgraded
 from tests.support import BACKENDS, ROOT

@@ -1,6 +1,6 @@
 import pytest
 
-from mlxcluster.training.sampler import deal, draws, reassemble
+from mlxcluster.training.sampler import draws, reassemble, round_robin
 
 
 def test_each_epoch_takes_every_example_once_in_a_new_order():
@@ -11,5 +11,11 @@ def test_each_epoch_takes_every_example_once_in_a_new_order():
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
-def test_dealing_can_be_undone(size):
-    assert reassemble([deal(range(5), rank, size) for rank in range(size)]) == [0, 1, 2, 3, 4]
+def test_round_robin_can_be_undone(size):
+    assert reassemble([round_robin(range(5), rank, size) for rank in range(size)]) == [
+        0,
+        1,
+        2,
+        3,
+        4,
+    ]

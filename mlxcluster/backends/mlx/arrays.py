@@ -85,8 +85,8 @@ class MlxBackend:
             return self.to_host(x.view(mx.uint16)).view("bfloat16")
         return np.asarray(x, order="C")
 
-    def eval(self, *nests: Any) -> None:
-        mx.eval(nests)
+    def eval(self, *pytrees: Any) -> None:
+        mx.eval(pytrees)
 
     def dtype(self, x: Array) -> str:
         return str(x.dtype).removeprefix("mlx.core.")

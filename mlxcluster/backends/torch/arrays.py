@@ -86,7 +86,7 @@ class TorchBackend:
             return x.view(torch.int16).numpy().view("bfloat16")
         return x.numpy()
 
-    def eval(self, *nests: Any) -> None:
+    def eval(self, *pytrees: Any) -> None:
         pass
 
     def dtype(self, x: Array) -> str:

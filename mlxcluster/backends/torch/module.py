@@ -1,4 +1,4 @@
-"""The torch side of `mlxcluster.models.modules.Adapter`."""
+"""The torch side of `mlxcluster.models.modules.ModuleView`."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -11,16 +11,16 @@ from mlxcluster.arrays import Host, Params
 from mlxcluster.models.segments import Context, Role, Tensor
 
 
-class _Slot(NamedTuple):
+class _Location(NamedTuple):
     holder: dict[str, Any]  # A module's parameters, or its buffers.
     key: str
     owner: nn.Module
 
 
-class ModuleAdapter:
+class ModuleView:
     def __init__(self, module: nn.Module) -> None:
-        self._slots: dict[str, list[_Slot]] = {}
-        self._constants: list[_Slot] = []
+        self._locations: dict[str, list[_Location]] = {}
+        self._constants: list[_Location] = []
         self.tensors: dict[str, Tensor] = {}
         names: dict[int, str] = {}
         for path, owner in module.named_modules():
@@ -28,28 +28,30 @@ class ModuleAdapter:
                 for key, x in holder.items():
                     if x is None:
                         continue
-                    slot, role = _Slot(holder, key, owner), _role(owner, key, x)
+                    location, role = _Location(holder, key, owner), _role(owner, key, x)
                     if role is None:
-                        self._constants.append(slot)
+                        self._constants.append(location)
                         continue
                     # A tied tensor keeps its first name.
                     name = names.setdefault(id(x), f"{path}.{key}".lstrip("."))
-                    self._slots.setdefault(name, []).append(slot)
+                    self._locations.setdefault(name, []).append(location)
                     self.tensors[name] = Tensor(tuple(x.shape), role)
 
     def read(self, name: str) -> Host:
-        holder, key, _ = self._slots[name][0]
+        holder, key, _ = self._locations[name][0]
         return holder[key].detach().to("cpu", torch.float32, copy=True).contiguous().numpy()
 
     def write(self, name: str, value: Host) -> None:
-        holder, key, _ = self._slots[name][0]
+        holder, key, _ = self._locations[name][0]
         with torch.no_grad():
             holder[key].copy_(torch.tensor(value))
 
     def names(self, part: nn.Module) -> tuple[str, ...]:
         inside = set(part.modules())
         return tuple(
-            name for name, slots in self._slots.items() if any(s.owner in inside for s in slots)
+            name
+            for name, locations in self._locations.items()
+            if any(s.owner in inside for s in locations)
         )
 
     def chain(self, part: Any) -> Sequence[Any] | None:
@@ -62,23 +64,27 @@ class ModuleAdapter:
             holder[key] = holder[key].to(device)
         # Batch norm changes its statistics in place.
         buffers = {n: x.clone() for n, x in tensors.items() if self.tensors[n].role == "buffer"}
-        slots = [(name, slot) for name in tensors for slot in self._slots[name]]
-        before = [slot.holder[slot.key] for _, slot in slots]
+        locations = [(name, location) for name in tensors for location in self._locations[name]]
+        before = [location.holder[location.key] for _, location in locations]
         modes = [] if context.training else [m for m in part.modules() if m.training]
         _seed(device, context.seed)
         try:
             for module in modes:
                 module.training = False
-            for name, slot in slots:
+            for name, location in locations:
                 x = (buffers if name in buffers else tensors)[name]
                 # Its kernels want their weights in the dtype of their statistics.
-                is_norm = isinstance(slot.owner, nn.modules.batchnorm._BatchNorm)
-                slot.holder[slot.key] = x.float() if is_norm else x
+                is_norm = isinstance(location.owner, nn.modules.batchnorm._BatchNorm)
+                location.holder[location.key] = x.float() if is_norm else x
             yield buffers
-            buffers |= {name: slot.holder[slot.key] for name, slot in slots if name in buffers}
+            buffers |= {
+                name: location.holder[location.key]
+                for name, location in locations
+                if name in buffers
+            }
         finally:
-            for (_, slot), x in zip(slots, before, strict=True):
-                slot.holder[slot.key] = x
+            for (_, location), x in zip(locations, before, strict=True):
+                location.holder[location.key] = x
             for module in modes:
                 module.training = True
 

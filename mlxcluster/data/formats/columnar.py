@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.data.batches import BATCH_BYTES, MAX_ROW_BYTES, ArrowBatch, Origin, Request
+from mlxcluster.data.batches import BATCH_BYTES, MAX_ROW_BYTES, ArrowBatch, Origin, ReadOptions
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.text import open_binary
 
@@ -14,19 +14,19 @@ ROWS_AT_ONCE = 64
 MOST_BATCH_ROWS = 4096
 
 
-def read_parquet(path: Path, request: Request) -> Iterator[ArrowBatch]:
+def read_parquet(path: Path, options: ReadOptions) -> Iterator[ArrowBatch]:
     import pyarrow.parquet  # Slow to import, and most runs never need it.
 
     with open_binary(path) as binary, _explained(path, "Parquet"):
         # By default a whole row group is read at once, and that is often the whole file.
         file = pyarrow.parquet.ParquetFile(binary, buffer_size=BATCH_BYTES, pre_buffer=False)
         columns = file.schema_arrow.names
-        wanted = request.wanted(columns)
+        wanted = options.wanted(columns)
         parts = file.iter_batches(_rows_at_once(file.metadata), columns=wanted, use_threads=False)
         yield from _batches(path, columns, parts)
 
 
-def read_arrow(path: Path, request: Request) -> Iterator[ArrowBatch]:
+def read_arrow(path: Path, options: ReadOptions) -> Iterator[ArrowBatch]:
     import pyarrow.ipc
 
     with open_binary(path) as binary:
@@ -38,7 +38,7 @@ def read_arrow(path: Path, request: Request) -> Iterator[ArrowBatch]:
         else:
             reader = whole = pyarrow.ipc.open_stream(binary)
         columns = reader.schema.names
-        chosen = (batch.select(request.wanted(columns)) for batch in whole)
+        chosen = (batch.select(options.wanted(columns)) for batch in whole)
         parts = (b.slice(i, ROWS_AT_ONCE) for b in chosen for i in range(0, len(b), ROWS_AT_ONCE))
         yield from _batches(path, columns, parts)
 

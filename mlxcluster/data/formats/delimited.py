@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.data.batches import MAX_ROW_BYTES, ArrowBatch, Origin, Request
+from mlxcluster.data.batches import MAX_ROW_BYTES, ArrowBatch, Origin, ReadOptions
 from mlxcluster.data.formats import grid
 from mlxcluster.data.formats.grid import Record
 from mlxcluster.data.formats.window import RowTooLong, Window, open_window
@@ -40,24 +40,24 @@ class Dialect:
         )
 
 
-def read(path: Path, request: Request) -> Iterator[ArrowBatch]:
+def read(path: Path, options: ReadOptions) -> Iterator[ArrowBatch]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    dialect, header = _find_header(path, request)
-    if dialect.separator == "\t" and _is_unquoted(path, request, dialect):
+    dialect, header = _find_header(path, options)
+    if dialect.separator == "\t" and _is_unquoted(path, options, dialect):
         dialect = replace(dialect, is_quoted=False)
     advice = f'Put "double quotes" around text that contains {dialect.separator!r}.'
-    blocks = _blocks(path, request, dialect)
-    yield from grid.batches(Origin(f"{path}, line"), header, blocks, request, advice)
+    blocks = _blocks(path, options, dialect)
+    yield from grid.batches(Origin(f"{path}, line"), header, blocks, options, advice)
 
 
-def _find_header(path: Path, request: Request) -> tuple[Dialect, Record]:
-    with open_window(path, request.encoding) as window:
+def _find_header(path: Path, options: ReadOptions) -> tuple[Dialect, Record]:
+    with open_window(path, options.encoding) as window:
         hint = _EXCEL_HINT.match(window.text)
     usual = "\t" + SEPARATORS if format_suffix(path) == ".tsv" else SEPARATORS
     found = {}
     for separator in hint[1] if hint else usual:
-        top = _top(path, request, Dialect(separator))
-        found[separator] = grid.find_header(top, request.expected)
+        top = _top(path, options, Dialect(separator))
+        found[separator] = grid.find_header(top, options.expected)
     separator = max(found, key=lambda candidate: found[candidate][0])
     header = found[separator][1]
     later_names = [name for name in header[1][1:] if name.strip()]
@@ -65,31 +65,31 @@ def _find_header(path: Path, request: Request) -> tuple[Dialect, Record]:
     return Dialect(separator, is_spaced=is_spaced), header
 
 
-def _top(path: Path, request: Request, dialect: Dialect) -> list[Record]:
+def _top(path: Path, options: ReadOptions, dialect: Dialect) -> list[Record]:
     """The first rows, as far as they parse: the separator may be the wrong one."""
     top: list[Record] = []
     with contextlib.suppress(BadQuote):
-        for block in _blocks(path, request, dialect):
+        for block in _blocks(path, options, dialect):
             top += block
             if len(top) >= grid.HEADER_WITHIN_ROWS:
                 break
     return top[: grid.HEADER_WITHIN_ROWS]
 
 
-def _is_unquoted(path: Path, request: Request, dialect: Dialect) -> bool:
+def _is_unquoted(path: Path, options: ReadOptions, dialect: Dialect) -> bool:
     """Many tools write TSV with no quoting at all, and then quotes are just text."""
     try:
-        for _ in _blocks(path, request, dialect):
+        for _ in _blocks(path, options, dialect):
             pass
     except BadQuote:
-        blocks = _blocks(path, request, replace(dialect, is_quoted=False))
+        blocks = _blocks(path, options, replace(dialect, is_quoted=False))
         return len({len(cells) for block in blocks for _, cells in block}) == 1
     return False
 
 
-def _blocks(path: Path, request: Request, dialect: Dialect) -> Iterator[list[Record]]:
+def _blocks(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[list[Record]]:
     """The rows that are not blank, a window's worth at a time."""
-    with open_window(path, request.encoding) as window:
+    with open_window(path, options.encoding) as window:
         if hint := _EXCEL_HINT.match(window.text):
             window.advance(hint.end())
         while True:

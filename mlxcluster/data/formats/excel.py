@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.data.batches import MAX_ROW_BYTES, ArrowBatch, Origin, Request
+from mlxcluster.data.batches import MAX_ROW_BYTES, ArrowBatch, Origin, ReadOptions
 from mlxcluster.data.formats import grid
 from mlxcluster.data.formats.grid import Record
 from mlxcluster.data.formats.number_formats import shown
@@ -26,11 +26,11 @@ MAX_HELD_BYTES = 16 * MAX_ROW_BYTES
 _DAMAGE = (zipfile.BadZipFile, zlib.error, SyntaxError, LookupError, TypeError, ValueError)
 
 
-def read(path: Path, request: Request) -> Iterator[ArrowBatch]:
+def read(path: Path, options: ReadOptions) -> Iterator[ArrowBatch]:
     try:
         with open_binary(path) as binary, contextlib.closing(_open(path, binary)) as book:
             tops = {sheet.title: _top(sheet) for sheet in book.worksheets}
-            headers = {t: grid.find_header(top, request.expected) for t, top in tops.items() if top}
+            headers = {t: grid.find_header(top, options.expected) for t, top in tops.items() if top}
             if not headers:
                 return
             title = _choose_sheet(path, {title: found[0] for title, found in headers.items()})
@@ -38,7 +38,7 @@ def read(path: Path, request: Request) -> Iterator[ArrowBatch]:
             blocks = iter(lambda: list(itertools.islice(records, BATCH_ROWS)), [])
             origin = Origin(f"{path}, sheet {title}, row")
             advice = "Give every column a name."
-            yield from grid.batches(origin, headers[title][1], blocks, request, advice)
+            yield from grid.batches(origin, headers[title][1], blocks, options, advice)
     except _DAMAGE as error:
         raise InputError(
             f"{path} is not a valid Excel workbook ({first_line(error)}). Save it again as .xlsx "

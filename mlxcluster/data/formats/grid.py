@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from mlxcluster.data.batches import ArrowBatch, Origin, Request, text_table
+from mlxcluster.data.batches import ArrowBatch, Origin, ReadOptions, text_table
 from mlxcluster.data.rows import fold
 from mlxcluster.errors import InputError
 
@@ -41,7 +41,11 @@ def find_header(top: Sequence[Record], expected: Collection[str]) -> tuple[Liken
 
 
 def batches(
-    origin: Origin, header: Record, blocks: Iterable[list[Record]], request: Request, advice: str
+    origin: Origin,
+    header: Record,
+    blocks: Iterable[list[Record]],
+    options: ReadOptions,
+    advice: str,
 ) -> Iterator[ArrowBatch]:
     """`advice` is for a row with more cells than there are columns."""
     header_line, names = header[0], [name.strip() for name in header[1]]
@@ -68,5 +72,5 @@ def batches(
             continue
         rows = [cells if len(cells) == len(names) else fitted(n, cells) for n, cells in records]
         by_name = dict(zip(names, zip(*rows, strict=True), strict=True))
-        table = text_table({name: by_name[name] for name in request.wanted(columns)})
+        table = text_table({name: by_name[name] for name in options.wanted(columns)})
         yield ArrowBatch(origin, [line for line, _ in records], columns, table)

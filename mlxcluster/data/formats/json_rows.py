@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.data.batches import BATCH_BYTES, JsonBatch, Origin, Request
+from mlxcluster.data.batches import BATCH_BYTES, JsonBatch, Origin, ReadOptions
 from mlxcluster.data.formats.window import Window, open_window
 from mlxcluster.data.rows import find_column
 from mlxcluster.errors import InputError, first_line
@@ -21,10 +21,10 @@ _MARGIN_CHARS = 16
 Item = tuple[int, Any, str]  # A row's number, its value and its text.
 
 
-def read(path: Path, request: Request) -> Iterator[JsonBatch]:
-    key = _table_key(path, request)
+def read(path: Path, options: ReadOptions) -> Iterator[JsonBatch]:
+    key = _table_key(path, options)
     lines, rows = Origin(f"{path}, line", is_json=True), Origin(f"{path}, row", is_json=True)
-    with open_window(path, request.encoding) as window:
+    with open_window(path, options.encoding) as window:
         if key is not None:
             for name in _members(window):
                 if name == key:
@@ -43,16 +43,16 @@ def read(path: Path, request: Request) -> Iterator[JsonBatch]:
                     yield from _batches(lines, _values_in_window(window))
 
 
-def _table_key(path: Path, request: Request) -> str | None:
+def _table_key(path: Path, options: ReadOptions) -> str | None:
     """The key of the list of rows, if the file is one object that wraps it."""
     tables: dict[str, set[str]] = {}  # The columns of each.
     is_row_like = False
-    with open_window(path, request.encoding) as window:
+    with open_window(path, options.encoding) as window:
         if _peek(window) != "{":
             return None
         try:
             for name in _members(window):
-                is_row_like = is_row_like or bool(find_column(request.expected, name))
+                is_row_like = is_row_like or bool(find_column(options.expected, name))
                 if is_row_like and format_suffix(path) != ".json":
                     return None
                 if columns := _skip(window):
@@ -64,7 +64,7 @@ def _table_key(path: Path, request: Request) -> str | None:
         if _peek(window):
             return None
     if is_row_like:  # Then a list is its chat or its parts, unless that holds prompts itself.
-        prompts = [name for name in request.expected if name != "text"]
+        prompts = [name for name in options.expected if name != "text"]
         tables = {k: v for k, v in tables.items() if any(find_column(v, x) for x in prompts)}
     if len(tables) > 1:
         raise InputError(

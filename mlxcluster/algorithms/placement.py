@@ -11,34 +11,38 @@ from mlxcluster.collectives import Group
 from mlxcluster.collectives.schedules import split
 
 # On one rank, on all of them, or flattened and cut as `numpy.array_split` does.
-Home: TypeAlias = int | Literal["everywhere", "sliced"]
+Placement: TypeAlias = int | Literal["replicated", "sharded"]
 
 
 def slice_of(x: Array, rank: int, size: int) -> Array:
     return x.reshape(-1)[split(math.prod(x.shape), size)[rank]]
 
 
-def send_home(
-    group: Group, home: Home, shape: Sequence[int], read: Callable[[], Host], root: int
+def scatter(
+    group: Group, placement: Placement, shape: Sequence[int], read: Callable[[], Host], root: int
 ) -> Host | None:
     """This rank's part of a float32 tensor that only `root` can read."""
     whole = np.asarray(read(), np.float32).reshape(shape) if group.rank == root else None
     if group.size == 1:
-        return slice_of(whole, 0, 1) if home == "sliced" else whole
-    if home == "everywhere":
+        return slice_of(whole, 0, 1) if placement == "sharded" else whole
+    if placement == "replicated":
         return group.broadcast(np.empty(shape, np.float32) if whole is None else whole, root=root)
     parts: list[list[Host]] = [[] for _ in range(group.size)]
     for rank, part in enumerate(parts):
-        if whole is not None and home in ("sliced", rank):
-            part.append(slice_of(whole, rank, group.size) if home == "sliced" else whole)
+        if whole is not None and placement in ("sharded", rank):
+            part.append(slice_of(whole, rank, group.size) if placement == "sharded" else whole)
     return next(iter(group.all_to_all(parts)[root]), None)
 
 
-def bring_back(group: Group, home: Home, shape: Sequence[int], mine: Array | None) -> Host | None:
+def gather(
+    group: Group, placement: Placement, shape: Sequence[int], mine: Array | None
+) -> Host | None:
     """The whole tensor, on rank 0 alone."""
-    is_wanted = home in ("sliced", group.rank) or (home == "everywhere" and group.rank == 0)
+    is_wanted = placement in ("sharded", group.rank) or (
+        placement == "replicated" and group.rank == 0
+    )
     part = [arrays_of(mine).to_host(mine)] if is_wanted else []
-    if home not in ("everywhere", 0) and group.size > 1:
+    if placement not in ("replicated", 0) and group.size > 1:
         received = group.all_to_all([part if rank == 0 else [] for rank in range(group.size)])
         part = [x for theirs in received for x in theirs]
     if group.rank:

@@ -21,7 +21,7 @@ TURN_S = 10.0
 
 
 @dataclass(frozen=True)
-class Keeper:
+class WriterLease:
     run: str
     node: str
     epoch: int = 0  # Of the group that chose it.
@@ -29,10 +29,10 @@ class Keeper:
     elsewhere: Sequence[str] = ()
 
     @staticmethod
-    def of(folder: Path) -> "Keeper | None":
+    def of(folder: Path) -> "WriterLease | None":
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             found = json.loads((folder / NAME).read_bytes())
-            return Keeper(
+            return WriterLease(
                 found["run"], found["node"], found["epoch"], [*map(str, found["elsewhere"])]
             )
         return None
@@ -41,13 +41,13 @@ class Keeper:
     def term(self) -> Term:
         return Term(self.node, self.epoch)
 
-    def sign(self, folder: Path) -> None:
+    def write(self, folder: Path) -> None:
         with disk.replacing(folder / NAME) as draft:
             draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}), encoding="utf-8")
 
 
 @contextlib.contextmanager
-def turn_to_sign(folder: Path) -> Iterator[None]:
+def lease_lock(folder: Path) -> Iterator[None]:
     """So that of two sides which want the folder at once, the second reads the first's signature.
 
     A node that froze in its turn is not waited for.
@@ -59,7 +59,7 @@ def turn_to_sign(folder: Path) -> Iterator[None]:
 
 
 def warn_if_left_behind(folder: Path) -> None:
-    if not (keeper := Keeper.of(folder)) or not keeper.elsewhere:
+    if not (found := WriterLease.of(folder)) or not found.elsewhere:
         return
     try:
         filelock.FileLock(folder / LOCK, timeout=0).acquire().lock.release()
@@ -70,6 +70,6 @@ def warn_if_left_behind(folder: Path) -> None:
     warn_once(
         log,
         f"{folder} was left behind: its node dropped out, and the run may have gone on in "
-        f"{' or '.join(keeper.elsewhere)}. While it does, `mlxcluster join` brings this folder up "
+        f"{' or '.join(found.elsewhere)}. While it does, `mlxcluster join` brings this folder up "
         "to date.",
     )

@@ -9,16 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.collectives import Group
-from mlxcluster.models.segments import Context, Mixture, Model, Output, Segment, run
+from mlxcluster.models.segments import Context, Mixture, Output, Segment, SegmentedModel, run
 
 Chain = Sequence[Segment | Mixture]
 _INPUT = "<input>"
 
 
-class Passes:
+class SegmentRunner:
     """An `Objective` whose batches are `Context`s."""
 
-    def __init__(self, model: Model, xp: Backend, dtype: str) -> None:
+    def __init__(self, model: SegmentedModel, xp: Backend, dtype: str) -> None:
         self.model, self.xp, self.dtype = model, xp, dtype
         self.frozen: Params = {}  # Loaded on first use, so a rank holds only those that it runs.
         self._has_met = False

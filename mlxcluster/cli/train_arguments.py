@@ -34,7 +34,7 @@ OWN_FLAGS: dict[tuple[str, ...], dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Request:
+class TrainArguments:
     application: Application
     settings: TrainSettings
     resume: Checkpoint | None
@@ -52,7 +52,7 @@ class Request:
         return replace(self.application.plan(settings), resume=self.resume)
 
 
-def parse_request(arguments: list[str]) -> Request:
+def parse_train_arguments(arguments: list[str]) -> TrainArguments:
     # The application decides which flags there are, and may itself be named in a file.
     early = _parser(add_help=False)
     for flag in ("--algo", "--model", "--data"):
@@ -114,7 +114,7 @@ def parse_request(arguments: list[str]) -> Request:
     }
     untyped = sorted(variables.keys() - from_file.keys() - flags.keys())
     overruled = [name for name in untyped if getattr(settings, name) != variables[name]]
-    return Request(application, settings, resume, "dry_run" in found, typed, overruled)
+    return TrainArguments(application, settings, resume, "dry_run" in found, typed, overruled)
 
 
 def _fitting(applications: dict[str, Application], given: dict[str, Any]) -> str:

@@ -22,7 +22,6 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError, Leaving, Mismatch, OutOfMemory, PeerLost, is_out_of_memory
 from mlxcluster.training.application import Plan
 from mlxcluster.training.copies import Copies
-from mlxcluster.training.course import Course, course_of
 from mlxcluster.training.loop import Loop, Track
 from mlxcluster.training.recorder import CannotWrite, Display, Recorder
 from mlxcluster.training.recovery import Recovery
@@ -30,6 +29,7 @@ from mlxcluster.training.run_folder import METRICS, RunFolder
 from mlxcluster.training.settings import TrainSettings
 from mlxcluster.training.start import Place
 from mlxcluster.training.tracking import tracking
+from mlxcluster.training.workload import Workload, as_workload
 
 log = logging.getLogger(__name__)
 
@@ -70,11 +70,11 @@ def train(
         plan = make_plan(fleet.terms["day"])
         plan = replace(plan, settings=replace(plan.settings, dtype=fleet.terms["dtype"]))
         with contextlib.ExitStack() as held:
-            return _Job(plan, xp, seat, fleet, display, voice, held).run()
+            return _Driver(plan, xp, seat, fleet, display, voice, held).run()
 
 
 @dataclass
-class _Job:
+class _Driver:
     plan: Plan
     xp: Backend
     seat: Seat
@@ -85,7 +85,7 @@ class _Job:
 
     def __post_init__(self) -> None:
         self._place = Place(self.plan, self.seat, self.fleet.terms["run"])
-        self._course: Course | None = None
+        self._workload: Workload | None = None
         self._recorder: Recorder | None = None
         self._loop: Loop | None = None
         self._track: Track | None = None
@@ -135,7 +135,7 @@ class _Job:
                 self._meet(group)
             loop = self._recover(group)
             if has_beginners:
-                loop.course.check_fleet(loop.algorithm.weights(loop.committed.state), group)
+                loop.workload.check_fleet(loop.algorithm.weights(loop.committed.state), group)
         except (InputError, Mismatch):
             # What does not fit is found by all ranks. If some have just come, only they give up.
             if has_newcomers and not self.fleet.is_unproven:
@@ -162,12 +162,14 @@ class _Job:
             log.info(f"Resuming from {resume.path}.")
 
     def _recover(self, group: Group) -> Loop:
-        plan, fleet, before, course = self.plan, self.fleet, self._loop, self._load()
-        copies, algorithm = self._elect(group), algorithm_for(plan, course, self.xp, group)
-        recovery = Recovery(fleet, algorithm, copies, course, plan.resume, before, self._untouched)
+        plan, fleet, before, workload = self.plan, self.fleet, self._loop, self._load()
+        copies, algorithm = self._elect(group), algorithm_for(plan, workload, self.xp, group)
+        recovery = Recovery(
+            fleet, algorithm, copies, workload, plan.resume, before, self._untouched
+        )
         self._loop = loop = Loop(
             plan=plan,
-            course=course,
+            workload=workload,
             algorithm=algorithm,
             committed=recovery.run(),
             fleet=fleet,
@@ -192,17 +194,17 @@ class _Job:
         live.update(step=step, is_fenced=False)
         return loop
 
-    def _load(self) -> Course:
-        self._course = self._course or self._build()
-        return self._course
+    def _load(self) -> Workload:
+        self._workload = self._workload or self._build()
+        return self._workload
 
-    def _untouched(self) -> Course:
+    def _untouched(self) -> Workload:
         return self._load() if self._load().has_initial else self._build()
 
-    def _build(self) -> Course:
+    def _build(self) -> Workload:
         _phase(self.display, "loading the model")
         settings, dtype = self.plan.settings, DTYPES[self.plan.settings.dtype]
-        return course_of(
+        return as_workload(
             self.plan.build(self.xp, dtype), self.xp, dtype, settings.seed, joint=self.plan.joint
         )
 
@@ -261,11 +263,11 @@ class _Job:
         return loop.save_alone()
 
 
-def algorithm_for(plan: Plan, course: Course, xp: Backend, group: Group) -> Algorithm:
+def algorithm_for(plan: Plan, workload: Workload, xp: Backend, group: Group) -> Algorithm:
     setup = Setup(
         settings=plan.settings,
-        objective=course.objective,
-        tensors=course.tensors,
+        objective=workload.objective,
+        tensors=workload.tensors,
         xp=xp,
         examples=plan.examples_per_step,
         dtype=DTYPES[plan.settings.dtype],

@@ -1,26 +1,26 @@
-"""Who has work in which step, where the ranks' true paces are known."""
+"""Who has work in which step, where the ranks' true seconds per token are known."""
 
 import pytest
 
-from applications.grpo.dealing import Work, Worker, deal, waits
-from applications.grpo.paces import Paces
+from mlxcluster.rl.balancing import Speed, Work, assign, idle_seconds
+from mlxcluster.rl.throughput import Throughput
 
 GROUP, TIED = Work(270, [40] * 8), Work(0, [0] * 8)
 STEPS = range(1, 200)
 
 
-def rows_by_step(paces_at, guesses_at, groups_at=lambda _: [GROUP] * 2):
-    """Of the ranks beside a first one of pace 1."""
-    paces, found = Paces([1, *guesses_at(0)], learns=True), {}
+def rows_by_step(token_s_at, benchmarks_at, groups_at=lambda _: [GROUP] * 2):
+    """Of the ranks beside a first one that takes 1 second a token."""
+    throughput, found = Throughput([1, *benchmarks_at(0)], adapts=True), {}
     for step in STEPS:
         groups = groups_at(step)
-        dealt = deal(groups, [*map(Worker, paces.now())])
-        hands = paces.with_trials(dealt.hands, groups, waits(dealt))
-        rows = [sum(len(x.rows) for x in hand if groups[x.group] is GROUP) for hand in hands]
-        for rank, pace in enumerate([1, *paces_at(step)]):
-            paces.observe(rank, pace if rows[rank] else None)
-            if paces.wants_guess(rank):
-                paces.reconsider(rank, [1, *guesses_at(step)][rank])
+        assigned = assign(groups, [*map(Speed, throughput.token_seconds())])
+        by_rank = throughput.with_trials(assigned.by_rank, groups, idle_seconds(assigned))
+        rows = [sum(len(x.rows) for x in pieces if groups[x.group] is GROUP) for pieces in by_rank]
+        for rank, token_s in enumerate([1, *token_s_at(step)]):
+            throughput.observe(rank, token_s if rows[rank] else None)
+            if throughput.wants_benchmark(rank):
+                throughput.observe_benchmark(rank, [1, *benchmarks_at(step)][rank])
         found[step] = rows[1:]
     return found
 
@@ -79,16 +79,18 @@ def test_a_rank_that_its_hardware_underrates_gets_to_show_it():
     assert [found[step] for step in (1, 2, 3)] == [[0], [1], [8]]
 
 
-@pytest.mark.parametrize(("pace", "count"), [(2, 1), (3, 1), (4, 2)])
-def test_a_rank_is_never_tried_where_one_row_would_hold_up_the_step(pace, count):
-    found = rows_by_step(lambda _: [pace], lambda s: [pace if s else 50], lambda _: [GROUP] * count)
+@pytest.mark.parametrize(("token_s", "count"), [(2, 1), (3, 1), (4, 2)])
+def test_a_rank_is_never_tried_where_one_row_would_hold_up_the_step(token_s, count):
+    found = rows_by_step(
+        lambda _: [token_s], lambda s: [token_s if s else 50], lambda _: [GROUP] * count
+    )
     assert not busy(found)
 
 
 @pytest.mark.parametrize("tied", [[], [TIED]])
 def test_a_slow_machine_holds_up_no_step_and_is_noticed_once_it_is_fast(tied):
-    def paces_at(step):
+    def token_s_at(step):
         return [1000 if step < 100 else 1]
 
-    found = rows_by_step(paces_at, paces_at, lambda _: [GROUP, GROUP, *tied])
+    found = rows_by_step(token_s_at, token_s_at, lambda _: [GROUP, GROUP, *tied])
     assert (busy(found), found[170]) == ([*range(169, 200)], [8])

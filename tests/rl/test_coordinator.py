@@ -9,9 +9,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from applications.grpo.paces import FIRST_PATIENCE
 from applications.grpo.workload import GrpoWorkload
 from mlxcluster.arrays import capacity, load_backend
+from mlxcluster.rl.throughput import FIRST_PATIENCE
+from mlxcluster.rl.worker import RolloutWorker
 from mlxcluster.training import sampler
 from tests.grpo.parts import plan_of, workload_of
 from tests.support.language_models import (
@@ -121,7 +122,7 @@ def test_an_idle_rank_samples_only_once_its_hardware_is_faster(tiny, monkeypatch
     assert sampled == [0] * FIRST_PATIENCE + [int(recovers)]
 
 
-def test_with_a_lag_the_first_step_is_dealt_as_evenly_as_any(tiny, monkeypatch):
+def test_with_a_lag_the_first_step_is_balanced_as_evenly_as_any(tiny, monkeypatch):
     monkeypatch.setattr(capacity, "sustained_flops", lambda *_: 1e15)
     plan = plan_of(tiny("llama"), prompts_per_step=8, rollout_lag=1, kl_beta=0.1)
     for [(*_, learned)], _ in on_ranks(2, lambda group: steps(plan, "torch", group, count=1)):
@@ -146,16 +147,16 @@ def test_a_lagged_batch_was_sampled_by_the_older_policy_and_remembers_it(tiny, x
 
 
 @pytest.mark.parametrize("length", [{"steps": 2}, {"epochs": 0.05}])
-def test_nothing_is_sampled_for_steps_past_the_end(tiny, length):
+def test_nothing_is_sampled_for_steps_past_the_end(tiny, monkeypatch, length):
     plan = plan_of(tiny("llama"), rollout_lag=3, prompts_per_step=1, **length)
     workload, sampled = plan.build(load_backend("torch", "cpu"), "float32"), []
-    sample = workload._roller.sample
-    workload._roller.sample = lambda params, some: sampled.extend(some) or sample(params, some)
+    sample = RolloutWorker.sample
+    monkeypatch.setattr(RolloutWorker, "sample", lambda *x: sampled.extend(x[2]) or sample(*x))
     workload.collect(workload.initial_params(), 1, sampler.draws(0, plan.examples, 0, 1))
-    assert [order.step for order, _ in sampled] == [*range(1, plan.total_steps + 1)]
+    assert [request.step for request, _ in sampled] == [*range(1, plan.total_steps + 1)]
 
 
-def test_ranks_that_would_deal_differently_are_refused(tiny):
+def test_ranks_that_would_assign_work_differently_are_refused(tiny):
     plans = [plan_of(tiny("llama"), group_size=size) for size in (4, 8)]
 
     def check(group):

@@ -8,20 +8,20 @@ import numpy as np
 
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.objective import Objective
-from mlxcluster.algorithms.passes import Passes
+from mlxcluster.algorithms.segment_runner import SegmentRunner
 from mlxcluster.arrays import Backend, Host, Params
 from mlxcluster.collectives import Group
 from mlxcluster.models.segments import Context, Fetch, Tensor
 from mlxcluster.optim import State
 from mlxcluster.training import sampler
-from mlxcluster.training.application import Record, Workload
+from mlxcluster.training.application import Record, UnsplitWorkload
 from mlxcluster.training.sampler import Draw
 from mlxcluster.training.segmented import SegmentedWorkload
 
 Records = list[list[Record]]  # For each example, what the run folder keeps of it.
 
 
-class Course(Protocol):
+class Workload(Protocol):
     objective: Objective[Any]
     tensors: Mapping[str, Tensor]
     keeps_records: bool
@@ -44,23 +44,23 @@ class Course(Protocol):
         """Every rank takes part, and gets the same answer."""
 
 
-def course_of(
-    workload: Workload[Any] | SegmentedWorkload,
+def as_workload(
+    workload: UnsplitWorkload[Any] | SegmentedWorkload,
     xp: Backend,
     dtype: str,
     seed: int,
     *,
     joint: bool = False,
-) -> Course:
+) -> Workload:
     if isinstance(workload, SegmentedWorkload):
         return _Segmented(workload, xp, dtype, seed)
-    return (_Joint if joint else _Whole)(workload, xp)
+    return (_Joint if joint else _Unsplit)(workload, xp)
 
 
-class _Whole:
+class _Unsplit:
     keeps_records = has_initial = True
 
-    def __init__(self, workload: Workload[Any], xp: Backend) -> None:
+    def __init__(self, workload: UnsplitWorkload[Any], xp: Backend) -> None:
         self._workload, self._xp = workload, xp
         self.objective: Objective[Any] = workload
         self._start = workload.initial_params()
@@ -99,16 +99,16 @@ class _Whole:
 
     def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
         group = algorithm.group
-        mine = sampler.deal(range(examples), group.rank, group.size)
-        hands = group.gather_json(self._workload.validate(algorithm.weights(state), mine))
-        records = sampler.reassemble(hands)
+        mine = sampler.round_robin(range(examples), group.rank, group.size)
+        by_rank = group.gather_json(self._workload.validate(algorithm.weights(state), mine))
+        records = sampler.reassemble(by_rank)
         return self._workload.measure(records, validation=True), records
 
     def _emptying(self, params: Params) -> Fetch:
         return lambda name: self._xp.to_host(params.pop(name))
 
 
-class _Joint(_Whole):
+class _Joint(_Unsplit):
     _workload: Any
 
     def batch(
@@ -127,7 +127,7 @@ class _Segmented:
 
     def __init__(self, workload: SegmentedWorkload, xp: Backend, dtype: str, seed: int) -> None:
         self._workload, self._xp, self._seed = workload, xp, seed
-        self.objective: Objective[Any] = Passes(workload.model, xp, dtype)
+        self.objective: Objective[Any] = SegmentRunner(workload.model, xp, dtype)
         self.tensors = workload.model.tensors
 
     def initial(self) -> Fetch:

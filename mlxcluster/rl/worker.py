@@ -1,0 +1,83 @@
+"""The rollout worker: samples completions and scores them, on one rank."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from mlxcluster.arrays import Params
+from mlxcluster.arrays.random import Stream
+from mlxcluster.lm import LanguageModel, Sampling
+from mlxcluster.lm.sampling import Sampled
+from mlxcluster.rl.advantages import advantages
+from mlxcluster.rl.rollouts import VALIDATION, RolloutOptions, RolloutRequest, ScoredGroup
+from mlxcluster.training.application import Record
+
+Scores = list[list[float | None]]  # By reward and row.
+
+
+class Grader(Protocol):
+    """The application's rewards."""
+
+    def score(self, request: RolloutRequest, rows: Sequence[Sampled]) -> Scores:
+        """Called with a whole group, on one rank."""
+
+    def lines(
+        self, request: RolloutRequest, rows: Sequence[Sampled], scores: Scores
+    ) -> list[Record]:
+        """Each row's record, with at least `reward` and `truncated`. Called on every rank."""
+
+
+class MemoryBudget(Protocol):
+    def to_sample(self, prompt_tokens: int, max_tokens: int, wanted_rows: int) -> tuple[int, int]:
+        """The most prompts and rows in a batch."""
+
+    def shrinking(self, phase: str, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `work`, and again with a smaller budget each time that it runs out of memory."""
+
+
+@dataclass(frozen=True)
+class RolloutWorker:
+    model: LanguageModel
+    sampling: Sampling
+    grader: Grader
+    memory: MemoryBudget
+    options: RolloutOptions
+
+    def sample(
+        self, params: Params, wanted: Sequence[tuple[RolloutRequest, range]]
+    ) -> list[list[Sampled]]:
+        """Many groups at once, so that a decoding step reads the weights for all of them."""
+        found: list[list[Sampled]] = [[] for _ in wanted]
+        longest = max((len(request.prompt.tokens) for request, _ in wanted), default=0)
+        total_rows = sum(len(rows) for _, rows in wanted)
+        max_tokens, seed = self.sampling.max_tokens, self.options.seed
+
+        def next_batch(first: int) -> None:
+            most_prompts, room = self.memory.to_sample(longest, max_tokens, total_rows)
+            batch: dict[int, range] = {}
+            for i in range(first, min(first + most_prompts, len(wanted))):
+                rows = wanted[i][1][len(found[i]) :]
+                if batch and len(rows) > room:
+                    break
+                batch[i], room = rows[:room], max(0, room - len(rows))
+            prompts = [wanted[i][0].prompt.tokens for i in batch]
+            streams = [[Stream(seed, *wanted[i][0].key, g) for g in batch[i]] for i in batch]
+            groups = self.model.sample(params, prompts, streams, self.sampling)
+            for i, group in zip(batch, groups, strict=True):
+                found[i] += group
+
+        for i, (_, rows) in enumerate(wanted):
+            while len(found[i]) < len(rows):
+                self.memory.shrinking("sampling", next_batch, i)
+        return found
+
+    def scored_group(
+        self, request: RolloutRequest, rows: Sequence[Sampled], scores: Scores, sampled_in_step: int
+    ) -> ScoredGroup:
+        lines = self.grader.lines(request, rows, scores)
+        if request.step != VALIDATION:
+            extras = {"lag": request.step - sampled_in_step} if self.options.lag else {}
+            extras |= {"resampled": request.attempt} if self.options.resample_tied else {}
+            for g, advantage in enumerate(advantages([line["reward"] for line in lines])):
+                lines[g] |= {"advantage": advantage, **extras}
+        return ScoredGroup(request, rows, lines)
