@@ -11,8 +11,8 @@ from mlxcluster.errors import ClusterError, Mismatch, PeerLost, RemoteError
 if TYPE_CHECKING:
     from mlxcluster.algorithms.own_loop import DiLoCo
     from mlxcluster.cli.api import train
+    from mlxcluster.cluster.elastic.loop import elastic
     from mlxcluster.cluster.program import init, report
-    from mlxcluster.cluster.survival.elastic import elastic
     from mlxcluster.collectives import Group, Handle, Sampler
     from mlxcluster.jobs.client import connect
     from mlxcluster.jobs.functions.remote import remote
@@ -45,7 +45,7 @@ _HOMES = {
     "Module": "trainer.mlx_module",  # Not in __all__, since it needs MLX.
     "Trainer": "trainer.trainer",
     "connect": "jobs.client",
-    "elastic": "cluster.survival.elastic",
+    "elastic": "cluster.elastic.loop",
     "fit": "training.own_model",
     "init": "cluster.program",
     "remote": "jobs.functions.remote",

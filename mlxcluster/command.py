@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlxcluster.arrays import Backend, load_backend
-from mlxcluster.cluster.placement import Slot
-from mlxcluster.cluster.seat import Seat
+from mlxcluster.cluster.launch.rank_env import RankEnv
+from mlxcluster.cluster.placement import Placement
 from mlxcluster.collectives import Group
 from mlxcluster.settings import Settings
 from mlxcluster.tui.progress import Progress
@@ -19,14 +19,14 @@ class Session:
 
     group: Group
     display: Progress
-    slot: Callable[[], Slot]
-    seat: Seat = field(default_factory=Seat)
+    placement: Callable[[], Placement]
+    rank_env: RankEnv = field(default_factory=RankEnv)
 
     @functools.cached_property
     def xp(self) -> Backend:
         """Loaded on first use, since some commands need no framework."""
-        slot = self.slot()
-        return load_backend(slot.backend, slot.device)
+        placement = self.placement()
+        return load_backend(placement.backend, placement.device)
 
 
 @dataclass(frozen=True)

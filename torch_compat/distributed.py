@@ -8,8 +8,8 @@ import torch
 from torch.utils import data
 
 from mlxcluster import Group, init
+from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.cluster.program import current
-from mlxcluster.cluster.seat import find_seat
 
 
 def init_process_group(
@@ -29,11 +29,11 @@ def destroy_process_group() -> None:
 
 
 def get_rank() -> int:
-    return (current() or find_seat()).rank
+    return (current() or read_rank_env()).rank
 
 
 def get_world_size() -> int:
-    return (current() or find_seat()).size
+    return (current() or read_rank_env()).size
 
 
 def barrier() -> None:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from mlxcluster import ClusterError, Group, PeerLost
-from mlxcluster.cluster.survival.elastic import Memory, fleet_of_this_program
-from mlxcluster.cluster.survival.fleet import Fleet
+from mlxcluster.cluster.elastic.fleet import Fleet
+from mlxcluster.cluster.elastic.loop import CommittedState, fleet_of_this_program
 from mlxcluster.errors import Misuse, first_line
 from torch_compat.distributed import world
 
@@ -24,7 +24,7 @@ class ElasticTrainer:
             raise Misuse("max_restarts and restart_delay must be finite, and 0 or more.")
         self.restarts = 0
         self._max_restarts, self._restart_delay = max_restarts, restart_delay
-        self._running: tuple[Fleet, Memory] | None = None
+        self._running: tuple[Fleet, CommittedState] | None = None
 
     def fit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call `fn(*args, **kwargs)`, and again on every rank if one is lost or raises.
@@ -55,11 +55,11 @@ class ElasticTrainer:
                 raise PeerLost(group.rank, what) from error
 
         with fleet_of_this_program() as fleet:
-            (memory := Memory(fleet)).begin(None)
+            (memory := CommittedState(fleet)).begin(None)
             memory.expect(torch.zeros(0))
             self._running = fleet, memory
             try:
-                return fleet.outlast(work)
+                return fleet.run_elastic(work)
             finally:
                 self._running = None
 
@@ -72,13 +72,13 @@ class ElasticTrainer:
         memory.commit(state)
         if fleet.is_stopping:
             raise KeyboardInterrupt
-        fleet.let_in()
+        fleet.admit_newcomers()
 
     def load_checkpoint(self) -> Any:
         """What was last saved, or None."""
         return self._inside_fit()[1].recall()
 
-    def _inside_fit(self) -> tuple[Fleet, Memory]:
+    def _inside_fit(self) -> tuple[Fleet, CommittedState]:
         if not self._running:
             raise Misuse("Checkpoints are saved and loaded inside the function given to fit().")
         return self._running

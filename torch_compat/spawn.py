@@ -8,13 +8,20 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mlxcluster.cluster.interrupts import stop_on_signals
-from mlxcluster.cluster.launch import local_tickets
+from mlxcluster.cluster.launch.interrupts import stop_on_signals
+from mlxcluster.cluster.launch.rank_env import OURS, TORCHRUN, read_rank_env
+from mlxcluster.cluster.launch.spec import LaunchSpec
+from mlxcluster.cluster.launch.start import local_specs
+from mlxcluster.cluster.launch.supervisor import (
+    Child,
+    ExitReport,
+    ProcessTree,
+    Timeouts,
+    private_folder,
+    supervise,
+)
 from mlxcluster.cluster.placement import MAX_LOCAL_RANKS, PlacementSettings, links_from_environment
 from mlxcluster.cluster.program import DEFAULTS, PROGRAM_STOP_S, current, run_program
-from mlxcluster.cluster.seat import OURS, TORCHRUN, find_seat
-from mlxcluster.cluster.supervisor import Child, Family, Patience, Report, private_folder, supervise
-from mlxcluster.cluster.ticket import Ticket
 from mlxcluster.errors import ClusterError, Misuse
 
 
@@ -26,8 +33,12 @@ def launch(main: Callable[[], object], num_nodes: int = 1, num_gpus: int = 1) ->
     """
     if num_nodes < 1 or not 0 <= num_gpus <= MAX_LOCAL_RANKS:
         raise Misuse(f"Cannot launch {num_gpus} ranks on each of {num_nodes} nodes.")
-    seat = find_seat()
-    if seat.size > 1 or seat.launcher in (OURS, TORCHRUN) or num_nodes * max(num_gpus, 1) == 1:
+    rank_env = read_rank_env()
+    if (
+        rank_env.size > 1
+        or rank_env.launcher in (OURS, TORCHRUN)
+        or num_nodes * max(num_gpus, 1) == 1
+    ):
         main()
         return
     node = os.environ.get("NODE_RANK", "") if num_nodes > 1 else "0"
@@ -41,24 +52,24 @@ def launch(main: Callable[[], object], num_nodes: int = 1, num_gpus: int = 1) ->
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise Misuse(f"launch needs a function at the top level of a file: {error}") from None
     secret = secrets.token_hex(32) if num_nodes == 1 else None
-    patience = Patience(PROGRAM_STOP_S, PlacementSettings(**links_from_environment()).stall_timeout)
+    timeouts = Timeouts(PROGRAM_STOP_S, PlacementSettings(**links_from_environment()).stall_timeout)
 
-    def start(ticket: Ticket) -> Child:
-        return Child(ticket, Family(process := _Spawned(main, ticket), process.pid))
+    def start(spec: LaunchSpec) -> Child:
+        return Child(spec, ProcessTree(process := _Spawned(main, spec), process.pid))
 
     with private_folder() as folder:
-        tickets = local_tickets(["torch"] * max(num_gpus, 1), secret, folder, int(node), num_nodes)
-        supervise(tickets, start, patience)
+        specs = local_specs(["torch"] * max(num_gpus, 1), secret, folder, int(node), num_nodes)
+        supervise(specs, start, timeouts)
 
 
 class _Spawned:
-    def __init__(self, main: Callable[[], object], ticket: Ticket) -> None:
+    def __init__(self, main: Callable[[], object], spec: LaunchSpec) -> None:
         self._process: Any = multiprocessing.get_context("spawn").Process(
             target=_rank, args=[main, DEFAULTS]
         )
         before = dict(os.environ)
         try:  # A spawned process takes its environment from this one's.
-            os.environ.update(ticket.environment())
+            os.environ.update(spec.environment())
             self._process.start()
             self.pid = self._process.pid or 0
         finally:
@@ -76,13 +87,13 @@ class _Spawned:
 
 
 def _rank(main: Callable[[], object], defaults: dict[str, Any]) -> None:
-    ticket = Ticket.take()
-    assert ticket
-    stop_on_signals(ticket)
+    spec = LaunchSpec.take()
+    assert spec
+    stop_on_signals(spec)
     try:
-        run_program(main, find_seat(), defaults)
+        run_program(main, read_rank_env(), defaults)
         if group := current():  # A spawned process runs no exit handlers.
             group.close()
     except (ClusterError, KeyboardInterrupt) as error:
-        (report := Report.of(error)).post(ticket)
+        (report := ExitReport.of(error)).publish(spec)
         sys.exit(report.exit_code)

@@ -22,7 +22,7 @@ from mlxcluster.algorithms.dp import DataParallel
 from mlxcluster.algorithms.objective import Feed, Sums, Update
 from mlxcluster.algorithms.syncps import SERVER, ParameterServer
 from mlxcluster.arrays import NUMPY, pytree
-from mlxcluster.collectives import Group, letters
+from mlxcluster.collectives import Group, messages
 from mlxcluster.collectives.worker import Thread
 from mlxcluster.optim import State
 
@@ -72,8 +72,8 @@ class AsyncParameterServer(ParameterServer):
             with server:
                 while item := server.item_for(rank):
                     group.send(item, rank, tag="work")
-                    letter = group.collect(rank, group._topic("gradient"), None)
-                    server.take(rank, letters.read(letter, lambda _, x: x, group.name(rank)))
+                    message = group.recv_message(rank, group._topic("gradient"), None)
+                    server.take(rank, messages.read(message, lambda _, x: x, group.name(rank)))
                 group.send({}, rank, tag="work")
 
         attending = [t.submit(partial(attend, rank)) for rank, t in enumerate(self._threads, 1)]

@@ -13,7 +13,7 @@ from mlxcluster.cli import train as command
 from mlxcluster.cli.train_arguments import parse_train_arguments
 from mlxcluster.cluster import program
 from mlxcluster.cluster.keys import home
-from mlxcluster.cluster.seat import find_seat
+from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.data.arithmetic import write_rows
 from mlxcluster.errors import InputError
 from mlxcluster.training.start import check_start
@@ -42,12 +42,12 @@ def train(
     several = isinstance(reward, list) or (isinstance(reward, tuple) and not _is_weighted(reward))
     if reward is not None:
         settings["reward"] = list(map(_spec, reward if several else [reward]))
-    seat = find_seat()
-    arguments = list(_flags((program.DEFAULTS if seat.size > 1 else {}) | settings))
+    rank_env = read_rank_env()
+    arguments = list(_flags((program.DEFAULTS if rank_env.size > 1 else {}) | settings))
 
     parsed = parse_train_arguments(arguments)
     given, folder = parsed.settings, Path()
-    starts_ranks = seat.size == 1 and (given.local or given.hostfile or (given.nodes or 1) > 1)
+    starts_ranks = rank_env.size == 1 and (given.local or given.hostfile or (given.nodes or 1) > 1)
     for spec in settings.get("reward", ()) if starts_ranks else ():
         if spec.startswith(user_code.IN_PROCESS):
             raise InputError(

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from mlxcluster.cli import find_run
 from mlxcluster.cli.terminal import has_screen
-from mlxcluster.cluster.live import registry
-from mlxcluster.cluster.live.board import Board
-from mlxcluster.cluster.live.registry import Snapshot
+from mlxcluster.cluster.telemetry import registry
+from mlxcluster.cluster.telemetry.registry import Snapshot
+from mlxcluster.cluster.telemetry.run_state import RunState
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import InputError
 from mlxcluster.settings import Settings, setting
@@ -50,11 +50,11 @@ def run(settings: DashboardSettings, session: Session) -> None:
 
 def from_folder(path: Path) -> Snapshot:
     """The journals are the record. The last picture, if it was kept, adds the nodes and logs."""
-    board, folder, step = Board(path.resolve().name, "", "ended"), RunFolder(path), None
+    run_state, folder, step = RunState(path.resolve().name, "", "ended"), RunFolder(path), None
     latest: list[dict[str, object]] = []
     try:
         for line in folder.read(METRICS):
-            board.metrics(line)
+            run_state.metrics(line)
             step = line["step"] if registry.is_finite(line["step"]) else step
         kept = registry.read_snapshot(path / registry.IN_RUN_FOLDER)
         for record in () if kept else folder.read(ROLLOUTS):
@@ -63,8 +63,8 @@ def from_folder(path: Path) -> Snapshot:
             latest.append(record)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    board.samples(latest)
-    recorded = board.snapshot()
+    run_state.samples(latest)
+    recorded = run_state.snapshot()
     if not kept and not recorded["curves"]:
         raise InputError(f"{path / METRICS} has no step yet.")
     whole = registry.as_ended(kept) if kept else recorded | {"started_at": recorded["written_at"]}

@@ -9,9 +9,9 @@ import time
 
 from mlxcluster.cli.logs import open_console
 from mlxcluster.cli.streams import log_file
-from mlxcluster.cluster.live import registry
-from mlxcluster.cluster.live.registry import Snapshot
-from mlxcluster.cluster.supervisor import describe_exit
+from mlxcluster.cluster.launch.supervisor import describe_exit
+from mlxcluster.cluster.telemetry import registry
+from mlxcluster.cluster.telemetry.registry import Snapshot
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.tui.progress import Progress
 

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Protocol
 
-from mlxcluster.cluster.live import registry
-from mlxcluster.cluster.live.registry import Entry, Snapshot
+from mlxcluster.cluster.telemetry import registry
+from mlxcluster.cluster.telemetry.registry import RegistryEntry, Snapshot
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
 
@@ -21,7 +21,7 @@ class Run(Protocol):
 class Here:
     """A run that this machine takes part in, or did."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: RegistryEntry) -> None:
         self._entry = entry
         self._name = (entry.read() or {}).get("name")
 
@@ -65,7 +65,7 @@ def nearby(asked: str | None, code: str | None) -> Run | None:
     """A run on other machines, by its name, its id or HOST:PORT."""
     if not asked or os.sep in asked:
         return None
-    from mlxcluster.cluster.nearby.remote import reach  # zeroconf is slow to import.
+    from mlxcluster.cluster.telemetry.remote import reach  # zeroconf is slow to import.
 
     return reach(asked, code or os.environ.get("MLXCLUSTER_CODE") or None)
 

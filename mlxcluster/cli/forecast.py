@@ -8,7 +8,7 @@ from typing import Any
 from mlxcluster.algorithms.forecast import Need, forecast
 from mlxcluster.algorithms.nodes import Node, in_bytes, settled
 from mlxcluster.arrays import DTYPES, Backend, capacity, load_backend
-from mlxcluster.cluster.hostfile import read_hostfile
+from mlxcluster.cluster.launch.hostfile import read_hostfile
 from mlxcluster.errors import InputError
 from mlxcluster.models.segments import SegmentedModel
 from mlxcluster.paths import expanded
@@ -64,7 +64,7 @@ def _nodes(settings: TrainSettings) -> tuple[list[Node], list[Backend]]:
     if settings.hostfile:
         hosts = read_hostfile(expanded(settings.hostfile))
         entries, others = [], [host.ssh for host in hosts]
-    slots = [settings.slot(entry) for entry in entries]
+    slots = [settings.placement(entry) for entry in entries]
     backends = [load_backend(slot.backend, slot.device) for slot in slots]
     places = [xp.device if xp.device.startswith("cuda") else "" for xp in backends]
     sharers, flops = Counter(places), {xp: capacity.sustained_flops(xp) for xp in set(backends)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mlxcluster import units
 from mlxcluster.cli.subcommands import JsonSettings, print_json
-from mlxcluster.cluster.nearby import shipping
+from mlxcluster.cluster.shipping import transfer
 from mlxcluster.command import Command, Session
 from mlxcluster.jobs.client import Client
 from mlxcluster.jobs.spec import QueueSettings
@@ -24,7 +24,7 @@ class GcSettings(QueueSettings, JsonSettings):
 def run(settings: GcSettings, session: Session) -> None:
     age_s, dry_run = units.parse_duration(settings.older_than, "--older-than"), settings.dry_run
     # This machine's own cache goes first: on a full disk, a private queue needs room to start.
-    freed = 0 if dry_run else shipping.sweep_cache(age_s)
+    freed = 0 if dry_run else transfer.sweep_cache(age_s)
     with contextlib.closing(Client(settings.target)) as client:
         removed = client.ask("gc", older_than_s=age_s, dry_run=dry_run, held=settings.held)
     removed["freed_bytes"] += freed

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.cluster.nearby.parcels import Parcel
+from mlxcluster.cluster.shipping.bundle import FileBundle
 from mlxcluster.data.locate import table_files
 from mlxcluster.data.source import SourceSettings, path_and_config
 from mlxcluster.errors import InputError
@@ -30,24 +30,24 @@ _MODEL_FILES = (*SIDE_FILES, "*.safetensors", "adapters/*")
 
 def pack(
     values: Mapping[str, Any],
-    parcel: Parcel | None = None,
+    bundle: FileBundle | None = None,
     data_files: Callable[[SourceSettings], list[Path]] = table_files,
-) -> Parcel:
+) -> FileBundle:
     """Hub models and data sets are left for each node to download."""
-    parcel = parcel or Parcel()
+    bundle = bundle or FileBundle()
     for name, value in values.items():
         for text in filter(None, value if isinstance(value, list | tuple) else [value]):
             typed = _path_in(name, str(text))
-            if not typed or spelling(typed) in parcel.copies:
+            if not typed or spelling(typed) in bundle.copies:
                 continue
             path = expanded(typed)
             if name == "data" and os.path.isdir(path):  # noqa: PTH112
-                parcel.add(typed, path, data_files(SourceSettings(**_source(values))))
+                bundle.add(typed, path, data_files(SourceSettings(**_source(values))))
             elif os.path.exists(path):  # noqa: PTH110  (Path's raises for a name that is too long)
-                _add(parcel, name, typed, path, values)
+                _add(bundle, name, typed, path, values)
             elif name in _NEVER_ON_THE_HUB:
                 raise InputError(f"--{name.replace('_', '-')} {typed} does not exist.")
-    return parcel
+    return bundle
 
 
 def _source(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,46 +69,46 @@ def _path_in(name: str, text: str) -> str | None:
     return text if name in (*_FILES, *_MODELS) else None
 
 
-def _add(parcel: Parcel, name: str, typed: str, path: Path, given: Mapping[str, Any]) -> None:
+def _add(bundle: FileBundle, name: str, typed: str, path: Path, given: Mapping[str, Any]) -> None:
     if name == "reward" or (name == "model" and path.suffix.lower() == ".py"):
-        parcel.add_module(typed, path)
+        bundle.add_module(typed, path)
     elif path.is_file():
-        parcel.add(typed, path)
+        bundle.add(typed, path)
         if name == "config":
-            parcel.config = parcel.copies[spelling(typed)]
+            bundle.config = bundle.copies[spelling(typed)]
     elif name in _MODELS:
-        _add_model(parcel, typed, path)
+        _add_model(bundle, typed, path)
         if name == "checkpoint_dir":  # What an evaluation falls back on.
             trained = trained_with(path)
             unset = [key for key in ("data", "reward") if key in given and not given[key]]
             fallback = {key: trained.get(key) for key in ("model", *unset)}
-            pack(_source(given) | {"data": None} | fallback, parcel)
+            pack(_source(given) | {"data": None} | fallback, bundle)
             # If --data is what it was trained on, the joiner must be able to tell.
             if given.get("data") and _is_trained_on(given["data"], trained):
-                pack(_source(given) | {"data": trained["data"]}, parcel)
+                pack(_source(given) | {"data": trained["data"]}, bundle)
 
 
 def _is_trained_on(data: str, trained: Mapping[str, Any]) -> bool:
     return Path(trained.get("data") or "") == Path(data).resolve()
 
 
-def _add_model(parcel: Parcel, typed: str, path: Path) -> None:
+def _add_model(bundle: FileBundle, typed: str, path: Path) -> None:
     is_part = path.name == "adapters" and (path.parent / MANIFEST).exists()
     folder = find_checkpoint(path).path if saved_steps(path) else path.parent if is_part else path
-    files = _model_files(folder, parcel)
-    parcel.add(typed, folder, files)
-    parcel.manifests.add(f"{parcel.copies[spelling(typed)]}/{MANIFEST}")
-    parcel.copies[spelling(typed)] += "/adapters" * is_part
-    parcel.fleeting.update(files if (folder / MANIFEST).exists() else ())
+    files = _model_files(folder, bundle)
+    bundle.add(typed, folder, files)
+    bundle.manifests.add(f"{bundle.copies[spelling(typed)]}/{MANIFEST}")
+    bundle.copies[spelling(typed)] += "/adapters" * is_part
+    bundle.fleeting.update(files if (folder / MANIFEST).exists() else ())
     for config in (file for file in files if file.name == ADAPTER_CONFIG):
         about = read_json(config)
-        pack({"model": about.get("base_model_name_or_path") or about.get("model")}, parcel)
+        pack({"model": about.get("base_model_name_or_path") or about.get("model")}, bundle)
 
 
-def _model_files(folder: Path, parcel: Parcel) -> list[Path]:
+def _model_files(folder: Path, bundle: FileBundle) -> list[Path]:
     """One that may be no part of it, such as credentials.json, goes unless it is ignored."""
     found = (file for pattern in _MODEL_FILES for file in folder.glob(pattern))
-    saved, selection = [folder / name for name in listed_files(folder)], parcel.data_in(folder)
+    saved, selection = [folder / name for name in listed_files(folder)], bundle.data_in(folder)
     return [
         file
         for file in found

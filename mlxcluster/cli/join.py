@@ -8,9 +8,15 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlxcluster.cluster import live
-from mlxcluster.cluster.nearby import joiner, pairing, peers
-from mlxcluster.cluster.nearby.discovery import NO_MULTICAST, Browser, Cluster, Door, parse_door
+from mlxcluster.cluster import pairing, peers, telemetry
+from mlxcluster.cluster.discovery.mdns import (
+    NO_MULTICAST,
+    Browser,
+    Cluster,
+    Endpoint,
+    parse_endpoint,
+)
+from mlxcluster.cluster.launch import node_agent
 from mlxcluster.cluster.placement import DeviceSettings, PlacementSettings
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import ClusterError, InputError
@@ -57,10 +63,10 @@ class JoinSettings(DeviceSettings, WorkerSettings):
 
 
 def run(settings: JoinSettings, session: Session) -> None:
-    slot = PlacementSettings(backend=settings.backend, device=settings.device).slot()
+    slot = PlacementSettings(backend=settings.backend, device=settings.device).placement()
     code = settings.code or os.environ.get("MLXCLUSTER_CODE") or None
-    offer = joiner.Offer(f"{slot.backend}:{slot.device}", code, settings.lead)
-    address = parse_door(settings.cluster or "")
+    offer = node_agent.Offer(f"{slot.backend}:{slot.device}", code, settings.lead)
+    address = parse_endpoint(settings.cluster or "")
     pinned, known = contact.pinned(settings.fingerprint), peers.known()
     with contextlib.nullcontext() if address else contextlib.closing(Browser()) as browser:
         tried: set[str] = set()
@@ -69,18 +75,18 @@ def run(settings: JoinSettings, session: Session) -> None:
         while True:
             try:
                 # So that `stop` and --detach find a node that has no job yet.
-                with live.waiting("join", "waiting for a job") if settings.stay else nothing:
+                with telemetry.waiting("join", "waiting for a job") if settings.stay else nothing:
                     paired = _reach(address, settings, code) if address else None
                     if browser:
                         cluster = _choose(browser, settings, tried)
                         tried.add(key := cluster.run)
-                        paired = _pair(browser.doors(cluster), code, cluster.name, may_ask)
+                        paired = _pair(browser.endpoints(cluster), code, cluster.name, may_ask)
                 assert paired
                 with contextlib.closing(paired.link):
-                    job = joiner.ask_for_work(paired)
+                    job = node_agent.ask_for_work(paired)
                     if pinned or "queue" in job:
                         work_for(contact.vetted(paired.link, job, pinned, known), job, settings)
-                    joiner.take_part(paired, job, offer)
+                    node_agent.take_part(paired, job, offer)
             except ClusterError as error:
                 # Each try gives whoever answers a guess at our code, and costs one of theirs.
                 wrong_codes += isinstance(error, pairing.WrongCode)
@@ -88,7 +94,7 @@ def run(settings: JoinSettings, session: Session) -> None:
                 if not settings.stay or gives_up or isinstance(error, InputError):
                     raise
                 log.warning(error)
-                if isinstance(error, joiner.Unreachable):
+                if isinstance(error, node_agent.Unreachable):
                     tried -= {key}
             if not settings.stay:
                 return
@@ -96,12 +102,12 @@ def run(settings: JoinSettings, session: Session) -> None:
             time.sleep(0 if key in tried else RETRY_S)
 
 
-def _reach(door: Door, settings: JoinSettings, code: str | None) -> pairing.Paired:
+def _reach(endpoint: Endpoint, settings: JoinSettings, code: str | None) -> pairing.Paired:
     deadline = time.monotonic() + settings.join_timeout
     while True:
         try:
-            return _pair([door], code, door.addresses[0], _may_ask(settings))
-        except joiner.Unreachable:
+            return _pair([endpoint], code, endpoint.addresses[0], _may_ask(settings))
+        except node_agent.Unreachable:
             if time.monotonic() > deadline and not settings.stay:
                 raise
             time.sleep(0.5)
@@ -134,11 +140,13 @@ def _choose(browser: Browser, settings: JoinSettings, tried: set[str]) -> Cluste
         time.sleep(0.05)
 
 
-def _pair(doors: Sequence[Door], code: str | None, name: str, may_ask: bool) -> pairing.Paired:
+def _pair(
+    endpoints: Sequence[Endpoint], code: str | None, name: str, may_ask: bool
+) -> pairing.Paired:
     """The connection is made anew after each question, so a person may take their time."""
     while True:
         try:
-            return joiner.pair(doors, code)
+            return node_agent.pair(endpoints, code)
         except pairing.NeedsCode as error:
             if not may_ask:
                 raise type(error)(f"Cannot join {name}. {error}") from None

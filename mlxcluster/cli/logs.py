@@ -8,12 +8,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from mlxcluster.cluster import live
+from mlxcluster.cluster import telemetry
 from mlxcluster.tui.progress import harmless
 
 _PACKAGES = ("mlxcluster", "applications", "evaluation", "torch_compat")
 # Other messages are the same on every rank, so only the leader shows them.
-_ABOUT_THIS_RANK = ("mlxcluster.arrays", "mlxcluster.cluster.survival", "applications.grpo.memory")
+_ABOUT_THIS_RANK = ("mlxcluster.arrays", "mlxcluster.cluster.elastic", "applications.grpo.memory")
 
 
 def open_console(rank: int) -> Console:
@@ -70,4 +70,4 @@ class _ToDashboard(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not isinstance(record.msg, dict):  # A step's metrics are there already.
             kind = "warning" if record.levelno >= logging.WARNING else record.levelname.lower()
-            live.log(record.getMessage(), kind)
+            telemetry.log(record.getMessage(), kind)

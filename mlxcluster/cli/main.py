@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 from mlxcluster import __version__
 from mlxcluster.cli import terminal
-from mlxcluster.cluster.interrupts import already_stopping, stop_on_signals
-from mlxcluster.cluster.supervisor import INTERRUPTED, Report
-from mlxcluster.cluster.ticket import Ticket
+from mlxcluster.cluster.launch.interrupts import already_stopping, stop_on_signals
+from mlxcluster.cluster.launch.spec import LaunchSpec
+from mlxcluster.cluster.launch.supervisor import INTERRUPTED, ExitReport
 from mlxcluster.errors import ClusterError, OutOfMemory, is_out_of_memory
 from mlxcluster.tui.progress import harmless
 
@@ -49,9 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A completion may hold any character.
             stream.reconfigure(errors="backslashreplace")
-    ticket = Ticket.take()
+    spec = LaunchSpec.take()
     try:
-        stop_on_signals(ticket)  # A launcher that has given up already interrupts at once.
+        stop_on_signals(spec)  # A launcher that has given up already interrupts at once.
         command = _parser().parse_args(arguments[:1] or ["--help"]).command
         if command not in ("run", "start"):  # A script keeps Python's settings.
             # Full collections would take a tenth of the time that importing the frameworks does.
@@ -68,9 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             run(arguments[1:])
     except (Exception, KeyboardInterrupt) as error:
         already_stopping()
-        report = _explain(error, ticket)
-        if ticket:
-            report.post(ticket)
+        report = _explain(error, spec)
+        if spec:
+            report.publish(spec)
         else:
             prefix = "" if report.exit_code == INTERRUPTED else "error: "
             print(prefix + harmless(report.message), file=sys.stderr)
@@ -105,11 +105,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _explain(error: BaseException, ticket: Ticket | None) -> Report:
+def _explain(error: BaseException, spec: LaunchSpec | None) -> ExitReport:
     if isinstance(error, ClusterError | KeyboardInterrupt):
-        return Report.of(error)
-    who = f"rank {ticket.rank}" if ticket else "mlxcluster"
+        return ExitReport.of(error)
+    who = f"rank {spec.rank}" if spec else "mlxcluster"
     if is_out_of_memory(error):
-        return Report(str(OutOfMemory.of(who)), 1)
+        return ExitReport(str(OutOfMemory.of(who)), 1)
     details = "".join(traceback.format_exception(error)).rstrip()
-    return Report(f"{who} failed unexpectedly. Please report this:\n{details}", 1)
+    return ExitReport(f"{who} failed unexpectedly. Please report this:\n{details}", 1)

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from mlxcluster.cluster.nearby import peers
+from mlxcluster.cluster import peers
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import InputError
 from mlxcluster.settings import Settings, setting

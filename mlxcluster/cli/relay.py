@@ -17,7 +17,7 @@ import time
 from collections import deque
 
 from mlxcluster.cli.streams import Lines, redirect_to_log, without_escapes, write_all
-from mlxcluster.cluster.live import registry
+from mlxcluster.cluster.telemetry import registry
 
 LOOK_S = 0.5
 MAX_HELD_LINES = 5000

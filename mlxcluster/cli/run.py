@@ -9,13 +9,13 @@ from pathlib import Path
 
 from mlxcluster.cli.flags import Parser
 from mlxcluster.cli.logs import Logs
-from mlxcluster.cluster import live
-from mlxcluster.cluster.launch import launch
-from mlxcluster.cluster.nearby.parcels import Parcel
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.launch.rank_env import read_rank_env
+from mlxcluster.cluster.launch.start import launch
+from mlxcluster.cluster.launch.supervisor import Timeouts
 from mlxcluster.cluster.placement import PlacementSettings, links_from_environment
 from mlxcluster.cluster.program import PROGRAM_STOP_S, run_program
-from mlxcluster.cluster.seat import find_seat
-from mlxcluster.cluster.supervisor import Patience
+from mlxcluster.cluster.shipping.bundle import FileBundle
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
 from mlxcluster.settings import options
@@ -37,38 +37,38 @@ def run(arguments: list[str]) -> None:
     typed, rest = parser.parse_known_args(arguments[:cut])
     if not rest or rest[0].startswith("-"):
         raise InputError(f"Name the script before its flags, as in: {PROG} train.py --local 2")
-    given, seat = PlacementSettings.check(vars(typed)), find_seat()
+    given, rank_env = PlacementSettings.check(vars(typed)), read_rank_env()
     settings = PlacementSettings.merge(links_from_environment(), given)
     if not (script := user_path(rest[0])).is_file():
-        where = f" on rank {seat.rank}'s machine" if seat.size > 1 else ""
+        where = f" on rank {rank_env.rank}'s machine" if rank_env.size > 1 else ""
         raise InputError(f"There is no script {script}{where}.")
 
-    def with_its_folder() -> Parcel:
-        (parcel := Parcel()).add_script(rest[0], script)
-        return parcel
+    def with_its_folder() -> FileBundle:
+        (bundle := FileBundle()).add_script(rest[0], script)
+        return bundle
 
-    if not seat.ticket and seat.rank == 0:
+    if not rank_env.spec and rank_env.rank == 0:
         _warn_of_shared_flags(script, given)
-    if settings.nodes or seat.is_nearby:
+    if settings.nodes or rank_env.is_nearby:
         Logs(0)
     if launch(
         settings,
-        seat,
+        rank_env,
         ["run", *arguments],
         with_its_folder,
-        Patience(PROGRAM_STOP_S, settings.stall_timeout),
+        Timeouts(PROGRAM_STOP_S, settings.stall_timeout),
     ):
         return
 
-    if (backend := seat.entry.partition(":")[0] or settings.backend) != "auto":
+    if (backend := rank_env.entry.partition(":")[0] or settings.backend) != "auto":
         os.environ["MLXCLUSTER_BACKEND"] = backend
     if os.environ.get("MLXCLUSTER_BACKEND") == "mlx":
-        settings.slot("mlx")
+        settings.placement("mlx")
         importlib.import_module("mlxcluster.backends.mlx.setup")  # Before the script imports MLX.
     sys.argv = [str(script), *rest[1:], *arguments[cut + 1 :]]
     sys.path.insert(0, str(script.resolve().parent))
-    with live.watching(seat.name or settings.name or script.stem, seat.run_id):
-        run_program(lambda: _execute(script), seat, given)
+    with telemetry.watching(rank_env.name or settings.name or script.stem, rank_env.run_id):
+        run_program(lambda: _execute(script), rank_env, given)
 
 
 def _execute(script: Path) -> None:

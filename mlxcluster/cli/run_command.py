@@ -6,12 +6,12 @@ import os
 from mlxcluster.cli.flags import Parser
 from mlxcluster.cli.inputs import pack
 from mlxcluster.cli.logs import Logs, open_console
-from mlxcluster.cluster import live
-from mlxcluster.cluster.launch import launch
-from mlxcluster.cluster.nearby.parcels import Parcel
-from mlxcluster.cluster.placement import PlacementSettings, Slot, links_from_environment
-from mlxcluster.cluster.rendezvous import join
-from mlxcluster.cluster.seat import Seat, find_seat
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.launch.rank_env import RankEnv, read_rank_env
+from mlxcluster.cluster.launch.start import launch
+from mlxcluster.cluster.placement import Placement, PlacementSettings, links_from_environment
+from mlxcluster.cluster.rendezvous.join import join
+from mlxcluster.cluster.shipping.bundle import FileBundle
 from mlxcluster.collectives import Group
 from mlxcluster.command import Command, Session
 from mlxcluster.paths import user_path
@@ -35,28 +35,32 @@ def run_command(command: Command, name: list[str], arguments: list[str]) -> None
     placed = {
         key: value for key, value in vars(settings).items() if hasattr(PlacementSettings, key)
     }
-    placement, seat = PlacementSettings(**placed), find_seat() if takes_ranks else Seat()
-    voice = 0 if command.is_watched and seat.is_nearby else seat.rank  # Each has a terminal.
+    placing, rank_env = PlacementSettings(**placed), read_rank_env() if takes_ranks else RankEnv()
+    voice = (
+        0 if command.is_watched and rank_env.is_nearby else rank_env.rank
+    )  # Each has a terminal.
     logs = Logs(voice)
 
-    def checked_inputs() -> Parcel:
+    def checked_inputs() -> FileBundle:
         command.check(settings)
         return pack(vars(settings) | {"config": file})
 
-    for variable, value in command.local_variables.items() if placement.local else ():
+    for variable, value in command.local_variables.items() if placing.local else ():
         os.environ.setdefault(variable, value)
-    whole = settings if isinstance(settings, PlacementSettings) else placement  # With its URLs.
-    if launch(whole, seat, [*name, *arguments], checked_inputs):
+    whole = settings if isinstance(settings, PlacementSettings) else placing  # With its URLs.
+    if launch(whole, rank_env, [*name, *arguments], checked_inputs):
         return
     logs.display_console = console = open_console(voice)
     display = Progress(console)
 
-    def slot() -> Slot:  # Alone, a command that needs no framework runs without one.
-        return placement.slot(seat.entry, seat.natural_backend)
+    def placement() -> Placement:  # Alone, a command that needs no framework runs without one.
+        return placing.placement(rank_env.entry, rank_env.natural_backend)
 
-    watched = live.watching(seat.name or placement.cluster_name, seat.run_id)
+    watched = telemetry.watching(rank_env.name or placing.cluster_name, rank_env.run_id)
     with (
         watched if command.is_watched else contextlib.nullcontext(),
-        join(seat, placement, slot()) if seat.size > 1 or command.is_watched else Group() as group,
+        join(rank_env, placing, placement())
+        if rank_env.size > 1 or command.is_watched
+        else Group() as group,
     ):
-        command.run(settings, Session(group, display, slot, seat))
+        command.run(settings, Session(group, display, placement, rank_env))

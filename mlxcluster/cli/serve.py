@@ -1,8 +1,8 @@
 """`mlxcluster serve`: a model over the fleet, behind OpenAI's API and a chat page."""
 
-from mlxcluster.cluster import live
-from mlxcluster.cluster.placement import Slot
-from mlxcluster.cluster.survival.fleet import Fleet
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.elastic.fleet import Fleet
+from mlxcluster.cluster.placement import Placement
 from mlxcluster.command import Command, Session
 from mlxcluster.serve.cores import BRIEF_SPINNING
 from mlxcluster.serve.model import describe
@@ -17,14 +17,14 @@ def check(settings: ServeSettings) -> None:
 def run(settings: ServeSettings, session: Session) -> None:
     from mlxcluster.serve.node import Node  # FastAPI is slow to import.
 
-    group, seat = session.group, session.seat
-    live.update(status="loading")
-    if seat.rank == 0 and not seat.is_newcomer:  # Before a download.
+    group, rank_env = session.group, session.rank_env
+    telemetry.update(status="loading")
+    if rank_env.rank == 0 and not rank_env.is_newcomer:  # Before a download.
         settings.check_exposure()
-    with Node(settings, session.xp, seat, session.display) as node:
-        slot = Slot(group.backend, session.xp.device)
-        with Fleet(group, seat, settings, slot, is_anchor=bool(node.server)) as fleet:
-            fleet.outlast(lambda _: node.serve(fleet))
+    with Node(settings, session.xp, rank_env, session.display) as node:
+        placement = Placement(group.backend, session.xp.device)
+        with Fleet(group, rank_env, settings, placement, is_anchor=bool(node.server)) as fleet:
+            fleet.run_elastic(lambda _: node.serve(fleet))
         fleet.group.close()
 
 

@@ -5,7 +5,7 @@ import json
 import time
 from dataclasses import asdict, dataclass
 
-from mlxcluster.cluster.nearby.discovery import COLUMNS, NO_MULTICAST, Browser
+from mlxcluster.cluster.discovery.mdns import COLUMNS, NO_MULTICAST, Browser
 from mlxcluster.command import Command, Session
 from mlxcluster.settings import Settings, setting
 

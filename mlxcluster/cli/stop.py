@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlxcluster.cli import find_run
-from mlxcluster.cluster.live.registry import ACTIVE, Snapshot
+from mlxcluster.cluster.telemetry.registry import ACTIVE, Snapshot
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.settings import Settings, setting

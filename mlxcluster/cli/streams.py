@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.cluster import live
+from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.keys import home
 
 _ESCAPES = re.compile(rb"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(\a|\x1b\\))")
@@ -80,7 +80,7 @@ class _Lasting(io.FileIO):
             with contextlib.suppress(OSError):
                 write_all(self.fileno(), data)
         for line in self._lines.feed(data) if self._lines else ():
-            live.log(_RANK_LABEL.sub("", without_escapes(line).decode(errors="replace")))
+            telemetry.log(_RANK_LABEL.sub("", without_escapes(line).decode(errors="replace")))
         return len(data)
 
 

@@ -47,13 +47,13 @@ def run(arguments: list[str]) -> None:
     spec = settings.spec(
         shlex.join(command), command=command, nodes=settings.nodes, processes=settings.processes
     )
-    parcel = files.pack(settings.source, settings.input, lambda text: say(f"warning: {text}"))
+    bundle = files.pack(settings.source, settings.input, lambda text: say(f"warning: {text}"))
     if (out := expanded(settings.out)).exists() and not out.is_dir():
         raise InputError(f"{out} is not a folder, so the outputs cannot go there. Pass --out DIR.")
-    for line in parcel.left_out():
+    for line in bundle.left_out():
         say(line)
     with contextlib.closing(Client(settings.target)) as client:
-        job = client.submit(spec, parcel)
+        job = client.submit(spec, bundle)
         if settings.detach:
             print(job)
             say(f"Next: mlxcluster job logs {job} --follow, and mlxcluster job fetch {job}")

@@ -14,7 +14,7 @@ import mlxcluster
 from mlxcluster.cli.detach import detach
 from mlxcluster.cli.streams import make_lasting
 from mlxcluster.cluster.keys import home
-from mlxcluster.cluster.seat import find_seat
+from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.errors import InputError
 
 COMMANDS = ("train", "run", "start", "join", "serve", "up")
@@ -35,11 +35,13 @@ def run_in_terminal(command: str, arguments: list[str], run: Callable[[list[str]
             return run(rest)
         finally:
             print("\nThe terminal:", *(f"  {k:22}{text}" for k, text in FLAGS.items()), sep="\n")
-    seat = find_seat()
+    rank_env = read_rank_env()
     make_lasting(to_dashboard=command in ("run", "start"))
-    if seat.size > 1 or seat.ticket:  # Its launcher decides what a hang-up means.
+    if rank_env.size > 1 or rank_env.spec:  # Its launcher decides what a hang-up means.
         if DETACH in ours:
-            raise InputError(f"{DETACH} is not for one of {seat.size} ranks. Detach its launcher.")
+            raise InputError(
+                f"{DETACH} is not for one of {rank_env.size} ranks. Detach its launcher."
+            )
         return run(rest)
     if DETACH in ours and "--dry-run" not in ours:
         return detach(command, rest)

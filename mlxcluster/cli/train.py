@@ -10,12 +10,12 @@ from mlxcluster.cli.forecast import show_forecast
 from mlxcluster.cli.inputs import pack
 from mlxcluster.cli.logs import Logs, open_console
 from mlxcluster.cli.train_arguments import TrainArguments, parse_train_arguments
-from mlxcluster.cluster import live
-from mlxcluster.cluster.hostfile import read_hostfile
-from mlxcluster.cluster.launch import launch
-from mlxcluster.cluster.nearby.parcels import Parcel
-from mlxcluster.cluster.rendezvous import join
-from mlxcluster.cluster.seat import find_seat
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.launch.hostfile import read_hostfile
+from mlxcluster.cluster.launch.rank_env import read_rank_env
+from mlxcluster.cluster.launch.start import launch
+from mlxcluster.cluster.rendezvous.join import join
+from mlxcluster.cluster.shipping.bundle import FileBundle
 from mlxcluster.paths import expanded
 from mlxcluster.training.checkpoints import BEST, may_link
 from mlxcluster.training.driver import Outcome, train
@@ -27,30 +27,33 @@ log = logging.getLogger(__name__)
 
 def run(arguments: list[str]) -> Path | None:
     """The run folder, if this process was a rank."""
-    given, seat = parse_train_arguments(arguments), find_seat()
-    settings, logs = given.settings, Logs(0 if seat.is_nearby else seat.rank)
-    for name in () if seat.ticket else given.overruled:
+    given, rank_env = parse_train_arguments(arguments), read_rank_env()
+    settings, logs = given.settings, Logs(0 if rank_env.is_nearby else rank_env.rank)
+    for name in () if rank_env.spec else given.overruled:
         log.warning(
             f"MLXCLUSTER_{name.upper()} is ignored, since it could leave the resume less protected "
             "than its run. Pass it as a flag if you mean that."
         )
     if given.dry_run:
-        _show_plan(given, Progress(open_console(seat.rank)))
+        _show_plan(given, Progress(open_console(rank_env.rank)))
         return None
 
-    def checked_inputs() -> Parcel:
+    def checked_inputs() -> FileBundle:
         check_start(given.plan())  # Before anyone walks to the other machines.
         return pack(given.typed | vars(settings), data_files=given.application.data_files)
 
-    if launch(settings, seat, ["train", *arguments], checked_inputs):
+    if launch(settings, rank_env, ["train", *arguments], checked_inputs):
         return None
 
-    logs.display_console = console = open_console(0 if seat.is_nearby else seat.rank)
-    slot, name = settings.slot(seat.entry, seat.natural_backend), seat.name or settings.cluster_name
-    with live.watching(name, seat.run_id):
-        xp = load_backend(slot.backend, slot.device)
-        with join(seat, settings, slot) as group, Progress(console) as display:
-            outcome = train(settings, given.plan, xp, seat, group, display, logs)
+    logs.display_console = console = open_console(0 if rank_env.is_nearby else rank_env.rank)
+    placement, name = (
+        settings.placement(rank_env.entry, rank_env.natural_backend),
+        rank_env.name or settings.cluster_name,
+    )
+    with telemetry.watching(name, rank_env.run_id):
+        xp = load_backend(placement.backend, placement.device)
+        with join(rank_env, settings, placement) as group, Progress(console) as display:
+            outcome = train(settings, given.plan, xp, rank_env, group, display, logs)
             outcome.group.close()
     if outcome.has_result:
         _show_outcome(given, outcome, display)
@@ -84,9 +87,9 @@ def _show_plan(given: TrainArguments, display: Progress) -> None:
     if settings.hostfile:
         ranks = ", ".join(host.ssh for host in read_hostfile(expanded(settings.hostfile)))
     elif (settings.nodes or 1) > 1:
-        ranks = f"{settings.slot().backend} here, and {(settings.nodes or 1) - 1} that join"
+        ranks = f"{settings.placement().backend} here, and {(settings.nodes or 1) - 1} that join"
     else:
-        ranks = ", ".join(settings.slot(entry).backend for entry in settings.entries())
+        ranks = ", ".join(settings.placement(entry).backend for entry in settings.entries())
     plan = given.plan()
     display.summary(plan.overview(ranks, check_start(plan)))
     show_forecast(plan, display)

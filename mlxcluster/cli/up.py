@@ -9,15 +9,15 @@ import time
 from dataclasses import dataclass
 
 from mlxcluster import units
-from mlxcluster.cluster.awake import staying_awake
-from mlxcluster.cluster.nearby import pairing
-from mlxcluster.cluster.nearby.desk import PORTS, addresses_to_show
-from mlxcluster.cluster.nearby.discovery import QUEUE, Announcer, Cluster
+from mlxcluster.cluster import pairing
+from mlxcluster.cluster.discovery.mdns import QUEUE, Announcer, Cluster
+from mlxcluster.cluster.launch.awake import staying_awake
+from mlxcluster.cluster.launch.join_server import PORTS, addresses_to_show
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import InputError
 from mlxcluster.jobs import contact, identity, resources, state_folder
 from mlxcluster.jobs.client import Client
-from mlxcluster.jobs.queue.picture import publishing
+from mlxcluster.jobs.queue.publishing import publishing
 from mlxcluster.jobs.queue.server import Server
 from mlxcluster.jobs.spec import WorkerSettings
 from mlxcluster.settings import setting
@@ -61,7 +61,7 @@ def run(settings: UpSettings, session: Session) -> None:
         join_line = _invite(name, port, "TOKEN" if given else code, offer)
 
         def describe() -> Cluster:
-            nodes = len(server.scheduler.roster.members)
+            nodes = len(server.scheduler.pool.members)
             return Cluster(name, host, nodes, 0, began, port, state=QUEUE, run=run_id)
 
         with (

@@ -16,7 +16,7 @@ MAX_LOCAL_RANKS = MAX_NODES = 64
 
 
 @dataclass(frozen=True)
-class Slot:
+class Placement:
     """Where one rank computes."""
 
     backend: str
@@ -174,11 +174,11 @@ class PlacementSettings(DeviceSettings, LinkSettings):
                 )
         return [entry.strip() for entry in entries]
 
-    def slot(self, entry: str = "", natural: str | None = None) -> Slot:
+    def placement(self, entry: str = "", natural: str | None = None) -> Placement:
         """`natural` is the backend that the circumstances suggest, if nothing names one."""
         backend, _, device = entry.partition(":")
         if backend in ("", "auto"):
             backend = self.backend
         if backend == "auto" and os.environ.get("MLXCLUSTER_BACKEND", "auto") in ("", "auto"):
             backend = self.transport if self.transport in ("mlx", "torch") else natural or backend
-        return Slot(choose_backend(backend), device or self.device)
+        return Placement(choose_backend(backend), device or self.device)

@@ -10,12 +10,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from mlxcluster.cluster import live
-from mlxcluster.cluster.interrupts import already_stopping
-from mlxcluster.cluster.output import label_output
-from mlxcluster.cluster.placement import PlacementSettings, Slot, links_from_environment
-from mlxcluster.cluster.rendezvous import join
-from mlxcluster.cluster.seat import Seat, find_seat
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.launch.interrupts import already_stopping
+from mlxcluster.cluster.launch.output import label_output
+from mlxcluster.cluster.launch.rank_env import RankEnv, read_rank_env
+from mlxcluster.cluster.placement import Placement, PlacementSettings, links_from_environment
+from mlxcluster.cluster.rendezvous.join import join
 from mlxcluster.collectives import Group
 from mlxcluster.errors import ClusterError, InputError, PeerLost
 
@@ -23,7 +23,7 @@ from mlxcluster.errors import ClusterError, InputError, PeerLost
 PROGRAM_STOP_S = 10.0
 
 _group: Group | None = None
-_joined_as: tuple[Seat, PlacementSettings, Slot] | None = None
+_joined_as: tuple[RankEnv, PlacementSettings, Placement] | None = None
 # The flags of `mlxcluster run`.
 DEFAULTS: dict[str, Any] = {}
 
@@ -46,23 +46,23 @@ def init(
         return _group
     given = {"transport": transport, "encrypt": encrypt, "timeout": timeout}
     arguments = PlacementSettings.check({k: v for k, v in given.items() if v is not None}, "init()")
-    settings, seat = (
+    settings, rank_env = (
         PlacementSettings.merge(links_from_environment(), DEFAULTS, arguments),
-        find_seat(),
+        read_rank_env(),
     )
     named = PlacementSettings.check({"backend": backend or "auto"}, "init()")["backend"]
-    in_entry, _, on_device = seat.entry.partition(":")
+    in_entry, _, on_device = rank_env.entry.partition(":")
     entry = f"{named if backend else in_entry}:{device or on_device}"
-    slot = settings.slot(entry, _imported() or seat.natural_backend)
-    _joined_as, group = (seat, settings, slot), join(seat, settings, slot)
+    placement = settings.placement(entry, _imported() or rank_env.natural_backend)
+    _joined_as, group = (rank_env, settings, placement), join(rank_env, settings, placement)
     go_on_with(group)
-    live.attach(group)
+    telemetry.attach(group)
     atexit.unregister(_leave_at_exit)
     atexit.register(_leave_at_exit)
     return group
 
 
-def joined_as() -> tuple[Seat, PlacementSettings, Slot]:
+def joined_as() -> tuple[RankEnv, PlacementSettings, Placement]:
     assert _joined_as, "init() comes first"
     return _joined_as
 
@@ -80,19 +80,19 @@ def current() -> Group | None:
 def report(**metrics: Any) -> None:
     """Show how this rank is doing, such as `report(step=step, loss=loss)`."""
     plain = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in metrics.items()}
-    live.report(plain)
+    telemetry.report(plain)
     shown = (f"{name} {f'{x:.4g}' if isinstance(x, float) else x}" for name, x in plain.items())
     print("  ".join(shown), flush=True)
 
 
-def run_program(main: Callable[[], object], seat: Seat, defaults: dict[str, Any]) -> None:
+def run_program(main: Callable[[], object], rank_env: RankEnv, defaults: dict[str, Any]) -> None:
     """Raises a ClusterError that holds the traceback. `defaults` are settings for `init`.
 
     If it ends well, its group stays open for its threads and exit handlers.
     """
     DEFAULTS.update(defaults)
-    if seat.size > 1:
-        label_output(seat.rank)
+    if rank_env.size > 1:
+        label_output(rank_env.rank)
     try:
         main()
     except BaseException as error:
@@ -102,7 +102,7 @@ def run_program(main: Callable[[], object], seat: Seat, defaults: dict[str, Any]
         _leave(error)
         if isinstance(error, KeyboardInterrupt | PeerLost):
             raise
-        raise _failure(error, f"rank {seat.rank} ({socket.gethostname()})") from None
+        raise _failure(error, f"rank {rank_env.rank} ({socket.gethostname()})") from None
 
 
 def _failure(error: BaseException, who: str) -> ClusterError:

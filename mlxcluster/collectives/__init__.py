@@ -1,4 +1,4 @@
-"""Collectives over nests of arrays, whichever framework each rank's arrays belong to."""
+"""Collectives over pytrees of arrays, whichever framework each rank's arrays belong to."""
 
 from mlxcluster.collectives.group import Group
 from mlxcluster.collectives.sampler import Sampler

@@ -1,6 +1,6 @@
 """`Group`: the ranks of a job, and what they can do together. docs/python.md is its manual.
 
-Collectives take an MLX, torch or NumPy array, a number, or a nest of them. The input is left
+Collectives take an MLX, torch or NumPy array, a number, or a pytree of them. The input is left
 unchanged, and the result is of the same kind on the same device, with the same bits on every
 rank. With `async_op=True` they return a `Handle` at once.
 """
@@ -15,18 +15,18 @@ from types import TracebackType
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from mlxcluster.arrays import NUMPY, Array, Arrays, Host, arrays_of, attach, pytree
-from mlxcluster.collectives import letters
-from mlxcluster.collectives.engines import Watched
+from mlxcluster.collectives import messages
 from mlxcluster.collectives.leaves import Leaves
 from mlxcluster.collectives.operations import Operations
 from mlxcluster.collectives.sockets import OPS, UNSTATED
 from mlxcluster.collectives.team import Call, Declined, Team
+from mlxcluster.collectives.watched import Watched
 from mlxcluster.collectives.worker import Worker
 from mlxcluster.errors import Misuse, PeerLost, Timeout
-from mlxcluster.transport.engine import Engine
+from mlxcluster.transport.communicator import Communicator
 from mlxcluster.transport.link import Link
 from mlxcluster.transport.liveness import Failure, Notes
-from mlxcluster.transport.mail import Letter, Mail
+from mlxcluster.transport.mailbox import Mailbox, Message
 
 T = TypeVar("T")
 Op: TypeAlias = Literal["sum", "mean", "max", "min"]
@@ -53,8 +53,10 @@ class Group:
         self._device, self._parent = device, parent
         self._operations = Operations(team)
         self._worker: Worker = parent._worker if parent else Worker(team.mode)
-        self._mail: Mail | None = parent._mail if parent else Mail(team.mesh) if team.mesh else None
-        self._to_self: dict[str, deque[Letter]] = defaultdict(deque)
+        self._mailbox: Mailbox | None = (
+            parent._mailbox if parent else Mailbox(team.mesh) if team.mesh else None
+        )
+        self._to_self: dict[str, deque[Message]] = defaultdict(deque)
         self._splits = 0
         self._weightless = False
 
@@ -66,7 +68,11 @@ class Group:
     @property
     def transport(self) -> str:
         """What carries the collectives' tensors now."""
-        return engine.engine.name if (engine := self._operations.engine) else "socket"
+        return (
+            communicator.communicator.name
+            if (communicator := self._operations.communicator)
+            else "socket"
+        )
 
     @property
     def bytes_sent(self) -> int:
@@ -103,7 +109,7 @@ class Group:
         return self._reduce(leaves, "mean", weight, wire, async_op)
 
     def broadcast(self, x: Any, *, root: int = 0, model: Any = None, async_op: bool = False) -> Any:
-        """The root's nest. The others pass one of the same shapes, whose values are ignored."""
+        """The root's pytree. The others pass one of the same shapes, whose values are ignored."""
         leaves, root = Leaves(x, model=model), self._rank(root)
         return self._run(lambda: self._operations.broadcast(leaves, root), leaves, async_op)
 
@@ -126,15 +132,15 @@ class Group:
             raise Misuse(
                 f"all_to_all takes a list with one item for each of the {self.size} ranks."
             )
-        outgoing = [letters.write(x) for x in xs]
-        outgoing[self.rank] = letters.copy(outgoing[self.rank])
+        outgoing = [messages.write(x) for x in xs]
+        outgoing[self.rank] = messages.copy(outgoing[self.rank])
         kinds = {path: arrays_of(x) for path, x in pytree.flatten(xs[self.rank]).items()}
 
         def adopt(path: str, host: Host) -> Array:
             return (kinds.get(path) or next(iter(kinds.values()), NUMPY)).adopt(host)
 
-        def finish(received: list[Letter]) -> list[Any]:
-            return [letters.read(x, adopt, self.name(rank)) for rank, x in enumerate(received)]
+        def finish(received: list[Message]) -> list[Any]:
+            return [messages.read(x, adopt, self.name(rank)) for rank, x in enumerate(received)]
 
         return self._start(lambda: self._operations.all_to_all(outgoing), finish, async_op)
 
@@ -154,16 +160,16 @@ class Group:
 
     def send(self, x: Any, dst: int, *, tag: int | str = 0) -> None:
         """Returns once `x` is on its way, without waiting for the `recv`."""
-        self._post(x, [dst], tag, "send")
+        self._send(x, [dst], tag, "send")
 
     def multicast(self, x: Any, dsts: Iterable[int], *, tag: int | str = 0) -> None:
         """Send to several ranks, which relay it along a tree. Each takes it with `recv`."""
-        self._post(x, dsts, tag, "multicast")
+        self._send(x, dsts, tag, "multicast")
 
     def recv(self, src: int, *, tag: int | str = 0, timeout: float | None = None) -> Any:
         """That rank's next message with this tag, as arrays of this rank's backend."""
-        letter = self.collect(self._rank(src), self._topic(tag), timeout)
-        return letters.read(letter, lambda _, host: self._arrays().adopt(host), self.name(src))
+        message = self.recv_message(self._rank(src), self._topic(tag), timeout)
+        return messages.read(message, lambda _, host: self._arrays().adopt(host), self.name(src))
 
     def together(self, batches: Iterable[T]) -> Iterator[T]:
         """This rank's batches, for as long as any rank has one.
@@ -217,8 +223,8 @@ class Group:
         try:
             if not failure:
                 self._worker.drain()
-            if self._mail:
-                self._mail.close(finish=not failure)
+            if self._mailbox:
+                self._mailbox.close(finish=not failure)
         finally:
             if self._team.mesh:
                 self._team.mesh.close(failure)
@@ -279,7 +285,7 @@ class Group:
         """In a forked child, which must neither speak for this rank nor keep it looking alive."""
         self.closed = True
         for peer in self._team.mesh.peers.values() if self._team.mesh else ():
-            for link in (peer.control, peer.data, peer.mail):
+            for link in (peer.control, peer.data, peer.messages):
                 link.sock.close()
 
     def offer(self, collective: Callable[[], T]) -> T | None:
@@ -293,38 +299,38 @@ class Group:
         finally:
             self._team.mode.offering = False
 
-    def use(self, engine: Engine, timeout_s: float) -> str | None:
+    def use(self, communicator: Communicator, timeout_s: float) -> str | None:
         """Start carrying tensors by an engine. Gives the reason, on every rank, if that fails."""
-        self._operations.watched = watched = Watched(self._team, engine)
+        self._operations.watched = watched = Watched(self._team, communicator)
         self._worker.run(lambda: watched.start(timeout_s))
         return watched.failure
 
-    def post(self, letter: Letter, ranks: Sequence[int], topic: str, call: str) -> None:
+    def send_message(self, message: Message, ranks: Sequence[int], topic: str, call: str) -> None:
         self._worker.check()
         if self.rank in ranks:
-            self._to_self[topic].append(letters.copy(letter))
-        if self._mail:
+            self._to_self[topic].append(messages.copy(message))
+        if self._mailbox:
             others = [self._team.members[rank] for rank in ranks if rank != self.rank]
-            self._mail.post(letter, others, topic, call + self.moment)
+            self._mailbox.send(message, others, topic, call + self.moment)
 
-    def collect(self, rank: int, topic: str, timeout_s: float | None) -> Letter:
+    def recv_message(self, rank: int, topic: str, timeout_s: float | None) -> Message:
         self._worker.check()
-        if rank == self.rank or not self._mail:
+        if rank == self.rank or not self._mailbox:
             if not self._to_self[topic]:
                 raise Misuse(f"{self.name(rank)} waits for a message that it has not sent itself.")
             return self._to_self[topic].popleft()
-        letter = self._mail.collect(
+        message = self._mailbox.receive(
             self._team.members[rank], topic, timeout_s, f"recv{self.moment}"
         )
-        if letter is None:
+        if message is None:
             raise Timeout(
                 f"{self.name(rank)} sent no message with that tag within {timeout_s:g} s."
             )
-        return letter
+        return message
 
-    def _post(self, x: Any, dsts: Iterable[int], tag: int | str, call: str) -> None:
+    def _send(self, x: Any, dsts: Iterable[int], tag: int | str, call: str) -> None:
         ranks = list(dict.fromkeys(map(self._rank, dsts)))
-        self.post(letters.write(x), ranks, self._topic(tag), call)
+        self.send_message(messages.write(x), ranks, self._topic(tag), call)
 
     def _topic(self, tag: int | str) -> str:
         return json.dumps([self._team.context, tag if isinstance(tag, str) else int(tag)])
@@ -338,9 +344,9 @@ class Group:
         )
 
     def _run(self, work: Callable[[], dict[str, Array]], leaves: Leaves, async_op: bool) -> Any:
-        if not async_op and not self._operations.engine:
+        if not async_op and not self._operations.communicator:
             return leaves.rebuild(self._worker.run(work))
-        carrier = self._operations.engine and self._operations.engine.engine.xp
+        carrier = self._operations.communicator and self._operations.communicator.communicator.xp
         for leaf in leaves.all:
             if not (carrier and leaf.is_on(carrier)):
                 leaf.host()  # Here, since another thread must not touch the caller's device.

@@ -1,4 +1,4 @@
-"""The edge between a program's nests of arrays and the flat buffers that collectives move."""
+"""The edge between a program's pytrees of arrays and the flat buffers that collectives move."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -63,7 +63,7 @@ class Leaf:
 
 
 class Leaves:
-    """A nest's arrays, evaluated, by sorted path."""
+    """A pytree's arrays, evaluated, by sorted path."""
 
     def __init__(
         self, value: Any, *, model: Any = None, as_floats: bool = False, only_arrays: bool = False
@@ -89,7 +89,7 @@ class Leaves:
         return tuple([(leaf.path, leaf.dtype, leaf.shape) for leaf in self.all])
 
     def rebuild(self, results: dict[str, Array]) -> Any:
-        """The caller's nest, with these arrays by path."""
+        """The caller's pytree, with these arrays by path."""
         restored = {}
         for leaf in self.all:
             x = leaf.restore(results[leaf.path])

@@ -1,6 +1,6 @@
-"""Collectives on the leaves of a nest: open the call, then carry each bucket the best way.
+"""Collectives on the leaves of a pytree: open the call, then carry each bucket the best way.
 
-Small nests ride in the opening message, one round in all. Otherwise each bucket goes through
+Small pytrees ride in the opening message, one round in all. Otherwise each bucket goes through
 the engine if there is one that takes it, and else over the sockets.
 """
 
@@ -14,12 +14,12 @@ import numpy as np
 
 from mlxcluster.arrays import Array, arrays_of
 from mlxcluster.collectives import schedules
-from mlxcluster.collectives.engines import Watched
 from mlxcluster.collectives.leaves import ITEM_BYTES, Bucket, Leaf, Leaves, into_buckets, raw
 from mlxcluster.collectives.sockets import Reduction, Sockets, reduce_locally
 from mlxcluster.collectives.team import Call, Team
+from mlxcluster.collectives.watched import Watched
 from mlxcluster.transport.link import READ, WRITE, Steps
-from mlxcluster.transport.mail import MAX_PART_BYTES, Letter
+from mlxcluster.transport.mailbox import MAX_PART_BYTES, Message
 
 # The most that a rank sends in its openings, all peers together.
 INLINE_BYTES = 1 << 17
@@ -34,13 +34,13 @@ class Operations:
         self._sockets = Sockets(team)
 
     @property
-    def engine(self) -> Watched | None:
+    def communicator(self) -> Watched | None:
         return self.watched if self.watched and not self.watched.failure else None
 
     def all_reduce(self, leaves: Leaves, op: str, weight: float, bf16_wire: bool) -> ByPath:
         options = ("op", op), ("wire", "bf16" if bf16_wire else "exact")
         call, results = Call("all_reduce", options, leaves.signature()), ByPath()
-        if not bf16_wire and not self.engine and _fits_opening(call, self.team.size):
+        if not bf16_wire and not self.communicator and _fits_opening(call, self.team.size):
             return self._reduce_in_opening(call, leaves.all, op, weight)
         how = Reduction(op, self.team.open(call, (), weight)[1], bf16_wire)
         for bucket in into_buckets(leaves.all):
@@ -52,7 +52,7 @@ class Operations:
         call = Call("reduce_scatter", (("op", op),), leaves.signature())
         how = Reduction(op, team.open(call)[1])
         for bucket in into_buckets(leaves.all):
-            if bucket.is_fused or self.engine or team.size == 1:
+            if bucket.is_fused or self.communicator or team.size == 1:
                 for path, total in bucket.cut(self._reduce(bucket, how)).items():
                     mine = total[schedules.split(total.shape[0], team.size)[team.rank]]
                     results[path] = arrays_of(mine).concat([mine])  # A copy, to free the rest.
@@ -68,7 +68,7 @@ class Operations:
         self.team.open(Call("broadcast", (("root", root),), leaves.signature()))
         results: ByPath = {}
         for bucket in into_buckets(leaves.all):
-            flat = self.engine.broadcast(bucket, root) if self.engine else None
+            flat = self.communicator.broadcast(bucket, root) if self.communicator else None
             results |= bucket.cut(self._sockets.broadcast(bucket, root) if flat is None else flat)
         return results
 
@@ -84,7 +84,7 @@ class Operations:
         for bucket in into_buckets(leaves.all, [sum(each) for each in sizes.values()]):
             table = np.array([sizes[leaf.path] for leaf in bucket.leaves]).T  # Rank by leaf.
             totals = table.sum(1).tolist()
-            flat = self.engine.all_gather(bucket, totals) if self.engine else None
+            flat = self.communicator.all_gather(bucket, totals) if self.communicator else None
             flat = self._sockets.all_gather(bucket, totals) if flat is None else flat
             places = schedules.consecutive(table.ravel().tolist())
             for i, leaf in enumerate(bucket.leaves):
@@ -93,26 +93,26 @@ class Operations:
                 results[leaf.path] = joined.reshape((sum(rows[leaf.path]), *leaf.shape[1:]))
         return results
 
-    def all_to_all(self, letters: Sequence[Letter]) -> list[Letter]:
+    def all_to_all(self, messages: Sequence[Message]) -> list[Message]:
         """What each rank addressed to this one. This rank's own is passed through."""
         team = self.team
 
         def write(rank: int) -> Steps[None]:
-            about, parts = letters[rank]
+            about, parts = messages[rank]
             for part in (json.dumps([about, len(parts)]).encode(), *parts):
                 yield from team.link(rank).write(part)
 
-        def read(rank: int) -> Steps[Letter]:
+        def read(rank: int) -> Steps[Message]:
             about, count = json.loads(bytes((yield from team.link(rank).read(MAX_PART_BYTES))[1]))
             parts = []
             for _ in range(count):
                 parts.append((yield from team.link(rank).read(MAX_PART_BYTES))[1])
-            return Letter(about, parts)
+            return Message(about, parts)
 
         team.open(Call("all_to_all"))
         reads: list[tuple[int, int, Steps[Any]]] = [(r, READ, read(r)) for r in team.others]
         received = team.exchange(reads + [(r, WRITE, write(r)) for r in team.others])[: len(reads)]
-        received.insert(team.rank, letters[team.rank])
+        received.insert(team.rank, messages[team.rank])
         return received
 
     def gather_json(self, value: Any, call: Call) -> list[Any]:
@@ -121,7 +121,7 @@ class Operations:
     def _reduce(self, bucket: Bucket, how: Reduction) -> Array:
         if self.team.size == 1:
             return reduce_locally([bucket.host()], bucket.dtype, how)
-        flat = self.engine.all_reduce(bucket, how) if self.engine else None
+        flat = self.communicator.all_reduce(bucket, how) if self.communicator else None
         return self._sockets.all_reduce(bucket, how) if flat is None else flat
 
     def _reduce_in_opening(self, call: Call, leaves: list[Leaf], op: str, weight: float) -> ByPath:

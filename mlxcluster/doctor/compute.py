@@ -53,7 +53,7 @@ def _describe(xp: Backend) -> Iterator[Finding]:
     if xp.name == "mlx" and not importlib.util.find_spec("mlx_lm"):
         yield Finding("  models", "mlx-lm is missing", "Run: pip install mlx-lm")
     if xp.name == "torch":
-        engine = importlib.import_module("mlxcluster.backends.torch.engine").offer(xp.device)
+        engine = importlib.import_module("mlxcluster.backends.torch.communicator").offer(xp.device)
         yield Finding("  engine", engine or "this build has no torch.distributed; sockets serve")
 
 

@@ -12,8 +12,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mlxcluster.cluster.nearby import shipping
-from mlxcluster.cluster.nearby.parcels import Parcel
+from mlxcluster.cluster.shipping import transfer
+from mlxcluster.cluster.shipping.bundle import FileBundle
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.jobs import contact, outputs, wire
 from mlxcluster.jobs.contact import Contact, NoAnswer
@@ -73,7 +73,7 @@ class Client:
         return self._patiently(lambda link: exchange(link, request, details)[0])["answer"]
 
     def submit(
-        self, spec: Spec, parcel: Parcel, calls: Sequence[bytes] = (), session: str = ""
+        self, spec: Spec, bundle: FileBundle, calls: Sequence[bytes] = (), session: str = ""
     ) -> int:
         """The job's id. `session` is for following several jobs at once."""
         details = {
@@ -86,8 +86,8 @@ class Client:
 
         def attempt(link: Link) -> int:
             exchange(link, "check", {"spec": details["spec"]})  # Before any file is read.
-            offer = details | {"listing": parcel.listing()}
-            return exchange(link, "submit", offer, b"".join(calls), parcel)[0]["answer"]
+            offer = details | {"listing": bundle.listing()}
+            return exchange(link, "submit", offer, b"".join(calls), bundle)[0]["answer"]
 
         return self._patiently(attempt)
 
@@ -161,12 +161,12 @@ class Client:
 
 
 def exchange(
-    link: Link, request: str, details: Message, data: bytes = b"", parcel: Parcel | None = None
+    link: Link, request: str, details: Message, data: bytes = b"", bundle: FileBundle | None = None
 ) -> tuple[Message, bytes]:
     """With a `parcel`, the queue first asks for those of its files that it lacks."""
     wire.send(link, {"request": request, **details}, data)
-    if parcel:
-        reply, data = shipping.serve(link, parcel.files, wire.ANSWER_S), b""
+    if bundle:
+        reply, data = transfer.serve(link, bundle.files, wire.ANSWER_S), b""
     else:
         reply, data = wire.receive(link, wire.SILENCE_S if request == "records" else wire.ANSWER_S)
     if "error" in reply:

@@ -16,8 +16,7 @@ from typing import Any
 import psutil
 
 from mlxcluster import __version__
-from mlxcluster.cluster import keys
-from mlxcluster.cluster.nearby import pairing, peers
+from mlxcluster.cluster import keys, pairing, peers
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.jobs import identity, state_folder, wire
 from mlxcluster.jobs.resources import NEUTRAL_FOLDER
@@ -53,7 +52,7 @@ class Contact:
         try:
             with contextlib.ExitStack() as on_error:
                 sock = socket.create_connection((self.host, self.port), CONNECT_S)
-                link = pairing.call_starter(on_error.enter_context(sock), self.code).link
+                link = pairing.initiate(on_error.enter_context(sock), self.code).link
                 link.send_object({"for": "jobs"}, wire.SILENCE_S)
                 vetted(link, wire.receive(link)[0], self.fingerprint, known)
                 on_error.pop_all()
@@ -110,10 +109,10 @@ def find(target: str, given: Contact | None = None) -> Contact:
 
 def at(address: str | None, code: str | None = None, fingerprint: str | None = None) -> Contact:
     """By HOST:PORT, by its name, or with None the only queue nearby."""
-    from mlxcluster.cluster.nearby.discovery import parse_door
+    from mlxcluster.cluster.discovery.mdns import parse_endpoint
 
-    door = parse_door(address or "")
-    contact = Contact(door.addresses[0], door.port) if door else _nearby(address)
+    endpoint = parse_endpoint(address or "")
+    contact = Contact(endpoint.addresses[0], endpoint.port) if endpoint else _nearby(address)
     code = code or os.environ.get(CODE) or None
     return replace(contact, code=code, fingerprint=pinned(fingerprint))
 
@@ -149,8 +148,8 @@ def _is_alive(pid: int, began: float) -> bool:
 
 @functools.cache
 def _nearby(name: str | None) -> Contact:
-    from mlxcluster.cluster.nearby import joiner
-    from mlxcluster.cluster.nearby.discovery import NO_MULTICAST, QUEUE, Browser
+    from mlxcluster.cluster.discovery.mdns import NO_MULTICAST, QUEUE, Browser
+    from mlxcluster.cluster.launch import node_agent
 
     with contextlib.closing(Browser()) as browser:
         for _ in range(round(BROWSE_S)):
@@ -166,7 +165,7 @@ def _nearby(name: str | None) -> Contact:
     if len(found) > 1:
         options = ", ".join(f"{c.name} ({c.addresses[0]}:{c.port})" for c in found)
         raise InputError(f"Several queues are nearby: {options}. Set {ADDRESS} to one.")
-    with joiner.first_to_answer(*found[0].door) as sock:
+    with node_agent.first_to_answer(*found[0].endpoint) as sock:
         return _other_end(sock)
 
 

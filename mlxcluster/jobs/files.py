@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from mlxcluster.cluster import keys
-from mlxcluster.cluster.nearby import shipping
-from mlxcluster.cluster.nearby.parcels import Parcel
+from mlxcluster.cluster.shipping import transfer
+from mlxcluster.cluster.shipping.bundle import FileBundle
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.jobs.spec import WORK
 from mlxcluster.paths import expanded
@@ -16,38 +16,38 @@ OUTPUTS = "outputs"
 MAX_FILES = 20_000
 
 
-def pack(source: str | None, inputs: Sequence[str], warn: Callable[[str], None]) -> Parcel:
-    parcel = Parcel()
+def pack(source: str | None, inputs: Sequence[str], warn: Callable[[str], None]) -> FileBundle:
+    bundle = FileBundle()
     if source is not None:
         if not (folder := expanded(source)).is_dir():
             raise InputError(f"--source {source} is not a folder. For a file, use --input.")
-        parcel.add_folder(folder.resolve(), WORK, leaving=[f"/{OUTPUTS}/"])
+        bundle.add_folder(folder.resolve(), WORK, leaving=[f"/{OUTPUTS}/"])
     given: dict[str, str] = {}
     for typed in inputs:
         path, name = _split_input(typed)
         if path.resolve().is_relative_to(keys.home().resolve()):
             raise InputError(f"--input {typed} lies in {keys.home()}, among this machine's keys.")
-        for inner, file in _input_folder(path, parcel, warn) if path.is_dir() else [("", path)]:
+        for inner, file in _input_folder(path, bundle, warn) if path.is_dir() else [("", path)]:
             place = PurePosixPath(WORK, name, inner).as_posix()
             if given.setdefault(place, typed) != typed:
                 raise InputError(f"--input {given[place]} and {typed} give the job the same file.")
-            parcel.files[place] = file
-    for place in parcel.files:
+            bundle.files[place] = file
+    for place in bundle.files:
         if not _is_safe(place):
-            raise InputError(f"{parcel.files[place]} has a name that cannot be sent. Rename it.")
+            raise InputError(f"{bundle.files[place]} has a name that cannot be sent. Rename it.")
         for folder_name in (x.as_posix() for x in PurePosixPath(place).parents):
-            if folder_name in parcel.files or place == f"{WORK}/{OUTPUTS}":
-                name = min(folder_name, place, key=lambda x: x not in parcel.files)
+            if folder_name in bundle.files or place == f"{WORK}/{OUTPUTS}":
+                name = min(folder_name, place, key=lambda x: x not in bundle.files)
                 raise InputError(
                     f"The job's {name.removeprefix(WORK + '/')} would be both a file and a "
                     "folder. Give the file another name, as in --input FILE:NAME."
                 )
-    return parcel
+    return bundle
 
 
-def collect(folder: Path, warn: Callable[[str], None] = lambda _: None) -> Parcel:
+def collect(folder: Path, warn: Callable[[str], None] = lambda _: None) -> FileBundle:
     """What a job that ran in `folder` wrote under outputs/."""
-    parcel, outputs = Parcel(), folder.resolve() / OUTPUTS
+    bundle, outputs = FileBundle(), folder.resolve() / OUTPUTS
     if outputs.is_symlink():
         warn(f"{OUTPUTS} is a link, which is not followed.")
     elif outputs.is_file():
@@ -55,10 +55,10 @@ def collect(folder: Path, warn: Callable[[str], None] = lambda _: None) -> Parce
     elif outputs.is_dir():
         for inner, file in _walk(outputs, warn, within=folder.resolve()):
             if _is_safe(place := f"{OUTPUTS}/{inner}"):
-                parcel.files[place] = file
+                bundle.files[place] = file
             else:
                 warn(f"{place} is left out, since on Windows its name would lead elsewhere.")
-    return parcel
+    return bundle
 
 
 def has_outputs(folder: Path) -> bool:
@@ -84,9 +84,9 @@ def has_unsendable(folder: Path) -> bool:
 
 
 def _input_folder(
-    path: Path, parcel: Parcel, warn: Callable[[str], None]
+    path: Path, bundle: FileBundle, warn: Callable[[str], None]
 ) -> list[tuple[str, Path]]:
-    folder, selection = path.resolve(), parcel.data_in(path)
+    folder, selection = path.resolve(), bundle.data_in(path)
     is_gits_own = ".git" in folder.parts  # git has nothing to say of it.
     walk = _walk(folder, warn, takes=lambda file: is_gits_own or selection.takes_data(file))
     found = list(itertools.islice(walk, MAX_FILES + 1))
@@ -117,7 +117,7 @@ def _split_input(typed: str) -> tuple[Path, str]:
 
 def _is_safe(place: str) -> bool:
     try:
-        return bool(shipping.inside(Path(), place))
+        return bool(transfer.inside(Path(), place))
     except ClusterError:
         return False
 

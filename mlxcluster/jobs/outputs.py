@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 
 from mlxcluster import disk, units
 from mlxcluster.arrays.files import sha256_of
-from mlxcluster.cluster.nearby import shipping
+from mlxcluster.cluster.shipping import transfer
 from mlxcluster.errors import InputError
 from mlxcluster.jobs import state_folder
 from mlxcluster.jobs.spec import SUCCEEDED
@@ -29,9 +29,9 @@ def bring_home(
     """Nothing there is touched until all have arrived, and nothing is written through a link."""
     if not listing["files"]:
         return []
-    shipping.check(listing, folder)
+    transfer.check(listing, folder)
     try:
-        with shipping.writing(folder):
+        with transfer.writing(folder):
             new = _lacking(listing, folder)
             if job["state"] != SUCCEEDED and any(_is_taken(folder, place) for place in new):
                 folder /= f"{job['state']}-job-{job['id']}"
@@ -41,9 +41,9 @@ def bring_home(
                 _check_the_way(folder, _target(folder, place))
             disk.clear_drafts(folder)
         with disk.draft_in(folder) as draft:
-            shipping.download(link, listing | {"files": new}, draft)
+            transfer.download(link, listing | {"files": new}, draft)
             aside = _move_in(draft, list(new), folder, f"before-job-{job['id']}")
-    except shipping.CannotStore as error:
+    except transfer.CannotStore as error:
         advice = f"The outputs are kept for `mlxcluster job fetch {job['id']} --out DIR`."
         raise InputError(f"{error} {advice}") from error
     if aside:
@@ -74,11 +74,11 @@ def _is_taken(folder: Path, place: str) -> bool:
 
 def _check_the_way(folder: Path, target: Path) -> None:
     if not Path(os.path.realpath(target.parent)).is_relative_to(os.path.realpath(folder)):
-        raise shipping.CannotStore(f"Cannot write {target}: a link leads out of {folder}.")
+        raise transfer.CannotStore(f"Cannot write {target}: a link leads out of {folder}.")
     if target.is_dir() and not target.is_symlink():
-        raise shipping.CannotStore(f"Cannot write {target}: it is a folder.")
+        raise transfer.CannotStore(f"Cannot write {target}: it is a folder.")
     for file in filter(Path.is_file, target.parents):
-        raise shipping.CannotStore(f"Cannot write {target}: {file} is a file.")
+        raise transfer.CannotStore(f"Cannot write {target}: {file} is a file.")
 
 
 def _move_in(draft: Path, places: list[str], folder: Path, why: str) -> list[Path]:
@@ -86,7 +86,7 @@ def _move_in(draft: Path, places: list[str], folder: Path, why: str) -> list[Pat
     aside, receipts = [], _Receipts(folder)
     with contextlib.closing(receipts):
         for place in places:
-            with shipping.writing(target := _target(folder, place)):
+            with transfer.writing(target := _target(folder, place)):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 if os.path.lexists(target) and receipts.stamps.get(place) != _stamp(target):
                     aside.append(disk.set_aside(target, why))

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from mlxcluster.cluster.nearby.shipping import MAX_MESSAGE_BYTES, PIECE_BYTES
+from mlxcluster.cluster.shipping.transfer import MAX_MESSAGE_BYTES, PIECE_BYTES
 from mlxcluster.transport.frames import FrameError
 from mlxcluster.transport.link import Link
 

@@ -27,7 +27,7 @@ from mlxcluster.models.segments import (
     Tensor,
 )
 
-_ADAPTERS = {
+_VIEWS = {
     "mlx": ("mlx.nn", "mlxcluster.backends.mlx.module"),
     "torch": ("torch.nn", "mlxcluster.backends.torch.module"),
 }
@@ -52,7 +52,7 @@ class ModuleView(Protocol):
 
 
 def backend_of(module: Any) -> str:
-    for backend, (framework, _) in _ADAPTERS.items():
+    for backend, (framework, _) in _VIEWS.items():
         if framework in sys.modules and isinstance(module, sys.modules[framework].Module):
             return backend
     raise Misuse(
@@ -61,7 +61,7 @@ def backend_of(module: Any) -> str:
 
 
 def view_of(module: Any) -> ModuleView:
-    return importlib.import_module(_ADAPTERS[backend_of(module)][1]).ModuleView(module)
+    return importlib.import_module(_VIEWS[backend_of(module)][1]).ModuleView(module)
 
 
 def from_module(module: Any) -> SegmentedModel:

@@ -2,7 +2,7 @@
 
 import os
 
-from mlxcluster.cluster.ticket import THREAD_VARIABLES, usable_cores
+from mlxcluster.cluster.launch.spec import THREAD_VARIABLES, usable_cores
 from mlxcluster.lm.backend import ModelBackend
 from mlxcluster.serve.plan import Plan
 

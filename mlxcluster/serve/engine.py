@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from mlxcluster.lm.decoder import indices
+from mlxcluster.serve.channel import POLL_S
 from mlxcluster.serve.choice import choose
 from mlxcluster.serve.jobs import Job, Token
-from mlxcluster.serve.post import POLL_S
 from mlxcluster.serve.ring import Ring
 from mlxcluster.serve.scheduler import Batch, Scheduler
 

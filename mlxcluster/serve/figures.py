@@ -2,7 +2,7 @@
 
 import time
 
-from mlxcluster.cluster import live
+from mlxcluster.cluster import telemetry
 from mlxcluster.serve.http.dispatcher import Dispatcher
 from mlxcluster.serve.ring import Ring
 
@@ -18,7 +18,7 @@ class Figures:
         now = self._counts()
         seconds, own, total = (a - b for a, b in zip(now, self._before, strict=True))
         self._before, seconds = now, max(seconds, 1e-3)
-        live.update(tokens_per_s=round(own / seconds, 1))
+        telemetry.update(tokens_per_s=round(own / seconds, 1))
         if dispatcher := self._dispatcher:
             figures = {
                 "all_tokens_per_s": round(total / seconds, 1),
@@ -26,7 +26,7 @@ class Figures:
                 "queued": dispatcher.queued,
                 "first_token_s": dispatcher.first_token_s,
             }
-            live.report({name: x for name, x in figures.items() if x is not None})
+            telemetry.report({name: x for name, x in figures.items() if x is not None})
 
     def _counts(self) -> tuple[float, int, int]:
         total = self._dispatcher.tokens_written if self._dispatcher else 0

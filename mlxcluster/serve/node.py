@@ -11,14 +11,16 @@ from typing import Any
 import psutil
 
 from mlxcluster.arrays import DTYPES, Backend
-from mlxcluster.cluster import live
-from mlxcluster.cluster.seat import Seat
-from mlxcluster.cluster.survival.fleet import Fleet
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.elastic.fleet import Fleet
+from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.collectives import Group
 from mlxcluster.errors import ClusterError, InputError, Leaving, Mismatch, PeerLost, first_line
 from mlxcluster.lm.backend import free_bytes
 from mlxcluster.lm.sizes import measure
 from mlxcluster.lm.stage import Stage
+from mlxcluster.serve.channel import AsyncChannel, Channel
+from mlxcluster.serve.control_loop import ControlLoop
 from mlxcluster.serve.cores import Cores
 from mlxcluster.serve.engine import Engine, Order
 from mlxcluster.serve.figures import Figures
@@ -26,8 +28,6 @@ from mlxcluster.serve.http.server import Server
 from mlxcluster.serve.jobs import Job, Token
 from mlxcluster.serve.model import describe
 from mlxcluster.serve.plan import GB, Offer, Plan, Share, make_plan
-from mlxcluster.serve.post import Courier, Post
-from mlxcluster.serve.pulse import Pulse
 from mlxcluster.serve.ring import Ring
 from mlxcluster.serve.settings import ServeSettings
 from mlxcluster.tui.progress import Progress
@@ -36,24 +36,28 @@ log = logging.getLogger(__name__)
 
 
 class Node:
-    def __init__(self, settings: ServeSettings, xp: Backend, seat: Seat, display: Progress) -> None:
+    def __init__(
+        self, settings: ServeSettings, xp: Backend, rank_env: RankEnv, display: Progress
+    ) -> None:
         self._settings, self._xp, self._display = settings, xp, display
         self._served = served = describe(settings)
-        self._cores = Cores(seat.ticket.local_size if seat.ticket else 1)
+        self._cores = Cores(rank_env.spec.local_size if rank_env.spec else 1)
         self._facts: dict[str, Any] = {
             "--parallel": settings.parallel,
             "--cache-tokens": served.cache_tokens,
         }
-        if seat.size > 1 or seat.is_nearby:  # Before it knocks, so that nobody waits for the hash.
+        if (
+            rank_env.size > 1 or rank_env.is_nearby
+        ):  # Before it knocks, so that nobody waits for the hash.
             self._facts["the model"] = served.source.fingerprint
         self._dtype: str = settings.dtype
         # Two machines may have one name, but hardly booted in the same second too.
         machine = f"{socket.gethostname()} {psutil.boot_time():.0f}"
-        allowed = _allowed_bytes(settings.memory, seat)
+        allowed = _allowed_bytes(settings.memory, rank_env)
         self._offer = Offer("", xp.name, xp.device, machine, free_bytes(xp), allowed)
         self._held: tuple[Share, Stage] | None = None
         self._has_served = False
-        is_first = seat.rank == 0 and not seat.is_newcomer
+        is_first = rank_env.rank == 0 and not rank_env.is_newcomer
         self.server = Server(settings, served) if is_first else None
 
     def __enter__(self) -> "Node":
@@ -70,7 +74,7 @@ class Node:
             self.server.close(f"The server is stopping{why}.")
 
     def serve(self, fleet: Fleet) -> None:
-        """With the fleet's present group. This is the work for `fleet.outlast`."""
+        """With the fleet's present group. This is the work for `fleet.run_elastic`."""
         group, plan, lost = fleet.group, self._agree(fleet), None
         try:
             self._work(fleet, plan)
@@ -86,7 +90,7 @@ class Node:
                 self.server.detach(lost)
         group.barrier()
         if not fleet.is_stopping:
-            fleet.let_in()
+            fleet.admit_newcomers()
 
     def _agree(self, fleet: Fleet) -> Plan:
         group, settings, served = fleet.group, self._settings, self._served
@@ -112,38 +116,44 @@ class Node:
 
     def _work(self, fleet: Fleet, plan: Plan) -> None:
         group = fleet.group
-        live.update(status="loading")
+        telemetry.update(status="loading")
         stage = self._load(plan.shares[group.rank])
         group.barrier()
-        fleet.let_in()  # Nobody is invited yet. This node has settled in.
+        fleet.admit_newcomers()  # Nobody is invited yet. This node has settled in.
         self._has_served = True
         self._show(plan, group)
-        post = Post(group, stage.xp if stage else self._xp)
-        ring = Ring(stage, post, plan, group.rank, self._cores) if stage else None
+        channel = Channel(group, stage.xp if stage else self._xp)
+        ring = Ring(stage, channel, plan, group.rank, self._cores) if stage else None
         figures = Figures(ring, self.server.dispatcher if self.server else None)
-        with contextlib.closing(Pulse(fleet, figures.show)) as pulse:
+        with contextlib.closing(ControlLoop(fleet, figures.show)) as control_loop:
             if ring and ring.is_first:
-                self._run_engine(ring, post, plan, pulse)
+                self._run_engine(ring, channel, plan, control_loop)
             elif ring:
-                ring.relay(pulse.has_ended)
-            pulse.wait()
+                ring.relay(control_loop.has_ended)
+            control_loop.wait()
 
-    def _run_engine(self, ring: Ring, post: Post, plan: Plan, pulse: Pulse) -> None:
+    def _run_engine(
+        self, ring: Ring, channel: Channel, plan: Plan, control_loop: ControlLoop
+    ) -> None:
         engine = Engine(ring, self._settings.max_batch, self._served.cache_tokens)
         if server := self.server:
 
             def hear(note: Any) -> None:
                 server.hear([Token(*token) for token in note])
 
-            couriers = [Courier(post, ranks[0], hear, engine.tell) for ranks in plan.replicas[1:]]
-            server.attach(plan, self._dtype, [engine.tell, *(c.send for c in couriers)])
+            async_channels = [
+                AsyncChannel(channel, ranks[0], hear, engine.tell) for ranks in plan.replicas[1:]
+            ]
+            server.attach(plan, self._dtype, [engine.tell, *(c.send for c in async_channels)])
         else:
-            couriers = [Courier(post, 0, lambda note: engine.tell(_order(note)), engine.tell)]
+            async_channels = [
+                AsyncChannel(channel, 0, lambda note: engine.tell(_order(note)), engine.tell)
+            ]
         try:
-            engine.run(server.hear if server else couriers[0].send, pulse.has_ended)
+            engine.run(server.hear if server else async_channels[0].send, control_loop.has_ended)
         finally:
-            for courier in couriers:
-                courier.close()
+            for async_channel in async_channels:
+                async_channel.close()
 
     def _load(self, share: Share) -> Stage | None:
         if self._held and self._held[0] == share:
@@ -167,27 +177,27 @@ class Node:
         ]
         model = f"{served.names[0]}, in {self._dtype}, with a context of {served.context} tokens"
         summary = {"Model": model, f"Ranks ({parallel})" if ranks[1:] else "Rank": "\n".join(ranks)}
-        live.update(status=plan.layers(group.rank) or "serving")
-        live.log(ranks[group.rank])
+        telemetry.update(status=plan.layers(group.rank) or "serving")
+        telemetry.log(ranks[group.rank])
         if self.server:
             summary |= {"Chat": self.server.url, "API": f"{self.server.url}/v1"}
             if keys := self._settings.keys:
                 summary["API"] += f", with {len(keys)} key{'s' * (len(keys) > 1)}"
-            live.event(f"Serving at {self.server.url}: {served.names[0]}")
+            telemetry.event(f"Serving at {self.server.url}: {served.names[0]}")
         self._display.summary(summary)
 
 
-def _allowed_bytes(memory: Sequence[float], seat: Seat) -> float | None:
+def _allowed_bytes(memory: Sequence[float], rank_env: RankEnv) -> float | None:
     if len(memory) == 1:
         return memory[0] * GB
-    if not memory or seat.is_newcomer:
+    if not memory or rank_env.is_newcomer:
         return None
-    if len(memory) != seat.size:
+    if len(memory) != rank_env.size:
         raise InputError(
             f"--memory is given {len(memory)} times. Give it once, or once for each rank, of "
-            f"which there are {seat.size}."
+            f"which there are {rank_env.size}."
         )
-    return memory[seat.rank] * GB
+    return memory[rank_env.rank] * GB
 
 
 def _order(note: Any) -> Order:

@@ -12,21 +12,21 @@ from collections.abc import Callable, Sequence
 from mlxcluster.arrays import Array
 from mlxcluster.errors import Timeout
 from mlxcluster.lm.stage import Change, Piece, Stage
+from mlxcluster.serve.channel import POLL_S, Channel
 from mlxcluster.serve.cores import Cores
 from mlxcluster.serve.plan import Plan
-from mlxcluster.serve.post import POLL_S, Post
 from mlxcluster.serve.scheduler import Batch
 
 
 class Ring:
     """One rank's place in it."""
 
-    def __init__(self, stage: Stage, post: Post, plan: Plan, rank: int, cores: Cores) -> None:
+    def __init__(self, stage: Stage, channel: Channel, plan: Plan, rank: int, cores: Cores) -> None:
         ranks = plan.ring_of(rank)
         place = ranks.index(rank)
         self.stage, self.size, self.predictions = stage, len(ranks), 0
         self.is_first, self._is_last = rank == ranks[0], rank == ranks[-1]
-        self._post, self._cores = post, cores
+        self._channel, self._cores = channel, cores
         self._before, self._after = ranks[place - 1], ranks[(place + 1) % self.size]
         self._kept: deque[Array] = deque()  # In a ring of one.
         cores.divide(plan, rank)
@@ -38,18 +38,18 @@ class Ring:
 
     def finish(self) -> Array:
         """On the first rank: of the oldest batch, the last block's rows that predict a token."""
-        return self._kept.popleft() if self.size == 1 else self._post.receive(self._before)[1]
+        return self._kept.popleft() if self.size == 1 else self._channel.receive(self._before)[1]
 
     def dismiss(self) -> None:
         """End the others' `relay`. They must not stop sooner, or the first could wait in vain."""
         if not self._is_last:
-            self._post.send(self._after, None)
+            self._channel.send(self._after, None)
 
     def relay(self, check: Callable[[], object]) -> None:
         """All that the other ranks do. `check` is called while there is nothing."""
         while True:
             try:
-                note, hidden_nd = self._post.receive(self._before, POLL_S)
+                note, hidden_nd = self._channel.receive(self._before, POLL_S)
             except Timeout:
                 check()
                 continue
@@ -71,4 +71,4 @@ class Ring:
         if self.size == 1:
             self._kept.append(hidden_nd)
         else:
-            self._post.send(self._after, [pieces, changes, alone], hidden_nd)
+            self._channel.send(self._after, [pieces, changes, alone], hidden_nd)

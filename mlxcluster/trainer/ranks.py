@@ -17,11 +17,11 @@ from typing import Any
 
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.files import load_tensors
-from mlxcluster.cluster.launch import local_tickets, start_rank
+from mlxcluster.cluster.launch.spec import LaunchSpec
+from mlxcluster.cluster.launch.start import local_specs, start_rank
+from mlxcluster.cluster.launch.supervisor import Child, Timeouts, private_folder, supervise
 from mlxcluster.cluster.placement import LinkSettings, links_from_environment
 from mlxcluster.cluster.program import PROGRAM_STOP_S
-from mlxcluster.cluster.supervisor import Child, Patience, private_folder, supervise
-from mlxcluster.cluster.ticket import Ticket
 from mlxcluster.errors import Misuse
 from mlxcluster.jobs.functions import values
 from mlxcluster.jobs.functions.source import is_installed
@@ -121,13 +121,13 @@ def _here(script: Path, handover: Path, out: Path, learner: Learner, devices: in
     variables = {VARIABLE: json.dumps([str(handover), str(out)])}
     words = ["run", str(script), "--", *_ARGUMENTS]
 
-    def start(ticket: Ticket) -> Child:
-        return Child(ticket, start_rank(words, ticket, variables, _WORKING_FOLDER))
+    def start(spec: LaunchSpec) -> Child:
+        return Child(spec, start_rank(words, spec, variables, _WORKING_FOLDER))
 
-    patience = Patience(PROGRAM_STOP_S, LinkSettings(**links_from_environment()).stall_timeout)
+    timeouts = Timeouts(PROGRAM_STOP_S, LinkSettings(**links_from_environment()).stall_timeout)
     with private_folder() as folder:
-        tickets = local_tickets([learner.backend] * devices, secrets.token_hex(32), folder)
-        supervise(tickets, start, patience)
+        specs = local_specs([learner.backend] * devices, secrets.token_hex(32), folder)
+        supervise(specs, start, timeouts)
 
 
 def _on_the_queue(script: Path, handover: Path, out: Path, learner: Learner, devices: int) -> None:
@@ -135,20 +135,20 @@ def _on_the_queue(script: Path, handover: Path, out: Path, learner: Learner, dev
     from mlxcluster.jobs.client import Client
 
     settings = learner.settings
-    parcel = files.pack(None, settings.inputs, log.warning)
-    parcel.add_script(str(script), script, leaving=[f"/{files.OUTPUTS}/"])
-    for line in parcel.left_out():
+    bundle = files.pack(None, settings.inputs, log.warning)
+    bundle.add_script(str(script), script, leaving=[f"/{files.OUTPUTS}/"])
+    for line in bundle.left_out():
         log.warning(line)
     for file in (x for x in handover.rglob("*") if x.is_file()):
-        parcel.files[f"fit/{file.relative_to(handover).as_posix()}"] = file
-    here = parcel.working_folder
-    there, given = (posixpath.relpath(x, here) for x in (parcel.copies[spelling(script)], "fit"))
+        bundle.files[f"fit/{file.relative_to(handover).as_posix()}"] = file
+    here = bundle.working_folder
+    there, given = (posixpath.relpath(x, here) for x in (bundle.copies[spelling(script)], "fit"))
     variables = {
         VARIABLE: json.dumps([given, files.OUTPUTS]),
         "MLXCLUSTER_BACKEND": learner.backend,
     }
     accelerator: Any = settings.accelerator.replace("auto", "any")
-    spec = CallSettings(accelerator=accelerator, env=settings.env).spec(
+    job_spec = CallSettings(accelerator=accelerator, env=settings.env).spec(
         f"{type(learner.model).__name__} in {script.name}",
         [learner.backend],
         command=["mlxcluster", "run", f"./{there}", "--", *_ARGUMENTS],
@@ -158,6 +158,6 @@ def _on_the_queue(script: Path, handover: Path, out: Path, learner: Learner, dev
         variables=variables,
     )
     with contextlib.closing(Client("cluster")) as client:
-        job = client.submit(spec, parcel)
+        job = client.submit(job_spec, bundle)
         end, _ = attach.attend(client, job, settings.num_nodes, out, log.warning)
     attach.raise_unless_succeeded(end)

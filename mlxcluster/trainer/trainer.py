@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.cluster.program import current, init
-from mlxcluster.cluster.seat import find_seat
 from mlxcluster.collectives import Group
 from mlxcluster.errors import Misuse
 from mlxcluster.paths import expanded
@@ -160,6 +160,6 @@ class Trainer:
 
 def _group(learner: Learner) -> Group:
     """Under a launcher, such as torchrun or `submit --nodes`, this process is a rank already."""
-    if (current() or find_seat()).size > 1:
+    if (current() or read_rank_env()).size > 1:
         return init(backend=learner.backend, device=learner.device_name)
     return Group(None, learner.backend)

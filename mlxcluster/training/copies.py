@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from mlxcluster.cluster.nearby.shipping import inside
-from mlxcluster.cluster.survival.fleet import Fleet
-from mlxcluster.cluster.survival.quorum import View
+from mlxcluster.cluster.elastic.fleet import Fleet
+from mlxcluster.cluster.elastic.quorum import View
+from mlxcluster.cluster.shipping.transfer import inside
 from mlxcluster.collectives import Group
 from mlxcluster.training import best, journals, transfer
 from mlxcluster.training.checkpoints import Manifest, find_checkpoint, listed_files
@@ -71,7 +71,7 @@ class Copies:
             elsewhere = [x for x in dict.fromkeys(known) if x not in ours]
             recorder.take_over(view.epoch, elsewhere, fleet.succeeds)
         if not all(group.gather_json(recorder.is_writer or group.rank not in writers)):
-            fleet.start_over()  # Another side has just taken a folder.
+            fleet.restart()  # Another side has just taken a folder.
         recorder.is_settled = True
         return Copies(group, recorder, writer_of, holders, view)
 

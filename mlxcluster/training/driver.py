@@ -14,10 +14,11 @@ from typing import Any, NamedTuple, Protocol
 from mlxcluster import __version__
 from mlxcluster.algorithms import Algorithm, Setup, make_algorithm
 from mlxcluster.arrays import DTYPES, Backend
-from mlxcluster.cluster import interrupts, live
-from mlxcluster.cluster.placement import Slot
-from mlxcluster.cluster.seat import Seat
-from mlxcluster.cluster.survival.fleet import Fleet
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.elastic.fleet import Fleet
+from mlxcluster.cluster.launch import interrupts
+from mlxcluster.cluster.launch.rank_env import RankEnv
+from mlxcluster.cluster.placement import Placement
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError, Leaving, Mismatch, OutOfMemory, PeerLost, is_out_of_memory
 from mlxcluster.training.application import Plan
@@ -53,38 +54,38 @@ def train(
     settings: TrainSettings,
     make_plan: Callable[[str], Plan],
     xp: Backend,
-    seat: Seat,
+    rank_env: RankEnv,
     group: Group,
     display: Display,
     voice: Voice,
 ) -> Outcome:
     terms = {}
-    if not seat.is_newcomer:
-        # Not the seat's id, which ranks that are started by hand share with their earlier runs.
+    if not rank_env.is_newcomer:
+        # Not the launcher's id, which ranks that are started by hand share with their earlier runs.
         mine = {"run": secrets.token_hex(6), "began": time.time(), "day": time.strftime("%Y-%m-%d")}
         terms = group.gather_json(mine)[0] | {"dtype": _settle_dtype(settings, xp, group)}
     # A step does not depend on who computes it, and changes nothing but the run's own folders.
-    slot = Slot(group.backend, xp.device)
-    with Fleet(group, seat, settings, slot, terms, may_fork=True) as fleet:
+    slot = Placement(group.backend, xp.device)
+    with Fleet(group, rank_env, settings, slot, terms, may_fork=True) as fleet:
         _phase(display, "reading the data")
         plan = make_plan(fleet.terms["day"])
         plan = replace(plan, settings=replace(plan.settings, dtype=fleet.terms["dtype"]))
         with contextlib.ExitStack() as held:
-            return _Driver(plan, xp, seat, fleet, display, voice, held).run()
+            return _Driver(plan, xp, rank_env, fleet, display, voice, held).run()
 
 
 @dataclass
 class _Driver:
     plan: Plan
     xp: Backend
-    seat: Seat
+    rank_env: RankEnv
     fleet: Fleet
     display: Display
     voice: Voice
     held: contextlib.ExitStack
 
     def __post_init__(self) -> None:
-        self._place = Place(self.plan, self.seat, self.fleet.terms["run"])
+        self._place = Place(self.plan, self.rank_env, self.fleet.terms["run"])
         self._workload: Workload | None = None
         self._recorder: Recorder | None = None
         self._loop: Loop | None = None
@@ -102,7 +103,9 @@ class _Driver:
                 self._loop.algorithm.close()
         assert self._loop
         recorder = self._loop.copies.recorder
-        has_result = self.fleet.group.rank == 0 or (self._place.is_origin and self.seat.is_nearby)
+        has_result = self.fleet.group.rank == 0 or (
+            self._place.is_origin and self.rank_env.is_nearby
+        )
         step, total_steps = self._loop.committed.step, self.plan.total_steps
         if step == total_steps or not (others := self.fleet.other_half):
             recorder.let_go()
@@ -116,16 +119,16 @@ class _Driver:
 
     def _take_part(self) -> None:
         try:
-            if self.seat.is_newcomer:  # Before it knocks, so that nobody waits for this.
+            if self.rank_env.is_newcomer:  # Before it knocks, so that nobody waits for this.
                 self._load()
-            self.fleet.outlast(self._work, self._wait_alone)
+            self.fleet.run_elastic(self._work, self._wait_alone)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             raise OutOfMemory.of(self.fleet.group.name(self.fleet.group.rank)) from error
 
     def _work(self, group: Group) -> None:
-        self.voice.speak(self.seat.is_nearby or group.rank == 0)
+        self.voice.speak(self.rank_env.is_nearby or group.rank == 0)
         if self._loop:
             self._loop.algorithm.close()
         arrivals = group.gather_json([self.fleet.is_unproven, self._loop is None])
@@ -158,7 +161,7 @@ class _Driver:
                 f"With {plan.examples_per_step} examples a step, some of the {group.size} ranks "
                 f"have no work. Raise {plan.per_step_flag}."
             )
-        if resume and not self.seat.is_newcomer:
+        if resume and not self.rank_env.is_newcomer:
             log.info(f"Resuming from {resume.path}.")
 
     def _recover(self, group: Group) -> Loop:
@@ -177,21 +180,21 @@ class _Driver:
             display=self.display,
             track=self._tracker(copies.recorder) if group.rank == 0 else None,
             deadline=fleet.terms["began"] + plan.settings.max_seconds,
-            resumes_everywhere=not self.seat.is_nearby,
+            resumes_everywhere=not self.rank_env.is_nearby,
         )
-        fleet.now_in_step()
+        fleet.mark_synced()
 
         folder, step = copies.recorder.folder, loop.committed.step
         if before is None:
             self.display.start(step, plan.total_steps)
         elif group.rank == 0 and before.algorithm.group.rank > 0:
             log.info(text := f"{group.name(0)} has taken over. The run folder is {folder.path}")
-            live.event(text)
+            telemetry.event(text)
         if before is None or before.committed.step != step:
-            live.plan(
+            telemetry.plan(
                 total_steps=plan.total_steps, folder=folder.path, history=folder.read(METRICS)
             )
-        live.update(step=step, is_fenced=False)
+        telemetry.update(step=step, is_fenced=False)
         return loop
 
     def _load(self) -> Workload:
@@ -212,7 +215,7 @@ class _Driver:
         if self._place.is_origin:
             self._open(group)
         group.barrier()  # The others look at the folder only once it is claimed.
-        if not self.seat.outlasts_a_loss:
+        if not self.rank_env.is_elastic:
             return Copies.of_the_leader(group, self._open(group))
         return Copies.elect(self.fleet, self._open(group), is_origin=self._place.is_origin)
 
@@ -241,7 +244,7 @@ class _Driver:
         is_worth_it = loop.committed.step > 0 or isinstance(error, KeyboardInterrupt)
         if is_worth_it and (step := self._save_alone()) is not None:
             # A launcher's ranks all end with it. A node that ends by itself may be the last.
-            have_ended = not self.seat.is_nearby and not isinstance(error, PeerLost)
+            have_ended = not self.rank_env.is_nearby and not isinstance(error, PeerLost)
             command = loop.copies.recorder.folder.resume_command(None if have_ended else 1)
             where = f"On {socket.gethostname()}: " if self.plan.settings.hostfile else ""
             log.info(f"{where}Step {step} is saved. To go on: {command}")
@@ -259,7 +262,7 @@ class _Driver:
         if loop.copies.stand_in_for(self.fleet.blamed):
             self.voice.speak(True)
         if (lease := self.fleet.lease()) and not self.fleet.succeeds(lease):
-            live.update(is_fenced=True)
+            telemetry.update(is_fenced=True)
         return loop.save_alone()
 
 
@@ -279,7 +282,7 @@ def algorithm_for(plan: Plan, workload: Workload, xp: Backend, group: Group) -> 
 
 def _phase(display: Display, what: str) -> None:
     display.phase(what)
-    live.update(status=what)
+    telemetry.update(status=what)
 
 
 def _settle_dtype(settings: TrainSettings, xp: Backend, group: Group) -> Any:

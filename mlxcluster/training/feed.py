@@ -6,7 +6,7 @@ from typing import Any
 
 from mlxcluster import cancel
 from mlxcluster.arrays import Params
-from mlxcluster.cluster import live
+from mlxcluster.cluster import telemetry
 from mlxcluster.collectives import Group
 from mlxcluster.optim import learning_rate
 from mlxcluster.training import sampler
@@ -44,7 +44,7 @@ class RoundFeed:
 
     def progress(self, step: int, metrics: Mapping[str, float]) -> None:
         """The lines of a round are written when it ends."""
-        live.update(step=step, loss=metrics.get("loss"))
+        telemetry.update(step=step, loss=metrics.get("loss"))
 
     def position(self, step: int) -> int:
         return self.data_position + (step - self.steps.start) * self.plan.examples_per_step

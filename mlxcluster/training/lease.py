@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 
 from mlxcluster import disk
-from mlxcluster.cluster.survival.quorum import Term
+from mlxcluster.cluster.elastic.quorum import Term
 from mlxcluster.errors import warn_once
 
 log = logging.getLogger(__name__)

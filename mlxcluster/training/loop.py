@@ -14,9 +14,9 @@ from typing import TypeAlias
 
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.objective import Update
-from mlxcluster.cluster import live
-from mlxcluster.cluster.interrupts import Deferral
-from mlxcluster.cluster.survival.fleet import Fleet
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.elastic.fleet import Fleet
+from mlxcluster.cluster.launch.interrupts import Deferral
 from mlxcluster.errors import ClusterError
 from mlxcluster.training import best, replicas
 from mlxcluster.training.application import Plan, Record
@@ -65,7 +65,7 @@ class Loop:
         while self.committed.step < self.plan.total_steps and not fleet.is_stopping:
             if fleet.has_newcomers and not self.algorithm.holds_all(0):
                 self._checkpoint()  # Shards are dealt anew from there.
-            fleet.let_in()
+            fleet.admit_newcomers()
             leavers = self._round(steps := self._next_round())
             if fleet.group.rank in leavers:
                 self._deferral.hold()
@@ -79,8 +79,8 @@ class Loop:
         if self.resumes_everywhere:
             self.copies.spread_checkpoint(to_all=True)
         if self.committed.step < self.plan.total_steps:
-            live.update(stop=True)
-        fleet.last_call()
+            telemetry.update(stop=True)
+        fleet.admit_before_exit()
 
     @property
     def holds_all(self) -> bool:
@@ -140,10 +140,10 @@ class Loop:
         shared = self.fleet.share(mine, stop=is_late)
         entries = [*map(JournalEntry, shared[0][0], by_step)]
         self.committed = Commit(steps[-1], feed.position(steps.stop), state, entries)
-        live.update(tokens_per_s=feed.tokens / seconds or None)
+        telemetry.update(tokens_per_s=feed.tokens / seconds or None)
         for entry, update in zip(entries, updates, strict=True):
             self._report(entry, update.layer_norms)
-        live.samples(record for records in by_step[-1] for record in records)
+        telemetry.samples(record for records in by_step[-1] for record in records)
         return [rank for rank, (_, is_leaving) in enumerate(shared) if is_leaving]
 
     def _review(self, step: int, update: Update) -> Record:
@@ -164,7 +164,7 @@ class Loop:
         log.debug(entry.line)
         self.copies.recorder.write(entry)
         self.display.metrics(entry.line)
-        live.metrics(entry.line)
+        telemetry.metrics(entry.line)
         if self.track:
             self.track(entry.line, layer_norms)
 
@@ -219,4 +219,4 @@ class Loop:
 
     def _phase(self, what: str) -> None:
         self.display.phase(what)
-        live.update(status=what)
+        telemetry.update(status=what)

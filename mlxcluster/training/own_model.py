@@ -61,7 +61,7 @@ def fit(
     of `mlxcluster train`. With `resume`, a run that `out` holds goes on.
     """
     group = program.init(backend=(backend := backend_of(model)))
-    seat, placement, _ = program.joined_as()
+    rank_env, placement, _ = program.joined_as()
     chosen = _settings(settings, placement)
     if backend != group.backend:
         raise Misuse(
@@ -98,7 +98,7 @@ def fit(
         resume=checkpoint,
     )
     xp, lines = load_backend(backend, group.device), _Lines(quiet=group.rank > 0)
-    group, folder, step, *_ = train(chosen, lambda day: plan, xp, seat, group, lines, lines)
+    group, folder, step, *_ = train(chosen, lambda day: plan, xp, rank_env, group, lines, lines)
     program.go_on_with(group)
 
     if group.rank == 0:

@@ -12,7 +12,7 @@ from mlxcluster.algorithms import Source
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.files import tensor_shapes
 from mlxcluster.arrays.streamed import load_tensor, save_streamed
-from mlxcluster.cluster.survival.quorum import Term
+from mlxcluster.cluster.elastic.quorum import Term
 from mlxcluster.errors import ClusterError
 from mlxcluster.optim import State
 from mlxcluster.training import best

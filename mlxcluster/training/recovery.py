@@ -10,16 +10,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlxcluster.algorithms import Algorithm, Source
-from mlxcluster.cluster import live
-from mlxcluster.cluster.survival.fleet import Fleet, Newest
-from mlxcluster.collectives import letters
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.elastic.fleet import Fleet, Newest
+from mlxcluster.collectives import messages
 from mlxcluster.optim import State
 from mlxcluster.training.checkpoints import Checkpoint, find_checkpoint
 from mlxcluster.training.copies import Copies
 from mlxcluster.training.loop import Loop
 from mlxcluster.training.recorder import Commit, JournalEntry, restore
 from mlxcluster.training.workload import Workload
-from mlxcluster.transport.mail import Letter
+from mlxcluster.transport.mailbox import Message
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +48,13 @@ class Recovery:
             commit = self._go_back(winner, saved[winner])
         if group.rank == winner:
             furthest = commit.step
-        self.fleet.tell_who_won(winner, furthest if furthest >= 0 else None)
+        self.fleet.report_merge(winner, furthest if furthest >= 0 else None)
         if (redone := max(reached) - commit.step) > 0 and not self.algorithm.replicated:
             since = f"the checkpoint of step {commit.step}" if commit.step else "the start"
             steps = f"{redone} steps are" if redone > 1 else "1 step is"
             text = f"Part of the state is lost. Going back to {since}, so {steps} redone."
             log.warning(text)
-            live.event(text)
+            telemetry.event(text)
         return commit
 
     def _step_in_memory(self) -> int | None:
@@ -77,16 +77,16 @@ class Recovery:
         if not algorithm.replicated:
             source = mine.algorithm.source(mine.committed.state) if mine and is_root else None
             state = algorithm.start(source, root)
-        elif letter := self.fleet.hand_over(newest, self._state_as_letter):
-            state = State(**letters.read(letter, lambda _, x: algorithm.xp.asarray(x), "A rank"))
+        elif message := self.fleet.transfer_state(newest, self._state_as_message):
+            state = State(**messages.read(message, lambda _, x: algorithm.xp.asarray(x), "A rank"))
         else:
             assert mine
             state = mine.committed.state
         return Commit(step, position, state, entries)
 
-    def _state_as_letter(self) -> Letter:
+    def _state_as_message(self) -> Message:
         assert self.mine
-        return letters.write(vars(self.mine.committed.state))
+        return messages.write(vars(self.mine.committed.state))
 
     def _go_back(self, root: int, saved: int) -> Commit:
         """Only one rank reads it, and deals it out a tensor at a time."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.cluster.hostfile import read_hostfile
+from mlxcluster.cluster.launch.hostfile import read_hostfile
 from mlxcluster.errors import InputError
 from mlxcluster.paths import expanded
 from mlxcluster.user_code import IN_PROCESS

@@ -16,7 +16,7 @@ from typing import Any
 import filelock
 
 from mlxcluster import disk
-from mlxcluster.cluster.live import registry
+from mlxcluster.cluster.telemetry import registry
 from mlxcluster.errors import InputError
 from mlxcluster.settings import read_yaml, to_yaml
 from mlxcluster.training.checkpoints import (

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mlxcluster import paths
-from mlxcluster.cluster.nearby.job_folder import ORIGIN, RUN
-from mlxcluster.cluster.seat import Seat
+from mlxcluster.cluster.launch.job_folder import ORIGIN, RUN
+from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.settings import read_yaml
@@ -64,10 +64,10 @@ def check_start(plan: Plan) -> RunFolder:
 class Place:
     """This rank's folder: the one that the user named, one at its path, or a joiner's own."""
 
-    def __init__(self, plan: Plan, seat: Seat, run: str) -> None:
-        self._plan, self._seat, self._run = plan, seat, run
+    def __init__(self, plan: Plan, rank_env: RankEnv, run: str) -> None:
+        self._plan, self._rank_env, self._run = plan, rank_env, run
         self._jobs = (
-            Path(seat.ticket.job_folder) if seat.ticket and seat.ticket.job_folder else None
+            Path(rank_env.spec.job_folder) if rank_env.spec and rank_env.spec.job_folder else None
         )
         self.folder: RunFolder | None = None
         self.is_origin = False
@@ -89,11 +89,11 @@ class Place:
         """On the leader first."""
         assert self.folder
         plan, folder, stored, saved_step = self._plan, self.folder, self._stored_settings(), None
-        own_lease = WriterLease(self._run, node) if self._seat.outlasts_a_loss else None
+        own_lease = WriterLease(self._run, node) if self._rank_env.is_elastic else None
         if paths.works_on_copies():  # The command is the first node's, whose backend may differ.
-            stored |= asdict(plan.settings.slot(self._seat.entry))
+            stored |= asdict(plan.settings.placement(self._rank_env.entry))
             self._relink_model(stored.get("model"))
-        if self.is_origin and self._seat.is_newcomer:  # Its plan has the paths of copies.
+        if self.is_origin and self._rank_env.is_newcomer:  # Its plan has the paths of copies.
             stored |= type(plan.settings).check(read_yaml(folder.path / CONFIG))
         elif self.is_origin:
             # Even a lone rank replaces a lease, for which a frozen rank may yet wake and look.

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.cluster import live
+from mlxcluster.cluster import telemetry
 from mlxcluster.passwords import masked
 from mlxcluster.settings import Settings, options, setting
 
@@ -173,7 +173,7 @@ def _hardware() -> dict[str, float]:
     """What the nodes say of themselves in their heartbeats, so this sends nothing."""
     return {
         f"node {row['node']} ({row.get('host')})/{name}": row[name]
-        for row in live.nodes()
+        for row in telemetry.nodes()
         for name in _HARDWARE
         if isinstance(row.get(name), int | float)
     }

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from mlxcluster import cancel
 from mlxcluster.errors import PeerLost
-from mlxcluster.transport.door import Door
 from mlxcluster.transport.frames import FrameError
 from mlxcluster.transport.handshake import Caller, plain_address
 from mlxcluster.transport.link import Link
+from mlxcluster.transport.listener import RankListener
 from mlxcluster.transport.routes import Route, dial
 from mlxcluster.transport.shared_memory import share
 from mlxcluster.transport.tcp import far_address, stop_pacing_if_near
 
-CHANNELS = ("control", "data", "mail", "returns")
+CHANNELS = ("control", "data", "messages", "returns")
 # Each pair's rings take 2 MiB, so larger jobs stay with sockets.
 MOST_RANKS_SHARING = 16
 
@@ -27,16 +27,18 @@ class Peer:
     host: str
     control: Link
     data: Link
-    mail: Link
+    messages: Link
     address: str
 
     def __str__(self) -> str:
         return f"rank {self.rank} ({self.host})"
 
 
-def connect(door: Door, routes: Mapping[int, Route], timeout_s: float) -> dict[int, Peer]:
+def connect(
+    listener: RankListener, routes: Mapping[int, Route], timeout_s: float
+) -> dict[int, Peer]:
     """Dial the ranks that have a route, and wait for the others to call."""
-    me, deadline = door.me, time.monotonic() + timeout_s
+    me, deadline = listener.me, time.monotonic() + timeout_s
     others = [rank for rank in range(me.size) if rank != me.rank]
     callers: dict[tuple[int, str], Caller] = {}
     try:
@@ -53,7 +55,7 @@ def connect(door: Door, routes: Mapping[int, Route], timeout_s: float) -> dict[i
                 if time.monotonic() > deadline:
                     late = missing[0]
                     raise PeerLost(late, f"rank {late} did not connect within {timeout_s:g} s")
-                if (caller := door.admit(channel, 0.1)) and caller.rank in missing:
+                if (caller := listener.admit(channel, 0.1)) and caller.rank in missing:
                     callers[caller.rank, channel] = caller
                 elif caller:
                     caller.link.close()
@@ -69,8 +71,8 @@ def connect(door: Door, routes: Mapping[int, Route], timeout_s: float) -> dict[i
 
 def _peer(callers: list[Caller], size: int, timeout_s: float) -> Peer:
     rank, host = callers[0].rank, callers[0].host
-    control, data, mail, returns = (caller.link for caller in callers)
-    for link in (data, mail):
+    control, data, messages, returns = (caller.link for caller in callers)
+    for link in (data, messages):
         stop_pacing_if_near(link.sock)
     try:
         address = far_address(data.sock)
@@ -79,4 +81,4 @@ def _peer(callers: list[Caller], size: int, timeout_s: float) -> Peer:
         data = share(data, returns, control, timeout_s, willing=willing)
     except (OSError, FrameError) as error:
         raise PeerLost(rank, f"rank {rank} ({host}) went away while connecting: {error}") from error
-    return Peer(rank, host, control, data, mail, address)
+    return Peer(rank, host, control, data, messages, address)

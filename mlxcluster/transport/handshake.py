@@ -35,7 +35,7 @@ class WrongSecret(Refusal):
 
 
 @dataclass(frozen=True)
-class Membership:
+class Identity:
     """One rank's place in a job."""
 
     rank: int
@@ -58,7 +58,7 @@ class Caller:
     link: Link
 
 
-def handshake(sock: socket.socket, me: Membership, channel: str, timeout_s: float) -> Caller:
+def handshake(sock: socket.socket, me: Identity, channel: str, timeout_s: float) -> Caller:
     """Only the side that dials names the channel. On FrameError or OSError, `sock` is closed."""
     link = Link(sock, me.epoch)
     try:
@@ -75,7 +75,7 @@ def plain_address(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address
     return getattr(found, "ipv4_mapped", None) or found
 
 
-def _shake(link: Link, me: Membership, channel: str, deadline: float) -> Caller:
+def _shake(link: Link, me: Identity, channel: str, deadline: float) -> Caller:
     def send(kind: Kind, payload: bytes = b"") -> None:
         link.send(payload, deadline - time.monotonic(), kind)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mlxcluster.errors import PeerLost
 from mlxcluster.transport.connect import Peer
 from mlxcluster.transport.frames import FrameError
-from mlxcluster.transport.handshake import Membership
+from mlxcluster.transport.handshake import Identity
 from mlxcluster.transport.link import READ, WRITE, Bytes, Link, Steps, wait_for
 from mlxcluster.transport.liveness import Failure, Liveness
 
@@ -35,7 +35,7 @@ class Mesh:
     `stall_timeout_s` in which it was alive but moved nothing that this rank waited for."""
 
     def __init__(
-        self, me: Membership, peers: dict[int, Peer], *, timeout_s: float, stall_timeout_s: float
+        self, me: Identity, peers: dict[int, Peer], *, timeout_s: float, stall_timeout_s: float
     ) -> None:
         self.me = me
         self.peers = peers
@@ -45,7 +45,7 @@ class Mesh:
 
     @property
     def bytes_sent(self) -> int:
-        return sum(peer.data.bytes_sent + peer.mail.bytes_sent for peer in self.peers.values())
+        return sum(peer.data.bytes_sent + peer.messages.bytes_sent for peer in self.peers.values())
 
     def exchange(self, transfers: list[Transfer], during: str, *, spin: bool = True) -> list[Any]:
         """Advance all the transfers in turn, so that full socket buffers cannot deadlock."""
@@ -117,7 +117,7 @@ class Mesh:
     def close(self, failure: Failure | None = None) -> None:
         self.liveness.leave(failure)
         for peer in self.peers.values():
-            for link in (peer.control, peer.data, peer.mail):
+            for link in (peer.control, peer.data, peer.messages):
                 link.close()
 
     def _wait(self, transfers: Iterable[Transfer], during: str) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlxcluster.transport.frames import FrameError, Refusal
-from mlxcluster.transport.handshake import Caller, Membership, handshake
+from mlxcluster.transport.handshake import Caller, Identity, handshake
 from mlxcluster.transport.interfaces import Interface, needs_scope, with_scopes
 from mlxcluster.transport.link import Link
 from mlxcluster.transport.tcp import call
@@ -36,7 +36,7 @@ class Route(NamedTuple):
     source: str | None = None
 
 
-def dial(me: Membership, rank: int, channel: str, route: Route) -> Caller:
+def dial(me: Identity, rank: int, channel: str, route: Route) -> Caller:
     sock = call(route.host, route.port, CONNECT_S, route.source)
     caller = handshake(sock, me, channel, HANDSHAKE_S)
     if caller.rank != rank:
@@ -64,7 +64,7 @@ def candidates(
 
 
 def probe(
-    me: Membership, rank: int, routes: Sequence[Route], grace_s: float = GRACE_S
+    me: Identity, rank: int, routes: Sequence[Route], grace_s: float = GRACE_S
 ) -> dict[Route, Link]:
     """An open link on each route that works. Raises a Refusal if that is all that came back."""
     answers: queue.SimpleQueue[tuple[Route, Link | Exception]] = queue.SimpleQueue()

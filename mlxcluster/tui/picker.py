@@ -7,7 +7,7 @@ from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.widgets import DataTable, Footer, Static
 
-from mlxcluster.cluster.nearby.discovery import COLUMNS, NO_MULTICAST, Cluster
+from mlxcluster.cluster.discovery.mdns import COLUMNS, NO_MULTICAST, Cluster
 
 LOOKING = f"Looking for clusters. Start one with `mlxcluster train -n 2`.\n\n{NO_MULTICAST}"
 

@@ -35,14 +35,14 @@ def time_all(sizes: dict[str, int], shaped: bool) -> None:
     import torch.distributed as gloo
 
     from mlxcluster import Group
-    from mlxcluster.cluster.placement import LinkSettings, Slot
-    from mlxcluster.cluster.rendezvous import join
-    from mlxcluster.cluster.seat import find_seat
+    from mlxcluster.cluster.launch.rank_env import read_rank_env
+    from mlxcluster.cluster.placement import LinkSettings, Placement
+    from mlxcluster.cluster.rendezvous.join import join
     from mlxcluster.transport import shared_memory
 
     def group_with(encrypt: bool) -> Group:
         settings = LinkSettings(transport="socket", encrypt=encrypt)
-        return join(find_seat(), settings, Slot("torch", "cpu"))
+        return join(read_rank_env(), settings, Placement("torch", "cpu"))
 
     plain, sealed = group_with(False), group_with(True)
     shared_memory.FOLDER = Path(os.devnull)

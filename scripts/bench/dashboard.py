@@ -26,10 +26,10 @@ import time
 import numpy as np
 import psutil
 
-from mlxcluster.cluster import live
-from mlxcluster.cluster.placement import LinkSettings, Slot
-from mlxcluster.cluster.rendezvous import join
-from mlxcluster.cluster.seat import find_seat
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.launch.rank_env import read_rank_env
+from mlxcluster.cluster.placement import LinkSettings, Placement
+from mlxcluster.cluster.rendezvous.join import join
 from mlxcluster.collectives import Group
 
 CURVES = ("loss", "reward", "grad_norm", "completion_tokens", "lr", "step_seconds", "truncated")
@@ -72,11 +72,11 @@ class Work:
 
     @contextlib.contextmanager
     def watched(self):
-        with live.watching("bench", "bench"):
-            live.attach(self.group)
-            live.plan(total_steps=10**6, history=map(self._line, range(HISTORY)))
+        with telemetry.watching("bench", "bench"):
+            telemetry.attach(self.group)
+            telemetry.plan(total_steps=10**6, history=map(self._line, range(HISTORY)))
             for step in range(400):
-                live.log(f"Step {step}: a line about as long as those that training logs.")
+                telemetry.log(f"Step {step}: a line about as long as those that training logs.")
             yield
         self.group.carry(None)
 
@@ -85,13 +85,13 @@ class Work:
         self.group.barrier()
         began, first, over = time.perf_counter(), self.step, False
         while not over:
-            live.update(status="learning")
+            telemetry.update(status="learning")
             time.sleep(idle_s) if idle_s else self._matrix @ self._matrix
             over = self.group.all_reduce(int(time.perf_counter() - began > seconds))
             self.step += 1
-            live.metrics(self._line(self.step))
-            live.samples([{"completion": f"Summary {self.step}. " * 20, "reward": 0.5}] * 8)
-            live.log(f"Step {self.step} is done.")
+            telemetry.metrics(self._line(self.step))
+            telemetry.samples([{"completion": f"Summary {self.step}. " * 20, "reward": 0.5}] * 8)
+            telemetry.log(f"Step {self.step} is done.")
         return (self.step - first) / (time.perf_counter() - began)
 
     def _line(self, step: int) -> dict[str, float]:
@@ -148,7 +148,7 @@ def response(work: Work, screen: Screen | None) -> None:
 
 
 def as_a_rank(flags: argparse.Namespace) -> None:
-    with join(find_seat(), LinkSettings(), Slot("numpy", "cpu")) as group:
+    with join(read_rank_env(), LinkSettings(), Placement("numpy", "cpu")) as group:
         work = Work(group)
         with work.watched():
             screen = Screen() if group.rank == 0 else None

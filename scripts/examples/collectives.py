@@ -16,7 +16,7 @@ with mlxcluster.init() as group:
     mine = array([float(group.rank + 1)] * 2)
     print(group, "sum", group.all_reduce(mine).tolist())
 
-    # Any nest of arrays and numbers will do, and lengths may differ in a gather.
+    # Any pytree of arrays and numbers will do, and lengths may differ in a gather.
     gathered = group.all_gather({"ids": np.arange(group.rank + 1), "rank": group.rank})
     print("gathered", gathered["ids"].tolist(), "from", gathered["rank"])
 

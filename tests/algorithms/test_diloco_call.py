@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mlxcluster
-from mlxcluster.models.modules import adapt
+from mlxcluster.models.modules import view_of
 from tests.algorithms.toy import MIXED
 from tests.support.ranks import on_ranks
 
@@ -41,7 +41,7 @@ def torch_step(model, x):
 def test_one_call_a_step_makes_a_loop_diloco():
     def work(group):
         model, step = learner(group.backend)
-        diloco, module = mlxcluster.DiLoCo(group, model, local_steps=3), adapt(model)
+        diloco, module = mlxcluster.DiLoCo(group, model, local_steps=3), view_of(model)
         start, met = {name: torch.tensor(module.read(name)) for name in module.tensors}, []
         for x in X[group.rank]:
             step(x)

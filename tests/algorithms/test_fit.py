@@ -10,9 +10,9 @@ from torch.nn import functional
 
 import mlxcluster
 from mlxcluster.cluster import program
+from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.cluster.placement import PlacementSettings
-from mlxcluster.cluster.seat import Seat
-from mlxcluster.models.modules import adapt
+from mlxcluster.models.modules import view_of
 from mlxcluster.training.sampler import draws
 from tests.algorithms.toy import MIXED
 from tests.support.ranks import on_ranks
@@ -29,7 +29,7 @@ _here = threading.local()
 @pytest.fixture(autouse=True)
 def _a_program_for_each_thread(monkeypatch):
     def joined_as():
-        return Seat(rank=_here.group.rank, size=_here.group.size), PlacementSettings(), None
+        return RankEnv(rank=_here.group.rank, size=_here.group.size), PlacementSettings(), None
 
     monkeypatch.setattr(program, "init", lambda backend: _here.group)
     monkeypatch.setattr(program, "joined_as", joined_as)
@@ -84,7 +84,7 @@ def fit(backends, start, data=(X, Y), **settings):
         model = network(group.backend) if group.rank else copy.deepcopy(start)
         _here.group = group
         lines = mlxcluster.fit(model, loss, data, **SETTINGS | settings)
-        module = adapt(model)
+        module = view_of(model)
         return lines, {name: module.read(name) for name in module.tensors}
 
     return on_ranks(len(backends), work, backends=backends)
@@ -164,7 +164,9 @@ def test_bad_arguments_are_named(start, tmp_path, change, message):
 
 def test_a_resume_that_forgets_to_encrypt_is_refused(start, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(program, "joined_as", lambda: (Seat(), PlacementSettings(encrypt=True), None))
+        patch.setattr(
+            program, "joined_as", lambda: (RankEnv(), PlacementSettings(encrypt=True), None)
+        )
         fit(["torch"], start, steps=1, out=tmp_path)
     with pytest.raises(mlxcluster.ClusterError, match="trained with --encrypt"):
         fit(["torch"] * 2, start, steps=2, out=tmp_path, resume=True)

@@ -97,6 +97,6 @@ def test_a_node_that_joins_is_sent_the_images_and_the_models_file(train):
     Path("data/notes.csv").write_text("private")
     Path("own.py").write_text("import layers")
     Path("layers.py").write_text("")
-    parcel = pack({"data": "data", "model": "own.py:make"}, data_files=APPLICATION.data_files)
-    names = {Path(place).name for place in parcel.files}
+    bundle = pack({"data": "data", "model": "own.py:make"}, data_files=APPLICATION.data_files)
+    names = {Path(place).name for place in bundle.files}
     assert names == {"own.py", "layers.py", *(file.name for file in Path("data").glob("*.gz"))}

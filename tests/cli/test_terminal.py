@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from mlxcluster.cli.streams import Lines
-from mlxcluster.cluster.live import registry
+from mlxcluster.cluster.telemetry import registry
 from tests.support import needs_posix
 from tests.support.jobs import MLXCLUSTER, until
 from tests.support.runs import all_gone, light_run

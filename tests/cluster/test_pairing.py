@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 
 from mlxcluster.cli.inputs import pack
-from mlxcluster.cluster import keys
-from mlxcluster.cluster.nearby import censor, pairing, parcels, peers, shipping
-from mlxcluster.cluster.nearby.discovery import Cluster
+from mlxcluster.cluster import keys, pairing, peers
+from mlxcluster.cluster.discovery.mdns import Cluster
+from mlxcluster.cluster.shipping import bundle, redact, transfer
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.settings import read_yaml
-from mlxcluster.transport.door import Listener
 from mlxcluster.transport.frames import FrameError
 from mlxcluster.transport.link import READ, Link, wait_for
+from mlxcluster.transport.listener import Listener
 from mlxcluster.tui.picker import Picker
 from tests.support import ROOT
 from tests.support.disks import write
@@ -30,21 +30,21 @@ CODE = "1234-5678"
 def starter(tmp_path, monkeypatch):
     """A first node that tells a secret to whoever pairs. The main thread is another machine."""
     monkeypatch.setattr(keys, "home", lambda: tmp_path / str(threading.current_thread().daemon))
-    guesses, let_in = pairing.Guesses(), []
+    guesses, admit_newcomers = pairing.Guesses(), []
 
     def greet(sock, address, trusted):
         with sock, contextlib.suppress(FrameError, OSError):
-            link = pairing.receive_joiner(sock, address, CODE, guesses).link
-            let_in.append(address)
+            link = pairing.accept(sock, address, CODE, guesses).link
+            admit_newcomers.append(address)
             link.send(b"the script", 5)
 
     with contextlib.closing(Listener([0], greet, loopback_only=True)) as listener:
-        yield ("127.0.0.1", listener.port), let_in
+        yield ("127.0.0.1", listener.port), admit_newcomers
 
 
 def join(address, code):
     with socket.create_connection(address) as sock:
-        return bytes(pairing.call_starter(sock, code).link.receive(99, 5)[1])
+        return bytes(pairing.initiate(sock, code).link.receive(99, 5)[1])
 
 
 @contextlib.contextmanager
@@ -83,7 +83,7 @@ def test_the_code_is_typed_once_and_neither_it_nor_the_job_shows_on_the_wire(sta
 
 
 def test_wrong_guesses_are_limited_and_a_paired_node_still_gets_in(starter, tmp_path):
-    address, let_in = starter
+    address, admit_newcomers = starter
     join(address, CODE)
     (tmp_path / "False/peers.json").rename(tmp_path / "aside")
     for guess in range(pairing.GUESSES_PER_ADDRESS):
@@ -91,7 +91,7 @@ def test_wrong_guesses_are_limited_and_a_paired_node_still_gets_in(starter, tmp_
             join(address, f"0000-000{guess}")
     with pytest.raises(ClusterError, match="too many wrong codes"):
         join(address, CODE)
-    assert len(let_in) == 1
+    assert len(admit_newcomers) == 1
     (tmp_path / "aside").rename(tmp_path / "False/peers.json")
     assert join(address, None) == b"the script"
 
@@ -133,18 +133,18 @@ def test_peers_of_format_1_open(jobs):
 @pytest.mark.parametrize("place", ["../x", "a/../../x", "/etc/x", "C:\\x", "a\\..\\..\\x", ""])
 def test_no_file_is_written_outside_the_jobs_folder(jobs, place):
     with pytest.raises(ClusterError, match="outside the job's folder"):
-        shipping.unpack(None, {"files": {place: ["0" * 64, 0]}}, Path("job"), print)
+        transfer.unpack(None, {"files": {place: ["0" * 64, 0]}}, Path("job"), print)
 
 
 def test_a_file_that_differs_from_its_hash_is_refused_and_not_kept(jobs):
     Path("data").write_text("before")
-    (parcel := parcels.Parcel()).add("data", Path("data"))
-    listing = parcel.listing()
+    (sent := bundle.FileBundle()).add("data", Path("data"))
+    listing = sent.listing()
     Path("data").write_text("after!")
     near, far = socket.socketpair()
     with near, far, pytest.raises(ClusterError, match="data changed"):
-        shipping.send_file(Link(far, 0), Path("data"))
-        shipping.unpack(Link(near, 0), listing, Path("job"), print)
+        transfer.send_file(Link(far, 0), Path("data"))
+        transfer.unpack(Link(near, 0), listing, Path("job"), print)
     assert list(Path("home/cache").iterdir()) == []
 
 
@@ -158,50 +158,50 @@ def test_keys_stay_home_a_growing_log_is_no_harm_and_edited_code_is_refused(jobs
         "lib/own.py": "",
     }.items():
         Path(name).write_text(text)
-    (parcel := parcels.Parcel()).add_script("script.py", Path(jobs.script("import own")))
-    parcel.snapshot(tmp_path_factory.mktemp("snapshot"))
-    assert sorted(parcel.files) == ["work/lib/own.py", "work/log", "work/script.py"]
-    assert parcel.packages == {"numpy"}
+    (sent := bundle.FileBundle()).add_script("script.py", Path(jobs.script("import own")))
+    sent.snapshot(tmp_path_factory.mktemp("snapshot"))
+    assert sorted(sent.files) == ["work/lib/own.py", "work/log", "work/script.py"]
+    assert sent.packages == {"numpy"}
     Path("log").write_text("ab")
-    assert parcel.files["work/log"].read_text() == "a"
-    parcel.check_code_is_unchanged()
+    assert sent.files["work/log"].read_text() == "a"
+    sent.check_code_is_unchanged()
     Path("lib/own.py").write_text("x = 1")
     with pytest.raises(InputError, match=r"own\.py changed"):
-        parcel.check_code_is_unchanged()
+        sent.check_code_is_unchanged()
 
 
 def test_an_evaluation_sends_the_checkpoint_and_only_the_data_that_it_uses(cli):
     cli.train("--steps 1 --backend torch").ok()
     Path("other.csv").write_text("prompt\nx")
-    parcel = pack({"checkpoint_dir": "run/latest/adapters", "data": "other.csv"})
-    names = {Path(place).name for place in parcel.files}
+    sent = pack({"checkpoint_dir": "run/latest/adapters", "data": "other.csv"})
+    names = {Path(place).name for place in sent.files}
     assert {"manifest.json", "optimizer.safetensors", "model.safetensors", "other.csv"} <= names
     assert "posts.jsonl" not in names
-    assert parcel.copies["run/latest/adapters"].endswith("step-000001/adapters")
+    assert sent.copies["run/latest/adapters"].endswith("step-000001/adapters")
     copies = pack({"checkpoint_dir": "run", "data": "posts.jsonl"}).copies
     assert copies["posts.jsonl"] == copies[Path("posts.jsonl").resolve().as_posix()]
 
 
 def test_joiners_get_no_key_of_serve_and_no_password_of_an_old_checkpoint(jobs):
     words = ["serve", "--api-key", "a", "--api-key=b", "--code", "c", "-n", "2"]
-    assert censor.without_keys(words) == ["serve", "-n", "2"]
-    assert censor.without_keys(["run", "x.py", "--api-key", "a"])[2:] == ["--api-key", "a"]
+    assert redact.without_keys(words) == ["serve", "-n", "2"]
+    assert redact.without_keys(["run", "x.py", "--api-key", "a"])[2:] == ["--api-key", "a"]
 
     url = "http://me:hünter2@127.0.0.1/v1"
     write({"old/manifest.json": json.dumps({"settings": {"judge_base_url": url}})})
     write({"given.yml": "API-key:\n- a\n- b\nlr: 1e-4\nsystem_prompt: 'code: é'"})
-    parcel = pack({"resume_checkpoint": "old", "config": "given.yml"})
-    censor.censor_files(parcel, Path())
-    manifest, config = parcel.files.values()
+    sent = pack({"resume_checkpoint": "old", "config": "given.yml"})
+    redact.redact_files(sent, Path())
+    manifest, config = sent.files.values()
     assert "//me:***@" in json.loads(manifest.read_bytes())["settings"]["judge_base_url"]
     assert read_yaml(config) == {"lr": "1e-4", "system_prompt": "code: é"}
 
 
 def test_a_scripts_folder_past_the_limit_is_refused_with_the_way_out(jobs):
     with Path("weights.bin").open("wb") as file:
-        file.truncate(parcels.MAX_FOLDER_BYTES + 1)
+        file.truncate(bundle.MAX_FOLDER_BYTES + 1)
     with pytest.raises(InputError, match=r"weights\.bin.*\.mlxclusterignore"):
-        parcels.Parcel().add_script("script.py", Path(jobs.script("")))
+        bundle.FileBundle().add_script("script.py", Path(jobs.script("")))
 
 
 def test_the_picker_keeps_its_place_as_clusters_appear_and_skips_a_full_one():

@@ -52,7 +52,7 @@ def cases(seed, count, shapes=SHAPES):
 
 
 def given(group, hosts):
-    """As this rank's arrays, in a nest whose dict has another order on odd ranks."""
+    """As this rank's arrays, in a pytree whose dict has another order on odd ranks."""
     xp = backend_of(group)
     first, *rest = (xp.adopt(x.T.copy()).T if x.ndim == 2 else xp.adopt(x.copy()) for x in hosts)
     return dict([("a", first), ("b", {"c": rest})][:: -1 if group.rank % 2 else 1])
@@ -146,15 +146,15 @@ def all_gather(group):
 
 @check
 def all_to_all(group):
-    def parcel(seed, arrays, source, target):
+    def bundle(seed, arrays, source, target):
         shapes = [(dtype, shape and (shape[0] * target, *shape[1:])) for dtype, shape in arrays]
         return [draw(seed, source * 10 + target, *array) for array in shapes]
 
     for seed, arrays in cases(group.size + 40, 10, SHAPES[:-2]):
         ranks, me = range(group.size), group.rank
-        found = group.all_to_all([given(group, parcel(seed, arrays, me, to)) for to in ranks])
+        found = group.all_to_all([given(group, bundle(seed, arrays, me, to)) for to in ranks])
         for source in ranks:
-            assert_identical(on_host(group, found[source]), parcel(seed, arrays, source, me))
+            assert_identical(on_host(group, found[source]), bundle(seed, arrays, source, me))
 
 
 @check

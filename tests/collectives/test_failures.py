@@ -18,16 +18,16 @@ from mlxcluster import PeerLost
 from mlxcluster.transport import frames
 from tests.support import ROOT, needs_posix
 from tests.support.jobs import until
-from tests.support.ranks import on_ranks, open_door, open_group
+from tests.support.ranks import on_ranks, open_group, open_listener
 
 HUGE = frames.header(frames.Kind.DATA, 0, 1 << 60)
 # Rank 3 of 4, in a process that signals itself while it is reducing.
 VICTIM = """
 import os, signal, sys, threading
 import numpy as np
-from tests.support.ranks import open_door, open_group
+from tests.support.ranks import open_listener, open_group
 
-group = open_group(open_door(3, 4), int(sys.argv[2]), timeout=2)
+group = open_group(open_listener(3, 4), int(sys.argv[2]), timeout=2)
 threading.Timer(0.3, os.kill, (os.getpid(), getattr(signal, sys.argv[1]))).start()
 while True:
     group.all_reduce(np.ones(1 << 20))
@@ -37,15 +37,15 @@ while True:
 @needs_posix
 @pytest.mark.parametrize(("signal", "how"), [("SIGKILL", "died"), ("SIGSTOP", "nothing for 2 s")])
 def test_every_survivor_names_the_rank_that_failed(signal, how):
-    doors = [open_door(rank, 4) for rank in range(3)]
+    listeners = [open_listener(rank, 4) for rank in range(3)]
 
     def survivor(rank):
-        with open_group(doors[rank], doors[0].port, timeout=2) as group:
+        with open_group(listeners[rank], listeners[0].port, timeout=2) as group:
             group.moment = " at step 7"
             while True:
                 group.all_reduce(np.ones(1 << 20))
 
-    command = [sys.executable, "-c", VICTIM, signal, str(doors[0].port)]
+    command = [sys.executable, "-c", VICTIM, signal, str(listeners[0].port)]
     with subprocess.Popen(command, cwd=ROOT) as victim, ThreadPoolExecutor(3) as pool:
         try:
             errors = [
@@ -109,7 +109,7 @@ def test_a_reset_connection_is_named_however_a_rank_waits(wait):
         if group.rank == 0:
             return wait(group)
         for peer in group._team.mesh.peers.values():
-            for link in (peer.control, peer.data, peer.mail):
+            for link in (peer.control, peer.data, peer.messages):
                 link.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 link.close()
 
@@ -138,7 +138,7 @@ def test_after_a_loss_every_further_call_fails_the_same_way():
     on_ranks(2, work)
 
 
-@pytest.mark.parametrize("channel", ["data", "mail", "control"])
+@pytest.mark.parametrize("channel", ["data", "messages", "control"])
 def test_a_frame_that_declares_a_huge_size_is_refused_unread(channel):
     def work(group):
         if group.rank == 1:

@@ -8,7 +8,7 @@ import mlxcluster
 from mlxcluster.arrays import NUMPY, attach
 from mlxcluster.collectives import Group
 from mlxcluster.collectives.team import Team
-from mlxcluster.transport import mail, shared_memory
+from mlxcluster.transport import mailbox, shared_memory
 from tests.collectives.suite import CHECKS
 from tests.support import BACKENDS, ROOT, needs_mlx, needs_posix
 from tests.support.ranks import on_ranks
@@ -132,7 +132,7 @@ def test_a_multicast_arrives_though_its_sender_and_relays_leave_at_once():
 
 
 def test_both_send_more_than_the_buffers_hold_before_either_receives(monkeypatch):
-    monkeypatch.setattr(mail, "MAX_UNCLAIMED_BYTES", 1 << 20)
+    monkeypatch.setattr(mailbox, "MAX_UNCLAIMED_BYTES", 1 << 20)
 
     def work(group):
         for _ in range(3):

@@ -40,13 +40,13 @@ def splits_of(tmp_path, caplog):
     def splits(folder, config="", **settings):
         caplog.set_level(logging.INFO, "mlxcluster")
         found = located(folder, config, **settings)
-        parcel = pack({"data": f"{folder}{config}", **settings})
-        for place, file in parcel.files.items():
+        bundle = pack({"data": f"{folder}{config}", **settings})
+        for place, file in bundle.files.items():
             (tmp_path / "joiner" / place).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, tmp_path / "joiner" / place)
-        [copy] = parcel.copies.values()
+        [copy] = bundle.copies.values()
         assert located(tmp_path / "joiner" / copy, config, **settings) == found
-        sent = {file.relative_to(folder).as_posix() for file in parcel.files.values()}
+        sent = {file.relative_to(folder).as_posix() for file in bundle.files.values()}
         assert sent - {"README.md", "dataset_dict.json"} == set(" ".join(found.values()).split())
         shutil.rmtree(tmp_path / "joiner")
         return found

@@ -12,7 +12,7 @@ import pytest
 from evaluation.judges.endpoint import Endpoint
 from evaluation.judges.settings import JudgeSettings
 from mlxcluster.cli.inputs import pack
-from mlxcluster.cluster.nearby.censor import censor_files
+from mlxcluster.cluster.shipping.redact import redact_files
 from mlxcluster.passwords import VARIABLE, masked, masked_url
 from tests.support.jobs import TOKEN, finish, free_port
 from tests.support.judge_server import error
@@ -166,14 +166,14 @@ def test_a_joiner_evaluates_a_first_release_checkpoint_without_its_password(cli,
     manifest["settings"]["judge_base_url"] = logging_in(server.url)
     Path("run/latest/manifest.json").write_text(json.dumps(manifest))
     authorizations(server)
-    parcel = pack({"checkpoint_dir": "run"})
-    censor_files(parcel, Path())
-    for place, file in parcel.files.items():
+    bundle = pack({"checkpoint_dir": "run"})
+    redact_files(bundle, Path())
+    for place, file in bundle.files.items():
         Path("sent", place).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, Path("sent", place))
     assert files_holding(PASSWORD.encode(), "sent") == []
 
-    copies = json.dumps({typed: f"sent/{place}" for typed, place in parcel.copies.items()})
+    copies = json.dumps({typed: f"sent/{place}" for typed, place in bundle.copies.items()})
     line = "eval reward --checkpoint-dir run --num-examples 1 --backend torch --out e"
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "MLXCLUSTER_TOKEN": TOKEN}
     ranks = [

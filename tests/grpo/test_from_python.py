@@ -23,7 +23,7 @@ import sys
 
 import mlxcluster
 from applications.grpo.objective import GrpoObjective
-from mlxcluster.cluster.seat import find_seat
+from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.lm import LanguageModel
 
 
@@ -39,7 +39,7 @@ def starve(owner, name, after):
     setattr(owner, name, starved)
 
 
-if (rank := find_seat().rank) == 1:
+if (rank := read_rank_env().rank) == 1:
     os.environ["MLXCLUSTER_MAX_MEMORY"] = "1MB"
 elif rank == 2:
     starve(GrpoObjective, "gradient_sums", after=1)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from mlxcluster.cli.main import main
-from mlxcluster.cluster import interrupts
+from mlxcluster.cluster.launch import interrupts
 from mlxcluster.jobs import client
 from mlxcluster.jobs.functions import session
 from mlxcluster.jobs.queue.server import Server

@@ -14,12 +14,12 @@ import psutil
 import pytest
 
 import mlxcluster
-from mlxcluster.cluster.live import registry
+from mlxcluster.cluster.telemetry import registry
 from mlxcluster.errors import InputError
 from mlxcluster.jobs import contact, identity, resources
 from mlxcluster.jobs.client import Client
-from mlxcluster.jobs.queue import ledger
-from mlxcluster.jobs.queue.picture import publishing
+from mlxcluster.jobs.queue import outcomes
+from mlxcluster.jobs.queue.publishing import publishing
 from mlxcluster.jobs.queue.server import Server
 from mlxcluster.jobs.spec import Spec
 from mlxcluster.tui.dashboard import pages
@@ -215,7 +215,7 @@ def test_output_survives_broken_connections_exactly_once_and_is_bounded(
     assert numbers == list(range(1, last + 1))
     assert status(command, 1)["attempts"] == 1
 
-    monkeypatch.setattr(ledger, "MAX_OUTPUT_BYTES", 1 << 16)
+    monkeypatch.setattr(outcomes, "MAX_OUTPUT_BYTES", 1 << 16)
     result = sh(command, "seq 500000").ok()
     assert len(result.out) < 1 << 18
     assert "the rest is dropped" in result.err

@@ -171,7 +171,7 @@ def test_a_notebooks_function_takes_its_own_modules_along(queue, monkeypatch):
 
 def test_a_function_goes_only_where_its_framework_is(queue):
     torch = pytest.importorskip("torch")
-    queue.scheduler.roster.members[queue._worker.id].resources.frameworks.clear()
+    queue.scheduler.pool.members[queue._worker.id].resources.frameworks.clear()
 
     def ones():
         return torch.ones(1)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from mlxcluster.cluster.nearby import job_folder
+from mlxcluster.cluster.launch import job_folder
 from mlxcluster.jobs import contact, files
-from mlxcluster.jobs.worker import holdings
+from mlxcluster.jobs.worker import command_folders
 from tests.jobs.test_commands import sh, status
 from tests.support import ROOT, needs_posix
 from tests.support.disks import fill, read, small_disk, write
@@ -221,7 +221,7 @@ def test_a_users_files_in_the_state_folder_are_not_swept(queue, command):
 
 def test_a_holding_of_format_1_is_found(jobs):
     shutil.copytree(ROOT / "tests/fixtures/holding-1", "home/jobs/commands")
-    [found] = holdings.unattended()
+    [found] = command_folders.unattended()
     assert (found.job, read(found.here)) == (7, {"outputs/report.txt": "Done.\n"})
 
 

@@ -12,8 +12,8 @@ import pytest
 
 from mlxcluster import units
 from mlxcluster.errors import InputError
-from mlxcluster.jobs.queue import reports, roster, scheduler
-from mlxcluster.jobs.queue.roster import Line, leader_address
+from mlxcluster.jobs.queue import pool, reports, scheduler
+from mlxcluster.jobs.queue.pool import WorkerLink, leader_address
 from mlxcluster.jobs.queue.scheduler import Scheduler
 from mlxcluster.jobs.queue.store import Store
 from mlxcluster.jobs.spec import Needs, Spec
@@ -34,7 +34,7 @@ class Hand:
     def call(self, queue):
         hello = {"worker": self.id, "is_own": False, "resources": asdict(self.resources)}
         self.queue, self.is_deaf = queue, False
-        self.member = queue.connect(hello | {"runs": list(self.runs)}, Line(self.hear, list))
+        self.member = queue.connect(hello | {"runs": list(self.runs)}, WorkerLink(self.hear, list))
         return self
 
     def hear(self, order, data):
@@ -53,7 +53,7 @@ class Hand:
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Each call is a restart. A worker that is away is lost at the next tick."""
-    monkeypatch.setattr(roster, "GRACE_S", -1)
+    monkeypatch.setattr(pool, "GRACE_S", -1)
     stores = []
 
     def start(**options):
@@ -231,7 +231,7 @@ def test_under_random_faults_no_worker_is_overbooked_and_every_job_ends_once(sta
 
 def test_each_node_is_told_an_address_of_node_0_that_it_can_reach():
     own, left, right = (
-        Line(list, list, *ends)
+        WorkerLink(list, list, *ends)
         for ends in [("127.0.0.1",) * 2, ("10.0.0.2", "10.0.0.1"), ("10.9.0.2", "10.9.0.1")]
     )
     assert [leader_address([own, left, right], i) for i in (1, 2)] == ["10.0.0.1", "10.9.0.1"]

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from mlxcluster.cluster.live import registry
-from mlxcluster.cluster.ticket import VARIABLE
+from mlxcluster.cluster.launch.spec import VARIABLE
+from mlxcluster.cluster.telemetry import registry
 from mlxcluster.lm import find_model
 from mlxcluster.lm.sizes import measure
 from tests.support import needs_posix, tiny_models
@@ -81,8 +81,8 @@ def test_the_others_end_with_the_rank_that_holds_the_port(deep):
 def test_the_command_outlasts_a_frozen_and_a_killed_rank_and_stops_when_asked(jobs, deep):
     job = jobs.mlxcluster(f"serve {deep} --local 2 --port 0 --timeout 3").wait_for("/v1")
     client = Client(int(re.search(r":(\d+)/v1", job.output()[0])[1]))
-    tickets = {p: json.loads(p.environ()[VARIABLE]) for p in job.process.children()}
-    [second] = [process for process, ticket in tickets.items() if ticket["rank"] == 1]
+    specs = {p: json.loads(p.environ()[VARIABLE]) for p in job.process.children()}
+    [second] = [process for process, spec in specs.items() if spec["rank"] == 1]
     before, split = text(client), layers(client)
     assert len(split) == 2
 
@@ -103,4 +103,4 @@ def test_the_command_outlasts_a_frozen_and_a_killed_rank_and_stops_when_asked(jo
     until(lambda: [row["status"] for row in run.read()["nodes"]] == ["layers 0-5", "lost"])
     run.request_stop()
     assert "Traceback" not in job.finish().ok().err
-    assert not any(process.is_running() for process in tickets)
+    assert not any(process.is_running() for process in specs)

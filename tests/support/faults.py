@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 from mlxcluster.algorithms import Algorithm
-from mlxcluster.cluster.survival.fleet import Fleet
-from mlxcluster.cluster.survival.search import Search
+from mlxcluster.cluster.elastic.fleet import Fleet
+from mlxcluster.cluster.elastic.view_change import ViewChange
 from mlxcluster.training import recorder, workload
 from mlxcluster.training.feed import RoundFeed
 from mlxcluster.training.loop import Loop
@@ -63,7 +63,7 @@ def slow_down(loop, steps):
 
 
 wrap(Loop, "_round", slow_down)
-wrap(Search, "run", lambda _: ARMED.with_name(f"seeking-{HOST}").touch())
+wrap(ViewChange, "run", lambda _: ARMED.with_name(f"seeking-{HOST}").touch())
 wrap(RoundFeed, "batch", after="sampling")
 wrap(Algorithm, "gradient_sums", after="exchanging")  # The others are in the all-reduce.
 wrap(Algorithm, "update", lambda *_: strike("updating"))

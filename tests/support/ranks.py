@@ -3,39 +3,41 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
-from mlxcluster.cluster.placement import LinkSettings, Slot
-from mlxcluster.cluster.rendezvous import assemble
-from mlxcluster.cluster.seat import Seat
+from mlxcluster.cluster.launch.rank_env import RankEnv
+from mlxcluster.cluster.placement import LinkSettings, Placement
+from mlxcluster.cluster.rendezvous.join import assemble
 from mlxcluster.collectives import Group
-from mlxcluster.transport.door import Door
-from mlxcluster.transport.handshake import Membership
+from mlxcluster.transport.handshake import Identity
+from mlxcluster.transport.listener import RankListener
 
 SECRET = b"the job's secret"
 
 
-def open_door(rank, size, encrypt=None, secret=SECRET):
-    return Door(Membership(rank, size, secret, encrypt=encrypt), [0], loopback_only=True)
+def open_listener(rank, size, encrypt=None, secret=SECRET):
+    return RankListener(Identity(rank, size, secret, encrypt=encrypt), [0], loopback_only=True)
 
 
-def open_group(door, leader_port, backend="numpy", **settings):
-    rank, size = door.me.rank, door.me.size
-    seat = Seat(rank=rank, size=size, one_host=True, hosts=("127.0.0.1",), ports=(leader_port,))
+def open_group(listener, leader_port, backend="numpy", **settings):
+    rank, size = listener.me.rank, listener.me.size
+    rank_env = RankEnv(
+        rank=rank, size=size, one_host=True, hosts=("127.0.0.1",), ports=(leader_port,)
+    )
     settings = {"timeout": 20, "stall_timeout": 60, "startup_timeout": 30, **settings}
-    with contextlib.closing(door):
+    with contextlib.closing(listener):
         if size == 1:
             return Group(None, backend, "cpu")
-        return assemble(door, seat, LinkSettings(**settings), Slot(backend, "cpu"))
+        return assemble(listener, rank_env, LinkSettings(**settings), Placement(backend, "cpu"))
 
 
 def on_ranks(size, work, *, before=None, raises=False, encrypt=None, backends=None, **settings):
     """`work(group)` on every rank: the results, or with `raises` the errors, by rank."""
-    doors = [open_door(rank, size, encrypt) for rank in range(size)]
+    listeners = [open_listener(rank, size, encrypt) for rank in range(size)]
     if before:
-        before([("127.0.0.1", door.port) for door in doors])
+        before([("127.0.0.1", listener.port) for listener in listeners])
 
     def rank_main(rank):
         backend = backends[rank] if backends else "numpy"
-        with open_group(doors[rank], doors[0].port, backend, **settings) as group:
+        with open_group(listeners[rank], listeners[0].port, backend, **settings) as group:
             return work(group)
 
     with ThreadPoolExecutor(size) as pool:

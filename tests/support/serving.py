@@ -15,9 +15,9 @@ from rich.console import Console
 
 from mlxcluster import cancel
 from mlxcluster.arrays import load_backend
-from mlxcluster.cluster.placement import Slot
-from mlxcluster.cluster.seat import BY_HAND, Seat
-from mlxcluster.cluster.survival.fleet import Fleet
+from mlxcluster.cluster.elastic.fleet import Fleet
+from mlxcluster.cluster.launch.rank_env import BY_HAND, RankEnv
+from mlxcluster.cluster.placement import Placement
 from mlxcluster.lm import find_model
 from mlxcluster.serve.node import Node
 from mlxcluster.serve.settings import ServeSettings
@@ -141,14 +141,14 @@ def serving(model, fleet="torch", **settings):
             node.serve(fleet)
 
     def rank(group):
-        seat = Seat(launcher=BY_HAND, rank=group.rank, size=group.size, one_host=True)
-        display, slot = Progress(Console(file=io.StringIO())), Slot(group.backend, "cpu")
+        rank_env = RankEnv(launcher=BY_HAND, rank=group.rank, size=group.size, one_host=True)
+        display, placement = Progress(Console(file=io.StringIO())), Placement(group.backend, "cpu")
         try:
             with (
-                Node(settings, devices[group.rank], seat, display) as node,
-                Fleet(group, seat, settings, slot, is_anchor=bool(node.server)) as fleet,
+                Node(settings, devices[group.rank], rank_env, display) as node,
+                Fleet(group, rank_env, settings, placement, is_anchor=bool(node.server)) as fleet,
             ):
-                fleet.outlast(lambda _: work(node, fleet, group.rank))
+                fleet.run_elastic(lambda _: work(node, fleet, group.rank))
         except Exception as error:
             if not stop.is_set():
                 client.errors[group.rank] = error

@@ -17,9 +17,7 @@ from safetensors.numpy import load_file
 from mlxcluster.training.checkpoints import find_checkpoint, saved_steps
 from mlxcluster.training.run_folder import JOURNALS
 from tests.support import needs_mlx, needs_posix
-from tests.support.jobs import MLXCLUSTER, TOKEN, finish, free_port, until
-from tests.support.runs import column, completions, lines, read, steps, write_rows
-from tests.support.survival import (
+from tests.support.elastic import (
     ALL_FAULTS,
     HOWS,
     PHASES,
@@ -32,6 +30,8 @@ from tests.support.survival import (
     strike,
     write_inputs,
 )
+from tests.support.jobs import MLXCLUSTER, TOKEN, finish, free_port, until
+from tests.support.runs import column, completions, lines, read, steps, write_rows
 
 pytestmark = [needs_posix, needs_mlx]
 

@@ -10,9 +10,7 @@ import pytest
 from mlxcluster.settings import read_yaml
 from mlxcluster.training.resuming import resume_command
 from tests.support import needs_mlx, needs_posix
-from tests.support.jobs import finish, until
-from tests.support.runs import column, steps, write_rows
-from tests.support.survival import (
+from tests.support.elastic import (
     TRAIN,
     Nodes,
     assert_undisturbed,
@@ -22,6 +20,8 @@ from tests.support.survival import (
     strike,
     write_inputs,
 )
+from tests.support.jobs import finish, until
+from tests.support.runs import column, steps, write_rows
 
 pytestmark = [needs_posix, needs_mlx]
 

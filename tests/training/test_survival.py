@@ -11,9 +11,7 @@ import pytest
 
 from mlxcluster.training.checkpoints import saved_steps
 from tests.support import needs_mlx, needs_posix
-from tests.support.jobs import finish, until
-from tests.support.runs import all_gone, column, completions, lines, steps
-from tests.support.survival import (
+from tests.support.elastic import (
     HOWS,
     PHASES,
     TRAIN,
@@ -24,6 +22,8 @@ from tests.support.survival import (
     strike,
     write_inputs,
 )
+from tests.support.jobs import finish, until
+from tests.support.runs import all_gone, column, completions, lines, steps
 
 pytestmark = [needs_posix, needs_mlx]  # MLX ranks start in a fraction of torch's time.
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mlxcluster.cluster import live
+from mlxcluster.cluster import telemetry
 from mlxcluster.training import tracking as module
 from mlxcluster.training.tracking import TrackingSettings, tracking
 from tests.support import needs, needs_posix
@@ -22,7 +22,7 @@ def offline(jobs, tmp_path, monkeypatch):
 
 
 def test_metrics_layers_and_hardware_arrive_and_a_resume_is_the_same_run(tmp_path, monkeypatch):
-    with live.watching("demo", "run"), tracking(ON, tmp_path, {"lr": 0.5}) as tracker:
+    with telemetry.watching("demo", "run"), tracking(ON, tmp_path, {"lr": 0.5}) as tracker:
         tracker.metrics({"step": 0, "val_loss": 2.5}, {})
         tracker.metrics({"step": 1, "loss": 2.0, "staleness": 3, "skipped": "why"}, {"h.0": 1.5})
     first = history(tmp_path)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from applications.classify.card import read_card
-from mlxcluster.cluster.live import registry
+from mlxcluster.cluster.telemetry import registry
 from mlxcluster.training.checkpoints import find_checkpoint
 from tests.support import ROOT
 from tests.support.disks import read, write
@@ -125,5 +125,5 @@ def test_a_plot_with_no_name_takes_a_free_one(cli):
 def test_old_runs_are_forgotten_but_not_a_users_folder_beside_them(jobs, monkeypatch):
     monkeypatch.setattr(registry, "KEPT_ENDED", 0)
     write({"home/live/concert/take-1.wav": "mine", "home/live/ended/snapshot.json": "{}"})
-    with registry.Entry.of("new").hold("1-a"):
+    with registry.RegistryEntry.of("new").hold("1-a"):
         assert sorted(path.name for path in Path("home/live").iterdir()) == ["concert", "new"]

@@ -6,10 +6,10 @@ import pytest
 
 from mlxcluster import Mismatch, PeerLost
 from mlxcluster.transport import cipher, frames
-from mlxcluster.transport.door import MAX_STRANGERS
 from mlxcluster.transport.frames import FrameError
-from mlxcluster.transport.handshake import Membership, handshake
-from tests.support.ranks import SECRET, on_ranks, open_door, open_group
+from mlxcluster.transport.handshake import Identity, handshake
+from mlxcluster.transport.listener import MAX_STRANGERS
+from tests.support.ranks import SECRET, on_ranks, open_group, open_listener
 
 
 class Recording(socket.socket):
@@ -31,7 +31,7 @@ def connection():
 
 def shake(sock, rank, timeout_s=5, **details):
     """Rank 1 dials."""
-    me = Membership(rank, 2, **{"secret": SECRET, **details})
+    me = Identity(rank, 2, **{"secret": SECRET, **details})
     caller = handshake(sock, me, "data" * rank, timeout_s)
     caller.link.send(b"the weights", 5)
     return caller.rank, caller.channel, bytes(caller.link.receive(99, 5)[1])
@@ -64,7 +64,7 @@ def test_the_cipher_is_the_one_in_which_the_slower_end_is_fastest(monkeypatch):
     def modes(*speeds):
         monkeypatch.setattr(cipher, "speeds", iter(speeds).__next__)
         with connection() as ends, ThreadPoolExecutor() as pool:
-            ranks = [Membership(rank, 2, SECRET, encrypt=True) for rank in (1, 0)]
+            ranks = [Identity(rank, 2, SECRET, encrypt=True) for rank in (1, 0)]
             callers = pool.map(handshake, ends, ranks, ["data", ""], [5, 5])
             return {caller.link._sealer.mode for caller in callers}
 
@@ -108,16 +108,17 @@ def test_strangers_who_connect_first_do_not_disturb_the_job():
             for greeting in greetings + [b""] * (MAX_STRANGERS + 10):
                 strangers.enter_context(socket.create_connection(addresses[0])).sendall(greeting)
             with pytest.raises(Mismatch, match="another secret"):
-                open_group(open_door(1, 2, secret=b"a guess"), addresses[0][1])
+                open_group(open_listener(1, 2, secret=b"a guess"), addresses[0][1])
 
         assert on_ranks(2, lambda group: group.all_reduce(1), before=intrude) == [2, 2]
 
 
 def test_a_rank_that_never_comes_is_named_by_all_that_did():
-    doors = [open_door(rank, 3) for rank in (0, 2)]
+    listeners = [open_listener(rank, 3) for rank in (0, 2)]
     with ThreadPoolExecutor() as pool:
         futures = [
-            pool.submit(open_group, door, doors[0].port, startup_timeout=1) for door in doors
+            pool.submit(open_group, listener, listeners[0].port, startup_timeout=1)
+            for listener in listeners
         ]
     for error in (future.exception() for future in futures):
         assert isinstance(error, PeerLost)
@@ -132,7 +133,7 @@ def test_a_rank_that_never_comes_is_named_by_all_that_did():
     ],
 )
 def test_ranks_that_do_not_add_up_are_all_told_why(places, message):
-    doors = [open_door(*place) for place in [(0, 3), *places]]
+    listeners = [open_listener(*place) for place in [(0, 3), *places]]
     with ThreadPoolExecutor() as pool:
-        futures = [pool.submit(open_group, door, doors[0].port) for door in doors]
+        futures = [pool.submit(open_group, listener, listeners[0].port) for listener in listeners]
     assert all(message in str(future.exception()) for future in futures)

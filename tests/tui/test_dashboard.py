@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from rich.cells import cell_len
 
-from mlxcluster.cluster import live
-from mlxcluster.cluster.live import registry
-from mlxcluster.cluster.live.board import Board
-from mlxcluster.cluster.live.monitor import Monitor
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.telemetry import registry
+from mlxcluster.cluster.telemetry.monitor import Monitor
+from mlxcluster.cluster.telemetry.run_state import RunState
 from mlxcluster.tui.dashboard import app, pages, plots
 from tests.support import ROOT
 from tests.support.jobs import until
@@ -23,21 +23,23 @@ NASTY = "[bold]x[/] \x1b[2J\x07 日本語\ud800\ttab\nline " * 20
 
 
 def fleet(size, text="A summary."):
-    board = Board("demo", "run", "running", total_steps=100)
-    board.regroup([f"n{rank}" for rank in range(size + 1)])
+    run_state = RunState("demo", "run", "running", total_steps=100)
+    run_state.regroup([f"n{rank}" for rank in range(size + 1)])
     for rank in range(size + 1):
         row = {"host": f"host-{rank}", "backend": "torch", "device": "cuda:0", "status": "sampling"}
         row |= {"step": 40, "loss": -0.1234, "grad_norm": 0.5, "tokens_per_s": 1234, "sync_s": 0.12}
         row |= {"bytes_per_s": 2.5e7, "memory_bytes": 3.2e9, "waiting": 0.05 if rank == 1 else 0.6}
-        board.hear(f"n{rank}", row)
-        board.log(f"n{rank}", f"said by {rank}. {text}", "info")
-    board.regroup(board.members[:-1])
-    board.log("n0", f"host-{size} was lost. {text}", "event")
+        run_state.hear(f"n{rank}", row)
+        run_state.log(f"n{rank}", f"said by {rank}. {text}", "info")
+    run_state.regroup(run_state.members[:-1])
+    run_state.log("n0", f"host-{size} was lost. {text}", "event")
     for step in range(1, 41):
-        board.metrics({"step": step, "loss": 1 / step, "reward": step / 40, "grad_norm": 0.5})
-    board.metrics({"step": 40, "val_reward": 0.9})
-    board.samples([{"prompt": text, "completion": f"{r} {text}", "reward": r} for r in (1, 3, 2)])
-    return board
+        run_state.metrics({"step": step, "loss": 1 / step, "reward": step / 40, "grad_norm": 0.5})
+    run_state.metrics({"step": 40, "val_reward": 0.9})
+    run_state.samples(
+        [{"prompt": text, "completion": f"{r} {text}", "reward": r} for r in (1, 3, 2)]
+    )
+    return run_state
 
 
 def piloted(first, script, size=(80, 24), poll=lambda: None, **options):
@@ -123,7 +125,7 @@ def test_every_page_fits_any_screen_and_shows_any_text_as_text():
     odd = {"host": NASTY, "loss": "nan", "step": 1e200, "sync_s": [], "reported": {NASTY: NASTY}}
     snapshot["nodes"][0] |= odd
     snapshot |= {"name": NASTY, "error": NASTY}
-    for shown in (snapshot, Board("new", "run", "starting").snapshot()):
+    for shown in (snapshot, RunState("new", "run", "starting").snapshot()):
         for _ in range(150):
             width, height = rng.randint(5, 220), rng.randint(3, 70)
             page = rng.choice(["overview", "overview", "node", "logs", "samples", "help"])
@@ -165,7 +167,7 @@ def test_runs_are_told_apart_by_name_id_or_folder(jobs, cli):
         a.plan(11, Path("a"), [])
         b.update({"step": 22})
         b.stop_requested()
-        until(lambda: live.snapshot("id-a")["folder"] and live.snapshot("id-b")["step"])
+        until(lambda: telemetry.snapshot("id-a")["folder"] and telemetry.snapshot("id-b")["step"])
         cli.command("stop twin").fails(2, "Several runs", "id-a", "id-b")
         assert "step 22" in cli.command("dashboard id-b").ok().out
         assert "step 22" not in cli.command("dashboard ./a/").ok().out

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxcluster import units
-from mlxcluster.cluster.nearby.parcels import Parcel
+from mlxcluster.cluster.shipping.bundle import FileBundle
 from mlxcluster.errors import ClusterError, Misuse, RemoteError, warn_once
 from mlxcluster.jobs import attach, contact, wire
 from mlxcluster.jobs.client import Client, pointed_at
@@ -47,18 +47,22 @@ def send(
             f"{units.size(wire.MAX_DATA_BYTES)}. Make what the calls share a global, which is "
             "sent once."
         )
-    bundle, parcel = source.bundle(function), Parcel()
-    for path in bundle.modules.values():
-        parcel.add_modules(path, MODULES)
-    for line in parcel.left_out():
+    extracted, bundle = source.extract(function), FileBundle()
+    for path in extracted.modules.values():
+        bundle.add_modules(path, MODULES)
+    for line in bundle.left_out():
         warn_once(log, line)
-    about = {"name": bundle.name, "steps": bundle.steps, "packages": sorted(bundle.packages)}
-    frameworks = sorted({_FRAMEWORKS[x] for x in bundle.packages if x in _FRAMEWORKS})
+    about = {
+        "name": extracted.name,
+        "steps": extracted.steps,
+        "packages": sorted(extracted.packages),
+    }
+    frameworks = sorted({_FRAMEWORKS[x] for x in extracted.packages if x in _FRAMEWORKS})
     with tempfile.TemporaryDirectory(prefix="mlxcluster-") as folder:
-        parcel.files[FUNCTION] = Path(folder, FUNCTION)
-        parcel.files[FUNCTION].write_bytes(values.encode(about, f"What {bundle.name} uses"))
-        spec = settings.spec(f"{bundle.name}()", frameworks)
-        return _session(settings.target).submit(spec, parcel, encoded, gather)
+        bundle.files[FUNCTION] = Path(folder, FUNCTION)
+        bundle.files[FUNCTION].write_bytes(values.encode(about, f"What {extracted.name} uses"))
+        spec = settings.spec(f"{extracted.name}()", frameworks)
+        return _session(settings.target).submit(spec, bundle, encoded, gather)
 
 
 def _encode(signature: inspect.Signature, args: Any, kwargs: Any) -> bytes:
@@ -78,7 +82,7 @@ def _session(target: str) -> "Session":
         return _sessions[found]
 
 
-class Job(Future[Any]):
+class JobFuture(Future[Any]):
     """It stays pending until it is done, so that it can be cancelled at any time."""
 
     def __init__(self, client: Client, job_id: int, gather: Callable[[list[Any]], Any]) -> None:
@@ -119,17 +123,17 @@ class Job(Future[Any]):
 class Session:
     def __init__(self, client: Client) -> None:
         self._client, self._id = client, secrets.token_hex(16)
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, JobFuture] = {}
         self._after, self._is_following = 0, False
         # Held across a submit, so that no record is read before its job is known.
         self._lock = threading.Lock()
 
     def submit(
-        self, spec: Spec, parcel: Parcel, calls: list[bytes], gather: Callable[[list[Any]], Any]
-    ) -> Job:
+        self, spec: Spec, bundle: FileBundle, calls: list[bytes], gather: Callable[[list[Any]], Any]
+    ) -> JobFuture:
         with self._lock:
-            job_id = self._client.submit(spec, parcel, calls, self._id)
-            self._jobs[job_id] = job = Job(self._client, job_id, gather)
+            job_id = self._client.submit(spec, bundle, calls, self._id)
+            self._jobs[job_id] = job = JobFuture(self._client, job_id, gather)
             if not self._is_following:
                 self._is_following = True
                 threading.Thread(target=self._follow, name="results", daemon=True).start()
@@ -174,7 +178,7 @@ class Session:
             return self._is_following
 
 
-def _fail(job: Job, error: Exception) -> None:
+def _fail(job: JobFuture, error: Exception) -> None:
     with contextlib.suppress(InvalidStateError):
         job.set_exception(error)
 

@@ -32,7 +32,7 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 @dataclass
-class Bundle:
+class FunctionSource:
     name: str
     steps: list[dict[str, Any]] = field(default_factory=list)
     # The user's own modules that it imports, and the top-level names of the other ones.
@@ -40,8 +40,8 @@ class Bundle:
     packages: set[str] = field(default_factory=set)
 
 
-def bundle(function: Any) -> Bundle:
-    return _Bundler(inspect.unwrap(function)).run(function)
+def extract(function: Any) -> FunctionSource:
+    return _Extractor(inspect.unwrap(function)).run(function)
 
 
 def compiled(text: str, file: str, first_line: int) -> CodeType:
@@ -52,23 +52,23 @@ def compiled(text: str, file: str, first_line: int) -> CodeType:
     return compile(tree, file, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
 
 
-class _Bundler:
+class _Extractor:
     def __init__(self, function: FunctionType) -> None:
         self._home, self._globals = function.__module__, function.__globals__
-        self._bundle = Bundle(function.__name__)
+        self._found = FunctionSource(function.__name__)
         self._bound: dict[str, Any] = {}
         # What is needed only once a function is called. The rest must precede its user.
         self._later: deque[tuple[str, Any, str]] = deque()
         self._attributes: set[str] = set()
 
-    def run(self, function: Any) -> Bundle:
-        self._bound[self._bundle.name] = function
+    def run(self, function: Any) -> FunctionSource:
+        self._bound[self._found.name] = function
         self._define(function)
         while self._later:
             self._bind(*self._later.popleft())
-        for step in [step for step in self._bundle.steps if step.keys() == {"as", "module"}]:
+        for step in [step for step in self._found.steps if step.keys() == {"as", "module"}]:
             self._import_submodules(step["module"])
-        return self._bundle
+        return self._found
 
     def _bind(self, name: str, value: Any, user: str) -> None:
         if name in self._bound:
@@ -78,22 +78,22 @@ class _Bundler:
         self._bound[name], plain = value, _plain(value)
         if isinstance(value, ModuleType):
             self._note_module(value.__name__)
-            self._bundle.steps.append({"as": name, "module": value.__name__})
+            self._found.steps.append({"as": name, "module": value.__name__})
         elif isinstance(plain, FunctionType | type) and plain.__module__ == self._home:
             if plain.__name__ in (name, "<lambda>"):
                 self._define(value, name)
             else:
                 self._bind(plain.__name__, value, user)
-                self._bundle.steps.append({"as": name, "same_as": plain.__name__})
+                self._found.steps.append({"as": name, "same_as": plain.__name__})
         elif origin := _origin(value, name):
             self._note_module(origin[0])
-            self._bundle.steps.append({"as": name, "module": origin[0], "member": origin[1]})
+            self._found.steps.append({"as": name, "module": origin[0], "member": origin[1]})
         else:
             try:
                 values.outline(value, f"{name}, which {user} uses,", lambda _: None)
             except values.Unsendable as error:
                 raise values.Unsendable(f"{error} Make it inside the function.") from None
-            self._bundle.steps.append({"as": name, "value": value})
+            self._found.steps.append({"as": name, "value": value})
 
     def _define(self, value: Any, name: str = "") -> None:
         plain = _plain(value)
@@ -104,8 +104,8 @@ class _Bundler:
             if used in scope and not used.startswith("__"):
                 task = used, scope[used], plain.__name__
                 self._bind(*task) if is_needed_now else self._later.append(task)
-        self._bundle.packages.update(_certain_imports(node))
-        self._bundle.steps.append({"source": text, "file": file, "line": first_line})
+        self._found.packages.update(_certain_imports(node))
+        self._found.steps.append({"source": text, "file": file, "line": first_line})
 
     def _names(self, code: CodeType, runs_now: bool = True) -> Iterator[tuple[str, bool]]:
         own = set()
@@ -128,22 +128,22 @@ class _Bundler:
         file = getattr(sys.modules.get(top), "__file__", None)
         places = [file] if file else list(getattr(sys.modules.get(top), "__path__", []))
         if places and top not in _OURS and not is_installed(path := Path(places[0]).resolve()):
-            self._bundle.modules[top] = path.parent if path.name == "__init__.py" else path
+            self._found.modules[top] = path.parent if path.name == "__init__.py" else path
         else:
-            self._bundle.packages.add(top)
+            self._found.packages.add(top)
 
     def _note_inner_import(self, top: str) -> None:
         """A neighbour of the function's file goes along, even if it is only perhaps imported."""
         folder = Path(self._globals.get("__file__") or "notebook").resolve().parent
         for path in (folder / f"{top}.py", folder / top) if top and top not in _OURS else ():
             if (path.is_file() or any(path.glob("*.py"))) and not is_installed(path):
-                self._bundle.modules[top] = path
+                self._found.modules[top] = path
 
     def _import_submodules(self, package: str) -> None:
         """`import a.b` binds only `a`."""
         for name in sorted(x for x in sys.modules.copy() if x.startswith(f"{package}.")):
             if set(name.removeprefix(f"{package}.").split(".")) <= self._attributes:
-                self._bundle.steps.insert(0, {"maybe": name})
+                self._found.steps.insert(0, {"maybe": name})
 
 
 def _certain_imports(definition: Definition) -> Iterator[str]:

@@ -8,7 +8,7 @@ import secrets
 import sys
 import time
 
-from mlxcluster.cluster.interrupts import stop_on_signals
+from mlxcluster.cluster.launch.interrupts import stop_on_signals
 from mlxcluster.errors import ClusterError
 from mlxcluster.jobs.queue.server import Busy, Server
 

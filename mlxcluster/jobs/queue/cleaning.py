@@ -5,7 +5,7 @@ import shutil
 import time
 from pathlib import Path
 
-from mlxcluster.cluster.nearby import shipping
+from mlxcluster.cluster.shipping import transfer
 from mlxcluster.jobs.queue.scheduler import Scheduler
 from mlxcluster.jobs.spec import ENDED
 from mlxcluster.jobs.wire import Message
@@ -34,7 +34,7 @@ def gc(scheduler: Scheduler, folder: Path, age_s: float, *, dry_run: bool, held:
     ]
     freed = sum(x.stat().st_size for path in folders for x in path.rglob("*") if x.is_file())
     freed += sum(job["output_bytes"] for job in old)
-    freed += shipping.sweep_cache(age_s, dry_run=dry_run)
+    freed += transfer.sweep_cache(age_s, dry_run=dry_run)
     jobs = [job["id"] for job in old]
     if not dry_run:
         for path in folders:
@@ -43,7 +43,7 @@ def gc(scheduler: Scheduler, folder: Path, age_s: float, *, dry_run: bool, held:
             with store.cleaning():
                 scheduler.forget(jobs)
                 store.rows("DELETE FROM workers WHERE left_at <= ?", before)
-            for member in scheduler.roster.members.values():
+            for member in scheduler.pool.members.values():
                 if member.line and not member.is_own:
                     member.line.send({"kind": "gc", "older_than_s": age_s}, b"")
     return {"jobs": jobs, "freed_bytes": freed, "held": spared}
@@ -53,7 +53,7 @@ def drop_inputs(scheduler: Scheduler, folder: Path) -> None:
     """Those of the jobs that have ended since the last time."""
     query = f"SELECT key FROM jobs WHERE id = ? AND state IN {ENDED}"
     with scheduler.changed:
-        keys = [scheduler.store.value(query, job) for job in scheduler.ledger.ended]
-        scheduler.ledger.ended.clear()
+        keys = [scheduler.store.value(query, job) for job in scheduler.outcomes.ended]
+        scheduler.outcomes.ended.clear()
     for key in filter(None, keys):
         shutil.rmtree(folder / key / "sent", ignore_errors=True)

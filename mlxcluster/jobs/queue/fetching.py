@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
-from mlxcluster.cluster.nearby import shipping
+from mlxcluster.cluster.shipping import transfer
 from mlxcluster.errors import ClusterError
 from mlxcluster.jobs import files, wire
 from mlxcluster.jobs.queue.scheduler import Scheduler
@@ -35,15 +35,15 @@ class Callbacks:
             member = self._scheduler.held.holder(note["run"])
             if not (line := member and member.line):
                 raise ClusterError("It is not working for this queue now, or they were removed.")
-        ticket = secrets.token_hex(16)
-        calls = self._expected[ticket] = queue.SimpleQueue()
-        line.send({"kind": "hand_over", "run": note["run"], "ticket": ticket, "lists": lists}, b"")
+        nonce = secrets.token_hex(16)
+        calls = self._expected[nonce] = queue.SimpleQueue()
+        line.send({"kind": "hand_over", "run": note["run"], "nonce": nonce, "lists": lists}, b"")
         try:
             link, done = calls.get(timeout=wire.SILENCE_S)
         except queue.Empty:
             raise ClusterError("It does not answer.") from None
         finally:
-            del self._expected[ticket]
+            del self._expected[nonce]
         try:
             reply, listing = wire.receive(link, wire.ANSWER_S)
             if "error" in reply:
@@ -53,9 +53,9 @@ class Callbacks:
             link.close()
             done.set()
 
-    def answer(self, ticket: str, link: Link) -> None:
+    def answer(self, nonce: str, link: Link) -> None:
         """Returns when the link has served."""
-        if calls := self._expected.get(ticket):
+        if calls := self._expected.get(nonce):
             calls.put((link, done := threading.Event()))
             while not done.wait(wire.SILENCE_S) and calls.empty():
                 pass
@@ -66,7 +66,7 @@ class Fetch:
         """`folder` has one for each node that delivered."""
         self._scheduler, self._callbacks, self._job = scheduler, callbacks, job
         self._stored = {int(path.name): files.collect(path) for path in folder.glob("[0-9]*")}
-        self._listings = {node: parcel.listing() for node, parcel in self._stored.items()}
+        self._listings = {node: bundle.listing() for node, bundle in self._stored.items()}
         with scheduler.changed:
             self._held = {note["node"]: note for note in scheduler.held.of(job)}
 
@@ -113,12 +113,12 @@ class Fetch:
     def _send(self, link: Link, node: int, places: Iterator[str]) -> None:
         if node in self._stored:
             for place in places:
-                shipping.send_file(link, self._stored[node].files[place])
+                transfer.send_file(link, self._stored[node].files[place])
             return
         try:
             with self._callbacks.of_holder(self._held[node], lists=False) as (worker, _):
                 for place in places:
-                    shipping.pass_on(worker, place, link)
+                    transfer.pass_on(worker, place, link)
         except ClusterError as error:  # The client expects bytes. It calls again, and is told.
             raise ConnectionResetError(str(error)) from error
 
@@ -150,7 +150,7 @@ def _folders_for(node: int) -> Iterator[PurePosixPath]:
 
 
 def _wanted(link: Link, origins: Mapping[str, Origin]) -> Iterator[Origin]:
-    while "want" in (message := link.receive_object(shipping.MAX_MESSAGE_BYTES, wire.ANSWER_S)):
+    while "want" in (message := link.receive_object(transfer.MAX_MESSAGE_BYTES, wire.ANSWER_S)):
         if (origin := origins.get(str(message["want"]))) is None:
             raise FrameError("asked for a file that is not the job's")
         yield origin

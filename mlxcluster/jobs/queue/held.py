@@ -7,8 +7,8 @@ them it also has their `home`, and their listing as its data.
 import json
 import sqlite3
 
-from mlxcluster.jobs.queue.ledger import Ledger
-from mlxcluster.jobs.queue.roster import Member, Roster
+from mlxcluster.jobs.queue.outcomes import Outcomes
+from mlxcluster.jobs.queue.pool import Member, WorkerPool
 from mlxcluster.jobs.queue.store import Store
 from mlxcluster.jobs.wire import Message
 
@@ -16,8 +16,8 @@ from mlxcluster.jobs.wire import Message
 class Held:
     """For use under the scheduler's lock. Changes are for its transactions."""
 
-    def __init__(self, store: Store, roster: Roster, ledger: Ledger) -> None:
-        self._store, self._roster, self._ledger = store, roster, ledger
+    def __init__(self, store: Store, pool: WorkerPool, outcomes: Outcomes) -> None:
+        self._store, self._pool, self._outcomes = store, pool, outcomes
 
     def note(self, member: Member, notice: Message) -> None:
         """A worker tells of all that it holds each time it calls, some perhaps another queue's."""
@@ -29,7 +29,7 @@ class Held:
             about = {name: notice[name] for name in ("run", "attempt", "node", "path")}
             self._store.record(job, "held", about | {"worker": member.name})
             text = f"has its outputs on {member.name}, in {notice['path']}. {notice['why']}"
-            self._ledger.event(job, text, is_notable=True)
+            self._outcomes.event(job, text, is_notable=True)
         elif "home" in known[0]:
             self.drop(run)
 
@@ -47,7 +47,7 @@ class Held:
         return [note for note in self.of(job) if "home" not in note]
 
     def holder(self, run: str) -> Member | None:
-        members = self._roster.members.values()
+        members = self._pool.members.values()
         return next((member for member in members if member.line and run in member.holds), None)
 
     def mark_home(self, note: Message, home: str, listing: Message) -> None:
@@ -64,7 +64,7 @@ class Held:
 
     def drop(self, run: str) -> None:
         if member := self.holder(run):
-            self._roster.order(member.id, {"kind": "drop", "run": run})
+            self._pool.order(member.id, {"kind": "drop", "run": run})
 
     def _rows(self, job: int) -> list[sqlite3.Row]:
         return self._store.all("SELECT * FROM records WHERE job = ? AND kind = 'held'", job)

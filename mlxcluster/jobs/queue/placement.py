@@ -9,7 +9,7 @@ from mlxcluster.jobs.spec import Needs
 
 
 @dataclass
-class Room:
+class Capacity:
     """What is free on one worker. It may fall below 0, where a waiting job has a claim."""
 
     worker: str
@@ -62,42 +62,44 @@ class Room:
         return needs.gpus if self.resources.cuda else min(1, needs.gpus)
 
 
-def candidates(needs: Needs, rooms: Sequence[Room]) -> list[Room]:
+def candidates(needs: Needs, capacities: Sequence[Capacity]) -> list[Capacity]:
     """Those that could ever run it: first those that can now, and of those the emptiest."""
-    able = (room for room in rooms if not room.never(needs))
+    able = (capacity for capacity in capacities if not capacity.never(needs))
     return sorted(able, key=lambda x: (bool(x.not_now(needs)), -x.cores, -x.memory_bytes, x.name))
 
 
-def choose(needs: Needs, rooms: Sequence[Room]) -> list[Room]:
+def choose(needs: Needs, capacities: Sequence[Capacity]) -> list[Capacity]:
     """All its nodes, or none."""
-    best = candidates(needs, rooms)[: needs.nodes]
+    best = candidates(needs, capacities)[: needs.nodes]
     return best if len(best) == needs.nodes and not best[-1].not_now(needs) else []
 
 
-def claim(needs: Needs, rooms: Sequence[Room]) -> None:
+def claim(needs: Needs, capacities: Sequence[Capacity]) -> None:
     """For a job that must wait. Later ones get only what it leaves, so they cannot starve it."""
-    if len(best := candidates(needs, rooms)[: needs.nodes]) == needs.nodes:
-        for room in best:
-            room.take(needs)
+    if len(best := candidates(needs, capacities)[: needs.nodes]) == needs.nodes:
+        for capacity in best:
+            capacity.take(needs)
 
 
-def explain(needs: Needs, rooms: Sequence[Room], chosen: Sequence[Room] = ()) -> dict[str, str]:
+def explain(
+    needs: Needs, capacities: Sequence[Capacity], chosen: Sequence[Capacity] = ()
+) -> dict[str, str]:
     """A verdict on each worker, before `chosen` have been charged."""
 
-    def verdict(room: Room) -> str:
-        if room in chosen:
-            return f"chosen, with {room.free()}"
-        if why := room.never(needs) or room.not_now(needs):
+    def verdict(capacity: Capacity) -> str:
+        if capacity in chosen:
+            return f"chosen, with {capacity.free()}"
+        if why := capacity.never(needs) or capacity.not_now(needs):
             return why
-        return f"{'passed over' if chosen else 'could run it'}, with {room.free()}"
+        return f"{'passed over' if chosen else 'could run it'}, with {capacity.free()}"
 
-    return {room.name: verdict(room) for room in (*chosen, *rooms)}
+    return {capacity.name: verdict(capacity) for capacity in (*chosen, *capacities)}
 
 
-def refusal(needs: Needs, rooms: Sequence[Room]) -> str | None:
+def refusal(needs: Needs, capacities: Sequence[Capacity]) -> str | None:
     """Why no amount of waiting would help."""
-    if (able := len(candidates(needs, rooms))) >= needs.nodes:
+    if (able := len(candidates(needs, capacities))) >= needs.nodes:
         return None
     who = f"Only {units.count(able, 'worker')}" if able else "No worker"
-    reasons = "".join(f"\n  {x.name}: {x.never(needs) or 'could run it'}" for x in rooms)
+    reasons = "".join(f"\n  {x.name}: {x.never(needs) or 'could run it'}" for x in capacities)
     return f"{who} can run this job, which needs {needs}.{reasons}"

@@ -22,7 +22,7 @@ def jobs(scheduler: Scheduler, most: int) -> list[Message]:
 
 def status(scheduler: Scheduler, job: int) -> Message:
     with scheduler.changed:
-        needs = scheduler.ledger.spec(job).needs
+        needs = scheduler.outcomes.spec(job).needs
         row = scheduler.store.one("SELECT * FROM jobs WHERE id = ?", job)
         found = _job(scheduler, row)
         found["held_outputs"] = [
@@ -39,20 +39,24 @@ def status(scheduler: Scheduler, job: int) -> Message:
 
 def workers(scheduler: Scheduler, *, also_gone: bool) -> list[Message]:
     with scheduler.changed:
-        rooms, found = {room.worker: room for room in scheduler.rooms()}, []
+        capacities, found = {capacity.worker: capacity for capacity in scheduler.capacities()}, []
         for row in scheduler.store.all("SELECT * FROM workers ORDER BY name"):
-            if not (room := rooms.get(row["id"])) and not also_gone:
+            if not (capacity := capacities.get(row["id"])) and not also_gone:
                 continue
             running = "SELECT DISTINCT job FROM runs WHERE worker = ? ORDER BY job"
             found.append(
                 {
                     "name": row["name"],
-                    "state": "gone" if not room else "online" if room.is_online else "silent",
+                    "state": "gone"
+                    if not capacity
+                    else "online"
+                    if capacity.is_online
+                    else "silent",
                     "address": row["address"],
                     "resources": row["resources"],
-                    "free_cores": room.cores if room else 0,
-                    "free_memory_bytes": room.memory_bytes if room else 0,
-                    "free_gpus": len(room.gpus) if room else 0,
+                    "free_cores": capacity.cores if capacity else 0,
+                    "free_memory_bytes": capacity.memory_bytes if capacity else 0,
+                    "free_gpus": len(capacity.gpus) if capacity else 0,
                     "jobs": [job for (job,) in scheduler.store.all(running, row["id"])],
                     "left_at": row["left_at"],
                 }
@@ -64,7 +68,7 @@ def records(scheduler: Scheduler, request: Message) -> tuple[list[Message], byte
     """A bounded stretch of one job's or one session's, after a given one."""
     with scheduler.changed:
         if "job" in request:
-            scheduler.ledger.spec(request["job"])
+            scheduler.outcomes.spec(request["job"])
             source, value = "records WHERE job = ?", request["job"]
         else:  # CROSS JOIN fixes the order of the loops: the new records are few.
             source = "records CROSS JOIN jobs ON job = jobs.id WHERE session = ?"
@@ -91,7 +95,7 @@ def stall(scheduler: Scheduler, request: Message, since: float) -> str | None:
     query = (
         f"SELECT job FROM runs JOIN jobs ON job = jobs.id WHERE jobs.{column} = ? AND worker = ?"
     )
-    for member in scheduler.roster.members.values():
+    for member in scheduler.pool.members.values():
         if not member.stall or member.stall[0] <= since:
             continue
         if job := scheduler.store.value(query, value, member.id):
@@ -103,7 +107,7 @@ def stall(scheduler: Scheduler, request: Message, since: float) -> str | None:
 
 
 def _job(scheduler: Scheduler, row: sqlite3.Row) -> Message:
-    spec, outcome = scheduler.ledger.spec(row["id"]), row["outcome"] or {}
+    spec, outcome = scheduler.outcomes.spec(row["id"]), row["outcome"] or {}
     groups = scheduler.store.all(
         "SELECT state, workers, count(*), max(attempts) FROM tasks WHERE job = ? GROUP BY 1, 2",
         row["id"],

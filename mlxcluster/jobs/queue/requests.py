@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxcluster import disk
-from mlxcluster.cluster.nearby import shipping
+from mlxcluster.cluster.shipping import transfer
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.jobs import wire
 from mlxcluster.jobs.queue import cleaning, reports
@@ -51,7 +51,7 @@ class Requests:
         if not job:
             calls = wire.split(data, request["sizes"])
             with _storing(), disk.draft_in(self._folder) as draft:
-                shipping.unpack(self._link, request["listing"], draft / "sent", lambda _: None)
+                transfer.unpack(self._link, request["listing"], draft / "sent", lambda _: None)
                 job = self._accept(request, calls, draft)
         self._answer(job)
 
@@ -96,14 +96,14 @@ class Requests:
 
     def hand_over(self, request: Message, data: bytes) -> None:
         """From a worker, which was ordered to call."""
-        self._callbacks.answer(request["ticket"], self._link)
+        self._callbacks.answer(request["nonce"], self._link)
 
     def inputs(self, request: Message, data: bytes) -> None:
         """For a worker."""
         sent = self._folder_of(request["job"]) / "sent"
         self._answer(None)
-        places = {place: shipping.inside(sent, place) for place in request["places"]}
-        shipping.serve(self._link, places, wire.ANSWER_S)
+        places = {place: transfer.inside(sent, place) for place in request["places"]}
+        transfer.serve(self._link, places, wire.ANSWER_S)
 
     def deliver(self, request: Message, data: bytes) -> None:
         """From a worker, which keeps its own unless this is answered. Its run may have ended."""
@@ -114,8 +114,8 @@ class Requests:
         folder = self._folder / key / str(int(request["attempt"])) / str(int(request["node"]))
         if not folder.exists():
             with _storing(), disk.draft_in(self._folder) as draft:
-                shipping.download(self._link, request["listing"], draft)
-                with shipping.writing(folder):
+                transfer.download(self._link, request["listing"], draft)
+                with transfer.writing(folder):
                     folder.parent.mkdir(parents=True, exist_ok=True)
                     draft.rename(folder)
         self._answer(None)
@@ -131,7 +131,7 @@ class Requests:
 
     def _folder_of(self, job: int) -> Path:
         with self._scheduler.changed:
-            self._scheduler.ledger.spec(job)
+            self._scheduler.outcomes.spec(job)
             return self._folder / self._store.value("SELECT key FROM jobs WHERE id = ?", job)
 
     def _accept(self, request: Message, calls: list[bytes], draft: Path) -> int:
@@ -139,7 +139,7 @@ class Requests:
         folder = self._folder / request["key"]
         if not draft.exists() or folder.exists():
             return self._scheduler.submit(request, self._spec(request), calls)
-        with shipping.writing(folder):
+        with transfer.writing(folder):
             draft.rename(folder)
         try:
             return self._scheduler.submit(request, self._spec(request), calls)
@@ -155,5 +155,5 @@ class Requests:
 def _storing() -> Iterator[None]:
     try:
         yield
-    except shipping.CannotStore as error:
+    except transfer.CannotStore as error:
         raise ClusterError(f"The queue cannot take the files. {error} {HOW_TO_FREE}") from error

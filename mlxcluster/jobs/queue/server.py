@@ -11,23 +11,23 @@ from collections.abc import Callable, Sequence
 import filelock
 
 from mlxcluster import __version__, disk
-from mlxcluster.cluster.live.registry import Snapshot
-from mlxcluster.cluster.nearby import pairing, peers
+from mlxcluster.cluster import pairing, peers
+from mlxcluster.cluster.telemetry.registry import Snapshot
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.jobs import contact, identity, resources, state_folder, wire
 from mlxcluster.jobs.contact import Contact
 from mlxcluster.jobs.queue.cleaning import drop_inputs
 from mlxcluster.jobs.queue.fetching import Callbacks
+from mlxcluster.jobs.queue.pool import Member, WorkerLink
 from mlxcluster.jobs.queue.requests import Requests
 from mlxcluster.jobs.queue.reserve import HOW_TO_FREE, NoRoom
-from mlxcluster.jobs.queue.roster import Line, Member
 from mlxcluster.jobs.queue.scheduler import Scheduler
 from mlxcluster.jobs.queue.store import Store
 from mlxcluster.jobs.resources import Resources
 from mlxcluster.jobs.worker import Worker
-from mlxcluster.transport.door import Listener
 from mlxcluster.transport.handshake import WrongSecret, plain_address
 from mlxcluster.transport.link import Link
+from mlxcluster.transport.listener import Listener
 from mlxcluster.transport.routes import LOOPBACK
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ class Server(contextlib.ExitStack):
     def _greet(self, sock: socket.socket, address: str, trusted: Callable[[], None]) -> None:
         with contextlib.closing(sock):
             try:
-                link = pairing.receive_joiner(sock, address, self._code, self._guesses).link
+                link = pairing.accept(sock, address, self._code, self._guesses).link
                 trusted()
                 self._links.add(link)
                 try:
@@ -163,7 +163,7 @@ class Server(contextlib.ExitStack):
     def _lead(self, link: Link, hello: wire.Message) -> None:
         """Until the worker's connection ends."""
         sender, ends = wire.Sender(link), (link.sock.getpeername(), link.sock.getsockname())
-        line = Line(sender.send, sender.close, *(str(plain_address(end[0])) for end in ends))
+        line = WorkerLink(sender.send, sender.close, *(str(plain_address(end[0])) for end in ends))
         member, unacknowledged = self.scheduler.connect(hello, line), 0
         heard, acknowledged_at = 0, time.monotonic()
         try:
@@ -209,7 +209,7 @@ class Server(contextlib.ExitStack):
                 found, self._is_probed = resources.detect(), True
                 self._worker.resources = found
                 with self.scheduler.changed:
-                    members = self.scheduler.roster.members
+                    members = self.scheduler.pool.members
                     members[self._worker.id].resources = found
                     self.scheduler.store.update(
                         "workers", {"id": self._worker.id}, resources=vars(found)

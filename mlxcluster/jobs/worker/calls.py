@@ -7,25 +7,25 @@ import sys
 import threading
 import time
 
-from mlxcluster.cluster.supervisor import describe_exit
+from mlxcluster.cluster.launch.supervisor import describe_exit
 from mlxcluster.jobs.functions import pipe
 from mlxcluster.jobs.resources import NEUTRAL_FOLDER, Resources
 from mlxcluster.jobs.wire import Message
-from mlxcluster.jobs.worker.runs import Failed, Kept, Run, Workplace
+from mlxcluster.jobs.worker.runs import Failed, Reaper, Run, WorkerContext
 
 # An idle interpreter holds memory that no job has reserved.
 IDLE_S = 10.0
 
 
 class Interpreter:
-    def __init__(self, key: str, kept: Kept, run: Run) -> None:
-        self.key, self.kept, self.run = key, kept, run
+    def __init__(self, key: str, reaper: Reaper, run: Run) -> None:
+        self.key, self.reaper, self.run = key, reaper, run
         self.idle_since = 0.0
-        kept.copy(2, self._output)
+        reaper.copy(2, self._output)
 
     def call(self, arguments: bytes) -> tuple[Message, bytes] | None:
         """None if the process ended instead of answering."""
-        asks, answers = self.kept.process.stdin, self.kept.process.stdout
+        asks, answers = self.reaper.process.stdin, self.reaper.process.stdout
         assert asks and answers
         with contextlib.suppress(OSError):
             pipe.write(asks, {}, arguments)
@@ -34,10 +34,10 @@ class Interpreter:
         return reply
 
     def close(self) -> None:
-        for end in filter(None, (self.kept.process.stdin, self.kept.process.stdout)):
+        for end in filter(None, (self.reaper.process.stdin, self.reaper.process.stdout)):
             with contextlib.suppress(OSError):
                 end.close()
-        self.kept.close()
+        self.reaper.close()
 
     def _output(self, stream: int, data: bytes) -> None:
         """It belongs to whichever call is under way."""
@@ -54,7 +54,7 @@ class Interpreters:
     def take(self, key: str) -> Interpreter | None:
         """If none fits, the oldest makes room for the one that is about to start."""
         with self._lock:
-            fitting = [x for x in self._idle if x.key == key and x.kept.process.poll() is None]
+            fitting = [x for x in self._idle if x.key == key and x.reaper.process.poll() is None]
             if not (found := fitting[-1:] or self._idle[:1]):
                 return None
             self._idle.remove(found[0])
@@ -77,7 +77,7 @@ class Interpreters:
         with self._lock:
             idle, self._idle = self._idle, []
         for interpreter in idle:
-            interpreter.kept.stop()
+            interpreter.reaper.stop()
         for interpreter in idle:
             interpreter.close()
 
@@ -86,12 +86,12 @@ class Call(Run):
     def __init__(
         self,
         order: Message,
-        place: Workplace,
+        context: WorkerContext,
         resources: Resources,
         interpreters: Interpreters,
         arguments: bytes,
     ) -> None:
-        super().__init__(order, place, resources)
+        super().__init__(order, context, resources)
         self._interpreters, self._arguments = interpreters, arguments
 
     def _work(self) -> bytes:
@@ -100,10 +100,10 @@ class Call(Run):
         key = json.dumps([order["listing"], *started_with])
         interpreter = self._interpreters.take(key) or self._start(key)
         interpreter.run = self
-        with self._watch(interpreter.kept):
+        with self._watch(interpreter.reaper):
             reply = interpreter.call(self._arguments)
         if self._ending or not reply:
-            code = interpreter.kept.wait()
+            code = interpreter.reaper.wait()
             interpreter.close()
             raise self._ending or Failed(
                 f"lost its process, which {describe_exit(code).rstrip('.')}."
@@ -114,12 +114,12 @@ class Call(Run):
         return reply[1]
 
     def _start(self, key: str) -> Interpreter:
-        folder = self._place.folder / self.id
+        folder = self._context.folder / self.id
         try:
             self._fetch(folder / "job")
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         command = [sys.executable, "-m", "mlxcluster.jobs.functions.serve", str(folder / "job")]
-        kept = Kept(folder, NEUTRAL_FOLDER, command, self._environment(), is_fed=True)
-        return Interpreter(key, kept, self)
+        reaper = Reaper(folder, NEUTRAL_FOLDER, command, self._environment(), is_fed=True)
+        return Interpreter(key, reaper, self)

@@ -3,12 +3,12 @@
 import sys
 from pathlib import Path
 
-from mlxcluster.cluster.supervisor import describe_exit
+from mlxcluster.cluster.launch.supervisor import describe_exit
 from mlxcluster.errors import ClusterError
 from mlxcluster.jobs import files, wire
 from mlxcluster.jobs.client import exchange
-from mlxcluster.jobs.worker.holdings import Holding
-from mlxcluster.jobs.worker.runs import Failed, Kept, Run
+from mlxcluster.jobs.worker.command_folders import CommandFolder
+from mlxcluster.jobs.worker.runs import Failed, Reaper, Run
 
 # So that they are the worker's own, whatever its PATH holds.
 _OURS = {"python": [sys.executable], "mlxcluster": [sys.executable, "-m", "mlxcluster"]}
@@ -20,22 +20,22 @@ MOST_WARNINGS = 20
 class Command(Run):
     def _work(self) -> bytes:
         whose = {name: self._order[name] for name in ("run", "key", "job", "attempt", "node")}
-        holding = Holding(**whose, working_folder=self.spec.folder)
-        with holding.in_use():
-            self._fetch(holding.folder / "job")
+        command_folder = CommandFolder(**whose, working_folder=self.spec.folder)
+        with command_folder.in_use():
+            self._fetch(command_folder.folder / "job")
             program, *words = self.spec.command
-            env = self._variables(holding.here)
+            env = self._variables(command_folder.here)
             command = [*_OURS.get(program, [program]), *words]
-            kept = Kept(holding.folder, holding.here, command, env, self._ranks())
-            with self._watch(kept):
+            reaper = Reaper(command_folder.folder, command_folder.here, command, env, self._ranks())
+            with self._watch(reaper):
                 for stream in (1, 2):
-                    kept.copy(stream, self.output)
-                code = kept.wait(lambda: self._place.outbox.is_full)
+                    reaper.copy(stream, self.output)
+                code = reaper.wait(lambda: self._context.outbox.is_full)
                 ending = self._ending
-            if not (why_not := self._deliver(holding)):
-                holding.release()
+            if not (why_not := self._deliver(command_folder)):
+                command_folder.release()
         if why_not:
-            self._place.outbox.post({"kind": "held", **holding.notice(why_not)})
+            self._context.outbox.put({"kind": "held", **command_folder.notice(why_not)})
         if ending:
             raise ending
         if code:
@@ -46,11 +46,11 @@ class Command(Run):
     def _variables(self, here: Path) -> dict[str, str]:
         """Those that torchrun sets, and those by which torchrun itself takes its flags."""
         order, needs = self._order, self.spec.needs
-        meeting = {"MASTER_ADDR": order["leader"], "MASTER_PORT": order["port"]}
-        meeting |= {"NODE_RANK": order["node"], "NNODES": needs.nodes}
+        rendezvous = {"MASTER_ADDR": order["leader"], "MASTER_PORT": order["port"]}
+        rendezvous |= {"NODE_RANK": order["node"], "NNODES": needs.nodes}
         values = {
-            **meeting,
-            **{f"PET_{name}": value for name, value in meeting.items()},
+            **rendezvous,
+            **{f"PET_{name}": value for name, value in rendezvous.items()},
             "GROUP_RANK": order["node"],
             "WORLD_SIZE": needs.nodes * needs.processes,
             "LOCAL_WORLD_SIZE": needs.processes,
@@ -66,24 +66,28 @@ class Command(Run):
         count, node = self.spec.needs.processes, self._order["node"]
         return [{"RANK": str(node * count + i), "LOCAL_RANK": str(i)} for i in range(count)]
 
-    def _deliver(self, holding: Holding) -> str | None:
+    def _deliver(self, command_folder: CommandFolder) -> str | None:
         """Gives why not, if the queue does not have the outputs."""
         warnings: list[str] = []
-        parcel = files.collect(holding.here, warnings.append)
+        bundle = files.collect(command_folder.here, warnings.append)
         del warnings[MOST_WARNINGS:]
-        if files.has_unsendable(holding.here):
-            warnings.append(f"For what cannot be sent, its folder is kept: {holding.here}")
+        if files.has_unsendable(command_folder.here):
+            warnings.append(f"For what cannot be sent, its folder is kept: {command_folder.here}")
         for text in warnings:
-            self._place.outbox.post({"kind": "warning", "run": self.id, "text": text})
-        if not parcel.files:
+            self._context.outbox.put({"kind": "warning", "run": self.id, "text": text})
+        if not bundle.files:
             return None
-        if len(parcel.files) > files.MAX_FILES:
+        if len(bundle.files) > files.MAX_FILES:
             return f"They are over {files.MAX_FILES} files, which is more than the queue keeps."
         try:
-            details = {"key": holding.key, "attempt": holding.attempt, "node": holding.node}
-            details["listing"] = parcel.listing()
+            details = {
+                "key": command_folder.key,
+                "attempt": command_folder.attempt,
+                "node": command_folder.node,
+            }
+            details["listing"] = bundle.listing()
             if self._on_the_side(
-                lambda link: exchange(link, "deliver", details, b"", parcel), bool
+                lambda link: exchange(link, "deliver", details, b"", bundle), bool
             ):
                 return None
         except ClusterError as error:

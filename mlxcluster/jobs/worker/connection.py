@@ -14,16 +14,16 @@ from pathlib import Path
 import filelock
 
 from mlxcluster import units
-from mlxcluster.cluster.nearby import shipping
+from mlxcluster.cluster.shipping import transfer
 from mlxcluster.jobs import state_folder, wire
 from mlxcluster.jobs.contact import Contact, NoAnswer
 from mlxcluster.jobs.resources import Resources
 from mlxcluster.jobs.wire import Message
-from mlxcluster.jobs.worker import holdings
+from mlxcluster.jobs.worker import command_folders
 from mlxcluster.jobs.worker.calls import Call, Interpreters
 from mlxcluster.jobs.worker.commands import Command
 from mlxcluster.jobs.worker.outbox import Outbox
-from mlxcluster.jobs.worker.runs import Run, Workplace
+from mlxcluster.jobs.worker.runs import Run, WorkerContext
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Worker:
         self.id, self.resources = secrets.token_hex(8), resources
         self._queue, self._is_own = queue, is_own
         self._outbox = Outbox()
-        self._place = Workplace(state_folder() / "work" / self.id, queue, self._outbox)
+        self._context = WorkerContext(state_folder() / "work" / self.id, queue, self._outbox)
         self._interpreters = Interpreters()
         self._runs: dict[str, Run] = {}
         self._sender: wire.Sender | None = None
@@ -48,8 +48,8 @@ class Worker:
     @contextlib.contextmanager
     def in_background(self) -> Iterator[None]:
         """Begins once the queue has taken it on. At the end, its jobs are stopped."""
-        for holding in () if self._is_own else holdings.unattended():
-            log.info(f"Job {holding.job}'s outputs wait for `job fetch`, in {holding.here}.")
+        for held in () if self._is_own else command_folders.unattended():
+            log.info(f"Job {held.job}'s outputs wait for `job fetch`, in {held.here}.")
         with self._scratch():
             threading.Thread(target=self._keep_calling, name="worker", daemon=True).start()
             try:
@@ -67,7 +67,7 @@ class Worker:
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[None]:
         """Also clears away what killed workers have left."""
-        folder = self._place.folder
+        folder = self._context.folder
         folder.parent.mkdir(exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock"), thread_local=False):
             for other in filter(Path.is_dir, folder.parent.glob("[0-9a-f]" * len(self.id))):
@@ -104,7 +104,7 @@ class Worker:
     def _work_for_one_connection(self) -> None:
         link = self._queue.call()
         why = "That worker was stopped or lost before it had sent them."
-        outputs = [holding.notice(why) for holding in holdings.unattended()]
+        outputs = [command_folder.notice(why) for command_folder in command_folders.unattended()]
         with self._lock:  # In this order, since a run posts its end before it is taken off.
             held = [*self._runs, *self._outbox.untold_runs()]
         about = {"worker": self.id, "is_own": self._is_own, "resources": asdict(self.resources)}
@@ -132,28 +132,28 @@ class Worker:
         elif kind == "stop" and (run := self._runs.get(order["run"])):
             run.stop()
         elif kind == "hand_over":
-            work = functools.partial(holdings.hand_over, self._queue, order)
+            work = functools.partial(command_folders.hand_over, self._queue, order)
             threading.Thread(target=work, name="outputs", daemon=True).start()
-        elif kind == "drop" and (holding := holdings.Holding.of(order["run"])):
+        elif kind == "drop" and (command_folder := command_folders.CommandFolder.of(order["run"])):
             # Not a daemon as this thread is, since a private queue ends right after a fetch.
-            threading.Thread(target=holding.release, name="outputs", daemon=False).start()
+            threading.Thread(target=command_folder.release, name="outputs", daemon=False).start()
         elif kind == "gc":
-            shipping.sweep_cache(order["older_than_s"])
+            transfer.sweep_cache(order["older_than_s"])
 
     def _start(self, order: Message, arguments: bytes) -> None:
         run: Run
         if order["spec"]["command"]:
-            run = Command(order, self._place, self.resources)
+            run = Command(order, self._context, self.resources)
             if not self._is_own:
                 log.info(f"Running job {order['job']}: {run.spec.name}")
         else:
-            run = Call(order, self._place, self.resources, self._interpreters, arguments)
+            run = Call(order, self._context, self.resources, self._interpreters, arguments)
 
         def work() -> None:
             failure, result = run.outcome()
             if not self._leaving.is_set():  # Then the queue is told of the leaving instead.
                 done = {"kind": "done", "run": run.id, "job": order["job"], "failure": failure}
-                self._outbox.post(done, result)
+                self._outbox.put(done, result)
             with self._lock:
                 del self._runs[run.id]
 
@@ -166,7 +166,7 @@ class Worker:
         with self._lock:
             self._leaving.set()
             runs = list(self._runs.values())
-        self._place.is_closing.set()
+        self._context.is_closing.set()
         self._outbox.close()
         for run in runs:
             run.stop()
@@ -174,7 +174,7 @@ class Worker:
         while self._runs and time.monotonic() < deadline:
             time.sleep(0.01)
         self._interpreters.close()
-        self._outbox.post({"kind": "leaving"})
+        self._outbox.put({"kind": "leaving"})
         self._outbox.drain(2.0)
         if self._sender:
             self._sender.close()

@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from mlxcluster.cluster import live
-from mlxcluster.cluster.awake import staying_awake
+from mlxcluster.cluster import telemetry
+from mlxcluster.cluster.launch.awake import staying_awake
 from mlxcluster.jobs import contact, resources
 from mlxcluster.jobs.contact import Contact
 from mlxcluster.jobs.spec import WorkerSettings
@@ -18,7 +18,7 @@ def work_for(queue: Contact, greeting: Mapping[str, Any], offer: WorkerSettings)
     with (
         contact.noting(contact.JOINED, queue),
         worker.in_background(),
-        live.waiting("worker", f"working for {greeting['queue']}"),
+        telemetry.waiting("worker", f"working for {greeting['queue']}"),
         staying_awake(),
     ):
         while True:

@@ -21,14 +21,14 @@ class Outbox:
     def is_full(self) -> bool:
         return self._bytes > MOST_BYTES and not self._is_closed
 
-    def post(self, message: Message, data: bytes = b"") -> None:
+    def put(self, message: Message, data: bytes = b"") -> None:
         with self._changed:
             self._changed.wait_for(lambda: not (data and self.is_full))
             self._number += 1
             self._bytes += len(data)
-            self._kept.append(letter := (message | {"number": self._number}, data))
+            self._kept.append(numbered := (message | {"number": self._number}, data))
             if self._sender:
-                self._sender.send(*letter)
+                self._sender.send(*numbered)
 
     def acknowledge(self, heard: int) -> None:
         with self._changed:
@@ -40,8 +40,8 @@ class Outbox:
         with self._changed:
             self._sender = sender
             if sender:
-                for letter in self._kept:
-                    sender.send(*letter)
+                for numbered in self._kept:
+                    sender.send(*numbered)
             self._changed.notify_all()
 
     def untold_runs(self) -> set[str]:

@@ -15,8 +15,8 @@ from typing import IO, Any
 
 from mlxcluster import paths, units
 from mlxcluster.cluster import keys
-from mlxcluster.cluster.nearby import shipping
-from mlxcluster.cluster.ticket import THREAD_VARIABLES, default_threads
+from mlxcluster.cluster.launch.spec import THREAD_VARIABLES, default_threads
+from mlxcluster.cluster.shipping import transfer
 from mlxcluster.errors import ClusterError
 from mlxcluster.jobs import contact, environment, wire
 from mlxcluster.jobs.client import exchange
@@ -44,7 +44,7 @@ class Failed(Exception):
 
 
 @dataclass
-class Workplace:
+class WorkerContext:
     folder: Path
     queue: Contact
     outbox: Outbox
@@ -52,11 +52,11 @@ class Workplace:
 
 
 class Run:
-    def __init__(self, order: Message, place: Workplace, resources: Resources) -> None:
+    def __init__(self, order: Message, context: WorkerContext, resources: Resources) -> None:
         self.id, self.spec = order["run"], Spec.of(order["spec"])
-        self._order, self._place, self._resources = order, place, resources
+        self._order, self._context, self._resources = order, context, resources
         self._ending: Failed | None = None
-        self._kept: Kept | None = None
+        self._reaper: Reaper | None = None
 
     def outcome(self) -> tuple[Message | None, bytes]:
         """The failure if there was one, and a call's result."""
@@ -70,23 +70,23 @@ class Run:
 
     def stop(self, why: Failed | None = None) -> None:
         self._ending = self._ending or why or Failed("was stopped.")
-        if kept := self._kept:
-            kept.stop()
+        if reaper := self._reaper:
+            reaper.stop()
 
     def output(self, stream: int, data: bytes) -> None:
         message = {"kind": "output", "run": self.id, "stream": stream}
         for start in range(0, len(data), CHUNK_BYTES):
-            self._place.outbox.post(message, data[start : start + CHUNK_BYTES])
+            self._context.outbox.put(message, data[start : start + CHUNK_BYTES])
 
     def _work(self) -> bytes:
         raise NotImplementedError
 
-    def _watch(self, kept: "Kept") -> contextlib.ExitStack:
+    def _watch(self, reaper: "Reaper") -> contextlib.ExitStack:
         """Until this is left, a stop or the timeout ends those processes."""
-        self._kept, stack = kept, contextlib.ExitStack()
+        self._reaper, stack = reaper, contextlib.ExitStack()
         stack.callback(setattr, self, "_kept", None)
         if self._ending:
-            kept.stop()
+            reaper.stop()
         if limit_s := self.spec.timeout_s:
             late = Failed(f"ran past its timeout of {units.duration(limit_s)}.", TIMED_OUT)
             timer = threading.Timer(min(limit_s, threading.TIMEOUT_MAX), self.stop, [late])
@@ -100,7 +100,7 @@ class Run:
 
         def fetch(link: Link) -> None:
             exchange(link, "inputs", {"job": self._order["job"], "places": list(listing["files"])})
-            shipping.unpack(link, listing, folder, lambda _: None)
+            transfer.unpack(link, listing, folder, lambda _: None)
             wire.send(link, {})
 
         if listing["files"]:
@@ -116,9 +116,9 @@ class Run:
         Gives whether the work was done.
         """
         breaks = 0
-        while not is_pointless() and not self._place.is_closing.is_set():
+        while not is_pointless() and not self._context.is_closing.is_set():
             try:
-                with contextlib.closing(self._place.queue.call()) as link:
+                with contextlib.closing(self._context.queue.call()) as link:
                     work(link)
                 return True
             except (NoAnswer, *wire.LOST) as error:
@@ -148,7 +148,7 @@ class Run:
         return env | dict(self.spec.variables)
 
 
-class Kept:
+class Reaper:
     """Processes under a keeper (`keeper.py`), which lets none outlive the job or the worker."""
 
     def __init__(
@@ -173,7 +173,7 @@ class Kept:
         }
         (folder / "plan.json").write_text(json.dumps(plan), "utf-8")
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "mlxcluster.jobs.keeper", folder],
+            [sys.executable, "-m", "mlxcluster.jobs.reaper", folder],
             stdin=subprocess.PIPE if is_fed else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

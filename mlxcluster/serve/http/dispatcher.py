@@ -37,7 +37,7 @@ class _Replica:
 
 
 @dataclass(eq=False)
-class Errand:
+class InFlight:
     """A job, and who waits for it."""
 
     job: Job
@@ -55,7 +55,7 @@ class Dispatcher:
         self.first_token_s: float | None = None  # How long the latest job waited for it.
         self._max_batch, self._max_queue = max_batch, max_queue
         self._replicas: list[_Replica] = []
-        self._errands: dict[int, Errand] = {}
+        self._in_flight: dict[int, InFlight] = {}
         self._ids = itertools.count()
         self._closed: str | None = None
 
@@ -65,7 +65,7 @@ class Dispatcher:
 
     @property
     def queued(self) -> int:
-        return len(self._errands) - self.running
+        return len(self._in_flight) - self.running
 
     @property
     def client_limit(self) -> int:
@@ -75,36 +75,36 @@ class Dispatcher:
     def jobs_on(self, rank: int) -> int:
         return sum(replica.jobs for replica in self._replicas if rank in replica.ranks)
 
-    def submit(self, errands: Sequence[Errand]) -> None:
+    def submit(self, batch: Sequence[InFlight]) -> None:
         """All of them, or none. They are one client's."""
         if self._closed:
             raise Refusal(503, self._closed, code="server_stopping")
-        client, limit = errands[0].job.client, self.client_limit
-        own = sum(errand.job.client == client for errand in self._errands.values())
-        if own + len(errands) > limit:
+        client, limit = batch[0].job.client, self.client_limit
+        own = sum(in_flight.job.client == client for in_flight in self._in_flight.values())
+        if own + len(batch) > limit:
             message = f"A client may have {limit} requests running and waiting. Try again soon."
             raise Refusal(429, message, code="queue_full")
-        if len(self._errands) + len(errands) > FULL_QUEUES * limit:
+        if len(self._in_flight) + len(batch) > FULL_QUEUES * limit:
             raise Refusal(429, "The server is full. Try again soon.", code="queue_full")
-        for errand in errands:
-            self._send(errand)
+        for in_flight in batch:
+            self._send(in_flight)
 
-    def cancel(self, errand: Errand) -> None:
-        if self._errands.get(errand.job.id) is errand:
-            self._end(errand)
-            if errand.replica:
-                errand.replica.tell(errand.job.id)
+    def cancel(self, in_flight: InFlight) -> None:
+        if self._in_flight.get(in_flight.job.id) is in_flight:
+            self._end(in_flight)
+            if in_flight.replica:
+                in_flight.replica.tell(in_flight.job.id)
 
     def hear(self, tokens: Sequence[Token]) -> None:
         for token in tokens:
-            if errand := self._errands.get(token.job):
+            if in_flight := self._in_flight.get(token.job):
                 self.tokens_written += 1
-                if not errand.written:
-                    self.first_token_s = time.monotonic() - errand.since
-                errand.written.append(token.token)
+                if not in_flight.written:
+                    self.first_token_s = time.monotonic() - in_flight.since
+                in_flight.written.append(token.token)
                 if token.finish:
-                    self._end(errand)
-                errand.listen(token)
+                    self._end(in_flight)
+                in_flight.listen(token)
 
     def attach(self, plan: Plan, dtype: str, tell: Sequence[Callable[[Order], None]]) -> None:
         self.plan, self.dtype = plan, dtype
@@ -113,36 +113,36 @@ class Dispatcher:
 
     def detach(self, lost: PeerLost | None) -> None:
         message = f"A node was lost while it worked on this request: {lost}. Send it again."
-        for errand in list(self._errands.values()):
-            if lost and errand.replica and lost.rank in errand.replica.ranks:
-                self._end(errand)
-                errand.listen(Refusal(503, message, code="node_lost"))
+        for in_flight in list(self._in_flight.values()):
+            if lost and in_flight.replica and lost.rank in in_flight.replica.ranks:
+                self._end(in_flight)
+                in_flight.listen(Refusal(503, message, code="node_lost"))
         self.plan, self._replicas = None, []
         self._send_again()
 
     def close(self, reason: str) -> None:
         self._closed = reason
-        for errand in list(self._errands.values()):
-            self._end(errand)
-            errand.listen(Refusal(503, reason, code="server_stopping"))
+        for in_flight in list(self._in_flight.values()):
+            self._end(in_flight)
+            in_flight.listen(Refusal(503, reason, code="server_stopping"))
 
-    def _send(self, errand: Errand) -> None:
+    def _send(self, in_flight: InFlight) -> None:
         """Under a new id each time, so that what an earlier engine still says is passed over."""
-        job = errand.job
-        tokens = job.tokens[: job.prompt_tokens] + errand.written
-        errand.job = job = job._replace(id=next(self._ids), tokens=tokens)
-        self._errands[job.id] = errand
+        job = in_flight.job
+        tokens = job.tokens[: job.prompt_tokens] + in_flight.written
+        in_flight.job = job = job._replace(id=next(self._ids), tokens=tokens)
+        self._in_flight[job.id] = in_flight
         prompt = np.array(tokens)
-        errand.replica = replica = self._least_busy(job.scope, prompt)
+        in_flight.replica = replica = self._least_busy(job.scope, prompt)
         if replica:
             replica.jobs += 1
             replica.prompts.append((job.scope, prompt))
             replica.tell(job)
 
     def _send_again(self) -> None:
-        errands, self._errands = self._errands, {}
-        for errand in errands.values():
-            self._send(errand)
+        batch, self._in_flight = self._in_flight, {}
+        for in_flight in batch.values():
+            self._send(in_flight)
 
     def _least_busy(self, scope: str, prompt: Host) -> _Replica | None:
         """Among equals, the one most likely to have this conversation in its cache."""
@@ -155,7 +155,7 @@ class Dispatcher:
         equals = [replica for replica in self._replicas if replica.jobs == fewest]
         return max(equals, key=known) if equals[1:] else next(iter(equals), None)
 
-    def _end(self, errand: Errand) -> None:
-        del self._errands[errand.job.id]
-        if errand.replica:
-            errand.replica.jobs -= 1
+    def _end(self, in_flight: InFlight) -> None:
+        del self._in_flight[in_flight.job.id]
+        if in_flight.replica:
+            in_flight.replica.jobs -= 1

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fastapi.responses import StreamingResponse
 
 from mlxcluster.serve.http.clients import Client
-from mlxcluster.serve.http.dispatcher import Dispatcher, Errand
+from mlxcluster.serve.http.dispatcher import Dispatcher, InFlight
 from mlxcluster.serve.http.refusal import Refusal
 from mlxcluster.serve.http.transcript import Transcript
 from mlxcluster.serve.jobs import Job, Token
@@ -52,13 +52,13 @@ class Reply:
         self.began_at = self.first_at = self.last_at = time.perf_counter()
         self._dispatcher = dispatcher
         self._news: asyncio.Queue[Delta | Refusal] = asyncio.Queue()
-        self._errands = [
-            Errand(
+        self._in_flight = [
+            InFlight(
                 job._replace(client=client.id, scope=client.scope), functools.partial(self._hear, i)
             )
             for i, job in enumerate(jobs)
         ]
-        dispatcher.submit(self._errands)
+        dispatcher.submit(self._in_flight)
 
     @property
     def completion_tokens(self) -> int:
@@ -84,9 +84,9 @@ class Reply:
             pass
 
     def close(self) -> None:
-        for errand in self._errands:
-            self._dispatcher.cancel(errand)
-        self._errands = []
+        for in_flight in self._in_flight:
+            self._dispatcher.cancel(in_flight)
+        self._in_flight = []
         self._news.put_nowait(Refusal(499, "The client has left."))
 
     def _hear(self, index: int, token: Token | Refusal) -> None:
@@ -102,7 +102,7 @@ class Reply:
             None if finish == "stop" else token.token, is_last=bool(finish)
         )
         if choice.transcript.stopped:
-            self._dispatcher.cancel(self._errands[index])
+            self._dispatcher.cancel(self._in_flight[index])
             finish = "stop"
         choice.deltas.append(Delta(index, text, token, finish))
         self._news.put_nowait(choice.deltas[-1])

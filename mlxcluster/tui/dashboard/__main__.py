@@ -2,10 +2,10 @@
 
 import sys
 
-from mlxcluster.cluster.live.registry import Entry
+from mlxcluster.cluster.telemetry.registry import RegistryEntry
 from mlxcluster.tui.dashboard.app import Dashboard
 
 if __name__ == "__main__":
-    entry = Entry.of(sys.argv[1])
+    entry = RegistryEntry.of(sys.argv[1])
     first = entry.read()
     sys.exit(130 if first and Dashboard(first, entry.read, owns_run=True).run() else 0)

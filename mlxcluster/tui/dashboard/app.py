@@ -20,7 +20,7 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from mlxcluster.cluster.live.registry import ACTIVE, Snapshot
+from mlxcluster.cluster.telemetry.registry import ACTIVE, Snapshot
 from mlxcluster.tui.dashboard import pages
 from mlxcluster.tui.dashboard.lines import Line
 

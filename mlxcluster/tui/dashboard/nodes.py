@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from mlxcluster.cluster.live.board import Row
-from mlxcluster.cluster.live.registry import ACTIVE, Snapshot, is_finite
+from mlxcluster.cluster.telemetry.registry import ACTIVE, Snapshot, is_finite
+from mlxcluster.cluster.telemetry.run_state import Row
 from mlxcluster.tui.dashboard.lines import BOLD, GREY, ORANGE, RED, Line, fit, one_line
 from mlxcluster.tui.dashboard.units import amount, clock, duration, number, percent
 

@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlxcluster.cluster.live.board import Row
-from mlxcluster.cluster.live.registry import ACTIVE, Snapshot
+from mlxcluster.cluster.telemetry.registry import ACTIVE, Snapshot
+from mlxcluster.cluster.telemetry.run_state import Row
 from mlxcluster.tui.dashboard import nodes, plots, queue
 from mlxcluster.tui.dashboard.lines import (
     BLUE,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from mlxcluster.cluster.live.registry import ACTIVE, Snapshot
+from mlxcluster.cluster.telemetry.registry import ACTIVE, Snapshot
 from mlxcluster.tui.dashboard.lines import (
     BOLD,
     GREEN,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from mlxcluster.cluster.live.registry import is_finite
+from mlxcluster.cluster.telemetry.registry import is_finite
 from mlxcluster.tui.dashboard.lines import one_line
 
 Form = Callable[[Any], str]

@@ -1,0 +1,62 @@
+"""What a rank leaves on its launcher's board with each new membership.
+
+From it the launcher knows that the job outlasts a loss, tells the others if this rank's process
+ends, and under `-n` shows a node that comes later the way in.
+"""
+
+import contextlib
+import itertools
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from mlxcluster.cluster.elastic.membership import tell_of_exit
+from mlxcluster.cluster.elastic.quorum import View
+from mlxcluster.cluster.launch.spec import LaunchSpec
+from mlxcluster.transport.routes import Route
+
+_serials = itertools.count()  # A topic is posted once.
+
+
+@dataclass(frozen=True)
+class Contacts:
+    key: str
+    node: str
+    view: View
+    terms: dict[str, Any]
+    takes_newcomers: bool = False
+    # The rank has left the part of its program that outlasts a loss.
+    is_over: bool = False
+    # Where a newcomer's launcher reached `node`.
+    address: str | None = None
+
+    @staticmethod
+    def published(store: LaunchSpec) -> dict[int, "Contacts"]:
+        """The last that each rank has left."""
+        names = (topic.split("-") for topic in store.topics() if topic.startswith("contacts-"))
+        last = dict(sorted((int(rank), int(serial)) for _, rank, serial in names))
+        return {r: Contacts.parse(store.read(f"contacts-{r}-{n}")) for r, n in last.items()}
+
+    @staticmethod
+    def of(spec: LaunchSpec) -> "Contacts | None":
+        with contextlib.suppress(OSError):  # The job, and its board, may have ended just now.
+            return Contacts.published(spec).get(spec.rank)
+        return None
+
+    @property
+    def is_first(self) -> bool:
+        return self.view.nodes[0] == self.node
+
+    @staticmethod
+    def parse(raw: dict[str, Any]) -> "Contacts":
+        return replace(Contacts(**raw), view=View.parse(raw["view"]))
+
+    def publish(self, spec: LaunchSpec) -> None:
+        with contextlib.suppress(OSError):  # The launcher, and its folder, may be gone.
+            spec.publish(f"contacts-{spec.rank}-{next(_serials)}", asdict(self))
+
+    def routes(self) -> dict[str, Route]:
+        port = self.view.members[self.view.nodes.index(self.node)].port
+        return {self.node: Route(self.address, port)} if self.address else {}
+
+    def tell_of_exit(self) -> None:
+        tell_of_exit(self.key, self.node, self.view.members)

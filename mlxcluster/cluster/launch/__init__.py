@@ -1,0 +1,1 @@
+"""Starting, supervising and stopping ranks: on this machine, over SSH, or on nodes that join."""

@@ -1,0 +1,106 @@
+"""Every request to stop becomes one KeyboardInterrupt, so that one path saves and leaves."""
+
+import _thread
+import contextlib
+import functools
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import ClassVar
+
+from mlxcluster.cluster.launch.spec import LaunchSpec
+
+# Signals this close together are one request, sent to the process and to its group.
+ECHO_S = 1.0
+# How long a rank that cannot stop by itself outlives its launcher.
+ORPHAN_S = 120.0
+GRACE_S = 20.0
+
+_stopping_since: float | None = None
+
+
+class Deferral:
+    """While one is entered, a request to stop is only noted, for `GRACE_S`."""
+
+    current: ClassVar["Deferral | None"] = None
+
+    def __init__(self) -> None:
+        self.is_asked = False
+        self._timer = threading.Timer(GRACE_S, self._run_out)
+        self._timer.daemon = True
+
+    def __enter__(self) -> "Deferral":
+        Deferral.current = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        Deferral.current = None
+        self._timer.cancel()
+        if self.is_asked:
+            already_stopping()
+            raise KeyboardInterrupt
+
+    def note(self) -> None:
+        if not self.is_asked:
+            self.is_asked = True
+            self._timer.start()
+
+    def hold(self) -> None:
+        """What was waited for has come, and saving may take its time."""
+        self._timer.cancel()
+
+    def _run_out(self) -> None:
+        Deferral.current = None
+        interrupt_main()
+
+
+def stop_on_signals(spec: LaunchSpec | None) -> None:
+    """A second Ctrl-C gives up on saving: in this process, or else in its launcher."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if Deferral.current:
+            Deferral.current.note()
+        elif _stopping_since is None or (not spec and time.monotonic() - _stopping_since > ECHO_S):
+            already_stopping()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, interrupt)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=functools.partial(_restore_signals, interrupt))
+    if spec:
+        threading.Thread(target=_follow_launcher, args=(spec,), daemon=True).start()
+
+
+def _restore_signals(ours: object) -> None:
+    """A forked worker must die of `terminate()`, as it would in any Python program."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is ours:
+            usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+            signal.signal(number, usual)
+
+
+def already_stopping() -> None:
+    """From here on, the launcher's request to stop must not break off the last checkpoint."""
+    global _stopping_since  # noqa: PLW0603  (signal handlers belong to the process)
+    _stopping_since = _stopping_since or time.monotonic()
+
+
+def interrupt_main() -> None:
+    """As Ctrl-C would, from any thread."""
+    if hasattr(signal, "pthread_kill"):  # A real signal also wakes a sleep or a blocked read.
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    else:
+        _thread.interrupt_main()
+
+
+def _follow_launcher(spec: LaunchSpec) -> None:
+    with contextlib.suppress(OSError), spec.launcher_lock():
+        pass
+    interrupt_main()
+    time.sleep(ORPHAN_S)
+    os._exit(1)

@@ -1,0 +1,270 @@
+"""`mlxcluster join`, once a cluster is chosen: pair, fetch the job, and run one rank of it."""
+
+import contextlib
+import json
+import logging
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mlxcluster import __version__, paths
+from mlxcluster.cluster import pairing, telemetry
+from mlxcluster.cluster.discovery.mdns import Endpoint, printable
+from mlxcluster.cluster.elastic.contacts import Contacts
+from mlxcluster.cluster.launch import job_folder
+from mlxcluster.cluster.launch.agent import run_rank
+from mlxcluster.cluster.launch.job_folder import JobFolder
+from mlxcluster.cluster.launch.join_barrier import MAX_MESSAGE_BYTES, SILENCE_S, AgentLink
+from mlxcluster.cluster.launch.join_server import JoinServer
+from mlxcluster.cluster.launch.spec import LaunchSpec
+from mlxcluster.cluster.launch.supervisor import (
+    INTERRUPTED,
+    ExitReport,
+    describe_exit,
+    private_folder,
+)
+from mlxcluster.cluster.shipping import transfer
+from mlxcluster.errors import ClusterError
+from mlxcluster.transport import tcp
+from mlxcluster.transport.frames import FrameError
+from mlxcluster.transport.interfaces import interfaces, with_scopes
+from mlxcluster.transport.link import Link
+from mlxcluster.transport.routes import CONNECT_S
+
+log = logging.getLogger(__name__)
+
+BEAT_S = 2.0
+
+
+class Unreachable(ClusterError):
+    pass
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a node brings to a job."""
+
+    entry: str  # Its backend and device.
+    code: str | None = None  # For nodes that come to it in turn.
+    lead: bool = False
+
+
+def pair(endpoints: Sequence[Endpoint], code: str | None) -> pairing.Paired:
+    """With any node that knows this one, or else by the code, with the first that answers."""
+    strangers, problem = [], None
+    for endpoint in endpoints:
+        try:
+            return _pair_at(endpoint, code if len(endpoints) == 1 else None)
+        except pairing.NeedsCode:
+            if len(endpoints) == 1:
+                raise
+            strangers.append(endpoint)
+        except Unreachable as error:
+            problem = problem or error
+    if strangers:
+        return _pair_at(strangers[0], code)
+    raise problem or Unreachable("None of its nodes is announced any more.")
+
+
+def _pair_at(endpoint: Endpoint, code: str | None) -> pairing.Paired:
+    where = f"{endpoint.addresses[0]}:{endpoint.port}"
+    with contextlib.ExitStack() as on_error:
+        sock = on_error.enter_context(first_to_answer(*endpoint))
+        try:
+            paired = pairing.initiate(sock, code)
+        except FrameError as error:
+            raise ClusterError(f"Cannot pair with {where}: it {error}.") from None
+        except OSError as error:
+            raise Unreachable(f"Cannot pair with {where}: {error}.") from None
+        on_error.pop_all()
+    return paired
+
+
+def ask_for_work(paired: pairing.Paired) -> dict[str, Any]:
+    """A job, or a queue's greeting."""
+    try:
+        paired.link.send_object({"for": "work"}, SILENCE_S)
+        return paired.link.receive_object(MAX_MESSAGE_BYTES, transfer.TIMEOUT_S)
+    except (OSError, FrameError) as error:
+        raise Unreachable(f"{printable(paired.host)} did not answer: {error}.") from None
+
+
+def take_part(paired: pairing.Paired, job: Mapping[str, Any], offer: Offer) -> None:
+    """Returns when the job has ended well."""
+    link, host = paired.link, printable(paired.host)
+    with contextlib.closing(link), contextlib.ExitStack() as stack:
+        try:
+            if "ended" in job:
+                raise ClusterError(f"Cannot join the job on {host}: {job['ended']}.")
+            folder = stack.enter_context(job_folder.holding(job["run"]))
+            with folder.receiving():
+                _prepare(link, job, folder.path)
+        except (OSError, FrameError) as error:
+            raise Unreachable(f"Fetching the job from {host} failed: {error}.") from None
+        log.info(f"Joined {printable(job['name'])} on {host}.")
+        _Rank(AgentLink(link, host), job, folder, offer).run()
+    log.info("The job is done.")
+
+
+def _prepare(link: Link, job: Mapping[str, Any], folder: Path) -> None:
+    try:
+        if job["version"] != __version__:
+            raise ClusterError(
+                f"It has mlxcluster {__version__}, and the first node {job['version']}. "
+                "Install one release on both."
+            )
+        if missing := transfer.missing_packages(job):
+            raise ClusterError(
+                f"The job imports {', '.join(missing)}. Install that, and join again."
+            )
+        transfer.unpack(link, job, folder, log.info)
+    except ClusterError as error:
+        link.send_object({"problem": str(error)}, SILENCE_S)
+        raise
+    link.send_object({"ready": True}, SILENCE_S)
+
+
+class _Rank:
+    """It takes the first node's orders, until its job can outlast that node."""
+
+    def __init__(
+        self, launcher: AgentLink, job: Mapping[str, Any], folder: JobFolder, offer: Offer
+    ) -> None:
+        self._launcher, self._job, self._folder, self._offer = launcher, job, folder, offer
+        self._orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._reason, self._ended = "", threading.Event()
+        self._address = tcp.far_address(launcher.link.sock)
+        self._spec: LaunchSpec | None = None
+
+    def run(self) -> None:
+        for work in (self._listen, self._beat):
+            threading.Thread(target=work, daemon=True).start()
+        try:
+            with telemetry.waiting(self._job["name"], "waiting for the other nodes"):
+                given = self._await_spec()
+            if given and self._work(given):
+                return
+            self._await_spec()
+        except KeyboardInterrupt:
+            self._launcher.tell({"interrupted": True})
+            raise
+        finally:
+            self._ended.set()
+        if self._reason:
+            raise ClusterError(f"The job on {self._launcher.host} ended: {self._reason}")
+
+    def _await_spec(self) -> LaunchSpec | None:
+        """None once the job has ended."""
+        while not self._ended.is_set():
+            with contextlib.suppress(queue.Empty):
+                if "spec" in (order := self._orders.get(timeout=0.1)):
+                    return LaunchSpec(**order["spec"])
+        return None
+
+    def _work(self, given: LaunchSpec) -> bool:
+        """Whether the rank's own end settles how the job went."""
+        job, folder, offer = self._job, self._folder.path, self._offer
+        (here := transfer.inside(folder, job["working_folder"])).mkdir(parents=True, exist_ok=True)
+        places = {typed: str(transfer.inside(folder, x)) for typed, x in job["copies"].items()}
+        variables = job["variables"] | {paths.VARIABLE: json.dumps(places)}
+        ours: Any = {"job_folder": str(folder), "entry": offer.entry, "lead": offer.lead}
+        ours["contacts"] = given.contacts and given.contacts | {"address": self._address}
+        with private_folder() as store:
+            self._spec = spec = replace(given, folder=store, leader_hosts=(self._address,), **ours)
+            log.info(
+                "It is under way, so this node will start at a later step."
+                if spec.contacts
+                else f"Working as rank {spec.rank} of {spec.size}."
+            )
+
+            def start() -> "subprocess.Popen[bytes]":
+                command = [sys.executable, "-m", "mlxcluster", *job["words"]]
+                env = spec.environment() | variables
+                return subprocess.Popen(command, cwd=here, env=env, stdin=subprocess.DEVNULL)
+
+            def pass_on(notice: dict[str, Any]) -> None:
+                if not self._is_on_its_own():
+                    self._launcher.tell(notice)
+                elif (contacts := Contacts.of(spec)) and contacts.is_first:
+                    if not self._folder.has_results:
+                        join_server.invite(
+                            f"This node now leads {job['name']}. To add another, run:"
+                        )
+                    self._folder.has_results = True
+
+            with contextlib.closing(
+                JoinServer(job, transfer.cached(job), spec, offer.code)
+            ) as join_server:
+                code = run_rank(spec, start, self._orders, pass_on, job["save_s"])
+            if not self._is_on_its_own():
+                self._launcher.tell({"exit": code})
+                return False
+            has_run_folder = any((folder / x).exists() for x in (job_folder.RUN, job_folder.ORIGIN))
+            if self._folder.has_results and not has_run_folder:
+                log.info(f"What the job wrote on this node is in {here}.")
+            if code:
+                raise _last_word(spec, code)
+        return True
+
+    def _is_on_its_own(self) -> bool:
+        return bool((spec := self._spec) and (spec.contacts or Contacts.of(spec)))
+
+    def _listen(self) -> None:
+        nodes = 0
+        try:
+            while "ended" not in (
+                message := self._launcher.link.receive_object(MAX_MESSAGE_BYTES, SILENCE_S)
+            ):
+                if "nodes" in message:
+                    if nodes < (nodes := max(nodes, message["nodes"])) < self._job["wanted"]:
+                        log.info(f"Waiting, with {nodes} of {self._job['wanted']} nodes.")
+                elif not self._is_on_its_own():
+                    self._orders.put(message)
+                if message.get("spec", {}).get("contacts"):
+                    self._launcher.link.close()
+                    return
+            self._reason = message["ended"]
+        except (OSError, FrameError):
+            self._reason = "the connection to it was lost."
+        if not self._is_on_its_own():
+            self._orders.put({"order": "stop"})
+        self._ended.set()
+
+    def _beat(self) -> None:
+        while not self._ended.is_set():
+            self._launcher.tell({"alive": True})
+            self._ended.wait(BEAT_S)
+
+
+def _last_word(spec: LaunchSpec, code: int) -> BaseException:
+    if not (said := spec.read(f"report-{spec.rank}")):
+        return ClusterError(f"This node's rank {describe_exit(code)}")
+    return KeyboardInterrupt() if said["exit_code"] == INTERRUPTED else ExitReport(**said).error()
+
+
+def first_to_answer(addresses: Sequence[str], port: int) -> socket.socket:
+    pool = ThreadPoolExecutor()
+    hosts = [host for address in addresses for host in with_scopes(address, interfaces())]
+    calls = [pool.submit(tcp.call, host, port, CONNECT_S) for host in hosts]
+    pool.shutdown(wait=False)
+    for call in as_completed(calls):
+        if not call.exception():
+            for other in (other for other in calls if other is not call):
+                other.add_done_callback(_hang_up)
+            return call.result()
+    raise Unreachable(
+        f"Nothing answers at {', '.join(addresses)}, port {port}. Check that the job still waits "
+        "there, and that its firewall lets Python in."
+    )
+
+
+def _hang_up(call: "Future[socket.socket]") -> None:
+    if not call.exception():
+        call.result().close()

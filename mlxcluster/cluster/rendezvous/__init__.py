@@ -1,0 +1,1 @@
+"""How started ranks find each other, probe the network and become a `Group`."""

@@ -1,0 +1,1 @@
+"""Choosing a job's files and sending them to other machines."""

@@ -1,0 +1,106 @@
+"""mx.distributed and torch.distributed when something goes wrong."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support import needs_mlx, needs_posix
+from tests.support.jobs import finish, said
+from tests.support.runs import all_gone
+
+pytestmark = needs_posix
+engines = pytest.mark.parametrize("communicator", [pytest.param("mlx", marks=needs_mlx), "torch"])
+
+# The last rank does this once it is inside the engine's third call, where the others wait for it.
+IN_THE_THIRD_CALL = """
+communicator, calls = group._operations.communicator.communicator, []
+reduce = communicator.all_reduce
+
+def faulty(*arguments):
+    calls.append(1)
+    if len(calls) == 3 and group.rank == group.size - 1:
+        time.sleep(0.3)
+        print("now", flush=True)
+        {}
+    return reduce(*arguments)
+
+communicator.all_reduce = faulty
+say([[float(group.all_reduce(np.full(1 << 18, i, "f")).mean()) for i in range(5)], group.transport])
+"""
+
+
+@engines
+@pytest.mark.parametrize("fault", ["communicator.abort()", "time.sleep(4)"], ids=["cut", "stuck"])
+def test_after_the_engine_fails_the_call_is_redone_over_sockets(jobs, communicator, fault):
+    script = IN_THE_THIRD_CALL.format(fault).replace("1 << 18", "1000")
+    result = jobs.run(
+        script, f"--local {communicator},{communicator} --transport {communicator} --timeout 3"
+    )
+    assert said(result) == [[[0, 2, 4, 6, 8], "socket"]] * 2
+    assert "The job goes on over sockets" in result.err
+
+
+@engines
+@pytest.mark.parametrize(("how", "words"), [("SIGKILL", "died"), ("SIGSTOP", "nothing for 5 s")])
+def test_every_survivor_is_freed_and_names_the_lost_rank(jobs, communicator, how, words):
+    ranks = jobs.by_hand(
+        IN_THE_THIRD_CALL.format(f"os.kill(os.getpid(), signal.{how})"),
+        [[]] * 3,
+        MLXCLUSTER_TRANSPORT=communicator,
+        MLXCLUSTER_TIMEOUT=5,
+    )
+    for result in finish(ranks[:2]):
+        assert result.code == 1
+        assert "PeerLost: rank 2 (" in result.err
+        assert words in result.err
+
+
+@engines
+def test_ctrl_c_frees_a_rank_that_is_blocked_in_the_engine(jobs, communicator):
+    script = jobs.script(IN_THE_THIRD_CALL.format("os.kill(os.getpid(), signal.SIGSTOP)"))
+    job = jobs.mlxcluster(f"run {script} --local 2 --transport {communicator} --timeout 500")
+    children = job.wait_for("now").process.children()
+    os.killpg(job.process.pid, signal.SIGINT)
+    job.finish(9).fails(130)  # Sooner than the launcher would kill rank 0.
+    assert all_gone(children)
+
+
+@needs_mlx
+def test_an_engine_is_refused_for_a_mixed_fleet(jobs):
+    result = jobs.run("", "--local mlx,torch --transport mlx")
+    assert "--transport mlx does not suit rank 1" in result.fails(2).err
+
+
+@needs_mlx
+def test_the_ring_closes_though_a_rank_is_slow_to_hand_its_port_to_mlx(jobs):
+    dawdling = """
+from mlxcluster.collectives import Group
+gather = Group.gather_json
+
+def slowly(group, value):
+    found = gather(group, value)
+    time.sleep(0.2 * (group.rank == 0))
+    return found
+
+Group.gather_json = slowly
+group = mlxcluster.init()
+"""
+    script = jobs.script("say(group.transport)", init=dawdling)
+    result = jobs.mlxcluster(f"run {script} --local mlx,mlx --transport mlx --timeout 20").finish()
+    assert said(result) == ["mx.distributed (ring)"] * 2
+
+
+@needs_mlx
+def test_a_rank_ends_whose_neighbour_never_joins_the_ring(jobs):
+    deserting = """
+if os.environ["RANK"] == "1":
+    from mlxcluster.backends.mlx.communicator import MlxCommunicator
+    MlxCommunicator.start = lambda *_: (time.sleep(0.5), os._exit(1))
+group = mlxcluster.init()
+"""
+    variables = {"MLXCLUSTER_BACKEND": "mlx", "MLXCLUSTER_TRANSPORT": "mlx"}
+    ranks = jobs.by_hand("", [[]] * 2, init=deserting, MLXCLUSTER_TIMEOUT=3, **variables)
+    result = ranks[0].finish()
+    assert result.code == -signal.SIGKILL
+    assert "mx.distributed (ring) got no call on rank 0 in 8 s, so the rank is killed" in result.err
