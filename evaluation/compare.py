@@ -5,7 +5,6 @@ differences. That needs far fewer examples than comparing two means.
 """
 
 import contextlib
-import json
 import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -108,8 +107,7 @@ def _save(out: Path, content: dict[str, Any], figure: Any) -> None:
         raise InputError(f"{path} would be overwritten. Move it, or pass a new --out.")
     figures.save(figure, out / "comparison.png", is_ours=is_ours)
     try:
-        with disk.replacing(path) as draft:
-            draft.write_text(json.dumps(content, indent=2), encoding="utf-8")
+        disk.write_json(path, content, indent=2)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Check --out.") from error
 

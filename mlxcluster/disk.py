@@ -7,6 +7,7 @@ name would change the other.
 
 import contextlib
 import itertools
+import json
 import os
 import re
 import secrets
@@ -16,6 +17,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import reflink_copy
@@ -52,6 +54,12 @@ def replacing(path: Path) -> Iterator[Path]:
     with draft_in(path.parent) as draft:
         yield draft
         draft.replace(path)
+
+
+def write_json(path: Path, value: object, **layout: Any) -> None:
+    """Atomically. `layout` is for `json.dumps`."""
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(value, **layout), encoding="utf-8")
 
 
 def is_draft(path: Path) -> bool:

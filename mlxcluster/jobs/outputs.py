@@ -111,6 +111,6 @@ class _Receipts:
             self.stamps.update(json.loads(self._path.read_bytes()))
 
     def close(self) -> None:
-        with contextlib.suppress(OSError), disk.replacing(self._path) as draft:
-            draft.parent.mkdir(exist_ok=True)
-            draft.write_text(json.dumps(self.stamps), "utf-8")
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(exist_ok=True)
+            disk.write_json(self._path, self.stamps)

@@ -19,7 +19,7 @@ from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.errors import InputError
 from mlxcluster.jobs.functions import values
 from mlxcluster.paths import expanded
-from mlxcluster.training.checkpoints import name_of, prune, saved_steps, vacate
+from mlxcluster.training.checkpoints import name_of, prune, saved_steps, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -67,16 +67,15 @@ def save(
     plain = {name: x for name, x in hparams.items() if _is_json(x)}
     manifest = {"format": FORMAT, **where, "optimizer": outline}
     manifest["hparams"] = values.outline(plain, "", keep)
-    path, files = run / name_of(where["step"]), (MODEL, OPTIMIZER, MANIFEST)
-    with disk.draft_in(run) as draft:
-        draft.mkdir(parents=True)
+
+    def fill(draft: Path) -> None:
         save_weights(draft / MODEL, weights)
         save_tensors(draft / OPTIMIZER, arrays)
-        (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
-        for name in files:
-            disk.flush(draft / name)
-        vacate(path, files)
-        draft.rename(path)
+        disk.write_json(draft / MANIFEST, manifest, indent=1)
+
+    run.mkdir(parents=True, exist_ok=True)
+    path = run / name_of(where["step"])
+    files = write_atomically(path, fill)
     for earlier in set(saved_steps(run).values()) - {path}:
         if (earlier / MANIFEST).is_file():
             prune(earlier, files)

@@ -1,8 +1,6 @@
 """An adapter names its base model, and a local one lies at another path on each machine."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 from mlxcluster import disk
 from mlxcluster.arrays.files import sha256_of
@@ -29,17 +27,12 @@ def name_base(folder: Path, base: Path | None) -> None:
     """In the adapter that the folder holds, if it holds one."""
     if not base or not (config := _adapter_config(folder)):
         return
-    _write(config, read_json(config) | {_BASE: str(base)})
+    disk.write_json(config, read_json(config) | {_BASE: str(base)}, indent=2)
     # One that is part of a whole checkpoint would otherwise count as damaged.
     if config.parent.name == "adapters" and (manifest := config.parents[1] / MANIFEST).exists():
         content = read_json(manifest)
         content["files"][f"adapters/{ADAPTER_CONFIG}"] = sha256_of(config)
-        _write(manifest, content)
-
-
-def _write(path: Path, content: dict[str, Any]) -> None:
-    with disk.replacing(path) as draft:
-        draft.write_text(json.dumps(content, indent=2), encoding="utf-8")
+        disk.write_json(manifest, content, indent=2)
 
 
 def _adapter_config(folder: Path) -> Path | None:

@@ -119,30 +119,41 @@ def whole_after(checkpoint: Checkpoint) -> Path | None:
     return None
 
 
+def write_atomically(final: Path, fill: Callable[[Path], None]) -> list[str]:
+    """Create a checkpoint's folder, whole or not at all. Returns the files that `fill` wrote."""
+    with disk.draft_in(final.parent, _DRAFT) as draft:
+        draft.mkdir()
+        fill(draft)
+        files = sorted(disk.names_in(draft))
+        for path in [*draft.rglob("*"), draft]:
+            disk.flush(path)
+        _vacate(final, files)  # A damaged one, which a resume went back from.
+        draft.rename(final)
+    return files
+
+
 def write_checkpoint(
     run: Path, manifest: Manifest, fill: Callable[[Path], None], keep: int
 ) -> Path:
-    """`fill` writes the tensors. Older checkpoints go only once this one is on disk."""
-    final = run / name_of(manifest.step)
-    disk.clear_drafts(run, and_all_of=_DRAFT)  # A writer that was replaced must not finish.
-    with disk.draft_in(run, _DRAFT) as draft:
-        draft.mkdir()
+    """`fill` writes the tensors. Older checkpoints are pruned only once this one is on disk."""
+
+    def fill_with_manifest(draft: Path) -> None:
         fill(draft)
-        files = sorted(path for path in draft.rglob("*") if path.is_file())
-        hashes = {path.relative_to(draft).as_posix(): sha256_of(path) for path in files}
+        paths = sorted(path for path in draft.rglob("*") if path.is_file())
+        hashes = {path.relative_to(draft).as_posix(): sha256_of(path) for path in paths}
         content = {"format": FORMAT, **asdict(manifest), "files": hashes}
-        (draft / MANIFEST).write_text(json.dumps(content, indent=2), encoding="utf-8")
-        for path in [*draft.rglob("*"), draft]:
-            disk.flush(path)
-        vacate(final, [*hashes, MANIFEST])  # A damaged one, which a resume went back from.
-        draft.rename(final)
+        disk.write_json(draft / MANIFEST, content, indent=2)
+
+    final = run / name_of(manifest.step)
+    disk.clear_drafts(run, and_all_of=_DRAFT)  # A stale writer must not finish.
+    files = write_atomically(final, fill_with_manifest)
     link_latest(final)
     disk.flush(run)
     older = [path for step, path in saved_steps(run).items() if step <= manifest.step]
     for path in older[:-keep] if keep else ():
         is_best = os.path.realpath(path) == os.path.realpath(run / BEST)
         if not (path / PINNED).exists() and not is_best:
-            prune(path, [*hashes, MANIFEST])
+            prune(path, files)
     return final
 
 
@@ -162,7 +173,7 @@ def prune(checkpoint: Path, usual: Collection[str] = ()) -> None:
         warn_once(log, f"{checkpoint} is kept, since it holds files that this run did not write.")
 
 
-def vacate(checkpoint: Path, usual: Collection[str] = ()) -> None:
+def _vacate(checkpoint: Path, usual: Collection[str] = ()) -> None:
     """Free its name. One that cannot be pruned gets another."""
     if _is_all_ours(checkpoint, usual):
         prune(checkpoint, usual)

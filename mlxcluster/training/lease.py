@@ -42,8 +42,7 @@ class WriterLease:
         return Term(self.node, self.epoch)
 
     def write(self, folder: Path) -> None:
-        with disk.replacing(folder / NAME) as draft:
-            draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}), encoding="utf-8")
+        disk.write_json(folder / NAME, {"format": FORMAT, **asdict(self)})
 
 
 @contextlib.contextmanager

@@ -174,8 +174,7 @@ def may_write_snapshot(path: Path) -> bool:
 
 
 def write_snapshot(path: Path, snapshot: Snapshot) -> None:
-    with disk.replacing(path) as draft:
-        draft.write_text(json.dumps(snapshot, separators=(",", ":")), encoding="utf-8")
+    disk.write_json(path, snapshot, separators=(",", ":"))
 
 
 def is_finite(value: object) -> bool:
