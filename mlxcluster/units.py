@@ -1,5 +1,6 @@
 """Sizes and durations, as people type and read them."""
 
+import math
 import re
 
 from mlxcluster.errors import InputError
@@ -13,9 +14,18 @@ _TIME_UNIT = r"(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?
 
 def parse_size(text: str, where: str) -> int:
     """A bare number is gigabytes."""
-    if found := re.fullmatch(rf"{_NUMBER} ?(b|[kmgt](?:i?b|i)?)?", text.strip().lower()):
+    if found := re.fullmatch(rf"{_NUMBER} *(b|[kmgt](?:i?b|i)?)?", text.strip().lower()):
         return round(float(found[1]) * _BYTES[(found[2] or "g")[0]])
     raise InputError(f"{where} must be a size such as 512MB or 8GB, not {text!r}.")
+
+
+def parse_limit(text: str | None, where: str) -> float:
+    """A size above 0, or no limit."""
+    if text is None:
+        return math.inf
+    if limit := parse_size(text, where):
+        return limit
+    raise InputError(f"{where} must be above 0, not {text!r}.")
 
 
 def parse_duration(text: str, where: str) -> float:

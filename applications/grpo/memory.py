@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import psutil
 
-from applications.grpo.settings import MAX_MEMORY
-from mlxcluster.errors import InputError, OutOfMemory, is_out_of_memory
+from mlxcluster.errors import OutOfMemory, is_out_of_memory
 from mlxcluster.lm import LanguageModel
 from mlxcluster.lm.footprint import Footprint
+from mlxcluster.training.memory_limit import over_the_limit
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +39,7 @@ class Memory:
 
     def limit(self, who: str, own_bytes: float, allowed_bytes: float) -> None:
         if self.held_bytes > allowed_bytes:
-            raise InputError(
-                f"--max-memory is less than the {self.held_bytes / 1e9:.2f} GB that the model and "
-                f"its optimizer take on {who}. Raise it, or {MAX_MEMORY} if that is set there."
-            )
+            raise over_the_limit(who, self.held_bytes)
         self._who, self._room_bytes = who, min(own_bytes, allowed_bytes) - self.held_bytes
         if self._model.shares_prompts:
             self._room_bytes -= self._model.predictor.network.copy_for_twin(self._room_bytes / 2)

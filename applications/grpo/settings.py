@@ -1,18 +1,15 @@
 """The settings of `mlxcluster train --algo grpo`."""
 
-import math
-import os
-import re
 from dataclasses import dataclass
 from typing import Literal
 
 from applications.inputs import TextSettings
 from evaluation.judges.endpoint import check_key_variable
 from evaluation.judges.settings import JudgeServerSettings, JudgeSettings
+from mlxcluster import units
 from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
-
-MAX_MEMORY = "MLXCLUSTER_MAX_MEMORY"
+from mlxcluster.training.memory_limit import MAX_MEMORY, machine_limit_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,17 +98,6 @@ class GrpoSettings(JudgeServerSettings, TextSettings):
                 "no --staleness-bound."
             )
 
-    def allowed_bytes(self) -> float:
-        """The run's limit on a rank's memory, or this machine's own if that is less."""
-        own = os.environ.get(MAX_MEMORY, "").strip() or None
-        return min(_bytes_in(self.max_memory, "--max-memory"), _bytes_in(own, MAX_MEMORY))
-
-
-def _bytes_in(text: str | None, source: str) -> float:
-    """A bare number is gigabytes."""
-    if text is None:
-        return math.inf
-    size = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *(?:([mgt])(i?)b?)?", text.strip().lower())
-    if not size or not float(size[1]):
-        raise InputError(f"{source} must be like 6GB or 800MB, not {text!r}.")
-    return float(size[1]) * (1024 if size[3] else 1000) ** (2 + "mgt".index(size[2] or "g"))
+    def allowed_bytes(self, *, is_here: bool = True) -> float:
+        limit = units.parse_limit(self.max_memory, "--max-memory")
+        return min(limit, machine_limit_bytes()) if is_here else limit

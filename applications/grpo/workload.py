@@ -16,7 +16,7 @@ from applications.grpo.settings import GrpoSettings
 from applications.inputs import Inputs, TextWorkload
 from evaluation.intervals import mean
 from evaluation.rewards import Reward
-from mlxcluster.algorithms import nodes
+from mlxcluster.algorithms.nodes import gather_nodes
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
@@ -76,7 +76,7 @@ class GrpoWorkload(TextWorkload):
     def check_fleet(self, params: Params, group: Group) -> None:
         group.agree({options(GrpoSettings)[x].flag: getattr(self._settings, x) for x in SHARED})
         super().check_fleet(params, group)
-        own_bytes = nodes.memories(group, self._model.xp)[group.rank]
+        own_bytes = gather_nodes(group, self._model.xp, timed=False)[group.rank].memory_bytes
         some_fit = any(group.gather_json(self._memory.held_bytes <= self._allowed_bytes))
         try:
             self._memory.limit(group.name(group.rank), own_bytes, self._allowed_bytes)
@@ -106,6 +106,10 @@ class GrpoWorkload(TextWorkload):
         sums = self._objective.gradient_sums(params, batch)
         self._coordinator.record_learning(batch, time.perf_counter() - began)
         return sums
+
+    def tokens(self, batch: list[Rollouts], records: Sequence[Sequence[Record]]) -> int:
+        """Those that this rank sampled."""
+        return sum(line["tokens"] for group in records for line in group)
 
     def validate(
         self, params: Params, examples: Sequence[int], group: Group | None = None

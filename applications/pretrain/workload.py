@@ -22,6 +22,9 @@ class PretrainWorkload(LanguageWorkload):
     def batch(self, step: int, draws: Sequence[Draw]) -> TokenBatch:
         return _shifted(self._train.windows([draw.example for draw in draws]))
 
+    def tokens(self, batch: TokenBatch) -> int:
+        return batch.tokens_bt.size
+
     def held_out(self, examples: Sequence[int]) -> TokenBatch:
         return _shifted(self._held_out.windows([self._held_out_rows[i] for i in examples]))
 

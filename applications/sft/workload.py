@@ -46,6 +46,9 @@ class SftWorkload(TextWorkload):
             total += loss
         return Sums(grads, {"loss": total}, sum(sum(datum.loss_mask) for datum in batch))
 
+    def tokens(self, batch: list[Datum], records: Sequence[Sequence[Record]]) -> int:
+        return sum(len(datum.tokens) - 1 for datum in batch)
+
     def validate(self, params: Params, examples: Sequence[int]) -> list[list[Record]]:
         predictor, records = self._model.at(params), []
         for answered in (self._inputs.held_out[i] for i in examples):
@@ -84,6 +87,11 @@ class SplitSftWorkload(LanguageWorkload):
 
     def batch(self, step: int, draws: Sequence[Draw]) -> TokenBatch:
         return _padded(_drawn(self._inputs, draws))
+
+    def tokens(self, batch: TokenBatch) -> int:
+        """A row's padding follows its last target."""
+        lengths = np.arange(1, batch.targets_bt.shape[1] + 1)
+        return int(np.where(batch.targets_bt == NO_TARGET, 0, lengths).max(axis=1).sum())
 
     def held_out(self, examples: Sequence[int]) -> TokenBatch:
         return _padded([datum for i in examples for datum in self._inputs.held_out[i].data])

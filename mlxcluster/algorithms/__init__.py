@@ -6,6 +6,7 @@
 import logging
 import zlib
 
+from mlxcluster import units
 from mlxcluster.algorithms import fsdp
 from mlxcluster.algorithms.algorithm import Algorithm, Setup, Source
 from mlxcluster.algorithms.diloco import DiLoCo
@@ -14,7 +15,7 @@ from mlxcluster.algorithms.edp import AsyncParameterServer
 from mlxcluster.algorithms.ep import ExpertParallel
 from mlxcluster.algorithms.forecast import forecast
 from mlxcluster.algorithms.mp import ModelParallel
-from mlxcluster.algorithms.nodes import in_bytes, survey
+from mlxcluster.algorithms.nodes import gather_nodes
 from mlxcluster.algorithms.pipeline import Pipeline
 from mlxcluster.algorithms.segment_runner import SegmentRunner
 from mlxcluster.algorithms.syncps import ParameterServer
@@ -51,11 +52,11 @@ def _require_one_model(setup: Setup, group: Group) -> None:
 
 
 def _warn_if_short(setup: Setup, runner: SegmentRunner, group: Group) -> None:
-    nodes = survey(group, setup.xp)
+    nodes = gather_nodes(group, setup.xp)
     needs = forecast(runner.model, setup.settings, setup.examples, setup.dtype, nodes)
     for node, need in zip(nodes, needs, strict=True):
         if need.memory_bytes > node.memory_bytes:
             log.warning(
-                f"{node.name} has {in_bytes(node.memory_bytes)} of memory, and needs about "
-                f"{in_bytes(need.memory_bytes)}. Try --grad-accum, --parallel fsdp or more nodes."
+                f"{node.name} has {units.size(node.memory_bytes)} of memory, and needs about "
+                f"{units.size(need.memory_bytes)}. Try --grad-accum, --parallel fsdp or more nodes."
             )

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from mlxcluster.algorithms.compression import codec_for
 from mlxcluster.algorithms.nodes import Node
+from mlxcluster.algorithms.partition import partition
 from mlxcluster.algorithms.segment_runner import Chain, names_in
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.errors import InputError
-from mlxcluster.models.partition import partition
 from mlxcluster.models.segments import Mixture, SegmentedModel
 
 

@@ -14,7 +14,7 @@ from typing import Literal
 
 from mlxcluster.algorithms.algorithm import Algorithm, Setup, Share
 from mlxcluster.algorithms.forecast import stages
-from mlxcluster.algorithms.nodes import survey
+from mlxcluster.algorithms.nodes import gather_nodes
 from mlxcluster.algorithms.objective import NO_SUMS, Sums, Update, added
 from mlxcluster.algorithms.placement import Placement
 from mlxcluster.algorithms.segment_runner import names_in
@@ -31,7 +31,7 @@ class ModelParallel(Algorithm):
         super().__init__(setup, group)
         model = self.runner.model
         self.stages = stages(
-            model, setup.settings, setup.examples, setup.dtype, survey(group, self.xp)
+            model, setup.settings, setup.examples, setup.dtype, gather_nodes(group, self.xp)
         )
         self._chain = self.stages[group.rank]
         self._is_last = group.rank == group.size - 1

@@ -1,6 +1,5 @@
-"""The ranks as places to put things: how much each can hold, and how fast it is."""
+"""Each rank's memory and speed, by which layers and work are placed."""
 
-import math
 import socket
 from collections import Counter
 from collections.abc import Sequence
@@ -9,6 +8,9 @@ from typing import NamedTuple
 from mlxcluster.arrays import Arrays, capacity
 from mlxcluster.collectives import Group
 
+# A short benchmark is rough, so ranks within this factor of the fastest count as its equals.
+AS_FAST = 0.75
+
 
 class Node(NamedTuple):
     name: str
@@ -16,34 +18,29 @@ class Node(NamedTuple):
     flops: float = 1.0
 
 
-def survey(group: Group, xp: Arrays) -> list[Node]:
-    names = map(group.name, range(group.size))
-    return list(map(Node, names, memories(group, xp), speeds(group, xp)))
+class Measurement(NamedTuple):
+    device: str  # Equal for ranks that share their memory.
+    memory_bytes: float
+    flops: float
 
 
-def memories(group: Group, xp: Arrays) -> list[float]:
-    """Each rank's bytes. Ranks that share a device share its memory."""
-    found = group.gather_json([_place(xp.device), capacity.memory_bytes(xp)])
-    sharers = Counter(place for place, _ in found)
-    return [memory / sharers[place] for place, memory in found]
+def measure(xp: Arrays, *, timed: bool) -> Measurement:
+    gpu = xp.device if xp.device.startswith("cuda") else ""
+    flops = capacity.sustained_flops(xp) if timed else 1.0
+    return Measurement(f"{socket.gethostname()} {gpu}", capacity.memory_bytes(xp), flops)
 
 
-def speeds(group: Group, xp: Arrays) -> list[float]:
-    """Only their ratios count, so a lone rank is not timed."""
-    return settled(group.gather_json(capacity.sustained_flops(xp) if group.size > 1 else 1.0))
+def nodes_from(names: Sequence[str], measurements: Sequence[Measurement]) -> list[Node]:
+    """Ranks on one device get equal shares of its memory."""
+    sharers = Counter(device for device, _, _ in measurements)
+    fastest = max((flops for _, _, flops in measurements), default=1.0)
+    return [
+        Node(name, memory / sharers[device], fastest if flops > AS_FAST * fastest else flops)
+        for name, (device, memory, flops) in zip(names, measurements, strict=True)
+    ]
 
 
-def in_bytes(count: float) -> str:
-    if math.isinf(count):
-        return "?"
-    power = min(3, max(0, int(math.log10(count + 1)) // 3))
-    return f"{count / 1000**power:.{int(power > 0)}f} {('B', 'kB', 'MB', 'GB')[power]}"
-
-
-def _place(device: str) -> str:
-    return f"{socket.gethostname()} {device if device.startswith('cuda') else ''}"
-
-
-def settled(flops: Sequence[float]) -> list[float]:
-    """A short timing is rough, so ranks within a quarter of the fastest count as its equals."""
-    return [max(flops) if each > 0.75 * max(flops) else each for each in flops]
+def gather_nodes(group: Group, xp: Arrays, *, timed: bool = True) -> list[Node]:
+    """Only the ratios of speeds count, so a lone rank is not timed."""
+    measurements = group.gather_json(measure(xp, timed=timed and group.size > 1))
+    return nodes_from([group.name(rank) for rank in range(group.size)], measurements)

@@ -1,6 +1,5 @@
 """How much a device can hold, and how fast it multiplies."""
 
-import itertools
 import sys
 import time
 from collections.abc import Iterator
@@ -25,17 +24,14 @@ def memory_bytes(xp: Arrays) -> int:
     return psutil.virtual_memory().available + psutil.Process().memory_info().rss
 
 
-def flops(xp: Arrays, n: int = 768) -> float:
-    """A second's worth, in float32: the best of a few products of square matrices."""
-    return 2 * n**3 / min(itertools.islice(_product_seconds(xp, n), 4))
-
-
 def sustained_flops(xp: Arrays, n: int = 384, seconds: float = 0.2) -> float:
-    """What this process really gets. A single product can slip in between the turns of other
-    programs, and so a busy machine's best is as good as an idle one's. The slowest is left out,
-    since a single stall would outweigh the rest."""
+    """The mean float32 FLOP/s of matrix products over so many seconds.
+
+    Not the best product's: one can slip in between other programs' time slices, which makes a busy
+    machine look idle. The slowest is left out, since a single stall would outweigh the rest.
+    """
     times, products, spent = _product_seconds(xp, n), 0, 0.0
-    next(times)  # The first includes what is done only once.
+    next(times)  # Warm-up.
     slowest = next(times)
     while spent < seconds:
         took = next(times)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from mlxcluster import __version__
+from mlxcluster import __version__, units
 from mlxcluster.command import Command, Session
 from mlxcluster.doctor import Finding
 from mlxcluster.doctor.compute import check_backends
@@ -29,12 +29,12 @@ class DoctorSettings(Settings):
 
 def run(settings: DoctorSettings, session: Session) -> None:
     logging.getLogger("mlxcluster.arrays").setLevel(logging.ERROR)  # Those are findings here.
-    memory_gb = psutil.virtual_memory().total / 1e9
+    memory = units.size(psutil.virtual_memory().total)
     machine = [
         Finding("mlxcluster", f"{__version__} on Python {platform.python_version()}"),
         Finding(
             "machine",
-            f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {memory_gb:.0f} GB",
+            f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {memory}",
         ),
     ]
     backends = check_backends(settings.device, self_test=settings.self_test)

@@ -44,7 +44,7 @@ def _describe(xp: Backend) -> Iterator[Finding]:
     version = importlib.metadata.version(xp.name)
     dtype = "bf16" if xp.fast_bfloat16() else "fp32"
     yield Finding(xp.name, f"{version} on {xp.device}, fastest in {dtype}", _device_advice(xp))
-    gflops, fix = capacity.flops(xp) / 1e9, ""
+    gflops, fix = capacity.sustained_flops(xp, 768) / 1e9, ""
     if gflops < SLOW_GFLOPS:
         fix = "Close other programs, and check that OMP_NUM_THREADS is not set too low."
         if xp.name == "mlx" and sys.platform == "linux":

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mlxcluster.algorithms import nodes
+from mlxcluster.algorithms.nodes import gather_nodes
 from mlxcluster.arrays import Params, capacity
 from mlxcluster.collectives import Group
 from mlxcluster.lm.sampling import Sampled
@@ -47,8 +47,7 @@ class RolloutCoordinator:
         self.group, self._worker = group, worker
         self._xp, self._options = worker.model.xp, worker.options
         balances = self._options.balance and group.size > 1
-        flops = nodes.speeds(group, self._xp) if balances else [1.0] * group.size
-        benchmarks = [1 / x for x in flops]
+        benchmarks = [1 / node.flops for node in gather_nodes(group, self._xp, timed=balances)]
         self._throughput = {phase: Throughput(benchmarks, adapts=balances) for phase in PHASES}
         # This rank's newest timings, which the others get with its next rollouts.
         self._new_token_s: dict[str, float] = {}

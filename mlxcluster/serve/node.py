@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from mlxcluster import units
 from mlxcluster.arrays import DTYPES, Backend
 from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.elastic.fleet import Fleet
@@ -27,7 +28,7 @@ from mlxcluster.serve.figures import Figures
 from mlxcluster.serve.http.server import Server
 from mlxcluster.serve.jobs import Job, Token
 from mlxcluster.serve.model import describe
-from mlxcluster.serve.plan import GB, Offer, Plan, Share, make_plan
+from mlxcluster.serve.plan import Offer, Plan, Share, make_plan
 from mlxcluster.serve.ring import Ring
 from mlxcluster.serve.settings import ServeSettings
 from mlxcluster.tui.progress import Progress
@@ -53,7 +54,7 @@ class Node:
         self._dtype: str = settings.dtype
         # Two machines may have one name, but hardly booted in the same second too.
         machine = f"{socket.gethostname()} {psutil.boot_time():.0f}"
-        allowed = _allowed_bytes(settings.memory, rank_env)
+        allowed = _allowed_bytes(settings.memory_bytes(), rank_env)
         self._offer = Offer("", xp.name, xp.device, machine, free_bytes(xp), allowed)
         self._held: tuple[Share, Stage] | None = None
         self._has_served = False
@@ -172,7 +173,7 @@ class Node:
         served, parallel = self._served, self._settings.parallel
         ranks = [
             f"{offer.name}, {offer.backend} on {offer.device}: {plan.holdings(rank)} "
-            f"({plan.shares[rank].weight_bytes / GB:.2f} GB)"
+            f"({units.size(plan.shares[rank].weight_bytes)})"
             for rank, offer in enumerate(plan.offers)
         ]
         model = f"{served.names[0]}, in {self._dtype}, with a context of {served.context} tokens"
@@ -189,7 +190,7 @@ class Node:
 
 def _allowed_bytes(memory: Sequence[float], rank_env: RankEnv) -> float | None:
     if len(memory) == 1:
-        return memory[0] * GB
+        return memory[0]
     if not memory or rank_env.is_newcomer:
         return None
     if len(memory) != rank_env.size:
@@ -197,7 +198,7 @@ def _allowed_bytes(memory: Sequence[float], rank_env: RankEnv) -> float | None:
             f"--memory is given {len(memory)} times. Give it once, or once for each rank, of "
             f"which there are {rank_env.size}."
         )
-    return memory[rank_env.rank] * GB
+    return memory[rank_env.rank]
 
 
 def _order(note: Any) -> Order:

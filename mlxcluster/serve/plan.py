@@ -1,4 +1,4 @@
-"""Which rank holds which layers. Every rank works that out alike, from what all have offered."""
+"""Which rank holds which layers. Every rank computes the same plan from all ranks' offers."""
 
 import itertools
 from collections import Counter
@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mlxcluster import units
+from mlxcluster.algorithms.partition import partition
 from mlxcluster.errors import InputError
 from mlxcluster.lm.sizes import Sizes
 
-GB = 1e9
 # The rest of the free memory is for activations, and for the machine's other programs.
 USABLE = 0.9
 
@@ -69,35 +70,33 @@ def make_plan(offers: Sequence[Offer], sizes: Sizes, parallel: str, cache_tokens
     costs = [
         w + t * cache_tokens for w, t in zip(sizes.block_bytes, sizes.token_bytes, strict=True)
     ]
-    ranks = range(len(offers))
+    ranks, totals = range(len(offers)), [0, *itertools.accumulate(costs)]
+
+    def has_ends(rank: int) -> bool:
+        return rank == 0 or parallel == "dp"
+
+    def needed(rank: int, blocks: range) -> int:
+        return has_ends(rank) * sizes.ends_bytes + totals[blocks.stop] - totals[blocks.start]
+
+    def fullness(rank: int, blocks: range) -> float:
+        return needed(rank, blocks) / budgets[rank]
+
     if parallel == "dp":
-        held = [(range(len(costs)), True)] * len(offers)
+        parts = [range(len(costs))] * len(offers)
     else:
-        edges = [0, *itertools.accumulate(_deal(budgets, sizes.ends_bytes, costs))]
-        held = [(range(edges[rank], edges[rank + 1]), rank == 0) for rank in ranks]
+        parts = partition(len(offers), len(costs), fullness, least=0) or []
 
     shares = []
-    for offer, budget, (blocks, ends) in zip(offers, budgets, held, strict=True):
-        if (needed := ends * sizes.ends_bytes + sum(costs[i] for i in blocks)) > budget:
+    for rank, blocks in zip(ranks, parts, strict=True):
+        if fullness(rank, blocks) > 1:
             way_out = "pass --parallel mp" if parallel == "dp" else "add a node"
             raise InputError(
-                f"The model does not fit: {offer.name} would need {needed / GB:.3g} GB for its "
-                f"layers and their KV cache, and has {budget / GB:.3g} GB. Lower --cache-tokens "
-                f"and --context, pass --dtype bf16, {way_out}, or allow more with --memory."
+                f"The model does not fit: {offers[rank].name} would need "
+                f"{units.size(needed(rank, blocks))} for its layers and their KV cache, and has "
+                f"{units.size(budgets[rank])}. Lower --cache-tokens and --context, pass --dtype "
+                f"bf16, {way_out}, or allow more with --memory."
             )
-        weights = ends * sizes.ends_bytes + sum(sizes.block_bytes[i] for i in blocks)
-        shares.append(Share(blocks, ends, weights))
+        weights = has_ends(rank) * sizes.ends_bytes + sum(sizes.block_bytes[i] for i in blocks)
+        shares.append(Share(blocks, has_ends(rank), weights))
     busy = [rank for rank in ranks if not shares[rank].is_empty]
     return Plan(offers, shares, [[rank] for rank in busy] if parallel == "dp" else [busy])
-
-
-def _deal(budgets: Sequence[float], ends_bytes: int, costs: Sequence[int]) -> list[int]:
-    """How many blocks each rank takes. Each goes to the rank that is then the least full."""
-    counts, mean = [0] * len(budgets), sum(costs) / len(costs)
-
-    def fullness(rank: int) -> float:
-        return ((rank == 0) * ends_bytes + (counts[rank] + 1) * mean) / budgets[rank]
-
-    for _ in costs:
-        counts[min(range(len(budgets)), key=fullness)] += 1
-    return counts

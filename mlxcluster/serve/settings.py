@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from mlxcluster import units
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.errors import InputError
 from mlxcluster.lm.settings import ChatSettings, ModelSettings
@@ -62,14 +63,15 @@ class ServeSettings(ChatSettings, PlacementSettings):
     cache_tokens: int = setting(
         16384, "The size of a replica's KV cache. It is never below --context.", at_least=1
     )
-    memory: tuple[float, ...] = setting(
+    memory: tuple[str, ...] = setting(
         (),
-        "What a rank may use: once for all, or once per rank. By default what is free.",
-        metavar="GB",
-        above=0,
+        "What a rank may use, such as 8GB: once for all, or once per rank. By default what is "
+        "free.",
+        metavar="SIZE",
     )
 
     def __post_init__(self) -> None:
+        self.memory_bytes()
         if not all(re.fullmatch(r"[!-~]+", key) for key in self.keys):
             raise InputError(
                 "--api-key must be ASCII with no spaces, since it travels in a header."
@@ -79,6 +81,9 @@ class ServeSettings(ChatSettings, PlacementSettings):
                 raise InputError(
                     f"--allow-origin must look like http://localhost:5050, not {origin!r}."
                 )
+
+    def memory_bytes(self) -> list[float]:
+        return [units.parse_limit(text, "--memory") for text in self.memory]
 
     @property
     def keys(self) -> list[str]:

@@ -40,6 +40,9 @@ class UnsplitWorkload(Objective[Batch], Protocol[Batch]):
     ) -> tuple[Batch, list[list[Record]]]:
         """This rank's batch, and for each draw what the run folder should keep of it."""
 
+    def tokens(self, batch: Batch, records: Sequence[Sequence[Record]]) -> int:
+        """How many this rank worked on, for its tokens per second."""
+
     def validate(self, params: Params, examples: Sequence[int]) -> list[list[Record]]: ...
 
     def measure(self, records: Sequence[Sequence[Record]], *, validation: bool) -> Record:

@@ -30,6 +30,10 @@ class SegmentedWorkload(abc.ABC):
     def held_out(self, examples: Sequence[int]) -> Any:
         """A batch of these validation examples."""
 
+    def tokens(self, batch: Any) -> int:
+        """How many a batch has, without padding, for tokens per second. 0 if it is not text."""
+        return 0
+
     def save(self, fetch: Fetch, folder: Path) -> None:
         """`fetch` gives any of the model's tensors, perhaps from other ranks. Keep few at once."""
         names = self.model.names("trainable", "buffer")

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.objective import Objective
 from mlxcluster.algorithms.segment_runner import SegmentRunner
@@ -81,7 +79,7 @@ class _Unsplit:
         self._workload.check_fleet(weights, group)
 
     def tokens(self, batch: Any, records: Records) -> int:
-        return sum(record.get("tokens", 0) for some in records for record in some)
+        return self._workload.tokens(batch, records)
 
     def saved(self, folder: Path) -> Fetch:
         return self._emptying(self._workload.load(folder))
@@ -140,7 +138,7 @@ class _Segmented:
         """Segments are written once, for all backends."""
 
     def tokens(self, batch: Any, records: Records) -> int:
-        return int(np.size(getattr(batch.batch, "tokens", ())))
+        return self._workload.tokens(batch.batch)
 
     def saved(self, folder: Path) -> Fetch:
         return lambda name: self._workload.load(folder, name)

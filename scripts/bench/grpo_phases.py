@@ -41,7 +41,7 @@ def bytes_per_s(xp: Backend) -> float:
 
 def main(backend: str, name: str, data: str) -> None:
     xp, source = load_backend(backend, "cpu"), find_model(name)
-    flops, bandwidth = capacity.flops(xp, 2048), bytes_per_s(xp)
+    flops, bandwidth = capacity.sustained_flops(xp, 2048), bytes_per_s(xp)
     model, tokenizer = LanguageModel(source, ModelSettings(), xp, "float32"), Tokenizer(source)
     params, prompt = (
         model.tuning.initial(0),

@@ -16,11 +16,12 @@ from mlxcluster.lm.sizes import Sizes, measure
 from mlxcluster.lm.stage import Change, Piece, Stage
 from mlxcluster.serve.http.transcript import Transcript
 from mlxcluster.serve.jobs import Job
-from mlxcluster.serve.plan import GB, Offer, make_plan
+from mlxcluster.serve.plan import Offer, make_plan
 from mlxcluster.serve.scheduler import PROMPT_CHUNK_TOKENS, Scheduler
 from tests.support import needs_mlx, tiny_models
 from tests.support.language_models import PROMPT, with_transformers
 
+GB = 2**30
 SIZES = Sizes(ends_bytes=int(2 * GB), block_bytes=[int(GB)] * 10, token_bytes=[0] * 10)
 
 
@@ -43,6 +44,12 @@ def test_layers_go_by_memory():
         make_plan(offers(16, 8), SIZES, "dp", 1)
     with pytest.raises(InputError, match="add a node"):
         counts(offers(6, 6))
+
+
+def test_unequal_blocks_are_cut_where_they_fit():
+    sizes = Sizes(ends_bytes=0, block_bytes=[7 * GB, *[GB] * 7], token_bytes=[0] * 8)
+    plan = make_plan(offers(8, 8), sizes, "mp", 1)
+    assert [share.blocks for share in plan.shares] == [range(1), range(1, 8)]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "lfm2"])

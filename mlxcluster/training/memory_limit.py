@@ -1,0 +1,36 @@
+"""`--max-memory`: a rank's limit, and the check that both a run and a dry run make against it."""
+
+import os
+
+import psutil
+
+from mlxcluster import units
+from mlxcluster.arrays import Arrays
+from mlxcluster.errors import InputError
+from mlxcluster.models.segments import SegmentedModel
+
+MAX_MEMORY = "MLXCLUSTER_MAX_MEMORY"
+# In float32: weights and two moments before and after an update, a gradient and its running sum.
+_BYTES_PER_TRAINABLE = 4 * 8
+
+
+def machine_limit_bytes() -> float:
+    return units.parse_limit(os.environ.get(MAX_MEMORY, "").strip() or None, MAX_MEMORY)
+
+
+def least_bytes(model: SegmentedModel, dtype: str, xp: Arrays | None) -> float:
+    """What a rank will hold before any batch, estimated before the weights are loaded.
+
+    `xp` is its backend, if it is on this machine. On a CPU the process itself counts too.
+    """
+    process = psutil.Process().memory_info().rss if xp and xp.device == "cpu" else 0
+    weights = sum(tensor.size for tensor in model.tensors.values())
+    trainable = sum(model.tensors[name].size for name in model.names("trainable"))
+    return process + (4 if dtype == "float32" else 2) * weights + _BYTES_PER_TRAINABLE * trainable
+
+
+def over_the_limit(who: str, held_bytes: float) -> InputError:
+    return InputError(
+        f"--max-memory is less than the {units.size(held_bytes)} that the model and its optimizer "
+        f"take on {who}. Raise it, or {MAX_MEMORY} if that is set there."
+    )
