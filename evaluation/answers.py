@@ -1,4 +1,4 @@
-"""The number that a worked solution gives as its answer, read as people write numbers."""
+"""Extracting the final number of a worked solution, in the notations that people use."""
 
 import re
 from fractions import Fraction
@@ -45,7 +45,7 @@ _HEADING_NUMBER = re.compile(
 )
 
 _OPERATOR = r"(?:[-+*/^\u00d7\u00f7\u2013\u2212]|\\times|\\cdot|\\div)"
-# What, after or before a number, makes it a term of something else.
+# Text next to a number that makes it a term of a larger expression.
 _TERM_BEFORE = re.compile(
     rf" *(?:{_OPERATOR}|x) *[({{$]*\.?\d| *\\(?:pi|sqrt|frac)|[a-z] *{_OPERATOR}|[xyz]\b"
 )
@@ -91,7 +91,7 @@ def is_numeric_answer(reference: str) -> bool:
 
 
 def _visible(text: str) -> str:
-    """Without reasoning, whose `<think>` may have been in the prompt, and in ASCII digits."""
+    """The text without its reasoning, whose `<think>` may be in the prompt, in ASCII digits."""
     text = _REASONING.sub("\n", text).rpartition("</think>")[2]
     text = re.sub(r"(?![0-9])\d", lambda digit: str(int(digit[0])), text)
     for pattern, plain in _SPELLINGS.items():
@@ -109,7 +109,7 @@ def _marked(text: str) -> str | None:
 
 
 def _stated(answer: str) -> re.Match[str] | None:
-    """The 18 of `18 dollars in 2 days`, of `9 * 2 = 18` and of `18, since 20 - 18 = 2`."""
+    """The number that an answer states: 18 in `18 dollars in 2 days` and in `9 * 2 = 18`."""
     answer = answer.strip()
     opening = _ASIDE.sub("", answer)
     if "=" not in opening and _NUMBER.match(opening.lstrip(_DECORATION)):

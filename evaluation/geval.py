@@ -81,7 +81,7 @@ _ROLE = (
 
 
 def question(criterion: Criterion, document: str, summary: str) -> list[Message]:
-    """JSON's quoting cannot be closed from inside, so a summary cannot pose as the form."""
+    """The judge's prompt. Texts are JSON-quoted, so that a summary cannot inject instructions."""
     texts = {"Document": document, "Summary": summary}
     lines = [
         f"{label}: {json.dumps(text, ensure_ascii=False)}\n"
@@ -108,7 +108,7 @@ def expectation(weights: Mapping[int, float]) -> float:
 _DIGIT = r"(?P<digit>[1-5])(?![.,]?\d| ?[-\u2013] ?\d| *(?:/|out of) *(?!5\b)\d)"
 _LABEL = r"\b(?:score|rating)\b(?:\s*\(1.{1,4}5\))?(?: is| of)?[\s:=*\"'\[(]*"
 _OF_FIVE = r"(?: ?(?:/|out of) ?5)?"
-# From the surest form to the least sure.
+# Patterns for the rating, most reliable first.
 _FORMS = [
     re.compile(pattern, re.IGNORECASE | re.MULTILINE)
     for pattern in (
@@ -124,7 +124,7 @@ _FORMS = [
 
 
 def find_score(reply: str) -> int | None:
-    """Where the rating's digit stands in a reply that may reason, with numbers, around it."""
+    """The position of the rating's digit, in a reply that may have other numbers too."""
     answer = reply.rpartition("</think>")[2]
     for form in _FORMS if "<think>" not in answer else ():
         if found := list(form.finditer(answer)):
@@ -133,7 +133,7 @@ def find_score(reply: str) -> int | None:
 
 
 def digit_weights(alternatives: Iterable[tuple[str, float]]) -> dict[int, float]:
-    """From a position's tokens and log-probabilities. `4`, ` 4`, `Ġ4` and `▁4` add up."""
+    """Each digit's probability, from a position's top tokens. `4`, ` 4`, `Ġ4` and `▁4` add up."""
     weights: dict[int, float] = {}
     for token, log_prob in alternatives:
         if (text := token.strip(" \t\nĠĊ▁")) in map(str, SCALE) and math.exp(log_prob) > 0:
@@ -142,7 +142,7 @@ def digit_weights(alternatives: Iterable[tuple[str, float]]) -> dict[int, float]
 
 
 def load_criteria(file: str | None) -> list[Criterion]:
-    """The built-in four, then the file's. One of the same name takes the built-in's place."""
+    """The four built-in criteria, then the file's, which replace those of the same name."""
     criteria = {criterion.name.lower(): criterion for criterion in CRITERIA}
     if file is None:
         return list(criteria.values())

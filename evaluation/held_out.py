@@ -1,4 +1,4 @@
-"""The rows to evaluate on: held out, and seen by the checkpoint in no way."""
+"""The rows to evaluate on: held out, and used neither to train nor to select the checkpoint."""
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
@@ -28,7 +28,7 @@ def is_same_data(data: str | None, other: str | None) -> bool:
 
 
 def read(settings: DataSettings, trained: Trained, columns: Collection[str] | None = ()) -> Dataset:
-    """A checkpoint's own data is split as its run split it."""
+    """Read the data. A checkpoint's own data is split as its run split it."""
     if is_of_prompts(trained) and is_same_data(settings.data, trained["data"]):
         return data_of({**trained, **vars(settings)}, columns)
     return load_dataset(settings, columns=columns)
@@ -57,7 +57,7 @@ def rows_of(data: Dataset, split: str, asked: str) -> Examples:
 def unseen(
     examples: Examples, data: Dataset, settings: DataSettings, trained: Trained, group: Group
 ) -> Examples:
-    """Without the rows that this stage or an earlier one trained on, or chose its best step by.
+    """Without the rows that this run or an earlier one trained on, or chose its best step by.
 
     The leader finds them, since the others need not have the training data.
     """

@@ -21,7 +21,7 @@ def is_binary(values: Sequence[float]) -> bool:
 
 
 def interval(values: Iterable[float | None], confidence: float = 0.95) -> Interval | None:
-    """Around the mean: Wilson's for a share of booleans, and otherwise Student's."""
+    """The mean's confidence interval: Wilson's for booleans, and otherwise Student's t."""
     from scipy import stats
 
     present = [value for value in values if value is not None]
@@ -56,7 +56,7 @@ def paired_test(
     if len(changes) < 2 or not any(changes):
         p_value = 1.0
     elif is_binary([*baseline, *candidate]) or statistics.stdev(changes) < 1e-12:
-        # With no spread t is infinite, and only the signs are evidence.
+        # With zero variance t is infinite, so use the sign test.
         gains, losses = sum(c > 0 for c in changes), sum(c < 0 for c in changes)
         p_value = stats.binomtest(gains, gains + losses, alternative=alternative).pvalue
     else:
@@ -67,7 +67,7 @@ def paired_test(
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false finding stays within alpha (Holm, 1979)."""
+    """p-values adjusted to control the family-wise error rate (Holm, 1979)."""
     adjusted, highest = [0.0] * len(p_values), 0.0
     for place, i in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         adjusted[i] = highest = max(highest, min(1.0, p_values[i] * (len(p_values) - place)))

@@ -53,7 +53,7 @@ class JudgeCheckSettings(JudgeSettings, ResultSettings):
 
 def run(settings: JudgeCheckSettings, session: Session) -> None:
     began = time.monotonic()
-    if session.group.rank == 0:  # Only it asks a server.
+    if session.group.rank == 0:  # Only rank 0 calls a server.
         settings.check_reachable()
     articles = _read(settings)
     pairs = [(source, text) for source, summaries in articles for text, _ in summaries]
@@ -96,7 +96,7 @@ def run(settings: JudgeCheckSettings, session: Session) -> None:
 
 
 def _spearman(pairs: Sequence[tuple[float | None, float]]) -> float | None:
-    """None where the experts saw no difference. A judge that sees none has found nothing: 0."""
+    """Spearman's correlation. None if the experts' scores are constant; 0 if the judge's are."""
     from scipy import stats
 
     known = [pair for pair in pairs if pair[0] is not None]

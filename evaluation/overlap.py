@@ -22,7 +22,7 @@ def rouge(kind: str, text: str, reference: str) -> float:
 
 
 def rouge_l(text: str, reference: str) -> float:
-    """rouge-score's value, without its table of every pair of words."""
+    """The same value as rouge-score's, without its quadratic table."""
     from rapidfuzz.distance import LCSseq
 
     ours, theirs = map(_StemmedWords.tokenize, _in_one_case(text, reference))
@@ -48,13 +48,13 @@ def meteor(text: str, reference: str) -> float:
     from nltk.translate.meteor_score import single_meteor_score
 
     ours, theirs = map(words, _in_one_case(text, reference))
-    if ours and ours == theirs:  # NLTK charges even this for one fragment: half, for one word.
+    if ours and ours == theirs:  # NLTK's fragmentation penalty applies even to an exact match.
         return 1.0
     return single_meteor_score(theirs, ours, wordnet=_NoSynonyms())
 
 
 def _in_one_case(*texts: str) -> list[str]:
-    """In Turkish, `I` is the capital of the dotless i. Either text may show that it is Turkish."""
+    """Fold the texts' case. In Turkish, which either may reveal, `I` becomes the dotless i."""
     composed = [unicodedata.normalize("NFC", text) for text in texts]
     is_turkish = any(_DOTLESS_I in text or _DOTTED_CAPITAL_I in text for text in composed)
     return [text.replace("I", _DOTLESS_I) if is_turkish else text for text in composed]

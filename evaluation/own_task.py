@@ -69,7 +69,8 @@ def run(settings: RewardSettings, session: Session) -> None:
             if len(rewards) > 1:
                 scores |= {f"reward_{r.name}": x for r, x in zip(rewards, found, strict=True)}
             rows.append(new_row(idx, prompt.example, completion, scores))
-        if all(row["scores"]["reward"] in (0, 1) for row in rows):  # Right or wrong: a share.
+        # A binary reward is reported as a proportion.
+        if all(row["scores"]["reward"] in (0, 1) for row in rows):
             for row in rows:
                 row["scores"]["reward"] = bool(row["scores"]["reward"])
         finish(session, store, rows, {"rewards": scoring}, about, {}, began)

@@ -1,4 +1,4 @@
-"""report.html: one file that needs no network, in which users' text stays text."""
+"""report.html: one self-contained file, with users' text escaped."""
 
 import base64
 import math

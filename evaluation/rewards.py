@@ -36,7 +36,7 @@ class Completion:
     tokens: list[int]
     text: str
     truncated: bool
-    opening: str = ""  # What the template wrote of it.
+    opening: str = ""  # The start of the reply that the chat template wrote.
 
     @classmethod
     def of(cls, tokens: list[int], prompt: Prompt, tokenizer: Tokenizer) -> "Completion":
@@ -54,13 +54,13 @@ class Completion:
 
 @dataclass(frozen=True)
 class Lengths:
-    """How the built-in rewards measure length, and what they aim at if the user said."""
+    """How the built-in rewards measure length, and the user's target length, if any."""
 
     count_tokens: Callable[[str], int]
     target_tokens: int | None = None
 
     def attempts(self, reference: str, completions: Sequence[Completion]) -> Iterator[Attempt]:
-        """The end token counts."""
+        """Each completion as an `Attempt`. Lengths include the end token."""
         expected = self.count_tokens(without_reasoning(reference).strip()) + 1
         for c in completions:
             tokens = len(c.tokens)
@@ -71,12 +71,12 @@ class Lengths:
 @dataclass(frozen=True)
 class Reward:
     name: str
-    spec: str  # What finds it again, from any working folder.
+    spec: str  # The --reward value that loads it again, from any working folder.
     weight: float
     # For one prompt's completions. None means that the reward does not apply.
     score: Callable[[Example, Sequence[Completion]], list[float | None]]
-    steps: range = ALWAYS  # Of training, in which it counts.
-    # Before the first score, with the rank's backend and dtype.
+    steps: range = ALWAYS  # The training steps in which it counts.
+    # Called before the first score, with the rank's backend and dtype.
     start: Callable[[Backend, str], None] = lambda xp, dtype: None
 
 
@@ -101,7 +101,7 @@ def names_a_file(spec: str) -> bool:
 def split_steps(spec: str) -> tuple[str, range]:
     """`SPEC[@FIRST-LAST]`, where either end may be left open."""
     rest, at, steps = spec.strip().rpartition("@")
-    if not at or names_a_file(steps):  # It is part of a path.
+    if not at or names_a_file(steps):  # The @ is part of a path.
         return spec, ALWAYS
     if ends := re.fullmatch(r"([0-9]{0,9})-([0-9]{0,9})", steps):
         first, last = max(1, int(ends[1] or 1)), int(ends[2] or ALWAYS[-1])
@@ -167,7 +167,7 @@ def load_rewards(
 
 
 def total(rewards: Sequence[Reward], scores: Sequence[float | None]) -> float | None:
-    """The weighted sum of those that apply."""
+    """The weighted sum of the rewards that apply."""
     terms = [
         r.weight * score for r, score in zip(rewards, scores, strict=True) if score is not None
     ]
@@ -244,5 +244,5 @@ class _UserReward:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a reward's clients and semaphores belong to their first."""
+    """One loop for all calls, since a reward's clients and semaphores are bound to their first."""
     return asyncio.new_event_loop()

@@ -1,7 +1,7 @@
-"""An evaluation's folder, and its journal of everything that has been paid for.
+"""An evaluation's folder, with a journal of generations and judgements that makes it resumable.
 
-A generation or a judgement is appended as it arrives, under a hash of what was asked. So the
-same command, run again, finds its unfinished folder and asks only for what is missing.
+Each result is appended as it arrives, under a hash of its request. So the same command, run again,
+finds its unfinished folder and requests only what is missing.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ def key_of(*parts: Any) -> str:
 
 
 class Store:
-    """On every rank it knows what is done. Only the leader's has a folder, and the values."""
+    """Every rank knows which keys are done. Only the leader has the folder and the values."""
 
     def __init__(
         self, session: Session, folder: Path | None, entries: list[dict[str, Any]]
@@ -140,7 +140,7 @@ def _default_folder(tag: str, identity: dict[str, Any]) -> Path:
 
 
 def _difference(folder: Path, identity: dict[str, Any]) -> str | None:
-    """What is not set yet, or has produced nothing yet, such as the judge, may still change."""
+    """How the folder's identity differs. A part that is unset or has no results may change."""
     there = read_json(folder / IDENTITY)
     values = (entry["value"] for entry in _read_journal(folder / JOURNAL))
     if not any(isinstance(value, dict) and "score" in value for value in values):

@@ -1,4 +1,4 @@
-"""Which model is evaluated, on which examples, and what it writes for them."""
+"""The model under evaluation, its examples, and generating its completions."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -87,7 +87,7 @@ class SubjectSettings(ChatSettings, DataSettings, ResultSettings):
             raise InputError("--num-examples must be at least 1, or -1 for all.")
 
     def sample(self, examples: Examples) -> Examples:
-        """Not the first rows, since files are often sorted."""
+        """A fixed sample rather than the first rows, since files are often sorted."""
         return examples.sample(None if self.num_examples < 0 else self.num_examples)
 
 
@@ -95,7 +95,7 @@ S = TypeVar("S", bound=SubjectSettings)
 
 
 def with_defaults(given: S, task: str, public_data: str | None) -> tuple[S, dict[str, Any]]:
-    """What was not given, filled in from the checkpoint, and the checkpoint's own settings."""
+    """The settings with defaults from the checkpoint filled in, and the checkpoint's own."""
     if not (given.checkpoint_dir or given.model_name or given.base_model_only):
         raise InputError(
             "Name a model: --checkpoint-dir DIR, or --base-model-only --model-name NAME."
@@ -110,7 +110,7 @@ def with_defaults(given: S, task: str, public_data: str | None) -> tuple[S, dict
             has_prompt = given.prompt_column or given.prompt_template
             own = ("prompt_column", "prompt_template", "text_column") if has_prompt else ()
             names += [name for name in options(DataSettings) if name not in own]
-        # A base model has not the checkpoint's files, in which its template lies.
+        # A base model lacks the checkpoint's files, which hold its chat template.
         fallback = {name: trained.get(name) for name in (*names, "chat_template")}
     elif not (given.data or public_data):
         raise InputError("Pass --data: only a checkpoint of grpo or sft names its own.")
@@ -205,7 +205,7 @@ class Subject:
 
 
 def _find(settings: SubjectSettings, trained: dict[str, Any]) -> tuple[ModelSource, str]:
-    """The model, and RUN__CHECKPOINT."""
+    """The model, and its tag for folder names: RUN__CHECKPOINT."""
     if settings.checkpoint_dir and not settings.base_model_only:
         source = find_model(settings.checkpoint_dir, base=settings.model_name)
         path = Path(source.reference)

@@ -43,7 +43,7 @@ class SummarizationSettings(JudgeSettings, SubjectSettings):
 def run(settings: SummarizationSettings, session: Session) -> None:
     began, panel, subject = time.monotonic(), None, None
     if not settings.no_judge:
-        if session.group.rank == 0:  # Only it asks a server.
+        if session.group.rank == 0:  # Only rank 0 calls a server.
             settings.check_reachable("; or pass --no-judge for ROUGE and length alone")
         panel = Panel(settings, load_criteria(settings.criteria), settings.dtype)
     if settings.summaries:
@@ -102,7 +102,7 @@ def _rouge(text: str, reference: str | None) -> Record:
 
 
 def _add_verdicts(rows: Sequence[Record], verdicts: Verdicts | None) -> tuple[Record, Summary]:
-    """The composite and the pass are of the four built-in criteria, and need all four."""
+    """Add the scores. The composite and the pass use the four built-in criteria, and need all."""
     facts: Record = {"judge_model": None, "judge": None, "evaluation_cost_usd": 0.0}
     for row, scores in zip(rows, verdicts.scores if verdicts else (), strict=False):
         four = list(scores.values())[: len(CRITERIA)]

@@ -80,17 +80,17 @@ def length(attempt: Attempt) -> float:
 
 
 def scaled_overlap(attempt: Attempt) -> float:
-    """ROUGE-L, of which a wrong length costs up to half.
+    """ROUGE-L, scaled down by up to half for a wrong length.
 
-    As a factor, the length earns nothing by itself, so junk scores 0 at best. Below that it is
-    ranked by length, or a group of nothing but junk would tie. Anything from the reference's
-    length up to a longer target is right, so padding gains nothing.
+    The length is a factor, so it earns nothing by itself, and junk scores at most 0. Below 0, junk
+    is ranked by length, or a group of only junk would tie. Any length from the reference's up to a
+    longer target is right, so padding gains nothing.
     """
     text, reference = attempt.texts
     most = attempt.target_tokens or attempt.reference_tokens
     least, tokens = min(most, attempt.reference_tokens), attempt.answer_tokens
     fit = min(1.0, tokens / least, most / tokens)
-    is_same = text.strip() == reference.strip()  # Which counts also where it has no words.
+    is_same = text.strip() == reference.strip()  # An exact match counts even if it has no words.
     shared = 1.0 if is_same else overlap.rouge_l(text, reference)
     return shared * (1 + fit) / 2 if shared else (fit - 1) / 10
 
@@ -101,8 +101,10 @@ def correct(attempt: Attempt) -> float | None:
 
 
 def tagged(attempt: Attempt) -> float:
-    """1 for reasoning and an answer in their tags. Each tag used once earns an eighth, so
-    that a model which never gets it all right still has somewhere to go."""
+    """The format reward: 1 for reasoning and an answer in their tags.
+
+    Each tag that is used once earns an eighth, so that partial progress has a gradient too.
+    """
     used_once = sum(attempt.text.count(tag) == 1 for tag in _TAGS)
     return (
         1.0 if used_once == len(_TAGS) and _WELL_FORMED.fullmatch(attempt.text) else used_once / 8

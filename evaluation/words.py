@@ -6,8 +6,9 @@ import regex
 
 _LETTER = r"[\p{L}\p{Nd}\p{Nl}]"
 _MARK = r"[\p{Mn}\p{Mc}]"
-# These scripts have no spaces. A Chinese character means something alone, so it is a word, as
-# in sacreBLEU. Letters of Thai, Lao, Khmer, Myanmar and kana do not, and any two texts share most.
+# These scripts have no spaces. A Chinese character has a meaning of its own, so it counts as a
+# word, as in sacreBLEU. Letters of Thai, Lao, Khmer, Myanmar and kana do not, and any two texts
+# share most of them.
 _SOUTHEAST_ASIAN = r"\p{Line_Break=Complex_Context}"
 _BY_DICTIONARY = rf"[[{_SOUTHEAST_ASIAN}\p{{Hiragana}}\p{{Katakana}}ー]&&\p{{L}}]"
 _BY_CHARACTER = r"[[\p{Han}\p{Line_Break=Ideographic}]&&[\p{L}\p{Nl}]]"
@@ -24,7 +25,7 @@ _DOTTED_CAPITAL_I = "\u0130"
 
 
 def words(text: str) -> list[str]:
-    """Without case or punctuation. A combining mark belongs to its word."""
+    """The words, without case or punctuation. A combining mark belongs to its word."""
     return _WORD.findall(spaced(text).replace(_DOTTED_CAPITAL_I, "i").casefold())
 
 
@@ -34,7 +35,7 @@ def count_words(text: str) -> int:
 
 
 def spaced(text: str) -> str:
-    """One spelling for each letter, and a space around each word of a script that has none."""
+    """The text normalized, with spaces around the words of scripts that use none."""
     text = _TYPOGRAPHY.sub("", text.replace(_ZERO_WIDTH_SPACE, " "))
     text = _COMPATIBLE.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
     return _UNSPACED.sub(_segment, unicodedata.normalize("NFC", text))

@@ -1,8 +1,8 @@
-"""Writing among a user's files. We remove or overwrite only what we made.
+"""Safe writes among a user's files. We remove or overwrite only what we made.
 
-Work in progress has a name that no one else would choose, and which says whose it is, so that
-what a killed process left can be cleared away. No file is ever hard-linked: a write through one
-name would change the other.
+A temporary file, or draft, has a unique name that includes its host and process, so that what a
+killed process left can be cleaned up. No file is ever hard-linked: a write through one name would
+change the other.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ _LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini")
 
 
 def clone(source: Path, target: Path) -> None:
-    """A new file of its own. On APFS, Btrfs, XFS and ReFS it takes no room until one is changed."""
+    """A copy-on-write clone on APFS, Btrfs, XFS and ReFS, and a plain copy elsewhere."""
     try:
         reflink_copy.reflink(source, target)
     except FileExistsError:
@@ -50,14 +50,14 @@ def draft_in(folder: Path, kind: str = "draft") -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Where to write a file that then takes the place of `path`, whole or not at all."""
+    """Yields a temporary path, which then atomically replaces `path`."""
     with draft_in(path.parent) as draft:
         yield draft
         draft.replace(path)
 
 
 def write_json(path: Path, value: object, **layout: Any) -> None:
-    """Atomically. `layout` is for `json.dumps`."""
+    """Write JSON atomically. `layout` is passed to `json.dumps`."""
     with replacing(path) as draft:
         draft.write_text(json.dumps(value, **layout), encoding="utf-8")
 
@@ -67,7 +67,7 @@ def is_draft(path: Path) -> bool:
 
 
 def clear_drafts(folder: Path, *, and_all_of: str | None = None) -> None:
-    """Those of this machine's processes that have ended, and all of one kind."""
+    """Remove the drafts of this machine's dead processes, and all those of one kind."""
     for path in folder.glob(".mlxcluster-*"):
         if found := _DRAFT.fullmatch(path.name):
             is_dead = found["host"] == _host() and not psutil.pid_exists(int(found["pid"]))
@@ -99,7 +99,7 @@ def has_content(path: Path) -> bool:
 
 
 def flush(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, would outlast a power cut."""
+    """fsync a file or a folder."""
     if path.is_dir() and sys.platform == "win32":
         return
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)

@@ -1,7 +1,4 @@
-"""mlxcluster for people with torch habits. All of it is harmless in a process that runs alone.
-
-This is also the only package that imports torch: `backend/` holds the library's torch side.
-"""
+"""A torch-style API for mlxcluster. All of it also works in a single process."""
 
 from mlxcluster.trainer.trainer import Trainer
 from torch_compat.distributed import (

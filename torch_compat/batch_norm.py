@@ -12,7 +12,10 @@ from mlxcluster.errors import Misuse
 
 
 def synchronize_batch_norms(model: nn.Module, group: Group, *, every_one: bool) -> bool:
-    """Whether there are any. torch's SyncBatchNorm always counts, since it would find no group."""
+    """Convert the model's batch norms, and return whether there were any.
+
+    torch's SyncBatchNorm is always converted, since it would find no process group.
+    """
     kind = _BatchNorm if every_one else nn.SyncBatchNorm
     layers: dict[str, Any] = {n: m for n, m in model.named_modules() if isinstance(m, kind)}
     for name, layer in layers.items():
@@ -25,7 +28,7 @@ def synchronize_batch_norms(model: nn.Module, group: Group, *, every_one: bool) 
 
 
 class _Shared:
-    """The group, for a model that is copied or saved whole. A copy normalizes by itself."""
+    """Holds the group, and drops it in a copy of the model, which then normalizes alone."""
 
     def __init__(self, group: Group | None = None) -> None:
         self.group = group

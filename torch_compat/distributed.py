@@ -41,14 +41,14 @@ def barrier() -> None:
 
 
 def all_reduce(tensor: torch.Tensor, op: Any = "sum") -> torch.Tensor:
-    """In place, and returned. `op` is sum, mean (or avg), max or min, or such a ReduceOp."""
+    """Reduce in place, and return the tensor. `op` is sum, mean, avg, max, min or a ReduceOp."""
     name: Any = str(getattr(op, "name", op)).lower().replace("avg", "mean")
     with torch.no_grad():
         return tensor.copy_(world().all_reduce(tensor, op=name))
 
 
 def world() -> Group:
-    """Joined on first use, so that a rank which forgot to cannot train on by itself."""
+    """The job's group, joined on first use, so a rank that forgot to join cannot train alone."""
     return current() or init_process_group()
 
 

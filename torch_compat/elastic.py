@@ -64,9 +64,9 @@ class ElasticTrainer:
                 self._running = None
 
     def save_checkpoint(self, state: Any) -> None:
-        """On every rank at once: keep a copy of state dicts and plain values, in memory.
+        """Keep a copy of state dicts and plain values in memory. Every rank calls it together.
 
-        A node that has come meanwhile is let in here, and `mlxcluster stop` takes effect.
+        A node that is waiting to join is admitted here, and `mlxcluster stop` takes effect.
         """
         fleet, memory = self._inside_fit()
         memory.commit(state)

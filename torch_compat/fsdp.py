@@ -1,9 +1,9 @@
-"""`FullyShardedDataParallel`: a torch module whose parameters are slices, as `fsdp` cuts them.
+"""`FullyShardedDataParallel`: a torch module whose parameters are sharded, as under `fsdp`.
 
-The model falls into units: the members of its lists of layers, and the rest. While a unit runs, its
-modules get whole weights, from an autograd function whose backward pass reduce-scatters their
-gradients. Under FULL_SHARD, autograd saves only where in a weight a tensor lay, so that the weights
-are freed after the unit's forward pass and gathered again for its backward pass.
+The model is divided into units: the members of its lists of layers, and the rest. While a unit
+runs, its modules get whole weights from an all-gather, whose backward pass reduce-scatters their
+gradients. Under FULL_SHARD, autograd saves only a reference to each weight, so that the weights are
+freed after the unit's forward pass and gathered again for its backward pass.
 """
 
 import contextlib
@@ -50,7 +50,7 @@ class MixedPrecision:
 class FSDPConfig:
     sharding: ShardingStrategy = ShardingStrategy.FULL_SHARD
     mixed_precision: MixedPrecision | None = None
-    # The classes that are gathered one at a time, where a model's lists of layers will not do.
+    # The classes to gather one at a time, in place of the members of the model's lists of layers.
     units: tuple[type[nn.Module], ...] = ()
 
     def __post_init__(self) -> None:
@@ -77,11 +77,11 @@ class FullyShardedDataParallel(nn.Module):
             return self.module(*args, **kwargs)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Changes nothing: gradients add up as slices, since whole ones are what may not fit."""
+        """Does nothing: gradients accumulate as shards, since whole ones may not fit."""
         return contextlib.nullcontext()
 
     def clip_grad_norm_(self, max_norm: float) -> float:
-        """By the norm over all ranks, which it returns. torch's would see only these slices."""
+        """Clip by the norm over all ranks, and return it. torch's would see only local shards."""
         grads = [p.grad for p in self.parameters() if p.grad is not None]
         square = float(sum(g.float().square().sum() for g in grads))
         norm = self._sharder.slices.group.all_reduce(square) ** 0.5
@@ -90,12 +90,12 @@ class FullyShardedDataParallel(nn.Module):
         return norm
 
     def state_dict(self) -> Tensors:  # type: ignore[override]
-        """The plain model's, whole and on the CPU. Every rank calls it."""
+        """The unwrapped model's state dict, whole and on the CPU. Every rank calls it."""
         held = self.module.state_dict(keep_vars=True)
         return {key: self._sharder.whole(x) for key, x in held.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:  # type: ignore[override]
-        """The plain model's. Each rank takes its own slices."""
+        """Load the unwrapped model's state dict. Each rank takes its own shards."""
         held, mine = self.module.state_dict(keep_vars=True), dict(state_dict)
         for key in held.keys() & mine.keys():
             mine[key] = self._sharder.slice_like(held[key], mine[key], key)
@@ -119,11 +119,11 @@ class FullyShardedDataParallel(nn.Module):
 class _Location(NamedTuple):
     owner: nn.Module
     key: str
-    name: str  # The first, of a tied parameter.
+    name: str  # For a tied parameter, its first name.
 
 
 class _SavedWeight(NamedTuple):
-    """What autograd keeps of a view of a weight."""
+    """What autograd saves in place of a view of a gathered weight."""
 
     unit: "_Unit"
     name: str
@@ -195,7 +195,7 @@ class _Sharder:
 
     def _unpack(self, saved: Any) -> torch.Tensor:
         if not isinstance(saved, _SavedWeight):
-            if saved[0]._version != saved[1]:  # Under hooks, torch leaves this check to them.
+            if saved[0]._version != saved[1]:  # With hooks set, torch skips this check.
                 raise Misuse("A tensor that the backward pass needs was changed in place.")
             return saved[0]
         if saved.unit not in self.regathered:
@@ -222,13 +222,13 @@ class _Unit:
             if name not in self.parts:
                 self.parts[name] = sharder.adopt(getattr(owner, key), name, device)
             setattr(owner, key, self.parts[name])
-        # Not only the root, since checkpointing runs a module again by itself.
+        # Hook every owner, not only the root, since activation checkpointing reruns a module alone.
         for module in dict.fromkeys([root, *(location.owner for location in locations)]):
             module.register_forward_pre_hook(lambda *_: self._enter(), prepend=True)
             module.register_forward_hook(lambda *_: self._leave(), always_call=True)
 
     def gather(self) -> Tensors:
-        """Each with a storage to itself, so that a view's offset always means the same."""
+        """The whole weights, each in its own storage, so that a saved view's offset stays valid."""
         whole = self.sharder.gather(self.parts, self.sharder.compute_dtype)
         return {name: x.clone() if x.storage_offset() else x for name, x in whole.items()}
 
@@ -242,7 +242,7 @@ class _Unit:
             x.data_ptr(): (self, name) for name, x in whole.items() if x.numel()
         }
         for owner, key, name in self._locations:
-            # Its kernels want their weights in the dtype of their statistics.
+            # Batch norm's kernels need weights in the dtype of their statistics.
             is_norm = isinstance(owner, nn.modules.batchnorm._BatchNorm)
             weight: Any = whole[name].to(self.parts[name].dtype) if is_norm else whole[name]
             owner._parameters[key] = weight

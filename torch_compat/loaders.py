@@ -49,7 +49,7 @@ def shares(loader: Any, group: Group, seed: int, epoch: int) -> Iterator[Share]:
 
 
 def pin(dataset: Any) -> dict[str, Any]:
-    """Tensors and a random split travel. Any other data set is made anew, and only compared."""
+    """Tensors and a random split are sent to the ranks. Any other data set is rebuilt there."""
     pinned: dict[str, Any] = {"length": len(dataset)}
     if type(dataset) is Subset:
         return pinned | {"indices": np.asarray(dataset.indices), "of": pin(dataset.dataset)}
@@ -74,7 +74,7 @@ def unpin(dataset: Any, pinned: dict[str, Any]) -> None:
 
 
 def _first(dataset: Any) -> str | None:
-    """None if it differs from one reading to the next, as with random augmentation."""
+    """The first example's digest, or None if it varies, as with random augmentation."""
     with torch.random.fork_rng(devices=[]):
         readings = {digest(dataset[0]) for _ in range(8 if len(dataset) else 0)}
     return readings.pop() if len(readings) == 1 else None

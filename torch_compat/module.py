@@ -71,7 +71,7 @@ class TorchLearner(Learner):
         try:
             model.to(self._device)
             if group.size > 1:
-                torch.manual_seed(seed + group.rank)  # Or all would drop out the same units.
+                torch.manual_seed(seed + group.rank)  # So that dropout differs between ranks.
                 synchronize_batch_norms(model, group, every_one=self.settings.sync_batchnorm)
             yield
         finally:
@@ -186,7 +186,7 @@ class TorchLearner(Learner):
 
 
 def _unpack(found: Any) -> tuple[torch.optim.Optimizer, list[dict[str, Any]]]:
-    """From any of the forms that Lightning takes for one optimizer."""
+    """The optimizer and scheduler, from any form that Lightning accepts for one optimizer."""
     schedules: list[Any] = []
     if isinstance(found, list | tuple) and len(found) == 2 and isinstance(found[0], list | tuple):
         found, schedules = found

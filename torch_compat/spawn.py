@@ -48,7 +48,7 @@ def launch(main: Callable[[], object], num_nodes: int = 1, num_gpus: int = 1) ->
             "MASTER_ADDR and MASTER_PORT set. Or use: mlxcluster run --hostfile FILE"
         )
     try:
-        pickle.dumps(main)  # As a name, for a child of this process to import.
+        pickle.dumps(main)  # Checks that a child process can import it by name.
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise Misuse(f"launch needs a function at the top level of a file: {error}") from None
     secret = secrets.token_hex(32) if num_nodes == 1 else None

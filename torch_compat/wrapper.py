@@ -1,8 +1,8 @@
-"""`DistributedWrapper`: what torch's DistributedDataParallel does, on our group.
+"""`DistributedWrapper`: torch's DistributedDataParallel, on our group.
 
-Gradients are averaged in buckets, last layers first, while the backward pass goes on. A rank
-that calls `average_gradients` itself, as an MLX rank does, knows nothing of buckets. So the
-wrappers first find out whether they are alone, and if not, each makes that one call instead.
+Gradients are averaged in buckets, last layers first, overlapped with the backward pass. A rank that
+calls `average_gradients` itself, as an MLX rank does, uses no buckets. So the wrappers first check
+whether every rank has one, and if not, each makes that single call instead.
 """
 
 import contextlib
@@ -51,7 +51,7 @@ class DistributedWrapper(nn.Module):
         return self._averager.deferring() if self._averager else contextlib.nullcontext()
 
     def sync_gradients(self) -> None:
-        """Make the gradients their mean over the ranks, unless the last backward pass did.
+        """Average the gradients over the ranks, unless the last backward pass did.
 
         It is needed after `no_sync`, and on a rank that has no backward pass in this step.
         """
@@ -67,7 +67,7 @@ class _Averager:
     def __init__(self, model: nn.Module, group: Group, sync_bn: bool) -> None:
         self._model, self._group = model, group
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._label = f"model {next(_serials)}"  # Or twins could be taken for each other.
+        self._label = f"model {next(_serials)}"  # Tells two models of equal shapes apart.
         self._deferred = self._in_backward = False
         self._ready: set[str] = set()
         self._sent: list[Handle] = []
@@ -91,7 +91,7 @@ class _Averager:
             parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, name))
 
     def watch(self, output: Any) -> None:
-        """The end of a backward pass is queued from its outputs, outside any nested pass."""
+        """Queue the end-of-backward callback from the outputs, outside any nested backward pass."""
         if self._in_backward and torch._C._current_graph_task_id() == -1:
             if self._sent:
                 raise Misuse("The last backward pass failed after some gradients were averaged.")
@@ -114,7 +114,7 @@ class _Averager:
         self._synced_at = None
 
     def _moment(self) -> object:
-        """Changes with an optimizer's step, and when the gradients are dropped."""
+        """A token that changes with an optimizer's step, and when the gradients are cleared."""
         return [(p._version, p.grad is None) for p in self._trained.values()]
 
     def _on_backward(self) -> None:
@@ -140,7 +140,7 @@ class _Averager:
         self._ready.add(name)
         for names in self._buckets[len(self._sent) :] if self._overlaps else ():
             if not self._ready.issuperset(names):
-                break  # Every rank sends them in one order.
+                break  # Every rank must send the buckets in the same order.
             self._send(names)
 
     def _send(self, names: list[str]) -> None:

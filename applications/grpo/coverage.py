@@ -1,4 +1,4 @@
-"""A reward that applies to no row stops the run. Of a user's own, only running it can tell."""
+"""Stops a run whose reward returns None for every row, which only calling it can reveal."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,12 +7,12 @@ from applications.grpo.settings import GrpoSettings
 from evaluation.rewards import RewardError
 from mlxcluster.training.application import Record
 
-# So many prompts without any reward at all are no accident.
+# The run stops after this many prompts with no reward at all.
 PATIENCE_PROMPTS = 64
 
 
 class Coverage:
-    """One reward of several may be for rare rows, and so has a whole pass over the data."""
+    """A reward may be meant for rare rows, so if others do apply, it is given a whole epoch."""
 
     def __init__(self, settings: GrpoSettings, rows: int) -> None:
         self._rows = rows
@@ -26,7 +26,7 @@ class Coverage:
             self._applied.update(name for name, x in line["rewards"].items() if x is not None)
 
     def check(self, groups: Sequence[Sequence[Record]]) -> None:
-        """With the groups of a training step."""
+        """Count a training step's groups, and raise if a reward has never applied."""
         self.note(groups)
         self._asked.update(name for group in groups for name in group[0]["rewards"])
         for name, prompts in self._asked.items():

@@ -1,4 +1,4 @@
-"""What a run changed, told from its folder, so that a resumed run tells all of it."""
+"""A run's before-and-after summary. It is read from the run folder, so it spans resumes."""
 
 import textwrap
 

@@ -108,7 +108,7 @@ class GrpoWorkload(TextWorkload):
         return sums
 
     def tokens(self, batch: list[Rollouts], records: Sequence[Sequence[Record]]) -> int:
-        """Those that this rank sampled."""
+        """The tokens that this rank sampled."""
         return sum(line["tokens"] for group in records for line in group)
 
     def validate(

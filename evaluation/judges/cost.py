@@ -17,12 +17,12 @@ PRICES = {
 }
 BYTES_PER_TOKEN = 4
 REPLY_TOKENS = 5
-# Cents at most, and too few questions to tell a trend from an outlier.
+# No overrun is reported below this: it costs cents, and one outlier could cause it.
 SMALL_CHANGE_TOKENS = 100_000
 
 
 def size_of(chat: Iterable[Message]) -> int:
-    """In bytes, which follow tokens across scripts better than characters do."""
+    """A chat's size in bytes, which predict tokens across scripts better than characters do."""
     return sum(len(message["content"].encode(errors="replace")) for message in chat)
 
 
@@ -111,7 +111,7 @@ class Budget:
 
     @property
     def _overrun(self) -> float:
-        """Replies cost more than prompts, so dollars may run over where tokens do not."""
+        """Actual over estimated cost: the larger of the ratios in tokens and in dollars."""
         spent, estimated = (x.dollars(self._settings) for x in (self._spent, self._estimated))
         in_dollars = spent / estimated if spent and estimated else 0.0
         return max(in_dollars, self._spent.tokens / self._estimated.tokens)

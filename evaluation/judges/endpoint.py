@@ -68,7 +68,7 @@ class Endpoint:
         return f"Basic {base64.b64encode(login.encode()).decode()}"
 
     def scrubbed(self, reply: object) -> object:
-        """A server may quote what it was sent, and its errors are shown and stored."""
+        """The reply without the credential, which a server may quote in errors that we store."""
         if isinstance(reply, dict):
             return {name: self.scrubbed(value) for name, value in reply.items()}
         if isinstance(reply, list):
@@ -85,7 +85,7 @@ def is_openai_host(url: str) -> bool:
 
 
 def check_key_variable(name: str | None) -> None:
-    """The key itself, given by mistake, is neither quoted nor stored with a run."""
+    """Refuse a key given in place of its variable's name, without quoting or storing it."""
     if name and not (re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) or name in os.environ):
         raise InputError(
             "--judge-api-key-env takes the name of a variable that is set, such as JUDGE_API_KEY, "

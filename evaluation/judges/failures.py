@@ -20,7 +20,7 @@ _STATUS_OF_CODE = {"invalid_api_key": 401, "insufficient_quota": 402, "model_not
 
 
 class JudgeError(ClusterError):
-    """No further question would fare better."""
+    """A fatal error: further questions would fail too."""
 
 
 class Unrated(Exception):
@@ -33,7 +33,7 @@ class Unrated(Exception):
 
 
 class ErrorReply(Exception):
-    """An error that a server sent. Gateways send theirs with status 200, and the true one in it."""
+    """A server's error. Gateways send theirs with status 200, and the real status in the body."""
 
     def __init__(self, status: int, error: Any, headers: Mapping[str, str]) -> None:
         fields = error if isinstance(error, dict) else {}

@@ -1,5 +1,8 @@
-"""A judge that the ranks run themselves. Its reply is begun for it, so it cannot ramble, and
-the probability of each rating is computed rather than read from a list of the likeliest."""
+"""A judge that the ranks run themselves.
+
+The start of its reply is prefilled, so it cannot ramble, and each rating's probability is computed
+exactly rather than read from the top log-probabilities.
+"""
 
 import math
 from collections.abc import Sequence
@@ -41,7 +44,7 @@ class LocalJudge:
         return {"score": expectation(weights), "method": "exact"}
 
     def _after_opening(self, text: str) -> list[int]:
-        """Encoded in place, since some tokenizers put a space before a text's first word."""
+        """The text's tokens in context, since some tokenizers put a space before a first word."""
         whole, count = self._tokenizer.encode_text(SCORE_LABEL + text), len(self._opening)
         return (
             whole[count:] if whole[:count] == self._opening else self._tokenizer.encode_text(text)

@@ -44,11 +44,12 @@ class Panel:
         self._dtype = dtype
         name = settings.local_judge
         self._source = None if name is None else find_model(name)
-        self._rounds = 1 if self._source else settings.num_eval_rounds  # Exact needs no repeats.
+        # A local judge is deterministic.
+        self._rounds = 1 if self._source else settings.num_eval_rounds
 
     @property
     def identity(self) -> dict[str, Any]:
-        """Scores can be compared only where this is the same."""
+        """What identifies the judging. Scores are comparable only where this is the same."""
         questions = [question(criterion, "", "") for criterion in self._criteria]
         model = f"local:{self._source.fingerprint}" if self._source else self._settings.judge_model
         return {"model": model, "questions": key_of(questions)}

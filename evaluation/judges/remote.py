@@ -30,7 +30,7 @@ SAMPLES = 20  # As in the paper, where a judge gives no probabilities.
 TOP_LOGPROBS = 10  # mlx-lm's server allows 11, and OpenAI 20.
 FIRST_BACKOFF_S, LONGEST_BACKOFF_S, LONGEST_RETRY_AFTER_S = 0.5, 30.0, 300.0
 OUTAGE_AFTER_QUESTIONS = 10
-# A small model may ramble whatever the prompt says. Asked again, it is held to this form.
+# A JSON schema for the retry, since a small model may ramble whatever the prompt says.
 _FORM = {
     "type": "json_schema",
     "json_schema": {
@@ -86,7 +86,8 @@ class RemoteJudge:
                 queue = list(batch.items())[::-1]
                 if number > 0:
                     await asyncio.sleep(settings.inter_batch_sleep_seconds)
-                elif not self._overrun:  # One alone first: a bad key costs one call, not a burst.
+                # Send one first: a bad key then costs one call, not a burst.
+                elif not self._overrun:
                     await self._answer(*queue.pop())
                 workers = [
                     asyncio.create_task(self._work(queue))
@@ -102,7 +103,7 @@ class RemoteJudge:
                     raise JudgeError(f"{self._name} {self._overrun}")
 
     async def _work(self, queue: list[tuple[str, list[Message]]]) -> None:
-        """Over budget, the questions in flight are finished, since they are partly paid for."""
+        """Ask the queued questions. Over budget, only those in flight are finished."""
         while queue and not self._overrun:
             await self._answer(*queue.pop())
 
@@ -112,14 +113,14 @@ class RemoteJudge:
             verdict = await self._rate(chat, usage) | self._served
         except Unrated as error:
             failure = error
-        finally:  # Whatever happened, it may have been paid for.
+        finally:  # The call may have been billed, whatever happened.
             details = {} if verdict else {"problem": str(failure), "reason": failure.reason}
             self._store.put(key, verdict, usage=asdict(usage), **details)
         self._on_answer()
         self._budget.charge(chat, usage)
         if self._budget.is_overrun:
             self._overrun = self._budget.describe_overrun()
-        # A refusal or a long text says nothing of the next question.
+        # A refusal or an overlong text does not mean that the next question will fail.
         self._check_progress(str(failure) if not verdict and failure.reason == FAILED else None)
 
     async def _rate(self, chat: list[Message], usage: Usage) -> dict[str, Any]:
@@ -141,7 +142,8 @@ class RemoteJudge:
                 self._options.reply_tokens = REASONING_TOKENS
             else:
                 form = {"response_format": _FORM}
-            if self._options.allowed(options | form) == asked:  # It would only say the same.
+            # The same request would get the same reply.
+            if self._options.allowed(options | form) == asked:
                 break
         raise Unrated(f"the reply holds no rating: {reply[:80]!r}")
 
@@ -149,7 +151,7 @@ class RemoteJudge:
         async def count(probe: list[Message]) -> int:
             return _usage_of(await self._request(probe, usage, {"temperature": 0})).prompt_tokens
 
-        if not self._settings.is_openai:  # It refuses what does not fit.
+        if not self._settings.is_openai:  # OpenAI refuses a prompt that does not fit.
             await self._truncation.check(chat, _usage_of(completion).prompt_tokens, count)
 
     async def _sample(
@@ -247,7 +249,7 @@ class RemoteJudge:
 
 
 def _headers(endpoint: Endpoint) -> dict[str, Any]:
-    """The client adds an account's details from the environment, wherever it calls."""
+    """The request headers, without the account details that the client would send to any host."""
     custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
     names = ["OpenAI-Organization", "OpenAI-Project", *(x.split(":")[0].strip() for x in custom)]
     withheld = {} if endpoint.is_openais else dict.fromkeys(filter(None, names), openai.Omit())

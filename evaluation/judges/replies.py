@@ -29,7 +29,7 @@ def refusal_of(choice: Any) -> str | None:
 
 
 def score_position(choice: Any) -> int | None:
-    """Where the rating stands in the reply. One that was cut off may not have reached it."""
+    """The rating's position in the reply, or None if a truncated reply did not reach it."""
     reply = reply_of(choice)
     at = find_score(reply)
     if at is not None and choice.finish_reason == "length":

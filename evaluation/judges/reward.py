@@ -43,10 +43,11 @@ class GevalReward:
             self._problems[details["reason"]] = details["problem"]
 
     def __call__(self, example: Example, completions: Sequence[Completion]) -> list[float | None]:
-        """A criterion with a judgement missing is left out for the whole group. Leaving it out
-        for one completion would move that one's advantage for no reason of its own.
+        """Score a group. A criterion that lacks one judgement is left out for the whole group.
 
-        Clarity alone is no reward, since it does not see the document."""
+        Leaving it out for one completion would distort that one's advantage. Clarity alone gives no
+        reward, since it does not see the document.
+        """
         document = document_of(example)
         asked = [[question(c, document, x.answer.strip()) for x in completions] for c in CRITERIA]
         verdicts = self._ask({key_of(chat): chat for chats in asked for chat in chats})

@@ -1,4 +1,4 @@
-"""Which judge, and how hard to press it."""
+"""The judge's settings: its model and server, and the limits on requests."""
 
 import os
 from dataclasses import dataclass
@@ -73,14 +73,14 @@ class JudgeSettings(JudgeServerSettings):
 
     @property
     def is_openai(self) -> bool:
-        """Another server may answer to the names of OpenAI's models."""
+        """Whether the server is OpenAI's. Another may accept the same model names."""
         return is_openai_host(self.base_url or OPENAI_URL)
 
     def endpoint(self) -> Endpoint:
         return Endpoint.of(self.judge_base_url, self.judge_api_key_env)
 
     def check_reachable(self, other_way: str = "") -> None:
-        """Said before any model is loaded, not after an hour of generating."""
+        """Fail early, before any model is loaded, rather than after an hour of generating."""
         if self.local_judge is None and not (self.endpoint().secret or self.base_url):
             raise InputError(
                 f"The judge {self.judge_model} needs a key. Set OPENAI_API_KEY, or pass "

@@ -33,7 +33,7 @@ class TruncationCheck:
         self.restart()
 
     def restart(self) -> None:
-        """A lock belongs to one event loop."""
+        """Make a new lock, since a lock belongs to one event loop."""
         self._probing = asyncio.Lock()
 
     async def check(self, chat: list[Message], tokens: int, count: CountTokens) -> None:

@@ -28,7 +28,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.models.segments import Context, Fetch, Tensor
 from mlxcluster.optim import State, clip_scale, global_norm, make_optimizer, squared_norms
 
-# What a lost rank can cost an asynchronous algorithm.
+# In steps. It bounds the work that an asynchronous algorithm loses with a rank.
 LONGEST_ROUND = 50
 NO_TOKEN = "it has no token to train on"
 
@@ -50,23 +50,23 @@ class Setup:
 
 
 class Source(NamedTuple):
-    """A whole state, a tensor at a time: a model's start, a checkpoint, or one rank's memory."""
+    """A whole training state, read a tensor at a time: initial weights, a checkpoint or memory."""
 
     tensor: Fetch
-    moments: Mapping[str, Fetch]  # By kind. Any that it lacks start at zero.
+    moments: Mapping[str, Fetch]  # By kind. A missing kind starts at zero.
     updates: int
 
 
 class Share(NamedTuple):
-    """A rank's part of a step. All ranks have as many micro-batches, with None for an empty one."""
+    """A rank's micro-batches of a step. All ranks have equally many, with None for an empty one."""
 
     batches: list[Any]
     examples: int
-    seconds: float  # That it took to make them.
+    seconds: float  # The time that it took to build them.
 
 
 class Algorithm(abc.ABC):
-    # Whether each rank holds the whole state, so that any that are left can go on.
+    # Whether each rank holds the whole state, so that any survivor can continue.
     replicated = False
 
     def __init__(self, setup: Setup, group: Group) -> None:
@@ -80,11 +80,11 @@ class Algorithm(abc.ABC):
     # The state.
 
     def placement(self, name: str) -> Placement:
-        """Of a trainable tensor and its moments. Buffers are everywhere."""
+        """Which ranks hold a trainable tensor and its moments. Buffers are always replicated."""
         return "replicated"
 
     def start(self, source: Source | None, root: int = 0) -> State:
-        """This rank's part of a state. Only `root` needs the source."""
+        """Scatter a state, and return this rank's part. Only `root` needs the source."""
 
         def take(names: Sequence[str], fetch: Fetch) -> Params:
             parts = {}
@@ -109,11 +109,11 @@ class Algorithm(abc.ABC):
         return self.optimizer.init(params)
 
     def publish(self, state: State) -> State:
-        """Bring `State.copies` up to date."""
+        """Send updated weights to the ranks that compute with them (`State.copies`)."""
         return state
 
     def source(self, state: State) -> Source:
-        """The state as this rank holds it, which must be all of it."""
+        """This rank's state as a `Source`. The rank must hold all of it."""
 
         def read(kind: str | None, name: str) -> Host:
             return self.xp.to_host(_held(state, kind)[name]).reshape(self.setup.tensors[name].shape)
@@ -121,7 +121,7 @@ class Algorithm(abc.ABC):
         return _source(state, read)
 
     def gather_state(self, state: State, use: Callable[[Source], None] | None) -> None:
-        """Rank 0 passes `use`, and reads what tensors it likes, whole. The others supply them."""
+        """Gather tensors to rank 0 as its callback `use` reads them. Other ranks pass None."""
         group = self.group
 
         def bring(kind: str | None, name: str) -> Any:
@@ -143,28 +143,28 @@ class Algorithm(abc.ABC):
                 bring(*request)
 
     def replicated_parameters(self) -> list[str]:
-        """The tensors that every rank updates alike, but for its rounding."""
+        """The tensors that every rank updates identically, up to rounding."""
         return [
             name for name in self.setup.names("trainable") if self.placement(name) == "replicated"
         ]
 
     def holds_all(self, rank: int) -> bool:
-        """Whether that rank could save, or restore the others, by itself."""
+        """Whether that rank holds the whole state, and so can save it or restore the others."""
         found = {self.placement(name) for name in self.setup.names("trainable")}
         return self.group.size == 1 or found <= {"replicated", rank}
 
     def weights(self, state: State) -> Params:
-        """What this rank computes with."""
+        """The tensors that this rank's forward pass uses."""
         return state.params | state.copies | state.buffers
 
     # Training.
 
     def round(self, first: int, pause: int) -> range:
-        """The steps to take in one go. The loop would like to have the state after step `pause`."""
+        """The steps up to the next synchronization. The loop asks for one after step `pause`."""
         return range(first, first + 1)
 
     def advance(self, state: State, steps: range, feed: Feed) -> tuple[State, list[Update]]:
-        """The state after these steps, and an update for each."""
+        """Train for these steps. Returns the new state, and an update for each step."""
         updates = []
         for step in steps:
             share, repeats = self.share(feed, step, state), []
@@ -179,7 +179,7 @@ class Algorithm(abc.ABC):
     def step(self, state: State, share: Share, lr: float) -> tuple[State, Update]: ...
 
     def close(self) -> None:  # noqa: B027  (most have nothing to close)
-        """Once its group is gone, or the run is over."""
+        """Release threads, when the group has ended or the run is over."""
 
     def mine(self) -> range:
         """This rank's examples of a step."""
@@ -201,7 +201,7 @@ class Algorithm(abc.ABC):
             self.shares.observe(example_seconds)
 
     def gradient_sums(self, weights: Params, share: Share) -> Sums:
-        """Of the whole model, on this rank alone."""
+        """This rank's gradient sums for the whole model, with no communication."""
         began, sums = time.perf_counter(), NO_SUMS
         for batch in (batch for batch in share.batches if batch is not None):
             sums = sums.plus(self.setup.objective.gradient_sums(weights, batch))
@@ -213,7 +213,7 @@ class Algorithm(abc.ABC):
         )
 
     def filled(self, found: Mapping[str, Any], names: Sequence[str]) -> Params:
-        """With zeros for the tensors that no batch reached."""
+        """The named tensors, with zeros for those that no batch reached."""
         shapes = self.setup.tensors
         return {n: found[n] if n in found else self.xp.zeros(shapes[n].shape) for n in names}
 
@@ -222,8 +222,7 @@ class Algorithm(abc.ABC):
     ) -> tuple[State, Update]:
         """Divide, clip and apply. `grads` are the totals over all ranks, for `state.params`.
 
-        Clipping and skipping are decided from numbers that all ranks share, so that they cannot
-        decide differently.
+        Clipping and skipping are decided from numbers that all ranks share, so all decide alike.
         """
         group = self.group
         report = mine.scalars, float(mine.weight), self._squares_by_layer(grads), mine.example_s
@@ -259,7 +258,7 @@ class Algorithm(abc.ABC):
     def evaluate(
         self, state: State, examples: int, batch: Callable[[range], Context]
     ) -> dict[str, float]:
-        """The means of the model's sums over so many examples, in batches like training's."""
+        """The validation means of the model's sums, in batches of the training size."""
         totals: dict[str, float] = {}
         weight, mine = 0.0, self.mine()
         for start in range(0, examples, self.setup.examples):
@@ -280,7 +279,7 @@ class Algorithm(abc.ABC):
         return "replicated" if self.setup.tensors[name].role == "buffer" else self.placement(name)
 
     def _squares_by_layer(self, grads: Params) -> dict[str, float]:
-        """This rank's part. Of what all ranks hold, each takes a slice."""
+        """This rank's part of the squared gradient norms: a slice of each replicated tensor."""
         rank, size = self.group.rank, self.group.size
         parts = [
             slice_of(g, rank, size) if self.placement(name) == "replicated" else g

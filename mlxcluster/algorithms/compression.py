@@ -19,7 +19,7 @@ class Codec(Protocol):
 
 
 class Int8:
-    """Each block of 256 values is scaled by its largest, so that one outlier spoils few."""
+    """Blockwise int8: each block of 256 values has its own scale, so an outlier affects few."""
 
     def encode(self, x: Host) -> list[Host]:
         blocks = np.pad(x, (0, -x.size % BLOCK)).reshape(-1, BLOCK)
@@ -37,7 +37,7 @@ class Int8:
 
 @dataclass(frozen=True)
 class TopK:
-    """The values of the largest magnitude, in bfloat16, and their places."""
+    """Top-k sparsification: the values of largest magnitude, in bfloat16, and their indices."""
 
     fraction: float
 

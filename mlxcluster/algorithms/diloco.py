@@ -1,12 +1,12 @@
 """DiLoCo (Douillard et al., 2023): many local steps, then one exchange.
 
-Each rank trains its own copy on its share of the batches. The mean of how far they moved is then
-the gradient of an outer step of SGD with Nesterov momentum, from the weights that they all left.
-That sends as much in a round as `dp` does in a step, and less with compression, where what a rank
-leaves out is added to its next message (error feedback, Karimireddy et al., 2019).
+Each rank trains its own copy on its share of the batches. The mean change of the weights is the
+pseudo-gradient of an outer step of SGD with Nesterov momentum, from the round's first weights. That
+sends as much in a round as `dp` does in a step, and less with compression, where a rank adds the
+residual to its next message (error feedback, Karimireddy et al., 2019).
 
-The outer step runs on NumPy, whose elementwise results are the same on every machine, so the
-copies never drift. Unlike in the paper, ranks count by how much they trained on.
+The outer step runs on NumPy, whose elementwise results are the same on every machine, so the copies
+never drift. Unlike in the paper, ranks are weighted by how much they trained on.
 """
 
 import logging
@@ -34,7 +34,7 @@ Hosts = dict[str, Host]
 
 
 class _LocalStep(NamedTuple):
-    """What a rank has to tell of a local step."""
+    """One rank's report of a local step."""
 
     weight: float
     metrics: dict[str, float]
@@ -42,7 +42,7 @@ class _LocalStep(NamedTuple):
 
 
 class OuterStep:
-    """The exchange. A program's own loop uses it too."""
+    """The outer optimizer and its all-reduce. `mlxcluster.DiLoCo` uses it too."""
 
     def __init__(self, settings: ParallelSettings, group: Group) -> None:
         self._settings, self._group = settings, group
@@ -80,7 +80,7 @@ class OuterStep:
 
 
 class DiLoCo(Algorithm):
-    """Each rank has its own inner moments. After a resume or a loss, all take rank 0's."""
+    """Each rank has its own inner moments. After a resume or a lost rank, all take rank 0's."""
 
     replicated = True
 
@@ -136,7 +136,7 @@ class DiLoCo(Algorithm):
         return State(params, local.moments | {OUTER: velocity}, local.updates, buffers)
 
     def _together(self, reports: Sequence[_LocalStep]) -> Update:
-        """One step's metrics, as the mean of the ranks that took it."""
+        """One step's metrics, as the weighted mean over the ranks that took it."""
         total = sum(report.weight for report in reports)
         parts = [{k: x * w / total for k, x in metrics.items()} for w, metrics, _ in reports if w]
         broken = [r for r, e in enumerate(reports) if not math.isfinite(e.metrics["grad_norm"])]

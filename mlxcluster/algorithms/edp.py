@@ -1,12 +1,13 @@
 """Elastic data parallelism: an asynchronous parameter server (Dean et al., 2012).
 
-Every rank asks the server for a step, takes that whole batch at the newest weights, and sends back
-the gradient, which is applied as it arrives. One that is s updates old counts 1 / (1 + s). Past the
-staleness bound it is dropped, and its batch goes to the next rank that asks.
+Every rank asks the server for a step, computes that whole batch's gradient at the newest weights,
+and sends it back, to be applied as it arrives. A gradient of staleness s is scaled by 1 / (1 + s).
+Past the staleness bound it is dropped, and its batch goes to the next rank that asks.
 
 The server runs on rank 0, in threads and on NumPy, so that rank 0 can compute like the others.
-Ranks meet only when a round ends. So that nobody waits there, a rank gets no step that the others
-would be done without sooner. An update moves one gradient and one set of weights.
+Ranks synchronize only when a round ends. To avoid stragglers there, a rank gets no step if the
+others would finish the round sooner without it. An update sends one gradient and one set of
+weights.
 """
 
 import math
@@ -27,16 +28,16 @@ from mlxcluster.collectives.worker import Thread
 from mlxcluster.optim import State
 
 BOUND_PER_RANK = 4
-# A rank that was left out of a round is thought this much faster, so that it is tried again.
+# The time estimate of a rank that was idle for a round shrinks by this, so that it is tried again.
 BENEFIT_OF_DOUBT = 0.9
 
-WorkItem = dict[str, Any]  # A step and the weights to take it at. Empty once the round is over.
+WorkItem = dict[str, Any]  # A step and its weights. Empty once the round is over.
 
 
 class AsyncParameterServer(ParameterServer):
     def __init__(self, setup: Setup, group: Group) -> None:
         super().__init__(setup, group)
-        self._seconds = [0.0] * group.size  # From a rank's item to its gradient. 0 until known.
+        self._seconds = [0.0] * group.size  # Each rank's round trip. 0 until it is measured.
         self._threads = [Thread("server") for _ in range(1, group.size) if group.rank == SERVER]
 
     def round(self, first: int, pause: int) -> range:
@@ -89,7 +90,7 @@ class AsyncParameterServer(ParameterServer):
 
 
 class _Server:
-    """One round's steps, and the state. An error in a `with` block stops all who use it."""
+    """One round's queue of steps, and the state. An error in a `with` block stops all threads."""
 
     def __init__(
         self,
@@ -109,7 +110,7 @@ class _Server:
         self._todo, self._done = deque(steps), list[Update]()
         self._in_flight: dict[
             int, tuple[int, int, float]
-        ] = {}  # The step, the version and the time.
+        ] = {}  # By rank: its step, the version of its weights and when it began.
         self._idle, self._dropped = set(range(group.size)), 0
         self._changed = threading.Condition()
         self._error: BaseException | None = None
@@ -119,7 +120,7 @@ class _Server:
             while not (self._error or (self._todo and self._is_worth_it(rank))):
                 if len(self._done) == len(self._steps):
                     return {}
-                self._changed.wait(0.2)  # In slices, for Ctrl-C on Windows.
+                self._changed.wait(0.2)  # With a timeout, or Windows would not deliver Ctrl-C.
             if self._error:
                 raise self._error
             step, state = self._todo.popleft(), self.state

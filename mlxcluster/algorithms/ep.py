@@ -22,7 +22,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.models.segments import Context, Dispatch, Expert, Mixture, Output, Segment
 from mlxcluster.optim import State
 
-# From the gradient at a segment's end: its sums, and the gradient at its start.
+# A segment's backward pass: from its output's cotangent to its sums and its input's cotangent.
 Backward = Callable[[Array | None], tuple[Sums, Array | None]]
 
 
@@ -70,7 +70,7 @@ class ExpertParallel(Algorithm):
             elif context:
                 backward = partial(self.runner.backward, [segment], weights, context, x)
                 if training and segment is self.runner.model.segments[-1]:
-                    scalars = {}  # Its backward pass follows at once, and is enough.
+                    scalars = {}  # The backward pass follows at once, and recomputes this.
                 else:
                     x, scalars = self.runner.forward([segment], weights, context, x)
             else:
@@ -120,7 +120,7 @@ class ExpertParallel(Algorithm):
         return mix(answers)[0], {k: float(total) for k, total in routing.sums.items()}, backward
 
     def _to_experts(self, layer: Mixture, rows: Sequence[Host]) -> dict[int, _Arrivals]:
-        """`rows` are by expert. Gives what came for those of this rank's experts that got any."""
+        """The dispatch all-to-all: from rows by expert to the rows for this rank's experts."""
         outgoing: list[dict[int, Host]] = [{} for _ in range(self.group.size)]
         for e, theirs in enumerate(rows):
             if len(theirs):
@@ -133,7 +133,7 @@ class ExpertParallel(Algorithm):
         return arrived
 
     def _to_senders(self, arrived: dict[int, _Arrivals], results: dict[int, Array]) -> Array | None:
-        """A row back for each that came. Gives those for this rank's own, sorted by expert."""
+        """The combine all-to-all: the results for this rank's own rows, sorted by expert."""
         outgoing: list[dict[int, Host]] = [{} for _ in range(self.group.size)]
         for e, (_, counts) in arrived.items():
             parts = np.split(self.xp.to_host(results[e]), np.cumsum(list(counts.values()))[:-1])
@@ -153,7 +153,7 @@ def _as_segment(expert: Expert) -> Segment:
 def _router(
     layer: Mixture, dispatch: Dispatch, answers: Array, d_rows: Array, dy: Array
 ) -> Segment:
-    """The mixture without its experts: a scalar with the gradients of both its ends."""
+    """The mixture without its experts, as a scalar whose gradient applies both cotangents."""
 
     def forward(context: Context, tensors: Params, x: Array | None) -> Output:
         xp, routing = context.xp, layer.route(context, tensors, x)

@@ -1,7 +1,7 @@
-"""What each rank will hold and send, worked out before any weights are loaded.
+"""An estimate of each rank's memory and traffic, made before any weights are loaded.
 
-Memory counts arrays only, at the height of a step, when the old state stands beside the new. It
-leaves out the framework itself, and is only as good as the segments' `Cost`s.
+Memory counts arrays only, at a step's peak, when both the old and the new state exist. It leaves
+out the framework itself, and is only as good as the segments' `Cost`s.
 """
 
 import math
@@ -38,7 +38,7 @@ class _Sizes:
 
     @property
     def state_bytes(self) -> int:
-        """For a weight that a rank updates: itself and its moments, old and new."""
+        """Per weight that a rank updates: the weight and its moments, old and new."""
         moments = 2 if self.settings.optimizer == "adamw" else bool(self.settings.momentum)
         return 2 * 4 * (1 + moments)
 
@@ -57,7 +57,7 @@ class _Sizes:
         return self.width * self.micro_batch(sharers) * sum(s.cost.activations for s in chain)
 
     def blockwise(self) -> float:
-        """Activations when only each block's input is kept."""
+        """Activation bytes under recomputation, when only each block's input is kept."""
         chain = self.model.segments
         inputs = self.width * self.micro_batch(self.ranks) * sum(s.cost.output for s in chain)
         return inputs + max(self.activations([segment], self.ranks) for segment in chain)
@@ -88,7 +88,7 @@ def stages(
     dtype: str,
     nodes: Sequence[Node],
 ) -> list[Chain]:
-    """The layers of each rank: the quickest cut that fits, or else the one that comes nearest."""
+    """Each rank's layers: the fastest partition that fits, or else the one that overflows least."""
     sizes, chain = _Sizes(model, settings, examples, dtype, len(nodes)), model.segments
     if len(chain) < len(nodes):
         raise InputError(
@@ -104,7 +104,7 @@ def stages(
         )
 
     def seconds(rank: int, part: range) -> float:
-        # All but the last run their forward pass twice.
+        # Every stage but the last recomputes its forward pass.
         work = sum(chain[i].cost.flops for i in part) * (3 if rank == len(nodes) - 1 else 4)
         return work / nodes[rank].flops if fullness(rank, part) <= 1 else math.inf
 
@@ -172,7 +172,7 @@ def _sharded(sizes: _Sizes, stage: int) -> Need:
     block = max(sizes.size(s.tensors) + sizes.size(s.tensors, "frozen") for s in chain)
     memory = (sizes.state_bytes + 4) * weights / n
     trips = sizes.settings.micro_batches(n) if stage > 1 else 1
-    # A tied tensor travels once for each block that uses it.
+    # A tied tensor is sent once for each block that uses it.
     uses = [name for segment in chain for name in segment.tensors] if stage > 1 else names
     sent = 4 * sizes.size(uses) * trips
     if stage == 3:

@@ -30,16 +30,16 @@ from mlxcluster.optim import State
 
 @dataclass(frozen=True)
 class Slices:
-    """Between whole tensors and this rank's slices. `torch_compat`'s wrapper uses it too."""
+    """Converts between whole tensors and this rank's slices. `torch_compat` uses it too."""
 
     group: Group
 
     def cut(self, whole: Array) -> Array:
-        """A copy, so that the rest can be freed."""
+        """This rank's slice, as a copy, so that the whole tensor can be freed."""
         return arrays_of(whole).concat([slice_of(whole, self.group.rank, self.group.size)])
 
     def ask(self, slices: Params, dtype: str | None = None, *, ahead: bool = False) -> Any:
-        """Every rank's slices joined, still flat. With `ahead`, a `Handle` for them."""
+        """All-gather the slices, still flat. With `ahead`, asynchronously, as a `Handle`."""
         narrow = {n: arrays_of(x).astype(x, dtype) if dtype else x for n, x in slices.items()}
         return self.group.all_gather(narrow, async_op=ahead)
 
@@ -49,7 +49,7 @@ class Slices:
         return {name: x.reshape(shapes[name]) for name, x in self.ask(slices, dtype).items()}
 
     def reduce(self, grads: Params, dtype: str = "float32") -> Params:
-        """This rank's slices of the sum over the ranks."""
+        """Reduce-scatter: this rank's slices of the sum over the ranks."""
         flat = {name: arrays_of(g).astype(g, dtype).reshape(-1) for name, g in grads.items()}
         small = sorted(name for name, x in flat.items() if x.shape[0] < FUSE_BELOW_BYTES // 2)
         if len(small) < 2:
@@ -105,7 +105,7 @@ class ShardedGradients(ShardedOptimizer):
         for batch in share.batches:
             for piece in pieces(state, batch):
                 sums = sums.plus(piece._replace(grads=self.slices.reduce(piece.grads)))
-                # Enough is kept of this rank's own gradient to tell whether it was finite.
+                # A checksum of this rank's own gradient tells later whether it was finite.
                 checksum = sum(map(self.xp.sum, piece.grads.values()), checksum)
                 self.xp.eval(sums.grads, checksum)
                 del piece
@@ -122,7 +122,7 @@ class ShardedGradients(ShardedOptimizer):
         yield self.gradient_sums(self.weights(state), Share([batch], 0, 0.0))
 
     def _by_block(self, state: State, context: Context | None) -> Iterator[Sums]:
-        """A rank with no batch goes through the motions, since the others need its slices."""
+        """A rank with no batch still joins each collective, since the others need its slices."""
         runner, chain, specs = self.runner, self.runner.model.segments, self.setup.tensors
         inputs: list[Array | None] = [None]
         for block, weights in self.blocks(state, chain[:-1]):
@@ -152,7 +152,7 @@ class ShardedWeights(ShardedGradients):
         return state
 
     def blocks(self, state: State, chain: Chain) -> Iterator[tuple[Chain, Params]]:
-        """The next block's weights travel while this one computes."""
+        """Prefetches the next block's weights while this one computes."""
         held, specs = state.params | self._frozen, self.setup.tensors
         wanted = ({n: held[n] for n in segment.tensors if n in held} for segment in chain)
         requests = (self.slices.ask(mine, self.setup.dtype, ahead=True) for mine in wanted)

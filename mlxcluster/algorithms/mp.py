@@ -1,8 +1,8 @@
-"""Model parallelism: each rank runs a stretch of the layers, and passes activations on.
+"""Model parallelism: each rank runs a stage of consecutive layers, and passes activations on.
 
-Only activations and their gradients travel, and a rank holds only its own layers, which are dealt
-by its memory and speed. One micro-batch is under way at a time, so ranks take turns: this makes a
-model fit, and `pipeline` makes it fast.
+Only activations and their gradients are sent, and a rank holds only its own layers, which are
+assigned by its memory and speed. One micro-batch is in flight at a time, so ranks take turns: this
+makes a model fit, and `pipeline` makes it fast.
 
 A tied tensor is updated by the first rank that uses it. The others send their gradients there and
 get the new weights back, so it stays one tensor.
@@ -60,7 +60,7 @@ class ModelParallel(Algorithm):
         for direction, i in self.schedule(len(contexts)):
             if direction == "forward":
                 inputs[i] = self._receive(-1)
-                if not self._is_last:  # Whose backward pass follows at once, and is enough.
+                if not self._is_last:  # The last stage's backward pass computes its forward too.
                     self._send(runner.forward(self._chain, weights, contexts[i], inputs[i])[0], +1)
             else:
                 dy = self._receive(+1)
@@ -88,7 +88,7 @@ class ModelParallel(Algorithm):
             y, scalars = self.runner.forward(self._chain, weights, context, x)
             self._send(y, +1)
             sums = sums.plus(Sums({}, scalars, 0.0))
-        self.group.barrier()  # Or a fast rank would bury a slow one in activations.
+        self.group.barrier()  # Backpressure, or activations would pile up at a slow rank.
         return sums._replace(weight=self._weight(present))
 
     def _join_tied(self, state: State, mine: Params) -> Params:

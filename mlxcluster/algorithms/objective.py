@@ -1,4 +1,4 @@
-"""What an algorithm asks of the thing it trains, and what it reports back."""
+"""The interfaces between an algorithm and what it trains: objective, feed and update."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,12 +12,12 @@ Batch_contra = TypeVar("Batch_contra", contravariant=True)
 
 
 class Sums(NamedTuple):
-    """One rank's part of a mean that is only taken once all ranks have added theirs."""
+    """One rank's partial sums. They are divided by the total weight after the reduction."""
 
     grads: Params
     scalars: dict[str, float]  # "loss", and anything else that shares its denominator.
     weight: float
-    shifts: Mapping[str, Array] = MappingProxyType({})  # Of the buffers, likewise.
+    shifts: Mapping[str, Array] = MappingProxyType({})  # Weighted changes of the buffers.
     example_s: float = 0.0  # The seconds that an example took, where that is known.
 
     def plus(self, other: "Sums") -> "Sums":
@@ -33,7 +33,7 @@ NO_SUMS = Sums({}, {}, 0.0)
 
 
 def added(*terms: Mapping[str, Any]) -> dict[str, Any]:
-    """By name. One that a term lacks counts as 0 there."""
+    """The sum by name. A name that a term lacks counts as 0 there."""
     total: dict[str, Any] = {}
     for term in terms:
         total |= {name: total[name] + x if name in total else x for name, x in term.items()}
@@ -45,7 +45,7 @@ class Objective(Protocol[Batch_contra]):
 
 
 class Feed(Protocol):
-    """What the loop gives an algorithm to work on."""
+    """An algorithm's source of batches and learning rates."""
 
     def lr(self, step: int) -> float: ...
 
@@ -56,12 +56,12 @@ class Feed(Protocol):
         """
 
     def progress(self, step: int, metrics: Mapping[str, float]) -> None:
-        """What this rank knows of a step, long before the ranks next meet."""
+        """Report this rank's metrics of a step, ahead of the next synchronization."""
 
 
 @dataclass(frozen=True)
 class Update:
-    """The means of `Sums.scalars`, and `grad_norm`. With a reason to skip, nothing changed."""
+    """A step's means of `Sums.scalars`, and `grad_norm`. If it was skipped, nothing changed."""
 
     metrics: dict[str, float] = field(default_factory=dict)
     skipped: str | None = None

@@ -43,14 +43,14 @@ class DiLoCo:
         self._steps, self._weight = 0, 0.0
 
     def step(self, *, weight: float = 1.0) -> bool:
-        """After each step of the optimizer. Gives whether the ranks met."""
+        """Call after each step of the optimizer. Returns whether the ranks synchronized."""
         self._steps, self._weight = self._steps + 1, self._weight + float(weight)
         if is_due := self._steps == self._settings.local_steps:
             self.sync()
         return is_due
 
     def sync(self) -> None:
-        """Meet now, unless no step was taken since the last time. Then all ranks have one model."""
+        """Take the outer step now, if any local step was taken. Then all ranks have one model."""
         if not any(self._group.gather_json(self._weight)):
             self._steps = 0
             return
@@ -65,7 +65,7 @@ class DiLoCo:
 
 
 def adopt_leader(module: ModuleView, names: Sequence[str], group: Group) -> None:
-    """A tensor at a time."""
+    """Broadcast rank 0's weights into the module, a tensor at a time."""
     if group.size > 1:
         group.agree({f"the tensor {name}": list(module.tensors[name].shape) for name in names})
         for name in sorted(names):

@@ -16,7 +16,7 @@ class Pipeline(ModelParallel):
 
 
 def one_forward_one_backward(rank: int, size: int, micro_batches: int) -> Iterator[Move]:
-    lead = size - 1 - rank  # As many go ahead as there are ranks after this one to keep busy.
+    lead = size - 1 - rank  # Warm-up: one forward pass for each later stage.
     for i in range(micro_batches + lead):
         if i < micro_batches:
             yield "forward", i

@@ -1,4 +1,4 @@
-"""Where a tensor lives, and moving it there and back whole, one tensor at a time."""
+"""Which ranks hold a tensor, and scattering and gathering tensors one at a time."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,7 +1,7 @@
 """Forward and backward passes over some of a model's segments.
 
-Nothing is kept from one call to the next: `backward` runs its segments forward again. That costs
-a third more arithmetic, and is what lets a gradient cross from one rank, or framework, to another.
+No activation is kept between calls: `backward` recomputes its segments' forward pass. That costs a
+third more arithmetic, and is what lets a gradient cross from one rank, or framework, to another.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,7 +24,7 @@ class SegmentRunner:
         self._has_met = False
 
     def agree_on_frozen(self, group: Group) -> None:
-        """Where ranks drew their own, all take those of the first that has been in a group."""
+        """If ranks initialized their own frozen weights, broadcast an existing member's."""
         model, names = self.model, sorted(self.model.names("frozen"))
         veterans = group.gather_json(self._has_met)
         if model.overwrite and group.size > 1 and not all(veterans):
@@ -51,7 +51,7 @@ class SegmentRunner:
     def backward(
         self, chain: Chain, weights: Params, context: Context, x: Array | None, dy: Array | None
     ) -> tuple[Sums, Array | None]:
-        """The chain's sums, with no weight, and the gradient at `x`, given that at its end."""
+        """The chain's sums, with no weight, and the cotangent of `x`, given the output's `dy`."""
         xp, specs = self.xp, self.model.tensors
         tensors = self.tensors(names_in(chain), weights)
         inputs = {name: w for name, w in tensors.items() if specs[name].role == "trainable"}
@@ -78,7 +78,7 @@ class SegmentRunner:
         return Sums(grads, scalars, 0.0, shifts), dx
 
     def tensors(self, names: Iterable[str], weights: Mapping[str, Array]) -> Params:
-        """As segments take them."""
+        """The named tensors in the dtypes that segments expect."""
         found = {}
         for name in names:
             if name not in weights and name not in self.frozen:

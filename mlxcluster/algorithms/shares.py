@@ -13,10 +13,10 @@ STEPS_JUDGED = 3
 
 
 class Shares:
-    """Every rank is told the same timings, and so comes to the same shares."""
+    """Each rank's examples of a step. All ranks get the same timings, and so agree."""
 
     def __init__(self, examples: int, ranks: int, *, least: int = 1) -> None:
-        """Each rank keeps `least` examples, or nobody would learn that it has become faster."""
+        """Each rank keeps `least` examples, so that its speed is still measured."""
         self.counts = [len(part) for part in cut(range(examples), ranks)]
         self._least = least
         self._timings: deque[Sequence[float]] = deque(maxlen=STEPS_JUDGED)
@@ -40,7 +40,7 @@ class Shares:
         counts = by_speed(sum(self.counts), usual, self._least)
         if _seconds(counts, usual) < (1 - LEAST_GAIN) * _seconds(self.counts, usual):
             self.counts = counts
-            self._timings.clear()  # A step has a fixed cost too, so the example_seconds now change.
+            self._timings.clear()  # A step has a fixed cost too, so the old timings no longer hold.
 
 
 def by_speed(examples: int, example_seconds: Sequence[float], least: int) -> list[int]:

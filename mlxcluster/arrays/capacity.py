@@ -11,7 +11,7 @@ from mlxcluster.arrays.protocol import Arrays
 
 
 def memory_bytes(xp: Arrays) -> int:
-    """What arrays may take in all, counting what this process holds already."""
+    """The memory that arrays may take in all, including what this process holds already."""
     if xp.device.startswith("cuda"):
         cuda = sys.modules["torch"].cuda
         return cuda.mem_get_info(xp.device)[0] + cuda.memory_reserved(xp.device)

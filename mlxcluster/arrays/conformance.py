@@ -1,6 +1,6 @@
-"""What each operation of the array protocol must give, in float64 arithmetic.
+"""Reference results for each operation of the array protocol, in float64 arithmetic.
 
-The tests hold every backend to this, and `mlxcluster doctor --self-test` a user's real device.
+The tests check every backend against them, and `mlxcluster doctor --self-test` a user's device.
 """
 
 from collections.abc import Callable
@@ -45,7 +45,7 @@ OPERATIONS: dict[str, tuple[Callable[[Arrays, Array], Array], Any]] = {
 
 
 def _windows(size: int, stride: int, fill: float) -> Host:
-    """Of X as one image of 5 channels with a border of 1: (1, row, column, channel, y, x)."""
+    """Sliding windows over X as one padded image of 5 channels: (1, row, column, channel, y, x)."""
     padded = np.pad(X, [(1, 1), (1, 1), (0, 0)], constant_values=fill)
     return sliding_window_view(padded, (size, size), (0, 1))[None, ::stride, ::stride]
 
@@ -61,7 +61,7 @@ def _attended(q_td: Host, kv_td: Host) -> Host:
 
 _KERNEL, _SCALE, _SHIFT = X.ravel()[:40].reshape(2, 5, 2, 2), X[0, 0], X[0, 1]
 _BATCH_NORM = _standardized((0, 1))[None] * _SCALE + _SHIFT, X.mean((0, 1)), X.var((0, 1), ddof=1)
-# What only a backend that trains has.
+# The operations that NumPy's backend lacks.
 LAYERS: dict[str, tuple[Callable[[Backend, Array], Array], Any]] = {
     "relu": (lambda xp, x: xp.relu(x), X * (X > 0)),
     "gelu": (

@@ -5,7 +5,7 @@ import sys
 
 
 def device_use(device: str | None) -> dict[str, float]:
-    """Whatever the framework can tell: nothing of a CPU, and of the load only with NVML."""
+    """What the framework reports: nothing for a CPU, and the utilization only with NVML."""
     use: dict[str, float] = {}
     with contextlib.suppress(Exception):  # Each driver and binding fails in its own way.
         if device == "gpu":

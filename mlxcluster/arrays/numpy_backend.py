@@ -10,7 +10,7 @@ import numpy as np
 from mlxcluster.arrays import spares
 from mlxcluster.arrays.protocol import Array, Host
 
-# NumPy works a dtype's name out anew each time, which a small collective would notice.
+# Cached, since NumPy computes a dtype's name on each access, which slows small collectives.
 _name_of = functools.cache(lambda dtype: str(dtype.name))
 
 

@@ -31,7 +31,7 @@ class Arrays(Protocol):
         """As `asarray`, but float64 is kept where the device has it."""
 
     def staging(self, elements: int, dtype: str) -> tuple[Host, Callable[[], Array]]:
-        """Host memory to fill, and a function that then gives it as an array, best uncopied."""
+        """A host buffer to fill, and a function that makes it an array, if possible uncopied."""
 
     def to_host(self, x: Array) -> Host:
         """The evaluated, contiguous bytes of `x`: a view where `x` already is in host memory."""
@@ -88,7 +88,7 @@ class Autodiff(Protocol):
         """The outputs of `f(*primals)`, and the cotangents pulled back to each primal."""
 
     def inference(self) -> AbstractContextManager[object]:
-        """Spares the bookkeeping for gradients. Arrays made inside must never need any."""
+        """Turns off gradient tracking. Arrays made inside must never need a gradient."""
 
 
 class Device(Protocol):
@@ -130,7 +130,7 @@ class Layers(Protocol):
     def max_pool(self, x_nhwc: Array, size: int, stride: int, padding: int) -> Array: ...
 
     def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
-        """Neighbouring query heads share a key head where there are fewer of those."""
+        """With fewer key heads than query heads, this is grouped-query attention."""
 
 
 class Backend(Arrays, Autodiff, Device, Layers, Protocol):

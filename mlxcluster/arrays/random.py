@@ -1,4 +1,4 @@
-"""Random numbers that belong to the work, not to the rank or the framework.
+"""Random streams keyed by the work, so that they depend on neither the rank nor the framework.
 
 A stream is named by a key such as `(seed, "sample", step, example, generation)`, and is the
 same on every machine. Only PCG64's raw output is used: NumPy keeps that fixed across

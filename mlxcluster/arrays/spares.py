@@ -1,4 +1,4 @@
-"""Host buffers that are used again once every array that views them is gone.
+"""A pool of host buffers. One is reused once every array that views it is gone.
 
 A loop asks for results of the same sizes at each step. Fresh memory from the system costs a
 fault and the zeroing of each page, which is a fifth of a large all-reduce on a fast link.
@@ -13,7 +13,7 @@ from mlxcluster.arrays.protocol import Host
 LEAST_BYTES = 1 << 20
 MOST_KEPT_BYTES = 1 << 28
 
-# A deque, whose operations are atomic: a lease may end on any thread, and at any moment.
+# A deque, whose operations are atomic: a buffer may be returned on any thread, at any moment.
 _spares: deque[Host] = deque()
 
 

@@ -16,7 +16,7 @@ from mlxcluster.cluster.keys import home
 from mlxcluster.errors import InputError
 
 NAME = "arithmetic"
-VERSION = 1  # Of the problems. Results on different ones cannot be compared.
+VERSION = 1  # The version of the problem set. Results on different versions cannot be compared.
 SIZES = {"train": 2000, "validation": 200, "test": 400}
 LARGEST, LARGEST_FACTOR = 30, 9
 
@@ -42,7 +42,7 @@ _STORIES = {
 
 
 def problems() -> dict[str, list[dict[str, str]]]:
-    """By split, with GSM8K's columns."""
+    """The problems by split, with GSM8K's columns."""
     splits: dict[str, list[dict[str, str]]] = {split: [] for split in SIZES}
     for identity, row in _endless():
         tenth = hashlib.sha256(identity.encode()).digest()[0] % 10
@@ -65,7 +65,7 @@ def files() -> dict[str, list[Path]]:
 
 
 def write_rows(path: Path, text: str) -> None:
-    """Whole or not at all, since other ranks may be writing the same."""
+    """Write atomically, since other ranks may be writing the same file."""
     draft = path.with_name(f".{path.name}-{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ def write_rows(path: Path, text: str) -> None:
 
 
 def _endless() -> Iterator[tuple[str, dict[str, str]]]:
-    """Distinct problems, each with what it asks, in a form that ignores the order of terms."""
+    """An endless stream of distinct problems, each with a key that ignores the order of terms."""
     stream, seen = Stream(NAME, VERSION), set()
 
     def below(count: int) -> int:

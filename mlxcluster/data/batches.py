@@ -1,4 +1,4 @@
-"""A few rows of one file. Files are read a batch at a time, so their size does not matter."""
+"""A batch: a few rows of one file. Files are streamed in batches, so their size does not matter."""
 
 import json
 from collections.abc import Collection, Iterable, Sequence
@@ -16,10 +16,10 @@ MAX_ROW_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a reader is asked for."""
+    """What to read from a file, and how."""
 
-    expected: Collection[str] = ()  # Column names, which tell a header from a title.
-    columns: Collection[str] | None = None  # Those to read, however they are spelled. None: all.
+    expected: Collection[str] = ()  # Likely column names, to tell a header from a title.
+    columns: Collection[str] | None = None  # The columns to read, in any spelling. None: all.
     encoding: str | None = None
 
     def wanted(self, names: Iterable[str]) -> list[str]:
@@ -37,14 +37,14 @@ class Batch(Protocol):
     def origin(self) -> "Origin": ...
     @property
     def numbers(self) -> Sequence[int]:
-        """Of each row, or of the line that it starts on."""
+        """Each row's number, or that of the line on which it starts."""
 
     @property
     def columns(self) -> list[str]:
-        """All that these rows have, read or not."""
+        """All columns of these rows, whether read or not."""
 
     def cells(self, column: str) -> list[Any]:
-        """With None for a row that lacks the column."""
+        """The column's values, with None for a row that lacks it."""
 
     def to_arrow(self) -> Any:
         """A table that `origin.values` reads."""

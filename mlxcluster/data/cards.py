@@ -28,7 +28,7 @@ _UNDERSTOOD = {"data_files", "data_dir", "default", "description", "features", "
 
 
 def declares_configs(card: Path) -> bool:
-    """Told without the library, which is slow to import."""
+    """Whether the card declares configs. It avoids the datasets library's slow import."""
     if not card.is_file():
         return False
     with open_binary(card) as file:
@@ -68,7 +68,7 @@ def choose_by_card(
 def _require_every_pattern(
     source: SplitSettings, config: Mapping[str, Any], names: Sequence[PurePosixPath], choice: Choice
 ) -> None:
-    """A split that is read must not lack some of its files."""
+    """Raise if a file pattern of a chosen split matches nothing."""
     read = {file for files in choice.values() for file in files}
     for part in _parts(config, names):
         patterns = config["data_files"][part.name]

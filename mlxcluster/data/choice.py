@@ -1,6 +1,6 @@
-"""Which parts of a source play train, validation and test.
+"""Choosing which parts of a source are the train, validation and test splits.
 
-Where the names leave a doubt, the user is asked. What is joined or left out is logged.
+If the names are ambiguous, an error asks the user. What is joined or left out is logged.
 """
 
 import logging
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 Choice: TypeAlias = dict[str, list[PurePosixPath]]
 
 DEFAULT_SUBSETS = tuple(map(PurePosixPath, (".", "data", "default", "main")))
-# Seldom the data itself, so they are named in a warning and stop nothing.
+# These are seldom data, so they cause a warning rather than an error.
 ASIDE_NAMES = ("config.json", "info.json", "meta.json", "metadata.json", "stats.json")
 
 
@@ -31,7 +31,7 @@ def choose_by_name(
     suffixes: Collection[str],
     subset: PurePosixPath | None = None,
 ) -> Choice:
-    """Among files that nothing but their names describes."""
+    """Choose the splits among files that have no metadata, by their names."""
     data = [name for name in names if format_suffix(name) in (*suffixes, *UNREAD_TABLES)]
     data = [name for name in data if name.name not in ASIDE_NAMES] or data
     if not data:
@@ -48,7 +48,7 @@ def choose_by_name(
     if subset is None:
         raise _ask_for_subset(source, parts)
 
-    # Files in the folders above the splits' own may as well be more of the data.
+    # Files in the folders above the splits' folders may also be part of the data.
     nearby = [part for part in parts if part.subset == subset or part.subset in subset.parents]
     chosen = _complete(source, named, [part for part in nearby if part.subset == subset])
     _refuse_strays(source, _left_out(nearby, chosen))
@@ -60,7 +60,7 @@ def choose_by_name(
 def choose_declared(
     source: SplitSettings, parts: Sequence[Part], suffixes: Collection[str]
 ) -> Choice:
-    """Among the splits that a card or a saved data set declares."""
+    """Choose among the splits that a card or a saved data set declares."""
     absent = [part.name for part in parts if not part.files]
     parts = [part for part in parts if part.files]
     if not parts:
@@ -99,7 +99,7 @@ def warn_of_unread(source: SplitSettings, names: Sequence[PurePosixPath], choice
 
 
 def _refuse_strays(source: SplitSettings, strays: Sequence[PurePosixPath]) -> None:
-    """Whoever names a split has seen what there is."""
+    """Refuse files that belong to no split, unless the user has named the splits."""
     if strays and not source.named_splits():
         raise InputError(
             f"{source.data} has data of no clear split: {listed(strays)}. Move it away, or name "
@@ -165,7 +165,7 @@ def _find(
     if not found:
         known = listed(part.subset / part.name for part in parts)
         raise InputError(f"--{split}-split {term} is not in {source.data}, which has {known}.")
-    if "*" in term:  # A pattern leaves alone what is plainly another split.
+    if "*" in term:  # A pattern does not match what is clearly another split.
         return [part for part in found if split in part.splits or not part.splits] or found
     if len(found) > 1 and term.strip() in (stem_of(part.files[0]) for part in found):
         raise _ask_for_split(source, split, found)
@@ -173,7 +173,7 @@ def _find(
 
 
 def _matches(term: str, parts: Sequence[Part], subset: PurePosixPath | None) -> list[Part]:
-    """By the name of a part, or the path of a file or folder: from the subset, or from the top."""
+    """The parts that a term names: by name, or by a path from the subset or from the root."""
     for base in (subset or ROOT, ROOT):
         pattern = str(base / term).replace("[", "[[]")
         found = []
@@ -199,7 +199,7 @@ def _complete(
     *,
     are_declared: bool = False,
 ) -> dict[str, list[Part]]:
-    """Each split that no flag names goes to the part whose name says so."""
+    """Fill in each split that no flag names, from the parts' names."""
     chosen = dict(named)
     untaken = set(_left_out(parts, named))
     free = [part for part in parts if untaken.issuperset(part.files)]

@@ -24,7 +24,7 @@ _KEYS = ("label_names", "fine_label_names", "coarse_label_names", "num_cases_per
 
 
 def choose(files: Sequence[Path]) -> list[Path]:
-    """Of several versions, the first. CIFAR-100's plain file names need its names beside them."""
+    """The files of the first version found. CIFAR-100's count only beside its label names."""
     names = {file.parent: file for file in files if file.name.lower() in _NAMES}
     batches = [
         file

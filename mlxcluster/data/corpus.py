@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens")
 TEXT_COLUMNS = ("text", "content", "document")
-# Tokenizers hold many times the size of what they are given.
+# Text is tokenized in pieces, since tokenizers use many times the memory of their input.
 PIECE_CHARS = 1 << 18
 _LINE_START = re.compile(r"(?<=\S\n)(?=\S)")
 
@@ -42,7 +42,7 @@ class Corpus:
         return max(0, len(self.tokens) - 1) // self.window
 
     def windows(self, rows: Sequence[int]) -> Host:
-        """With one token more, for the last target."""
+        """These windows, each with one more token for its last target."""
         starts = np.array(rows)[:, None] * self.window
         return self.tokens[starts + np.arange(self.window + 1)].astype(np.int32)
 
@@ -54,9 +54,9 @@ class Corpus:
 def load_corpus(
     source: SourceSettings, column: str | None, encode: Callable[[str], Host], end: int, window: int
 ) -> tuple[Corpus, Corpus]:
-    """To train and to validate on. `end` follows each file or row.
+    """The training and validation corpora. The token `end` follows each file or row.
 
-    Of a lone split, the last tenth is held out, if that leaves a window on either side.
+    If there is only one split, its last tenth is held out, provided that each side gets a window.
     """
     files = _by_split(source)
     if len(files) == 1:
@@ -123,7 +123,7 @@ def _name_splits(texts: Sequence[PurePosixPath]) -> bool:
 
 
 def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0  # Reading a broken link explains it.
+    return path.stat().st_size if path.exists() else 0  # A broken link is reported when it is read.
 
 
 def _documents(source: SourceSettings, paths: Sequence[Path], column: str | None) -> Iterator[str]:
@@ -161,7 +161,7 @@ def _text_cells(path: Path, column: str | None, encoding: str | None) -> Iterato
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Cut between two lines, where tokenizers cut too."""
+    """The text in pieces that end at line breaks, which are token boundaries too."""
     start = 0
     while start < len(text):
         found = _LINE_START.search(text, start + PIECE_CHARS, start + 2 * PIECE_CHARS)

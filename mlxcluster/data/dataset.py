@@ -25,7 +25,7 @@ class Dataset:
     validation: Examples
     test: Examples
     everything: Examples  # In the order of the files.
-    columns: list[str]  # All that the files have, read or not.
+    columns: list[str]  # All columns of the files, whether read or not.
     name: str
     layout: str
 
@@ -46,7 +46,7 @@ def load_dataset(
     keep_overlap: bool = False,
     choose_layout: Chooser = layouts.choose_layout,
 ) -> Dataset:
-    """`columns` are read besides those that make the examples. None means all."""
+    """Load the splits. `columns` are read besides the examples' own; None reads all."""
     files = locate(replace(settings, data=str(SAMPLE)) if settings.data is None else settings)
     contents = read_files(settings, files, columns, choose_layout)
     store, spans, found = contents.store, contents.spans, contents.columns

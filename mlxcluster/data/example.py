@@ -1,4 +1,4 @@
-"""One row, understood: a conversation, or a document."""
+"""`Example`: one row, parsed into a conversation or a document."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ class Example:
     messages: list[Message]  # The whole conversation. Empty for a document.
     row: Row
     tools: list[dict[str, Any]] | None = None
-    context: int = 0  # How many leading messages the data set apart as the prompt.
+    context: int = 0  # How many leading messages the data marks as the prompt.
     text: str | None = None  # A document, which has no roles.
     plain_prompt: str | None = None  # The prompt, where its cell was text and not a chat.
     gold: str | None = None  # An answer column beside a chat that ends with its own answer.
@@ -27,7 +27,7 @@ class Example:
 
     @property
     def prompt_messages(self) -> list[Message]:
-        """What a model is given to answer."""
+        """The messages that a model is given to answer."""
         if self.text is not None:
             return [{"role": "user", "content": self.text}]
         if self.context:
@@ -37,7 +37,7 @@ class Example:
 
     @property
     def prompt(self) -> str | list[Message]:
-        """In the form that the data gave it, which is what users' rewards see."""
+        """The prompt as the data gave it, text or chat, which is what users' rewards see."""
         if self.text is not None:
             return self.text
         return self.prompt_messages if self.plain_prompt is None else self.plain_prompt
@@ -53,7 +53,7 @@ class Example:
 
     @property
     def has_answer(self) -> bool:
-        """Whether it has something for SFT to learn."""
+        """Whether it has an answer for SFT to train on."""
         turns = [m for m in self.messages[self.context :] if m["role"] == "assistant"]
         is_answered = any(said(turn).strip() or "reasoning_content" in turn for turn in turns)
         return is_answered or self.text is not None

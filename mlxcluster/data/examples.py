@@ -33,12 +33,12 @@ class Examples(Sequence[Example]):
         return self._store.example(int(self._rows[index]))
 
     def take(self, indices: Sequence[int] | Host) -> "Examples":
-        """Those at the given positions, or where a mask is true."""
+        """The examples at the given positions, or where a mask is true."""
         chosen = np.asarray(indices)
         return Examples(self._store, self._rows[chosen] if chosen.size else self._rows[:0])
 
     def sample(self, most: int | None) -> "Examples":
-        """The same rows everywhere, in their order. A larger sample holds every smaller one."""
+        """A deterministic sample, in the rows' order. A larger one contains every smaller one."""
         if most is None or most >= len(self):
             return self
         chosen = np.zeros(0, np.int64)
@@ -48,7 +48,7 @@ class Examples(Sequence[Example]):
         return self.take(np.sort(chosen))
 
     def without(self, other: "Examples") -> "Examples":
-        """Those whose prompt `other` does not have."""
+        """The examples whose prompt `other` does not have."""
         return self.take(~self.shares_prompt(other))
 
     def shares_prompt(self, other: "Examples") -> Host:
@@ -74,14 +74,14 @@ class Examples(Sequence[Example]):
         return np.concatenate([np.zeros(0, bool), *found])
 
     def sizes(self) -> Host:
-        """About the bytes of text in each row."""
+        """The approximate bytes of text in each row."""
         return self.field("size")
 
     def has_reference(self) -> Host:
         return self.field("has_reference")
 
     def has_answer(self) -> Host:
-        """For each row, whether it has something for SFT to learn."""
+        """For each row, whether it has an answer for SFT to train on."""
         return self.field("has_answer")
 
     def field(self, name: str) -> Host:
@@ -94,7 +94,7 @@ class Examples(Sequence[Example]):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the examples' content and order, whatever files they came from."""
+        """A hash of the examples' content and order, whatever files they came from."""
         digest = hashlib.sha256()
         for entries in self._entries():
             digest.update(entries["digest"].tobytes())

@@ -1,4 +1,4 @@
-"""Rows under version 1 of `--data-rules`, by which the runs that release 0.1 stored go on.
+"""Version 1 of `--data-rules`, under which the runs that release 0.1 stored are resumed.
 
 An example was a prompt and one answer, each from one column, as stripped text.
 """

@@ -1,7 +1,7 @@
-"""A data set of the hub. Its card and its listing decide, and only what they choose is fetched.
+"""A data set on the hub. Its card and listing choose the files, and only those are downloaded.
 
-`datasets.load_dataset` would convert every split and column first, and call on hosts other than
-the hub, some with no timeout.
+`datasets.load_dataset` would convert every split and column first, and contact hosts other than the
+hub, some with no timeout.
 """
 
 import contextlib
@@ -26,7 +26,8 @@ from mlxcluster.units import size
 log = logging.getLogger(__name__)
 
 TIMEOUT_S = 30
-# Kept in the client's cache, since the files there cannot show that one of them is missing.
+# The listing is kept in the client's cache, since cached files alone cannot show that one is
+# missing.
 LISTING = "mlxcluster-listing.json"
 
 
@@ -65,7 +66,7 @@ def _choose(
 
 
 class Repository:
-    """As the hub has it, or without a network, as it was when it was last downloaded."""
+    """A repository's files: as on the hub, or when offline, as last downloaded."""
 
     def __init__(self, name: str) -> None:
         from huggingface_hub.constants import HF_HUB_CACHE

@@ -22,7 +22,7 @@ _GZIP, _UNSIGNED_BYTES = b"\x1f\x8b", b"\0\0\x08"
 
 
 def choose(files: Sequence[Path]) -> list[Path]:
-    """One copy of each, since downloaders leave the packed file beside the unpacked."""
+    """One copy of each file, since downloaders leave the gzipped one beside the unpacked."""
     found = {_role(file): file for file in reversed(files) if _NAME.fullmatch(file.name)}
     return sorted(found.values())
 

@@ -41,7 +41,7 @@ def choose(files: Sequence[Path]) -> list[Path]:
 
 def read(source: SplitSettings, files: Sequence[Path]) -> dict[str, Labelled]:
     root = _root(files)
-    # macOS and Linux spell an accent differently in a file's name.
+    # macOS and Linux normalize accents in file names differently.
     paths = {
         tuple(unicodedata.normalize("NFC", part) for part in file.relative_to(root).parts): file
         for file in files
@@ -72,13 +72,13 @@ def read(source: SplitSettings, files: Sequence[Path]) -> dict[str, Labelled]:
 
 
 def _name_splits(folders: Sequence[str]) -> bool:
-    """A train may also be a class of vehicle, but not beside a test."""
+    """Whether the folders are splits. `train` may be a class of vehicle, but not beside `test`."""
     splits = set(map(split_of, folders))
     return splits == {"train"} or len(splits - {None}) > 1
 
 
 def _root(files: Sequence[Path]) -> Path:
-    """Below the folders that an archive wraps around them, and any cover picture beside those."""
+    """The data's root, below any wrapper folders of an archive and cover pictures in those."""
     folders = {file.parent for file in files}
     outermost = Path(os.path.commonpath(folders))
     return Path(os.path.commonpath(folders - {outermost} or folders))

@@ -52,7 +52,7 @@ def load_images(
     shape: ImageShape | None = None,
     label_column: str | None = None,
 ) -> ImageSet:
-    """At `shape`, or as squares of `side`, or else in a shape that suits them."""
+    """Load the images at `shape`, or as squares of `side`, or else in a shape that suits them."""
     data = source.data or ""
     try:
         read, files = _find(source)
@@ -81,7 +81,7 @@ def load_images(
 
 
 def image_files(source: SplitSettings) -> list[Path]:
-    """Those that `load_images` reads."""
+    """The files that `load_images` reads."""
     return _find(source)[1] or table_files(source)
 
 
@@ -98,7 +98,7 @@ def holds_images(data: str) -> bool:
 
 
 def _find(source: SplitSettings) -> tuple[Reader | None, list[Path]]:
-    """No reader for a table or a hub data set."""
+    """The files and their reader, which is None for a table or a hub data set."""
     data = source.data or ""
     path = user_path(data)
     is_table = path.suffix.lower() in image_tables.SUFFIXES
@@ -122,7 +122,7 @@ def _find(source: SplitSettings) -> tuple[Reader | None, list[Path]]:
 
 
 def _two_splits(data: str, splits: dict[str, Labelled]) -> tuple[Labelled, Labelled]:
-    """Of a lone split, a tenth is held out: by each image alone, so whatever the seed."""
+    """If there is one split, hold out a tenth, by each image's hash and not by the seed."""
     splits = {name: split for name, split in splits.items() if split.labels}
     if not splits:
         raise InputError(f"{data} has no labelled image. Check --data.")
@@ -144,7 +144,7 @@ def _two_splits(data: str, splits: dict[str, Labelled]) -> tuple[Labelled, Label
 
 
 def _number(data: str, train: Labelled, held_out: Labelled) -> tuple[list[str], Host, Host]:
-    """`Cat` in one split is `cat` in another."""
+    """Number the classes. Case is ignored, so `Cat` in one split is `cat` in another."""
     classes = list(dict.fromkeys([*train.classes, *_in_order(train.labels)]))
     if len(classes) < 2:
         raise InputError(f"{data} has only the class {classes[0]}. It needs at least two.")

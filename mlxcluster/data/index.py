@@ -1,4 +1,4 @@
-"""What is known of every example without building it: its split, size and hashes."""
+"""The index: each example's split, size and hashes, available without building the example."""
 
 import hashlib
 import itertools
@@ -23,7 +23,7 @@ _KEYS = [("key", "<u8"), ("bare_key", "<u8")]
 ENTRY = np.dtype(
     [
         *_KEYS,
-        ("digest", "<u8"),  # Of all that the example is made of.
+        ("digest", "<u8"),  # A hash of the example's whole content.
         ("size", "<u4"),
         ("tenth", "u1"),
         ("has_reference", "?"),
@@ -40,13 +40,13 @@ class Transcripts:
 
     roles: Host
     texts: list[str]
-    # The rest has one item for each example.
+    # This and the fields below have one item for each example.
     lengths: Host
     prompt_lengths: Host
     contexts: Host
     has_reference: Host
     has_answer: Host
-    details: list[str] | None = None  # What roles and texts leave out: tools, reasoning...
+    details: list[str] | None = None  # What roles and texts leave out, such as tools and reasoning.
     split_texts: list[str] | None = None  # By default, the texts of the prompt's messages.
 
     @classmethod
@@ -137,7 +137,7 @@ def _tenths(texts: list[str]) -> Host:
 
 
 def _running_keys(hashes: Host, roles: Host, starts: Host) -> dict[str, Host]:
-    """Running sums over messages, so that the key of any stretch of a chat is a difference."""
+    """Prefix sums of message hashes, so that the key of any span of a chat is a difference."""
     is_spoken = roles != SYSTEM
     spoken_before = np.cumsum(is_spoken) - is_spoken
     terms = scramble(hashes ^ scramble(spoken_before - spoken_before[starts]))

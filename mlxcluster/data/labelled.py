@@ -1,4 +1,4 @@
-"""What every reader of images gives for one split."""
+"""One split of labelled images, as every image reader returns it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ class ImageShape(NamedTuple):
 
 
 class Picture(NamedTuple):
-    """One that is still a JPEG, a PNG or the like."""
+    """An image that is still encoded, as a JPEG, a PNG or the like."""
 
     where: str
     content: Path | bytes

@@ -34,7 +34,7 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 @dataclass(frozen=True)
 class Layout:
-    """Of several `prompts` or `answers`, each row uses the first that it has."""
+    """Maps columns to examples. Of several `prompts` or `answers`, a row uses its first."""
 
     has_plain_rows: ClassVar[bool] = True  # Whether `plain_rows` may index them.
 
@@ -70,7 +70,7 @@ class Layout:
         return ", ".join(f"{what} from {names}" for what, names in named.items() if names)
 
     def example(self, row: Row) -> Example | None:
-        """None for a row with no prompt."""
+        """The row as an example, or None if it has no prompt."""
         try:
             return self._example(row)
         except BadCell as error:
@@ -79,7 +79,7 @@ class Layout:
             raise InputError(f"{row.where}: a cell is nested too deeply to read.") from None
 
     def split_text(self, example: Example) -> str:
-        """The text whose hash gives a row its split. Users' held-out results rest on it.
+        """The text whose hash assigns a row to its split. Users' held-out results depend on it.
 
         It is made from the cells, so that no change in how chats are read can move a row.
         """
@@ -158,7 +158,7 @@ class Layout:
         return messages if messages[0] == system else [system, *messages]
 
     def _answered(self, example: Example, answer: list[Message], name: str) -> Example:
-        """With the `answer` that the column `name` holds."""
+        """The example, with the `answer` from the column `name` added."""
         if answer and answer[0]["role"] in ("system", "user"):
             example, answer = _past_the_prompt(example, answer, name)
         messages = example.messages
@@ -183,7 +183,7 @@ def placeholders(template: str | None) -> list[str]:
 
 
 def named_columns(settings: DataSettings) -> list[str]:
-    """Those that the settings name, once it is checked that they agree."""
+    """The columns that the settings name. Raises if the settings contradict each other."""
     ways = {
         "--prompt-column": settings.prompt_column,
         "--prompt-template": settings.prompt_template,
@@ -248,8 +248,11 @@ def among(columns: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _usual_prompts(columns: list[str], *, has_completion: bool) -> tuple[str, ...]:
-    """A prompt with no completion is made from the other columns: from a chat's first turn, as in
-    UltraChat, or from Alpaca's three, often with the answer in it."""
+    """The prompt columns to try, by their conventional names.
+
+    A prompt column with no completion column is usually derived: from a chat's first turn, as in
+    UltraChat, or from Alpaca's three columns, often with the answer in it.
+    """
     if has_completion:
         return among(columns, (*PROMPTS, *CHATS, "instruction"))
     if among(columns, RESPONSES) and among(columns, ("instruction",)):
@@ -263,7 +266,7 @@ def _usual_answers(columns: list[str]) -> tuple[str, ...]:
 
 
 def fill(template: str, row: Row, write: Callable[[Any], str]) -> str:
-    """Not `str.format`: names may hold spaces or dots, and nothing but columns is reachable."""
+    """Fill in a template. Unlike `str.format`, it takes any column name and no attributes."""
     if all(is_blank(row.get(name)) for name in placeholders(template)):
         return ""
     return _PLACEHOLDER.sub(lambda m: write(row.get(m[1])) if m[1] else m[0][0], template)
@@ -272,7 +275,7 @@ def fill(template: str, row: Row, write: Callable[[Any], str]) -> str:
 def _past_the_prompt(
     example: Example, chat: list[Message], column: str
 ) -> tuple[Example, list[Message]]:
-    """Preference data has a whole chat as its answer. Of the two histories, the fuller counts."""
+    """Preference data has a whole chat as its answer. The fuller of the two histories is used."""
     prompt = example.prompt_messages
     if prompt[-1]["role"] == "system":
         return example, chat

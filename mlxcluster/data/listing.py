@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 MAX_DEPTH = 6
 MOST_NAMES_SHOWN = 8
-# Data that nothing here reads, and that must not be overlooked for that.
+# Table formats that have no reader. They are listed, so as not to be skipped in silence.
 UNREAD_TABLES = (".xls", ".xlsb", ".xlsm", ".ods", ".numbers", ".orc", ".avro", ".feather", ".pkl")
 # Where our own commands write by default, which `--data .` would otherwise take in.
 OUTPUT_FOLDERS = ("checkpoints", "eval-rollouts")
@@ -27,7 +27,7 @@ _NOT_DATA = re.compile(
 
 
 def files_under(folder: Path) -> list[Path]:
-    """In one order on every system, without hidden ones. Links are followed, but not in circles."""
+    """The files that are not hidden, sorted alike on every system. Links are followed, once."""
     files, seen, too_deep = [], set(), []
     for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
         here = Path(parent)
@@ -48,7 +48,7 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def may_be_data(name: PurePath) -> bool:
-    """Not hidden, no README or licence, and none of the records that tools keep beside data."""
+    """False for hidden files, READMEs, licences and the metadata that tools keep beside data."""
     is_output = name.parts[0] in OUTPUT_FOLDERS
     return not (is_output or any(map(_is_hidden, name.parts)) or _NOT_DATA.fullmatch(name.name))
 

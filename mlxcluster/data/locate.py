@@ -56,7 +56,7 @@ def table_files(source: SplitSettings) -> list[Path]:
 
 
 def with_record(source: SplitSettings, splits: Iterable[list[Path]]) -> list[Path]:
-    """The splits' files, and the card or the record of a saved data set that led to them."""
+    """The splits' files, and the card or saved data set's metadata that declares them."""
     files = [file for split in splits for file in split]
     folder = user_path(path_and_config(source.data or "")[0])
     record = record_of(folder)
@@ -77,7 +77,7 @@ def names_under(folder: Path) -> list[PurePosixPath]:
 
 
 def tenth_of(identity: bytes) -> int:
-    """Which tenth of a lone split an example falls in. Held-out results rest on this rule."""
+    """Which tenth of unsplit data an example falls in. Held-out results depend on this rule."""
     return int.from_bytes(hashlib.sha256(identity).digest()[:8], "big") % 10
 
 

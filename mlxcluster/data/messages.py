@@ -1,4 +1,4 @@
-"""Chats and tools in any common dialect, brought to the OpenAI shape that templates expect."""
+"""Chats and tools in any common dialect, normalized to the OpenAI format that templates expect."""
 
 import json
 import re
@@ -30,7 +30,7 @@ NOT_A_PROMPT = f"a prompt must be text, or a list of messages such as {_EXAMPLE}
 
 
 class BadCell(ValueError):
-    """What is wrong with a cell. Whoever knows the row adds where it is."""
+    """A malformed cell. The caller, which knows the row, adds its location."""
 
 
 def as_text(cell: Any) -> str:
@@ -157,7 +157,7 @@ def _read_message(given: Any, padded: bool) -> Message:
 
 
 def _are_parts(content: list[Any], role: str) -> bool:
-    """As against a list that is data, as a tool's result or an answer often is."""
+    """Whether a list is content parts, rather than data, as a tool's result often is."""
     may_be_data = role in ("assistant", "tool")
 
     def is_part(item: Any) -> bool:
@@ -177,7 +177,7 @@ def _is_bare_text_part(item: Any) -> bool:
 
 
 def _join_parts(parts: list[Any]) -> tuple[str, str]:
-    """Their text and their reasoning."""
+    """The text and the reasoning of content parts."""
     text, reasoning = "", ""
     for given in parts:
         part = _without_nulls(given) if isinstance(given, dict) else {"text": given}
@@ -230,7 +230,7 @@ def _objects(cell: Any) -> list[dict[str, Any]] | None:
 
 
 def _in_envelope(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool or a call under `function`. Key order is kept, since templates print it."""
+    """A tool or a call, wrapped in `function`. Key order is kept, since templates print it."""
     if "function" in tool:
         return tool if "type" in tool else {"type": "function"} | tool
     if "name" not in tool:

@@ -1,6 +1,6 @@
-"""What the names of files say: which are shards of one table, and which split that is.
+"""Infers from file names which files are shards of one table, and which split that is.
 
-Nothing here touches a disk, so a folder and a hub's listing go by the same rules.
+Nothing here touches a disk, so a folder and a hub's listing follow the same rules.
 """
 
 import re
@@ -35,7 +35,7 @@ class Part:
 
     name: str
     files: tuple[PurePosixPath, ...]
-    subset: PurePosixPath = ROOT  # The folder in which it lies beside its other splits.
+    subset: PurePosixPath = ROOT  # The folder that holds it and its sibling splits.
 
     @property
     def splits(self) -> set[str]:
@@ -43,12 +43,12 @@ class Part:
 
     @property
     def variant(self) -> tuple[str, ...]:
-        """What train_sft and test_sft have in common."""
+        """The name without its split: what train_sft and test_sft have in common."""
         return tuple(word for word in _WORD.findall(self.name.lower()) if word not in _SPLIT_WORDS)
 
 
 def split_of(name: str) -> str | None:
-    """The first split that a name speaks of."""
+    """The first split that a name mentions."""
     return next(filter(None, map(_SPLIT_WORDS.get, _WORD.findall(name.lower()))), None)
 
 
@@ -65,7 +65,7 @@ def stem_of(file: PurePosixPath) -> str:
 
 
 def parts_of(files: Sequence[PurePosixPath]) -> list[Part]:
-    """Files that cannot be told to belong together are a part each."""
+    """Group files into tables. Files that do not clearly belong together stay separate."""
     split_folders = _split_folders(files)
     in_folders: dict[PurePosixPath, list[PurePosixPath]] = defaultdict(list)
     by_name: dict[PurePosixPath, list[PurePosixPath]] = defaultdict(list)
@@ -92,7 +92,7 @@ def _group(name: PurePosixPath, files: list[PurePosixPath], *, together: bool) -
 
 
 def _split_folders(files: Iterable[PurePosixPath]) -> set[PurePosixPath]:
-    """train_sft/ is one, but not a training_data/ that holds train.csv and test.csv."""
+    """Folders that are one split: train_sft/, but not one with train.csv and test.csv in it."""
     folders, mixed = set(), set()
     for file in files:
         for folder in file.parents:
@@ -106,7 +106,7 @@ def _split_folders(files: Iterable[PurePosixPath]) -> set[PurePosixPath]:
 
 
 def _is_one_split(folder: PurePosixPath, files: Sequence[PurePosixPath]) -> bool:
-    """Not with a test.csv in train/, nor with one table in two formats."""
+    """False with a test.csv in train/, or with one table in two formats."""
     words = [stem_of(file) for file in files if is_split_word(stem_of(file))]
     has_another = any(split_of(word) != split_of(folder.name) for word in words)
     tables = {file.parent / stem_of(file) for file in files}
@@ -114,7 +114,7 @@ def _is_one_split(folder: PurePosixPath, files: Sequence[PurePosixPath]) -> bool
 
 
 def _table_name(file: PurePosixPath) -> str:
-    """The same for all shards of a table."""
+    """The file's name without its shard number."""
     stem = stem_of(file)
     if _SPARK_SHARD.fullmatch(stem):
         return "part"
@@ -123,7 +123,7 @@ def _table_name(file: PurePosixPath) -> str:
 
 
 def _are_shards(files: Sequence[PurePosixPath]) -> bool:
-    """Each has a number of its own, and the numbers count: train_100 and train_500 are sizes."""
+    """Whether the files are numbered in sequence. train_100 and train_500 are sizes instead."""
     stems = [stem_of(file) for file in files]
     if all(map(_SPARK_SHARD.fullmatch, stems)):  # Each write that appends counts from 0 again.
         return len(set(stems)) == len(files)

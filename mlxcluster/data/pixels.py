@@ -1,4 +1,4 @@
-"""Pictures as arrays of one shape, and small random changes to those."""
+"""Decoding pictures to arrays of one shape, and data augmentation."""
 
 import contextlib
 import io
@@ -19,7 +19,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 
 def natural_shape(sample: Host | Sequence[Picture]) -> ImageShape:
-    """Their own if they share a modest one, or else a square that enlarges few of them."""
+    """The pictures' shape if they share a small one, or else a square that enlarges few."""
     if isinstance(sample, np.ndarray):
         return ImageShape(*sample.shape[1:])
     sizes, channels = [], 1
@@ -34,7 +34,7 @@ def natural_shape(sample: Host | Sequence[Picture]) -> ImageShape:
 
 
 def decode(pictures: Host | Sequence[Picture], shape: ImageShape) -> Host:
-    """uint8. Each is scaled to cover the shape, and what overhangs is cut off evenly."""
+    """Decode to uint8. Each picture is scaled to cover the shape, and centre-cropped."""
     if isinstance(pictures, np.ndarray) and pictures.shape[1:] == shape:
         return pictures
     decoded = np.empty((len(pictures), *shape), np.uint8)
@@ -54,7 +54,7 @@ def decode(pictures: Host | Sequence[Picture], shape: ImageShape) -> Host:
 
 
 def jitter(pixels_nhwc: Host, chance_n3: Host, *, flip: bool) -> Host:
-    """Each image moved by up to a tenth of its side, and perhaps mirrored."""
+    """Each image shifted at random by up to a tenth of its side, and perhaps flipped."""
     n, height, width, _ = pixels_nhwc.shape
 
     def moved(side: int, chance_n: Host) -> Host:

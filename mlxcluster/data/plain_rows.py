@@ -1,7 +1,7 @@
-"""A shortcut into the index for rows that need no normalising, which most rows are.
+"""A fast path for indexing rows that need no normalizing, which is most rows.
 
-It takes a column at a time and builds no `Example`. Any row that it is unsure of is left to the
-layout, and both ways must give the same index.
+It works a column at a time and builds no `Example`. Any row that it is unsure of is left to the
+layout, and both paths must give the same index.
 """
 
 import re
@@ -119,7 +119,8 @@ def _have_only(cells: Columns, names: Iterable[str]) -> Host:
 def _are_plain(cells: list[Any]) -> Host:
     """For each cell, whether it is text that is neither blank nor a printed chat."""
     starts = [cell[:1] if type(cell) is str else "" for cell in cells]
-    are_plain = np.fromiter(map(str.isalnum, starts), bool)  # Which settles most of them.
+    # A quick test, which decides most cells.
+    are_plain = np.fromiter(map(str.isalnum, starts), bool)
     for position in np.flatnonzero(~are_plain).tolist():
         are_plain[position] = bool(starts[position] and _STARTS_AS_TEXT.match(cells[position]))
     return are_plain

@@ -1,4 +1,4 @@
-"""Lists and objects that were printed into a cell of text, by JSON, pandas or NumPy."""
+"""Parsing lists and objects that JSON, pandas or NumPy printed into a text cell."""
 
 import ast
 import json

@@ -1,4 +1,4 @@
-"""Files into a store, under the one layout that their columns call for."""
+"""Reads files into a store, under the one layout that fits their columns."""
 
 import contextlib
 import itertools
@@ -77,7 +77,7 @@ def read_files(
 
 
 def first_columns(files: Files, options: ReadOptions) -> list[str]:
-    """Those of the first rows of each split."""
+    """The columns of each split's first rows."""
 
     def first_batches() -> Iterator[Batch]:
         for paths in files.values():
@@ -103,7 +103,7 @@ def _fill(store: Store, files: Files) -> Contents:
 
 
 def _require_prompts(layout: Layout, columns: list[str], path: Path) -> None:
-    """Of each file that has rows, so that none is skipped as a whole."""
+    """Raise if a file has rows but no prompt column, or it would be skipped as a whole."""
     needed = layouts.placeholders(layout.template)
     choices = [name for name in (layout.document, *layout.prompts) if name]
     if not any(find_column(columns, name) for name in choices):

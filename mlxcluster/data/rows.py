@@ -45,7 +45,7 @@ def text_of(cell: Any) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def fold(column: str) -> str:
-    """`Post Title`, `post_title` and ` post-title ` are the same column."""
+    """A column's normalized name: `Post Title`, `post_title` and ` post-title ` are the same."""
     return re.sub(r"[\s_-]+", "_", column.strip().casefold())
 
 

@@ -1,4 +1,4 @@
-"""Folders that the datasets library's `save_to_disk` wrote: Arrow files, and records of them."""
+"""Folders that the datasets library's `save_to_disk` wrote: Arrow files and their metadata."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ def _is_saved(folder: Path) -> bool:
 
 
 def without_stale_shards(folder: Path, names: Sequence[PurePosixPath]) -> list[PurePosixPath]:
-    """Saving over a data set leaves those of its old shards that have other names."""
+    """Without the old shards that remain when a data set is saved over another."""
     arrow_files = [name for name in names if name.suffix == ".arrow"]
     stale = []
     for parent in dict.fromkeys(name.parent for name in arrow_files):
@@ -39,7 +39,7 @@ def without_stale_shards(folder: Path, names: Sequence[PurePosixPath]) -> list[P
 def choose_saved(
     source: SplitSettings, record: Path, names: Sequence[PurePosixPath], suffixes: Collection[str]
 ) -> Choice:
-    """Among the splits of a DatasetDict."""
+    """Choose among the splits of a DatasetDict."""
     try:
         splits = [str(split) for split in json.loads(read_text(record))["splits"]]
     except (ValueError, KeyError, TypeError) as error:

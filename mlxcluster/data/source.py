@@ -1,4 +1,4 @@
-"""Where the data is, and which of its parts plays which split."""
+"""The settings that say where the data is, and which of its parts is which split."""
 
 import os
 from collections.abc import Mapping
@@ -60,7 +60,7 @@ class SourceSettings(SplitSettings):
 
 
 def path_and_config(data: str) -> tuple[str, str | None]:
-    """FOLDER:CONFIG in its two parts. Anything else is given back whole."""
+    """Split FOLDER:CONFIG in two. Anything else is returned whole."""
     folder, _, config = data.rpartition(":")
     is_drive = len(folder) == 1 and os.name == "nt"
     # Path's own checks raise for a name that is too long.

@@ -18,7 +18,7 @@ BLOCK_RECORDS = 1 << 15
 
 
 class Spill:
-    """Bytes, which are appended and read back."""
+    """An append-only file of bytes, with random reads."""
 
     def __init__(self) -> None:
         self.size_bytes = 0

@@ -23,10 +23,10 @@ class Splits:
 
 
 def split_by_hash(examples: Examples) -> Splits:
-    """80% train, 10% validation and 10% test, by the prompt alone.
+    """80% train, 10% validation and 10% test, by a hash of the prompt alone.
 
-    A row keeps its split whatever the seed, the order or the other rows, and equal prompts
-    never straddle two splits. Users' held-out results rest on this rule: it must not change.
+    A row keeps its split whatever the seed, the order or the other rows, and equal prompts never
+    straddle two splits. Users' held-out results depend on this rule: it must not change.
     """
     tenths = examples.field("tenth")
     train = examples.take(tenths < VALIDATION_TENTH)

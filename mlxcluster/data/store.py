@@ -25,7 +25,7 @@ class _StoredBatch:
 
 
 class Store:
-    """Adding a row checks it, so that a bad one is found at once and not at step 5,000."""
+    """Rows are validated as they are added, so a bad one is found at once and not at step 5,000."""
 
     def __init__(self, layout: Layout, options: ReadOptions) -> None:
         self.layout, self.options = layout, options

@@ -24,7 +24,7 @@ MAX_FILE_BYTES = 2 << 30
 
 
 def check_size(name: object, size_bytes: int) -> None:
-    """For data that is held in memory. Tables of examples are not."""
+    """Refuse a file too large to hold in memory. Tables of examples are streamed instead."""
     if size_bytes > MAX_FILE_BYTES:
         raise InputError(f"{name} is over 2 GiB, and data is held in memory. Pass a part of it.")
 

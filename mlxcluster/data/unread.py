@@ -1,4 +1,4 @@
-"""Warnings of columns that the layout passes over, though their names say that they belong."""
+"""Warnings about columns that the layout ignores, though their names suggest that they matter."""
 
 import logging
 from collections.abc import Iterator

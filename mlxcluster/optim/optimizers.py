@@ -14,7 +14,7 @@ from mlxcluster.arrays import Array, Arrays, Host, Params
 
 @dataclass(frozen=True)
 class State:
-    """The weights that a rank updates, with their optimizer's memory. Never changed in place."""
+    """The weights that a rank updates, and their optimizer state. Never changed in place."""
 
     params: Params  # float32, as are the moments and the buffers.
     moments: dict[str, Params]
@@ -28,7 +28,7 @@ class Optimizer(Protocol):
     def init(self, params: Params) -> State: ...
 
     def apply(self, state: State, grads: Params, lr: float, scale: float = 1.0) -> State:
-        """The gradient is `grads` times `scale`, which is cheaper to apply in here."""
+        """One update with the gradient `grads * scale`. Scaling here saves a pass over memory."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class AdamW:
         return replace(state, params=params, moments={"mean": means, "square": squares}, updates=t)
 
     def _step(self, old: Sequence[Array], grad: Array, t: int, lr: float) -> Sequence[Array]:
-        """Bound by memory, so a backend may have a kernel for it, and fresh arrays are reused."""
+        """One tensor's update. It is memory-bound, so it uses a backend's fused kernel if any."""
         constants = {k: getattr(self, k) for k in ("weight_decay", "beta1", "beta2", "eps")}
         fused = getattr(self.xp, "fused_adamw", None)
         if fused and (new := fused(old, grad, t, lr=lr, **constants)):
@@ -96,7 +96,7 @@ class AdamW:
 
 
 def squared_norms(xp: Arrays, arrays: list[Array]) -> Host:
-    """Of each array, in float64."""
+    """Each array's squared norm, in float64."""
     flats = [x.reshape(-1) for x in arrays]
     squares = xp.concat([(x @ x).reshape(1) for x in flats]) if flats else xp.zeros([0])
     return xp.to_host(squares).astype("float64")

@@ -34,7 +34,7 @@ def make_optimizer(settings: OptimizerSettings, xp: Arrays) -> Optimizer:
 
 
 def learning_rate(settings: OptimizerSettings, step: int, total_steps: int) -> float:
-    """The rate at `step`, counted from 1. Neither the first nor the last step is wasted on 0."""
+    """The rate at `step`, counted from 1. It is above 0 at both the first and the last step."""
     peak, warmup = settings.lr or 0.0, settings.warmup_steps
     if step <= warmup:
         return peak * step / warmup

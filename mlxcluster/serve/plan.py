@@ -22,7 +22,7 @@ class Offer(NamedTuple):
     backend: str
     device: str
     machine: str
-    free_bytes: int  # On its device before it loaded anything, which other ranks may share.
+    free_bytes: int  # On its device, which ranks may share, before it loaded anything.
     allowed_bytes: float | None  # --memory
 
 

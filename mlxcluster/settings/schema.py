@@ -36,7 +36,7 @@ class Option:
     at_least: float = -math.inf
     above: float = -math.inf
     at_most: float = math.inf
-    # Setting this one in a layer discards what lower layers said of these.
+    # Setting this one in a layer discards lower layers' values of these.
     replaces: tuple[str, ...] = ()
     # The value may also be given without its flag.
     positional: bool = False
@@ -129,7 +129,7 @@ class Settings:
         return values
 
     def urls_with_passwords(self) -> dict[str, str]:
-        """By their masked forms."""
+        """The URLs that hold a password, keyed by their masked forms."""
         urls = (getattr(self, name) for name, x in options(type(self)).items() if x.is_url)
         return {masked_url(url): url for url in urls if url and masked_url(url) != url}
 

@@ -50,7 +50,7 @@ def _scalar(node: yaml.ScalarNode) -> str | None:
 
 
 def parse_yaml(path: Path, parse: Callable[[bytes], T]) -> T:
-    """`parse` applied to a small file, with whatever goes wrong explained."""
+    """Apply `parse` to a small file, and turn any failure into an InputError."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over 1 MiB, so it is not a settings file.")

@@ -1,4 +1,4 @@
-"""Examples as what supervised training learns of them: sequences, and which tokens count."""
+"""Encoding examples for supervised training: token sequences and their loss masks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -72,7 +72,7 @@ class AnswerEncoder:
         return join_turns(self._turn(chat[: end + 1], example) for end in ends)
 
     def _document(self, example: Example, text: str) -> list[int]:
-        """Whoever turns the template off has written the control tokens on purpose."""
+        """With no chat template, control tokens in the text are taken as intended."""
         is_by_hand = self.chats.source.chat_template == ""
         if not is_by_hand and self.chats.tokenizer.has_controls(text):
             self.tally.add(
@@ -84,7 +84,7 @@ class AnswerEncoder:
         return self.chats.document(text, self._context, controls=is_by_hand)
 
     def _trained_turns(self, chat: Chat, example: Example) -> Iterator[int]:
-        """Not a greeting before anyone has spoken, which a model is given rather than writes."""
+        """The assistant turns to train. An opening greeting is context, and is not trained."""
         spoken = next((i for i, m in enumerate(chat) if m["role"] in ("user", "tool")), 0)
         first = spoken + 1
         if self.train_on is None and example.context:
@@ -116,7 +116,7 @@ class AnswerEncoder:
         except TooLong:
             if not self.prompts.may_cut:
                 raise
-        # A prompt gives way to its answer, but not to below half of the context.
+        # The prompt is cut to make room for its answer, but not to below half of the context.
         alone = [{"role": "user", "content": "?"}, chat[-1]]
         room = self._context - len(self.chats.turn(alone, None, self._context).answer)
         if room < min(self.prompts.limit, self._context // 2):

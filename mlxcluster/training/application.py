@@ -20,12 +20,12 @@ from mlxcluster.training.settings import TrainSettings
 
 Batch = TypeVar("Batch")
 Record: TypeAlias = dict[str, Any]
-# What to show a person: paragraphs of plain text, by heading.
+# Text to show the user: plain paragraphs, by heading.
 Summary: TypeAlias = dict[str, str]
 
 
 class UnsplitWorkload(Objective[Batch], Protocol[Batch]):
-    """One rank's means to train a model that is not split, unlike a `SegmentedWorkload`'s.
+    """A workload that holds the whole model on each rank, unlike a `SegmentedWorkload`.
 
     No result may depend on which rank did which example.
     """
@@ -41,7 +41,7 @@ class UnsplitWorkload(Objective[Batch], Protocol[Batch]):
         """This rank's batch, and for each draw what the run folder should keep of it."""
 
     def tokens(self, batch: Batch, records: Sequence[Sequence[Record]]) -> int:
-        """How many this rank worked on, for its tokens per second."""
+        """How many tokens this rank processed, for its tokens per second."""
 
     def validate(self, params: Params, examples: Sequence[int]) -> list[list[Record]]: ...
 
@@ -73,13 +73,14 @@ class Plan:
     # Whether the workload divides a step among the ranks itself. Then every rank's `collect` and
     # `validate` get all the examples and `group=`, and give the records of all.
     joint: bool = False
-    model: SegmentedModel | None = None  # Where it is known by now, to foretell memory and traffic.
-    outline: SegmentedModel | None = None  # Or else only its sizes.
+    # For the forecast of memory and traffic, if it is known before loading.
+    model: SegmentedModel | None = None
+    outline: SegmentedModel | None = None  # Otherwise, a model with only the tensors' sizes.
     resume: Checkpoint | None = None
 
     @property
     def total_steps(self) -> int:
-        """Epochs count examples, and the steps before a resume may have taken more or fewer."""
+        """Epochs count examples, since steps before a resume may have had another batch size."""
         saved = self.resume and self.resume.manifest
         done, position = (saved.step, saved.data_position) if saved else (0, 0)
         left = max(0.0, (self.settings.epochs or 1) * self.examples - position)
@@ -97,11 +98,11 @@ class Application:
     # Settings that a resume cannot change, because the saved tensors depend on them.
     fixed: tuple[str, ...]
     recipes: Path
-    # The recipe that stands in when no data is named.
+    # The recipe to use when no data is named.
     first_run: str
     plan: Callable[[Any], Plan]
     outcome: Callable[[RunFolder], Summary]
     # Whether `--algo fsdp` and its like mean this one, given --model and --data.
     fits: Callable[[str | None, str | None], bool] | None = None
-    # The files that it reads of a --data folder, which the nodes that join are sent.
+    # The files that it reads from a --data folder, which are sent to nodes that join.
     data_files: Callable[[SourceSettings], list[Path]] = table_files

@@ -1,4 +1,4 @@
-"""An adapter names its base model, and a local one lies at another path on each machine."""
+"""Keeps an adapter's reference to a local base model valid, as its path differs by machine."""
 
 from pathlib import Path
 
@@ -12,9 +12,9 @@ _BASE = "base_model_name_or_path"
 
 
 def local_base(model: str, *, as_sent: bool = False) -> Path | None:
-    """The folder that is that model, or that it is an adapter of. None for one on the hub.
+    """The local folder of that model, or of that adapter's base. None for a model on the hub.
 
-    `as_sent` gives a joiner's copy of the base, whatever lies at the first node's path.
+    With `as_sent`, the copy that a joining node was sent, whatever is at the first node's path.
     """
     if config := _adapter_config(Path(model)):
         about = read_json(config)
@@ -24,11 +24,11 @@ def local_base(model: str, *, as_sent: bool = False) -> Path | None:
 
 
 def name_base(folder: Path, base: Path | None) -> None:
-    """In the adapter that the folder holds, if it holds one."""
+    """Set the base model's path in the folder's adapter config, if it has one."""
     if not base or not (config := _adapter_config(folder)):
         return
     disk.write_json(config, read_json(config) | {_BASE: str(base)}, indent=2)
-    # One that is part of a whole checkpoint would otherwise count as damaged.
+    # Update the manifest's hash too, or the checkpoint would count as damaged.
     if config.parent.name == "adapters" and (manifest := config.parents[1] / MANIFEST).exists():
         content = read_json(manifest)
         content["files"][f"adapters/{ADAPTER_CONFIG}"] = sha256_of(config)

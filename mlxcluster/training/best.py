@@ -1,4 +1,4 @@
-"""`--keep-best`: the link `best` names the checkpoint that validated best, and spares it."""
+"""`--keep-best`: the link `best` names the best checkpoint, and keeps it from being pruned."""
 
 import math
 
@@ -6,12 +6,12 @@ from mlxcluster.training.application import Record
 from mlxcluster.training.checkpoints import BEST, link, name_of, saved_steps
 from mlxcluster.training.run_folder import METRICS, RunFolder
 
-# The first of these that a validation has decides.
+# The first of these metrics that a validation has is the one compared.
 _SIGNS = {"val_reward": 1, "val_accuracy": 1, "val_loss": -1}
 
 
 def is_beaten(folder: RunFolder, metrics: Record) -> bool:
-    """The folder is asked, so that this holds across a resume. A tie goes to the earlier."""
+    """Whether these metrics beat the best in the folder, also across a resume. A tie does not."""
     step = marked_step(folder)
     return _merit(metrics) > (-math.inf if step is None else merit_at(folder, step))
 

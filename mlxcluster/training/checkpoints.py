@@ -51,7 +51,7 @@ class Checkpoint:
 
     @property
     def run(self) -> Path | None:
-        """Its run folder. One that was copied out has none, whatever lies beside it."""
+        """The run folder that contains it, or None if it was copied out of one."""
         folder = self.path.parent
         has_history = (folder / "metrics.jsonl").is_file() or (folder / "logs/rank-0.log").is_file()
         is_run = has_history and (folder / "config.yaml").is_file()
@@ -127,7 +127,7 @@ def write_atomically(final: Path, fill: Callable[[Path], None]) -> list[str]:
         files = sorted(disk.names_in(draft))
         for path in [*draft.rglob("*"), draft]:
             disk.flush(path)
-        _vacate(final, files)  # A damaged one, which a resume went back from.
+        _vacate(final, files)  # A damaged checkpoint of this step may be in the way.
         draft.rename(final)
     return files
 
@@ -158,7 +158,7 @@ def write_checkpoint(
 
 
 def listed_files(checkpoint: Path) -> list[str]:
-    """Those that were written as part of it, beside its manifest. Empty if that is damaged."""
+    """The files that its manifest lists. Empty if the manifest is damaged."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         return list(json.loads((checkpoint / MANIFEST).read_bytes())["files"])
     return []
@@ -174,7 +174,7 @@ def prune(checkpoint: Path, usual: Collection[str] = ()) -> None:
 
 
 def _vacate(checkpoint: Path, usual: Collection[str] = ()) -> None:
-    """Free its name. One that cannot be pruned gets another."""
+    """Free a checkpoint's name: prune it, or rename it if it holds a user's files."""
     if _is_all_ours(checkpoint, usual):
         prune(checkpoint, usual)
     elif os.path.lexists(checkpoint):
@@ -183,7 +183,7 @@ def _vacate(checkpoint: Path, usual: Collection[str] = ()) -> None:
 
 
 def clear_old_drafts(checkpoint: Path) -> None:
-    """Release 0.1, if killed, left `.draft-PID` or `.trash-PID`. Their contents tell them."""
+    """Remove a `.draft-PID` or `.trash-PID` of release 0.1, if it has only checkpoint files."""
     usual = {*listed_files(checkpoint), MANIFEST}
     for path in checkpoint.parent.glob(".*-*"):
         if re.fullmatch(r"\.(draft|trash)-\d+", path.name) and path.is_dir():
@@ -241,7 +241,7 @@ def may_link(path: Path) -> bool:
 
 
 def relink_best(run: Path) -> None:
-    """As a copy, it would not keep its checkpoint from being pruned."""
+    """Make `best` a link again if it became a copy, which would not prevent pruning."""
     if original := _original_of(run / BEST):
         link(BEST, original)
 
@@ -252,7 +252,7 @@ def _is_all_ours(checkpoint: Path, usual: Collection[str] = ()) -> bool:
 
 
 def _original_of(path: Path) -> Path | None:
-    """Where a link became a copy, made by a tool that follows links: the checkpoint it repeats."""
+    """If a copying tool turned `latest` or `best` into a folder: the checkpoint that it copies."""
     if path.name in (LATEST, BEST) and Path(os.path.realpath(path)).name == path.name:
         with contextlib.suppress(_Damaged):
             manifest = _verify(path)

@@ -1,6 +1,6 @@
-"""A run's folders on its several machines: which rank writes each, and keeping them alike.
+"""Replication of the run folder across machines, and the election of each folder's writer.
 
-Ranks that share a disk share a folder, whose writer is the first of them. All folders get the
+Ranks that share a disk share a folder, whose writer is the lowest of them. All folders get the
 journals. Two get the checkpoints, as does the one that the run started in.
 """
 
@@ -36,15 +36,16 @@ class Copies:
 
     @staticmethod
     def of_the_leader(group: Group, recorder: Recorder) -> "Copies":
-        """For a job that ends with any of its ranks."""
+        """A single folder, written by rank 0, for a job that does not survive a lost rank."""
         recorder.is_writer = recorder.is_holder = group.rank == 0
         return Copies(group, recorder, [0] * group.size, [0])
 
     @staticmethod
     def elect(fleet: Fleet, recorder: Recorder, *, is_origin: bool) -> "Copies":
-        """Paths and host names do not tell what is shared, so each rank leaves a mark to look for.
+        """Elect the writers. Ranks find out which of them share a disk through marker files.
 
-        Its name is new for each group, since a network file system remembers what it did not find.
+        Paths and host names would not tell. Markers have new names in each group, since a network
+        file system caches failed lookups.
         """
         group, view, path = fleet.group, fleet.view, recorder.folder.path
         marks = [path / f".seen-{view.epoch}-{node}" for node in view.nodes[: group.rank + 1]]
@@ -65,7 +66,8 @@ class Copies:
         recorder.is_writer, recorder.is_holder = False, group.rank in holders
         if group.rank in writers:
             known = [where for _, _, where in found]
-            if fleet.missing and (before := WriterLease.of(path)):  # Those may go on as well.
+            # The missing nodes may continue too.
+            if fleet.missing and (before := WriterLease.of(path)):
                 known += before.elsewhere
             ours = [where for first, _, where in found if first == group.rank]
             elsewhere = [x for x in dict.fromkeys(known) if x not in ours]
@@ -80,10 +82,10 @@ class Copies:
         return len(self.holders) > 1
 
     def stand_in_for(self, lost: str | None) -> bool:
-        """Take the folder over, if that node was its writer and this rank is next in line."""
+        """Take over the lease, if the lost node was the writer and this rank is next in line."""
         writer, found = self.writer_of[self.group.rank], WriterLease.of(self.recorder.folder.path)
         sharers = [rank for rank, theirs in enumerate(self.writer_of) if theirs == writer]
-        # A later signature is that of a group which has gone on without this rank.
+        # A lease of a later epoch belongs to a group that continued without this rank.
         is_vacant = self.view and found and (found.node, found.epoch) == (lost, self.view.epoch)
         if found and is_vacant and sharers[1:2] == [self.group.rank]:
             self.recorder.take_over(found.epoch, found.elsewhere, lambda x: x == found.term)
@@ -96,13 +98,13 @@ class Copies:
         return self.group.gather_json(-1 if step is None else step)
 
     def journal_steps(self) -> list[int]:
-        """How far each rank's folder has written, by rank."""
+        """The last step in each rank's journals, by rank."""
         line = self.recorder.folder.last(METRICS) if self.recorder.is_writer else None
         steps = self.group.gather_json(line["step"] if line else 0)
         return [steps[writer] for writer in self.writer_of]
 
     def align_journals(self, source: int) -> None:
-        """With those of that writer. A folder that was away gets only the lines that it lacks."""
+        """Make all journals equal to those of `source`, sending only the lines that differ."""
         group, recorder = self.group, self.recorder
         if group.rank == source:
             for rank in sorted({*self.writer_of} - {source}):
@@ -114,7 +116,7 @@ class Copies:
                 recorder.supersede(after=fork)
 
     def spread_checkpoint(self, *, to_all: bool = False) -> None:
-        """Send the newest to the holders that lack it, or to all writers."""
+        """Send the newest checkpoint to the holders that lack it, or to all writers."""
         if not self.are_several:
             return
         recorder, steps = self.recorder, self.saved_steps()
@@ -124,7 +126,7 @@ class Copies:
         self._copy_checkpoint(newest, source, lacking, recorder.save)
 
     def spread_best(self) -> None:
-        """The holders get the best `best` of any folder. The journals must be alike."""
+        """Send the best checkpoint of any folder to the holders. The journals must be aligned."""
         group, recorder = self.group, self.recorder
         mine = best.marked_step(recorder.folder) if recorder.is_writer else None
         found = group.gather_json(

@@ -1,4 +1,4 @@
-"""One rank's way through a run: load, and then with each group in turn agree, recover and loop."""
+"""The driver of one rank's run: load the model, then for each group agree, recover and train."""
 
 import contextlib
 import logging
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 class Voice(Protocol):
-    """This rank's log, and its say on a terminal that it may share with others."""
+    """This rank's log file, and whether it prints to a terminal that other ranks may share."""
 
     def write_to(self, path: Path) -> None: ...
     def speak(self, is_on: bool) -> None: ...
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
     folder: RunFolder
     step: int
     total_steps: int
-    has_result: bool  # Whether this rank is one to say where the last checkpoint is.
+    has_result: bool  # Whether this rank reports where the last checkpoint is.
 
 
 def train(
@@ -119,7 +119,7 @@ class _Driver:
 
     def _take_part(self) -> None:
         try:
-            if self.rank_env.is_newcomer:  # Before it knocks, so that nobody waits for this.
+            if self.rank_env.is_newcomer:  # Before it asks to join, so that nobody waits for it.
                 self._load()
             self.fleet.run_elastic(self._work, self._wait_alone)
         except Exception as error:
@@ -140,7 +140,7 @@ class _Driver:
             if has_beginners:
                 loop.workload.check_fleet(loop.algorithm.weights(loop.committed.state), group)
         except (InputError, Mismatch):
-            # What does not fit is found by all ranks. If some have just come, only they give up.
+            # All ranks detect a mismatch. If some have just joined, only those give up.
             if has_newcomers and not self.fleet.is_unproven:
                 group.barrier()
             raise
@@ -214,7 +214,7 @@ class _Driver:
     def _elect(self, group: Group) -> Copies:
         if self._place.is_origin:
             self._open(group)
-        group.barrier()  # The others look at the folder only once it is claimed.
+        group.barrier()  # The others read the folder only once it is claimed.
         if not self.rank_env.is_elastic:
             return Copies.of_the_leader(group, self._open(group))
         return Copies.elect(self.fleet, self._open(group), is_origin=self._place.is_origin)
@@ -243,7 +243,7 @@ class _Driver:
         # A run that fails before its first step leaves nothing, so its command can be repeated.
         is_worth_it = loop.committed.step > 0 or isinstance(error, KeyboardInterrupt)
         if is_worth_it and (step := self._save_alone()) is not None:
-            # A launcher's ranks all end with it. A node that ends by itself may be the last.
+            # A launcher's ranks all exit with it. A node that exits alone may be the last one.
             have_ended = not self.rank_env.is_nearby and not isinstance(error, PeerLost)
             command = loop.copies.recorder.folder.resume_command(None if have_ended else 1)
             where = f"On {socket.gethostname()}: " if self.plan.settings.hostfile else ""
@@ -252,7 +252,7 @@ class _Driver:
             loop.copies.recorder.let_go()
 
     def _wait_alone(self) -> None:
-        """No resume is offered yet, since this rank still holds the folder."""
+        """Save while waiting for peers. No resume is offered, as this rank holds the folder."""
         if (step := self._save_alone()) is not None:
             log.info(f"Step {step} is saved.")
 

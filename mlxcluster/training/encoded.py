@@ -1,6 +1,6 @@
-"""Examples that are tokenized when a step asks for them, so that size does not delay the first.
+"""Lazily tokenized examples, so that large data does not delay the first step.
 
-What does not fit a model is found by tokenizing. That is done beforehand for small data, and for
+Only tokenizing shows which rows do not fit the model. That is done up front for small data, and for
 the largest rows of large data, since those are the likeliest to be over a limit.
 """
 
@@ -17,7 +17,8 @@ from mlxcluster.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# A few seconds' work. A row counts as its text and a fixed cost, and one row as only so much.
+# The budget for the check up front, a few seconds' work. A row costs its text, up to a cap, plus a
+# fixed amount.
 CHECKED_BYTES, ROW_BYTES, MOST_ROW_BYTES = 3 << 20, 1 << 10, 1 << 16
 STAND_IN_TRIES = 1000
 
@@ -31,7 +32,7 @@ T = TypeVar("T", bound=Tokenized)
 
 
 class Tally:
-    """The rows that were not taken as they are, by what became of them."""
+    """The rows that were cut or skipped, by reason."""
 
     def __init__(self) -> None:
         self._rows: dict[str, dict[str, None]] = {}
@@ -43,11 +44,11 @@ class Tally:
             return
         rows[where] = None
         log.debug(f"{fate}: {where}.")
-        if self._is_reported and len(rows).bit_count() == 1:  # Ever more rarely.
+        if self._is_reported and len(rows).bit_count() == 1:  # At powers of two.
             log.warning(f"{fate}: {len(rows)} so far, the last at {where}.")
 
     def report(self, *, is_complete: bool = True) -> None:
-        """From now on, rows are reported as they come."""
+        """Log the counts so far. Later rows are reported as they occur."""
         self._is_reported = True
         more = "" if is_complete else " Only the largest rows were checked, so more may follow."
         for fate, rows in self._rows.items():
@@ -63,10 +64,10 @@ def worth_checking(examples: Examples) -> list[int]:
 
 
 class Encoded(Generic[T]):
-    """`encode` gives None for a row that is skipped.
+    """A sequence of examples, encoded on access. `encode` returns None for a row to skip.
 
-    One of the `checked` rows is then left out. One that is found later has a place in the order of
-    the data already, so another stands in for it, the same on every rank.
+    A skipped row among the `checked` ones is left out. One that is found later already has a
+    position in the data order, so another row replaces it, the same on every rank.
     """
 
     def __init__(

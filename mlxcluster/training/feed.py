@@ -1,4 +1,4 @@
-"""What an algorithm is given to work on during one round of steps."""
+"""The feed of batches and learning rates for one round of steps."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,9 +19,9 @@ class RoundFeed:
     plan: Plan
     workload: Workload
     steps: range
-    data_position: int  # Of the first of them.
+    data_position: int  # Of the round's first step.
     phase: Callable[[str], None]
-    tokens: int = 0  # That this rank has worked on.
+    tokens: int = 0  # How many this rank has processed.
     _records: list[tuple[int, list[Record]]] = field(default_factory=list)  # By position.
 
     def lr(self, step: int) -> float:
@@ -43,7 +43,7 @@ class RoundFeed:
         return batch
 
     def progress(self, step: int, metrics: Mapping[str, float]) -> None:
-        """The lines of a round are written when it ends."""
+        """Update the dashboard only. The metrics are written when the round ends."""
         telemetry.update(step=step, loss=metrics.get("loss"))
 
     def position(self, step: int) -> int:

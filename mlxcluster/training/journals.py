@@ -1,7 +1,7 @@
-"""Making one folder's journals those of another, whether they are behind it or have forked.
+"""Syncing one folder's journals to another's, whether they lag behind or have diverged.
 
-A line of metrics holds its step's duration, so two sides never write the same one. The first
-that differs marks the fork. The other journals are long, and only what follows the fork is sent.
+A line of metrics holds its step's duration, so two sides never write the same line. The first that
+differs marks the fork. The other journals are long, and only what follows the fork is sent.
 """
 
 import contextlib
@@ -36,9 +36,9 @@ def give(group: Group, folder: RunFolder, rank: int) -> None:
 
 
 def take(group: Group, folder: RunFolder, source: int) -> int | None:
-    """Gives the last step that the two had in common, if this folder had gone on from there.
+    """Receive the journals. Returns the last common step, if this folder had diverged after it.
 
-    Nothing changes until all has come, since the source may be lost meanwhile.
+    Nothing is changed until all has arrived, since the source may be lost meanwhile.
     """
     with contextlib.ExitStack() as drafts:
 
@@ -85,7 +85,7 @@ def _apply(patch: _Patch, path: Path) -> None:
 
 
 def _digest(path: Path, size: int) -> str:
-    """Of the file's end, as it was at that size."""
+    """A hash of the bytes just before offset `size`."""
     tail = b""
     if path.exists():
         with path.open("rb") as file:

@@ -1,4 +1,8 @@
-"""A run folder's `.keeper` file: which node writes there, and whether the run has other folders."""
+"""The writer lease, a run folder's `.keeper` file: which node may write there.
+
+A stale writer is fenced by it: a node that wakes from a freeze finds another's lease, and writes
+nothing. The file also lists the run's folders on other machines.
+"""
 
 import contextlib
 import json
@@ -24,8 +28,8 @@ TURN_S = 10.0
 class WriterLease:
     run: str
     node: str
-    epoch: int = 0  # Of the group that chose it.
-    # The run's other folders, as HOST:PATH, unless this node saw it end.
+    epoch: int = 0  # Of the group that elected the writer.
+    # The run's other folders, as HOST:PATH. Empty once the run has ended.
     elsewhere: Sequence[str] = ()
 
     @staticmethod
@@ -47,9 +51,9 @@ class WriterLease:
 
 @contextlib.contextmanager
 def lease_lock(folder: Path) -> Iterator[None]:
-    """So that of two sides which want the folder at once, the second reads the first's signature.
+    """Serializes takeovers, so that the second of two sides sees the first's lease.
 
-    A node that froze in its turn is not waited for.
+    A node that froze while holding the lock is waited for only until a timeout.
     """
     with contextlib.ExitStack() as held:
         with contextlib.suppress(filelock.Timeout):
@@ -63,7 +67,7 @@ def warn_if_left_behind(folder: Path) -> None:
     try:
         filelock.FileLock(folder / LOCK, timeout=0).acquire().lock.release()
     except filelock.Timeout:
-        return  # It is being written to.
+        return  # A run is writing there.
     except OSError:
         pass
     warn_once(

@@ -1,4 +1,4 @@
-"""One group's training loop. A round is a transaction: `committed` moves once all of it is done.
+"""One group's training loop. A round is a transaction: `committed` advances once it is complete.
 
 A round is one step, unless the algorithm is asynchronous. So whatever ends a group, be it Ctrl-C,
 a lost rank or an error in a reward, each rank still holds its part of a whole step.
@@ -57,14 +57,14 @@ class Loop:
     def _run(self) -> None:
         settings, fleet, step = self.plan.settings, self.fleet, self.committed.step
         self._make_safe()
-        # A run that was stopped while validating makes up for it.
+        # Repeat a validation that was interrupted.
         recorder = self.copies.recorder
         is_done = fleet.group.gather_json(recorder.is_writer and recorder.has_validated(step))[0]
         if not is_done and (step == 0 or self._is_due(settings.val_steps, range(step, step + 1))):
             self._validate()
         while self.committed.step < self.plan.total_steps and not fleet.is_stopping:
             if fleet.has_newcomers and not self.algorithm.holds_all(0):
-                self._checkpoint()  # Shards are dealt anew from there.
+                self._checkpoint()  # The new group reshards from this checkpoint.
             fleet.admit_newcomers()
             leavers = self._round(steps := self._next_round())
             if fleet.group.rank in leavers:
@@ -87,7 +87,7 @@ class Loop:
         return self.algorithm.holds_all(self.algorithm.group.rank)
 
     def save_alone(self) -> int | None:
-        """What can be saved without anyone's help, once the group is gone. Gives its step."""
+        """Save what this rank can without the group. Returns the newest saved step."""
         commit, recorder = self.committed, self.copies.recorder
         if not recorder.may_write:
             return None
@@ -107,7 +107,7 @@ class Loop:
         return self.algorithm.round(done + 1, pause)[: total - done]
 
     def _round(self, steps: range) -> list[int]:
-        """Gives the ranks that wait to leave."""
+        """Train and commit one round. Returns the ranks that have asked to leave."""
         algorithm, group, count = self.algorithm, self.algorithm.group, len(steps)
         began, sent_before = time.perf_counter(), group.bytes_sent
         group.moment = f" at step {steps[0]}" if count == 1 else f" in steps {steps[0]}-{steps[-1]}"
@@ -131,10 +131,10 @@ class Loop:
         seconds, sent = time.perf_counter() - began, group.bytes_sent - sent_before
         for i, (line, records) in enumerate(zip(lines, by_step, strict=True)):
             line |= {"step_seconds": seconds / count, "world_size": group.size}
-            line["bytes_sent"] = (sent + i) // count  # A round's are spread over its steps.
+            line["bytes_sent"] = (sent + i) // count  # Spread evenly over the round's steps.
             line.update(self.workload.measure(records))
 
-        # The leader's lines, so that all folders hold the same bytes.
+        # All take the leader's lines, so that all folders hold the same bytes.
         is_late = time.time() > self.deadline
         mine = [None if group.rank else lines, self._deferral.is_asked]
         shared = self.fleet.share(mine, stop=is_late)
@@ -198,7 +198,7 @@ class Loop:
             save(algorithm.source(commit.state))
 
     def _make_safe(self) -> None:
-        """A folder that has just become a holder, or whose side has lost, gets a checkpoint."""
+        """Checkpoint if a folder has just become a holder, or its history was superseded."""
         copies, group = self.copies, self.algorithm.group
         if not copies.are_several:
             return

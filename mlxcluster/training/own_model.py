@@ -152,7 +152,7 @@ class _OwnWorkload(SegmentedWorkload):
 
 
 class _Lines:
-    """A `Display` and a `Voice`, on a program's own output."""
+    """A `Display` and a `Voice` that print plain lines to the program's own output."""
 
     def __init__(self, *, quiet: bool) -> None:
         self._quiet = quiet
@@ -196,7 +196,7 @@ def _settings(given: dict[str, Any], placement: PlacementSettings) -> FitSetting
 
 
 def _checkpoint(group: Group, settings: FitSettings, resume: bool) -> Checkpoint | None:
-    """Only the leader has the folder."""
+    """The checkpoint to resume from, as found by the leader, which alone has the folder."""
     if resume and not settings.out:
         raise InputError("fit(resume=True) needs out=, the folder of the run to go on with.")
     out = expanded(settings.out or "")
@@ -213,7 +213,7 @@ def _checkpoint(group: Group, settings: FitSettings, resume: bool) -> Checkpoint
 
 
 def _check_protection(group: Group, now: FitSettings, then: dict[str, Any], out: Path) -> None:
-    """The ranks have met before the checkpoint is known, so its protection cannot be restored."""
+    """Refuse a resume with weaker encryption, which cannot be restored once ranks connect."""
     if group.size > 1 and then.get("encrypt") and now.encrypt is None:
         flag, argument = "--encrypt", "encrypt=True"
     elif then["transport"] == "socket" != group.transport and now.transport == "auto":

@@ -51,7 +51,7 @@ class PromptEncoder:
         return Prompt(example, tokens, ending.rstrip().endswith(THINK))
 
     def fit(self, chat: Chat, example: Example, limit: int) -> tuple[Chat, list[int]]:
-        """The chat, cut if it must be and may be, and its tokens. Or else TooLong."""
+        """The chat and its tokens, cut to the limit if allowed. Otherwise raises TooLong."""
         tools: Tools = example.tools
         try:
             return chat, self.chats.prompt(chat, tools, limit)
@@ -63,7 +63,7 @@ class PromptEncoder:
         return chat, self.chats.prompt(chat, tools)
 
     def encode_all(self, examples: Iterable[Example]) -> list[Prompt]:
-        """There is at least one, and the user is told of the rest."""
+        """Encode those that fit, and report the rest. Raises if none fits."""
         if not (prompts := list(filter(None, map(self, examples)))):
             raise self.nothing_fits()
         self.tally.report()

@@ -1,4 +1,4 @@
-"""Writing a run down. Every rank has a recorder, and those that keep a folder write."""
+"""Writes a run's journals and checkpoints. Every rank has a recorder; only writers write."""
 
 import contextlib
 import logging
@@ -47,7 +47,7 @@ class Display(Protocol):
 
 
 class JournalEntry(NamedTuple):
-    """What the journals get of a step, or of a validation."""
+    """The journal lines of one step, or of one validation."""
 
     line: Record
     records: Records
@@ -60,7 +60,7 @@ class Commit:
     step: int
     data_position: int
     state: State
-    # Of the round that led here, in case its writer is lost before it has written them.
+    # The entries of the last round, in case the writer is lost before it has written them.
     last: Sequence[JournalEntry] = ()
 
 
@@ -84,20 +84,21 @@ class Recorder:
     folder: RunFolder
     settings: dict[str, Any]
     fingerprints: dict[str, str]
-    # Who this is, in a job where another rank may take the folder over.
+    # The lease that this rank would take, if the job survives a lost rank.
     own_lease: WriterLease | None
     held: contextlib.ExitStack  # Until the run ends.
     saved_step: int | None = None
-    # This folder's own, for adapters that were made from a copy of it, or on another machine.
+    # The base model's path on this machine, for adapters that name a copy or another machine's.
     base_model: Path | None = None
     is_writer: bool = False
-    is_holder: bool = False  # Of checkpoints too.
+    is_holder: bool = False  # Whether the folder gets checkpoints too.
     is_settled: bool = False  # The folder has had a writer in this run.
-    # Checkpoints of a history that has lost to another. They go once there is a newer one.
+    # Checkpoints of a history that lost to another side's. They are pruned once there is a newer
+    # one.
     superseded: set[int] = field(default_factory=set)
 
     def lease(self) -> Term | None:
-        """Who keeps the folder now."""
+        """The term of the folder's current writer."""
         found = WriterLease.of(self.folder.path)
         if found and self.own_lease and found.run == self.own_lease.run:
             return found.term
@@ -107,7 +108,7 @@ class Recorder:
     def take_over(
         self, epoch: int, elsewhere: Sequence[str], may_succeed: Callable[[Term], bool]
     ) -> None:
-        """From now on, the rank that kept it before finds that it may not write."""
+        """Take the lease, which fences the previous writer."""
         assert self.own_lease
         folder = self.folder
         with self.writing("the settings"):
@@ -123,8 +124,8 @@ class Recorder:
                 self.saved_step, self.superseded = newest_whole_step(folder.path), set()
 
     def supersede(self, *, after: int) -> None:
-        """The journals have become those of another side, from the step after that one."""
-        # Journals that begin later, or have been deleted, say nothing against a checkpoint.
+        """Mark the checkpoints after that step as obsolete: the journals are now another side's."""
+        # Journals that begin later, or were deleted, are no evidence against a checkpoint.
         if not (first := next(self.folder.read(METRICS), None)):
             return
         steps = saved_steps(self.folder.path).keys()
@@ -140,7 +141,7 @@ class Recorder:
         return self.is_holder or (self.is_writer and bool(self.superseded))
 
     def let_go(self) -> None:
-        """The run has ended, so this folder is not left behind."""
+        """Record that the run has ended, so that this folder does not count as left behind."""
         if self.own_lease and self.may_write:
             with contextlib.suppress(OSError):
                 self.own_lease.write(self.folder.path)
@@ -158,7 +159,7 @@ class Recorder:
             raise CannotWrite(f"Another run has taken {self.folder.path}, so this one ends here.")
 
     def end_journals_at(self, step: int, last: Sequence[JournalEntry]) -> None:
-        """A writer that was lost may have written more than was committed, or less."""
+        """Make the journals end at the committed step. A lost writer may have left more or less."""
         with self.writing("the journals"):
             final = self.folder.cut(METRICS, step)
             written = final["step"] if final else 0
@@ -198,7 +199,7 @@ class Recorder:
         self.drop_superseded()
 
     def drop_superseded(self) -> None:
-        """Once a checkpoint of the history that has won is in their place."""
+        """Prune the superseded checkpoints. Call it once the winning history has one here."""
         with self.writing("the checkpoints"):
             for path in map(self.folder.checkpoint_path, self.superseded):
                 if self.may_write and path.exists() and not (path / PINNED).exists():
@@ -206,7 +207,7 @@ class Recorder:
         self.superseded.clear()
 
     def save_as_best(self, manifest: Manifest, fill: Callable[[Path], None]) -> None:
-        """One from another folder, which may be older than this one's newest."""
+        """Save another folder's best checkpoint, which may be older than this one's newest."""
         newest = self.saved_step
         self._write_checkpoint(manifest, fill)
         if self.may_write:
@@ -234,7 +235,7 @@ class Recorder:
         try:
             yield
         except OSError as error:
-            if self.is_writer and self.is_replaced:  # Its successor has cleared its draft away.
+            if self.is_writer and self.is_replaced:  # The new writer has removed this one's draft.
                 return
             raise CannotWrite(
                 f"Cannot write {what} to {self.folder.path}: {error.strerror or error}. "
@@ -243,7 +244,7 @@ class Recorder:
 
     @property
     def is_replaced(self) -> bool:
-        """A writer that was frozen may wake to find another in its place."""
+        """Whether another node has taken the lease, as it may while this one is frozen."""
         lease = self.own_lease and self.lease()
         return bool(self.own_lease and lease and lease.node != self.own_lease.node)
 

@@ -1,8 +1,8 @@
-"""Bringing a new group to one committed state: at the start, after a loss, or with a newcomer.
+"""Recovery: bringing a new group to one committed state, at the start or after a membership change.
 
-All go on from the furthest step that any of them holds whole: in a rank's memory, or else in a
-checkpoint, or else the run's start. Its journals become everyone's. So when two sides that both
-went on have met, the one that is further along wins.
+All continue from the latest step that any rank holds whole: in memory, or else in a checkpoint, or
+else the run's start. That rank's journals become everyone's. So when two halves that both continued
+merge, the one that is further along wins.
 """
 
 import logging
@@ -31,8 +31,8 @@ class Recovery:
     copies: Copies
     workload: Workload
     resume: Checkpoint | None
-    mine: Loop | None  # That of the last group that this rank was in.
-    # A workload whose initial tensors have not been taken yet.
+    mine: Loop | None  # The loop of this rank's previous group.
+    # Returns a workload that still has its initial tensors.
     untouched_workload: Callable[[], Workload]
 
     def run(self) -> Commit:
@@ -58,7 +58,7 @@ class Recovery:
         return commit
 
     def _step_in_memory(self) -> int | None:
-        """A state is no use without its journals, which a side on the same disk may have cut."""
+        """The step in this rank's memory, unless another side on its disk has cut its journals."""
         written = self.copies.journal_steps()[self.algorithm.group.rank]
         if not (self.mine and self.mine.holds_all):
             return None
@@ -89,7 +89,7 @@ class Recovery:
         return messages.write(vars(self.mine.committed.state))
 
     def _go_back(self, root: int, saved: int) -> Commit:
-        """Only one rank reads it, and deals it out a tensor at a time."""
+        """Restore a checkpoint or the start. One rank reads and scatters a tensor at a time."""
         group, source, facts = self.algorithm.group, None, None
         if group.rank == root and (checkpoint := self._checkpoint(saved)):
             source = restore(checkpoint, self.workload)

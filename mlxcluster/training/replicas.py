@@ -19,10 +19,10 @@ MAX_DRIFT = 1e-4
 def realign(
     state: State, names: Sequence[str], group: Group, xp: Arrays
 ) -> tuple[State, list[float]]:
-    """With the leader's values of these tensors, and each rank's distance, relative to its norm."""
+    """Adopt the leader's values of these tensors. Also returns each rank's relative drift."""
     mine = {name: state.params[name] for name in names}
     moments = {kind: {name: of[name] for name in names} for kind, of in state.moments.items()}
-    # Ranks of one kind stay the same to the bit, and need not send three times a gradient's bytes.
+    # Ranks on one backend stay bit-identical, so equal hashes spare the broadcast.
     if group.size == 1 or len(set(group.gather_json(_digest(xp, (mine, moments))))) == 1:
         return state, [0.0] * group.size
     params, moments = group.broadcast((mine, moments))

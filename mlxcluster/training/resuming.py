@@ -1,7 +1,7 @@
-"""The command that goes on with a run, on the machine that has its folder.
+"""The command that resumes a run, on the machine that has its folder.
 
-A resume takes its ranks from the checkpoint. Where those might be waited for in vain, the command
-names others.
+A resume takes its ranks from the checkpoint. If some of those may be gone, the command overrides
+them.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _SHARDED = ("fsdp", "mp", "pipeline", "ep")
 
 def resume_command(folder: Path, saved: Mapping[str, Any], ranks: int, steps: int | None) -> str:
     """`saved` is the run's config.yaml, `ranks` how many are left, and `steps` a new total."""
-    # A model or a reward that is only in a Python process cannot be had from the command line.
+    # A model or a reward that was passed from Python cannot be named on the command line.
     total = f", steps={steps}" if steps else ""
     if saved.get("algo") == FIT:
         return f"the same call of mlxcluster.fit, with out={str(folder)!r}, resume=True{total}"
@@ -34,7 +34,7 @@ def resume_command(folder: Path, saved: Mapping[str, Any], ranks: int, steps: in
 
 
 def _placement(saved: Mapping[str, Any], ranks: int) -> list[str]:
-    if nodes := saved.get("nodes"):  # With one, it starts at once and takes whoever comes.
+    if nodes := saved.get("nodes"):  # With --nodes 1 it starts at once, and others may join.
         needed = str(ranks if saved.get("parallel") in _SHARDED else 1)
         return ["-n", needed] if needed != nodes else []
     if hostfile := saved.get("hostfile"):

@@ -118,12 +118,12 @@ class RunFolder:
             yield
 
     def adopt(self, settings: Mapping[str, Any], held: contextlib.ExitStack) -> None:
-        """Keep a folder for a run that is under way."""
+        """Become the writer of a folder, for a run that is under way."""
         self.lock_if_free(held)
         self._furnish(settings)
 
     def lock_if_free(self, held: contextlib.ExitStack) -> None:
-        """Its last writer, frozen, may hold the lock until it ends."""
+        """Take the file lock if it is free. A frozen former writer holds it until it exits."""
         if not self._is_locked:
             with contextlib.suppress(filelock.Timeout):
                 held.enter_context(filelock.FileLock(self.path / LOCK, timeout=0))
@@ -148,14 +148,14 @@ class RunFolder:
         return self._last_up_to(journal, step)[1]
 
     def cut(self, journal: str, step: int) -> dict[str, Any] | None:
-        """Drop the lines after that step's. Gives the one that is then the last."""
+        """Truncate the journal after that step. Returns its new last line."""
         line, end = self._last_up_to(journal, step)
         if (self.path / journal).is_file():
             os.truncate(self.path / journal, end)
         return line
 
     def _last_up_to(self, journal: str, step: float) -> tuple[dict[str, Any] | None, int]:
-        """A line and where it ends. A journal may be long, so it is read from the back."""
+        """The last line up to that step, and its end offset. The file is scanned backwards."""
         if not (path := self.path / journal).is_file() or not path.stat().st_size:
             return None, 0
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
@@ -168,7 +168,7 @@ class RunFolder:
         return None, 0
 
     def _foreign_files(self, *, is_resumed: bool) -> list[str]:
-        """Those that have one of our names, and that no run wrote."""
+        """Files with names that a run uses, but which no run wrote."""
         has_run = is_resumed or self.log_file(0).exists()  # Perhaps one that never took a step.
         has_run = has_run and _is_saved_config(self.path / CONFIG)
         is_ours = {
@@ -218,7 +218,7 @@ class RunFolder:
 
 
 def _is_saved_config(path: Path) -> bool:
-    """Or one that a power cut has emptied."""
+    """Whether a run wrote this config. An empty one counts, as a power cut may leave it."""
     if not path.is_file():
         return False
     text = path.read_bytes()

@@ -14,10 +14,10 @@ MODEL_FILE = "model.safetensors"
 
 
 class SegmentedWorkload(abc.ABC):
-    """It supplies batches and files. Gradients and validation are the algorithm's business.
+    """Supplies batches, and saves and loads. The algorithm takes gradients and validates.
 
     The mean of each of the model's sums is a metric: "loss" and "val_loss", "accuracy" and
-    "val_accuracy". Batches are best host data, which the segments that need it put on the device.
+    "val_accuracy". Batches should be host data, which the segments that need it put on the device.
     """
 
     model: SegmentedModel
@@ -31,7 +31,7 @@ class SegmentedWorkload(abc.ABC):
         """A batch of these validation examples."""
 
     def tokens(self, batch: Any) -> int:
-        """How many a batch has, without padding, for tokens per second. 0 if it is not text."""
+        """A batch's tokens without padding, for tokens per second. 0 if it is not text."""
         return 0
 
     def save(self, fetch: Fetch, folder: Path) -> None:

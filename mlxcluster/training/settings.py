@@ -68,5 +68,5 @@ class TrainSettings(TrackingSettings, ParallelSettings, PlacementSettings):
 
     @property
     def max_seconds(self) -> float:
-        """0 for what cannot be read. A bare number is not guessed at."""
+        """0 if it cannot be parsed. A number without a unit is not accepted."""
         return math.inf if self.max_time is None else units.seconds_in(self.max_time) or 0.0

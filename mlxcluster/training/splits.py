@@ -1,4 +1,4 @@
-"""A run's data in its splits. Evaluators ask too, to know what a checkpoint has seen."""
+"""A run's data splits. Evaluators use them too, to know what a checkpoint has trained on."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -18,7 +18,7 @@ def is_of_prompts(run: Mapping[str, Any]) -> bool:
 
 
 def data_of(run: Mapping[str, Any], columns: Collection[str] | None = ()) -> Dataset:
-    """`--keep-best` chooses by validation, which must then not be on the test rows."""
+    """The splits of a run's data. `--keep-best` must not select on the test rows."""
     is_first = run["data_rules"] == 1
     data = load_dataset(
         DataSettings(**{name: run.get(name) for name in options(DataSettings)}),
@@ -34,5 +34,5 @@ def data_of(run: Mapping[str, Any], columns: Collection[str] | None = ()) -> Dat
             f"{data.name} has only held-out rows. Add a train file, or name the rows to train on "
             "with --train-split."
         )
-    lone = split_by_hash(data.everything)  # As any lone table is, whatever its name.
+    lone = split_by_hash(data.everything)  # Split like a single table, whatever its name.
     return replace(data, train=lone.train, validation=lone.validation, test=lone.test)

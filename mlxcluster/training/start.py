@@ -62,7 +62,7 @@ def check_start(plan: Plan) -> RunFolder:
 
 
 class Place:
-    """This rank's folder: the one that the user named, one at its path, or a joiner's own."""
+    """Chooses this rank's run folder: the user's, one at the same path, or a joining node's own."""
 
     def __init__(self, plan: Plan, rank_env: RankEnv, run: str) -> None:
         self._plan, self._rank_env, self._run = plan, rank_env, run
@@ -73,11 +73,11 @@ class Place:
         self.is_origin = False
 
     def settle(self, group: Group) -> RunFolder:
-        """Nothing is written yet. While a newcomer waited, its old folder may have been resumed."""
+        """Choose the folder, without writing. A newcomer's old one may have been resumed since."""
         if not self.folder and self._jobs and paths.works_on_copies():
             origin = self._jobs / ORIGIN
             path = Path(origin.read_text(encoding="utf-8")) if origin.exists() else None
-            self.is_origin = bool(path and self._is_ours(path))  # It started the run, and is back.
+            self.is_origin = bool(path and self._is_ours(path))  # It started the run, and rejoins.
             self.folder = RunFolder(path if path and self.is_origin else self._jobs / RUN)
         if not self.folder and group.rank == 0:
             self.folder, self.is_origin = check_start(self._plan), True
@@ -86,7 +86,7 @@ class Place:
         return self.folder
 
     def open(self, node: str, held: contextlib.ExitStack) -> Recorder:
-        """On the leader first."""
+        """Claim the folder and return its recorder. The leader does so first."""
         assert self.folder
         plan, folder, stored, saved_step = self._plan, self.folder, self._stored_settings(), None
         own_lease = WriterLease(self._run, node) if self._rank_env.is_elastic else None
@@ -96,7 +96,7 @@ class Place:
         if self.is_origin and self._rank_env.is_newcomer:  # Its plan has the paths of copies.
             stored |= type(plan.settings).check(read_yaml(folder.path / CONFIG))
         elif self.is_origin:
-            # Even a lone rank replaces a lease, for which a frozen rank may yet wake and look.
+            # Even a lone rank replaces an old lease, to fence a frozen writer that may yet wake.
             lease = (
                 WriterLease(self._run, node) if own_lease or WriterLease.of(folder.path) else None
             )
@@ -111,7 +111,7 @@ class Place:
         return Recorder(folder, stored, dict(plan.fingerprints), own_lease, held, saved_step, base)
 
     def _ours_or_free(self, folder: RunFolder) -> RunFolder:
-        """On this machine that path may hold another run, such as a resume of this one."""
+        """This folder, or a new name if it holds another run here, such as a resume of this one."""
         plan, stem = self._plan, f"{folder.path}-{self._run}"
         names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
         while not self._is_ours(folder.path):
@@ -122,7 +122,7 @@ class Place:
         return folder
 
     def _relink_model(self, model: str | None) -> None:
-        """An adapter that this node was sent names the first node's path, and a resume reads it."""
+        """Point a received adapter at this node's copy of its base, for a later resume."""
         if model and self._jobs and Path(model).is_relative_to(self._jobs.resolve()):
             name_base(Path(model), local_base(model, as_sent=True))
 
@@ -130,8 +130,11 @@ class Place:
         return (lease := WriterLease.of(path)) is not None and lease.run == self._run
 
     def _stored_settings(self) -> dict[str, Any]:
-        """Enough to repeat the run. Without `out`, so that the folder can be moved, what belongs to
-        one node, or --no-encrypt, so that a run on another network is not open by oversight."""
+        """The settings that repeat the run.
+
+        Left out are `out`, so that the folder can be moved, what belongs to one node, and
+        --no-encrypt, so that a repeat on another network is not unencrypted by oversight.
+        """
         settings = self._plan.settings
         left_out = ["out", "code", "lead"] + ([] if settings.encrypt else ["encrypt"])
         return {k: v for k, v in settings.to_dict().items() if k not in left_out}

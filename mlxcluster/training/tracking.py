@@ -36,7 +36,7 @@ _HARDWARE = (
     "bytes_per_s",
     "waiting",
 )
-# The settings of text that W&B is shown. Any other, such as a prompt or a URL, stays home.
+# The text settings that are sent to W&B. No other is, such as a prompt or a URL.
 _NAMES = (
     *("algo", "model", "data", "reward", "judge_model", "device", "local", "name", "encoding"),
     *("train_split", "validation_split", "test_split", "max_time", "max_memory"),
@@ -57,7 +57,7 @@ class TrackingSettings(Settings):
 
 
 class Tracker:
-    """The leader's. `config` is shown with the run, so it may hold no secret."""
+    """Runs on the leader. `config` is shown with the run, so it may hold no secret."""
 
     def __init__(self, folder: Path, project: str | None, config: Mapping[str, Any]) -> None:
         self._unsent: queue.Queue[str | None] = queue.Queue()
@@ -153,7 +153,7 @@ def tracking(
 
 
 def _public(settings: Settings, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Numbers, switches, choices and names. So a new setting of free text stays home by itself."""
+    """Only numbers, switches, choices and names, so a new free-text setting is never sent."""
     known = options(type(settings))
     texts = {name for name, x in known.items() if x.kind is str and not x.choices} - set(_NAMES)
     return {
@@ -170,7 +170,7 @@ def _chart(metric: str) -> str:
 
 
 def _hardware() -> dict[str, float]:
-    """What the nodes say of themselves in their heartbeats, so this sends nothing."""
+    """Each node's hardware metrics, from its heartbeats, at no extra traffic."""
     return {
         f"node {row['node']} ({row.get('host')})/{name}": row[name]
         for row in telemetry.nodes()

@@ -1,4 +1,4 @@
-"""The settings that an earlier release stored, as those that mean the same today."""
+"""Migrates the settings that an earlier release stored to their present equivalents."""
 
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _splits_in(folder: Path) -> dict[str, str]:
-    """By name, where the folder has other tables too, which would now be a matter of doubt."""
+    """Name each split's files, if the folder's other tables would now make them ambiguous."""
     subsets: dict[str, dict[str | None, list[Path]]] = {}
     files = (file for depth in ("*", "*/*", "*/*/*") for file in folder.glob(depth))
     for name in sorted(file.relative_to(folder) for file in files):

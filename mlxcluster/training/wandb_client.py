@@ -22,7 +22,7 @@ def main() -> None:
     # W&B's own step cannot go back, as ours does after a resume from an earlier checkpoint.
     run.define_metric("step", hidden=True)
     run.define_metric("*", step_metric="step")
-    exit_code = 1  # Unless the leader lives to say otherwise.
+    exit_code = 1  # Unless the leader sends another before it exits.
     for message in (json.loads(line) for line in sys.stdin if line.endswith("\n")):
         if isinstance(message, dict):
             run.log(message)
@@ -75,7 +75,7 @@ def _start(folder: str, project: str | None, config: dict[str, Any]) -> Any:
 
 
 def _run_id(path: Path) -> str:
-    """Kept in the run folder, so that a resume draws the same curves on."""
+    """The W&B run id. It is kept in the run folder, so that a resume continues the curves."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The two kinds of workload, as the one thing that the loop runs. It belongs to no group."""
+"""`Workload`: the loop's one interface to unsplit and segmented workloads. It outlives groups."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -72,7 +72,7 @@ class _Unsplit:
         return self._emptying(start)
 
     def drop_initial(self) -> None:
-        """The start of a large model is too big to keep."""
+        """Free the initial weights, which for a large model are too big to keep."""
         self._start, self.has_initial = {}, False
 
     def check_fleet(self, weights: Params, group: Group) -> None:
@@ -132,10 +132,10 @@ class _Segmented:
         return self._workload.model.initial
 
     def drop_initial(self) -> None:
-        """It is made a tensor at a time."""
+        """Nothing to free: they are made a tensor at a time."""
 
     def check_fleet(self, weights: Params, group: Group) -> None:
-        """Segments are written once, for all backends."""
+        """Nothing to check: segments are written once, for all backends."""
 
     def tokens(self, batch: Any, records: Records) -> int:
         return self._workload.tokens(batch.batch)

@@ -9,7 +9,7 @@ from mlxcluster.data.batches import BATCH_BYTES, MAX_ROW_BYTES, ArrowBatch, Orig
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.text import open_binary
 
-# Parquet stores a repeated value once, so nothing tells how large rows are before they are decoded.
+# Kept small: Parquet stores a repeated value once, so rows' decoded size is not known in advance.
 ROWS_AT_ONCE = 64
 MOST_BATCH_ROWS = 4096
 

@@ -108,10 +108,10 @@ def _blocks(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[list
 
 
 def _parse(window: Window, dialect: Dialect) -> tuple[list[Record], bool]:
-    """Use up the window's whole rows, and say whether a damaged one follows them."""
+    """Consume the window's complete rows, and say whether a malformed one follows them."""
     end = len(window.text) if window.at_end else window.text.rfind("\n") + 1
     text = window.text[window.start : end]
-    if '"' not in text and not dialect.is_spaced:  # Several times faster, and the same.
+    if '"' not in text and not dialect.is_spaced:  # A fast path with the same result.
         rows = [line.split(dialect.separator) for line in text.split("\n")]
         records = list(enumerate(rows, window.line))
         window.advance(window.start + len(text))
@@ -137,7 +137,7 @@ def _has_loose_quote(cells: list[str]) -> bool:
 
 
 def _as_typed(lines: list[str], dialect: Dialect) -> list[str] | None:
-    """No program writes `a, "b"`, so there the space is not part of the cell."""
+    """Detect hand-typed CSV. No program writes `a, "b"`, so that space is not part of the cell."""
     with contextlib.suppress(csv.Error):
         return next(replace(dialect, is_spaced=True).reader(lines))
     return None

@@ -52,7 +52,8 @@ def _open(path: Path, binary: Any) -> Any:
     if sum(part.file_size for part in zipfile.ZipFile(binary).infolist()) > MAX_HELD_BYTES:
         raise InputError(f"{path} is over {MAX_HELD_BYTES >> 30} GiB unpacked. Save it as CSV.")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of styles and extensions that it would not save again.
+        # About styles and extensions that openpyxl would drop on saving.
+        warnings.simplefilter("ignore")
         return openpyxl.load_workbook(binary, read_only=True, data_only=True, keep_links=False)
 
 

@@ -14,7 +14,7 @@ Record = tuple[int, list[str]]  # The line it starts on, and its cells.
 
 
 class Likeness(NamedTuple):
-    """How much a row looks like the header. The first field that differs decides."""
+    """How much a row looks like the header, compared field by field."""
 
     expected_names: int
     has_several_cells: bool
@@ -26,7 +26,7 @@ def is_filled(cells: list[str]) -> bool:
 
 
 def find_header(top: Sequence[Record], expected: Collection[str]) -> tuple[Likeness, Record]:
-    """The first row to name most expected columns, or else the first of the table's width."""
+    """The first row that names the most expected columns, or else the first of full width."""
     names = set(map(fold, expected))
     widths = [sum(bool(cell.strip()) for cell in cells) for _, cells in top]
     best: tuple[Likeness, Record] = Likeness(-1, False, 0), (0, [])
@@ -36,7 +36,7 @@ def find_header(top: Sequence[Record], expected: Collection[str]) -> tuple[Liken
         if likeness > best[0]:
             best = likeness, record
         if named and width > 1 and width == max(widths):
-            break  # Below a header as wide as the table, a column's name is only a word.
+            break  # Below a header of full width, a column's name is just data.
     return best
 
 
@@ -55,7 +55,7 @@ def batches(
             raise InputError(f"{origin.place} {header_line}: two columns are named {name}.")
 
     def is_header(cells: list[str]) -> bool:
-        """The header again is what joining two exports leaves."""
+        """Whether a row repeats the header, as happens when two exports are concatenated."""
         return names[0] in cells[0] and [c.lstrip("\ufeff").strip() for c in cells] == names
 
     def fitted(line: int, cells: list[str]) -> list[str]:

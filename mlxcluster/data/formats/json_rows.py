@@ -15,7 +15,7 @@ from mlxcluster.text import format_suffix
 
 _GAP = re.compile(r"[\s\ufeff]*")
 _DECODE = json.JSONDecoder(strict=False).raw_decode
-# A value or an error this near the window's end may only be where the window cut the text.
+# A value or an error this near the window's end may be due to the window cutting the text.
 _MARGIN_CHARS = 16
 
 Item = tuple[int, Any, str]  # A row's number, its value and its text.
@@ -45,7 +45,7 @@ def read(path: Path, options: ReadOptions) -> Iterator[JsonBatch]:
 
 def _table_key(path: Path, options: ReadOptions) -> str | None:
     """The key of the list of rows, if the file is one object that wraps it."""
-    tables: dict[str, set[str]] = {}  # The columns of each.
+    tables: dict[str, set[str]] = {}  # Each list's columns, by its key.
     is_row_like = False
     with open_window(path, options.encoding) as window:
         if _peek(window) != "{":
@@ -63,7 +63,8 @@ def _table_key(path: Path, options: ReadOptions) -> str | None:
             return None  # It is reported when it is read as a row, at the line where it starts.
         if _peek(window):
             return None
-    if is_row_like:  # Then a list is its chat or its parts, unless that holds prompts itself.
+    # The object is a row, and a list in it is its chat or parts, unless it has prompts.
+    if is_row_like:
         prompts = [name for name in options.expected if name != "text"]
         tables = {k: v for k, v in tables.items() if any(find_column(v, x) for x in prompts)}
     if len(tables) > 1:
@@ -75,7 +76,7 @@ def _table_key(path: Path, options: ReadOptions) -> str | None:
 
 
 def _whole_lines(window: Window, origin: Origin) -> JsonBatch | None:
-    """The usual case, at once: each whole line in the window is exactly one object."""
+    """The fast path: each complete line in the window is exactly one object."""
     if not window.at_end and len(window.text) - window.start < BATCH_BYTES:
         window.extend()
     end = window.text.rfind("\n", window.start, window.start + 2 * BATCH_BYTES)
@@ -159,7 +160,7 @@ def _elements(window: Window, closer: str) -> Iterator[int]:
 
 
 def _skip(window: Window) -> set[str]:
-    """Pass over a value. If it is a list of objects, these are their keys."""
+    """Skip a value. If it is a list of objects, return their keys."""
     if _peek(window) != "[":
         _value(window)
         return set()

@@ -8,7 +8,7 @@ from typing import Any
 _LITERAL = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|[_*].')
 _DIGITS = re.compile(r"([#0][#0,]*)(?:\.(0*)(#*))?")
 _DATE_CODE = re.compile(_LITERAL.pattern + r"|(AM/PM|y+|m+|d+|h+|s+)", re.IGNORECASE)
-# Each computer shows these as its region does, so they are written as ISO 8601.
+# These formats depend on the viewer's locale, so they are written as ISO 8601.
 _REGIONAL = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
 _MONTH_AND_DAY_NAMES = {"mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A", "am/pm": "%p"}
 

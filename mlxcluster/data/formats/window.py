@@ -15,7 +15,7 @@ class RowTooLong(InputError):
 
 
 class Window:
-    """`text[start:]` is what has been read and not yet used. Every line ends as a line feed."""
+    """`text[start:]` is read and not yet consumed. Line endings are normalized to line feeds."""
 
     def __init__(self, path: Path, file: TextIO, encoding: str | None) -> None:
         self.path, self.text, self.start, self.line = path, "", 0, 1
@@ -30,7 +30,7 @@ class Window:
         self.start = to
 
     def extend(self) -> None:
-        """Read on. For a long row the steps grow, since it is parsed again after each."""
+        """Read more. For a long row the reads grow, since it is parsed again after each."""
         rest = self.text[self.start :]
         if len(rest) >= MAX_ROW_BYTES:
             raise RowTooLong(
