@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from tests.cluster.test_elastic import CODE, counting, undisturbed
+from tests.cluster.elastic.test_elastic import CODE, counting, undisturbed
 
 from tests.support.jobs import finish, said
 
