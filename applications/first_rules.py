@@ -1,4 +1,4 @@
-"""Version 1 of `--data-rules`, by which the runs that release 0.1 stored go on as they began.
+"""Version 1 of `--data-rules`, under which the runs that release 0.1 stored are resumed.
 
 Every row was tokenized beforehand, and validation took the first of the held-out rows.
 """

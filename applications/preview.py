@@ -32,7 +32,7 @@ def of_answered(answered: Answered, tokenizer: Tokenizer) -> Summary:
 
 
 def _marked(datum: Datum, tokenizer: Tokenizer) -> str:
-    """Each run is cut from the text so far, since a token's text can depend on those before."""
+    """The text with trained spans marked. A span's text depends on the tokens before it."""
     text, shown, end = "", 0, 0
     for is_trained, run in itertools.groupby(datum.loss_mask):
         end += len(list(run))

@@ -34,9 +34,9 @@ class Command:
     description: str
     settings: type[Settings]
     run: Callable[[Any, Session], None]
-    # Raises what can be known to be wrong before anyone walks to the other machines.
+    # Checks the settings early, before the user sets up other machines.
     check: Callable[[Any], object] = lambda settings: None
-    # Whether it lasts, and so has a dashboard and can be stopped.
+    # Whether it is long-running, and so has a dashboard and can be stopped.
     is_watched: bool = False
     # Defaults for the environment of the ranks that --local starts.
     local_variables: Mapping[str, str] = field(default_factory=dict)

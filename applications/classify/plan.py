@@ -31,7 +31,7 @@ IMAGES_FOR_STATISTICS = 256
 
 
 def fits(model: str | None, data: str | None) -> bool:
-    """Whether a run is about images. Where the model does not tell, the data does."""
+    """Whether a run is image classification, judged by the model, or else by the data."""
     if model is None or Factory.named(model):
         return data is not None and holds_images(data)
     return model.lower() in CLASSIFIERS or _checkpoint(model) is not None

@@ -27,7 +27,7 @@ def train(
     reward: Any = None,
     **settings: Any,
 ) -> Path:
-    """Train as `mlxcluster train` does, and give the run folder. Each flag is a keyword.
+    """Train as `mlxcluster train` does, and return the run folder. Each flag is a keyword.
 
     `data` may also be rows, or rows by split. `reward` is a function, a name, a pair of either
     and its weight, or a list of those.
@@ -54,7 +54,7 @@ def train(
                 f"Other processes cannot find the reward {spec.split(':')[1]}. Define it with def, "
                 "at the top level of a .py file."
             )
-    if starts_ranks or parsed.dry_run:  # No rank of this process will say which it took.
+    if starts_ranks or parsed.dry_run:  # No rank runs here to report the folder.
         folder = check_start(parsed.plan()).path
         arguments.append(f"--out={folder}")
     return command.run(arguments) or folder
@@ -80,7 +80,7 @@ def _is_weighted(reward: tuple[Any, ...]) -> bool:
 
 
 def _spec(reward: Any) -> str:
-    """As `--reward` spells it. A triple ends in the `range` of steps in which it counts."""
+    """A reward as a `--reward` value. A triple ends in the `range` of steps in which it counts."""
     if isinstance(reward, tuple) and _is_weighted(reward):
         spec = f"{_spec(reward[0])}:{reward[1]}"
         if len(reward) == 2:
@@ -104,7 +104,7 @@ def _spec(reward: Any) -> str:
 
 
 def _stored(data: Any) -> Path:
-    """In the state folder, named by their content, so that a resume or an evaluation finds them."""
+    """Write rows to the state folder, named by content, where a resume or evaluation finds them."""
     splits = data if isinstance(data, Mapping) else {"rows": data}
     if isinstance(data, Mapping) and not {"train"} <= {*data} <= {"train", "validation", "test"}:
         raise InputError(

@@ -57,7 +57,7 @@ def _measure_link(pair: Group, seconds: float) -> list[str]:
         payload, nothing = np.zeros(size, np.uint8), np.zeros(0, np.uint8)
         return _time(pair, lambda: pair.all_gather(nothing if pair.rank else payload), seconds)
 
-    # Both ranks send at once in a barrier, so each takes one way of the trip.
+    # A barrier takes one one-way latency, since both ranks send at once.
     round_trip = 2 * _time(pair, pair.barrier, seconds)
     for size in SIZES[1:-1]:
         if (taken := there_and_back(size)) > seconds / 10:
@@ -75,7 +75,7 @@ def _measure_link(pair: Group, seconds: float) -> list[str]:
 
 
 def _time(group: Group, work: Callable[[], object], seconds: float) -> float:
-    """The median over five batches of calls, each as its slowest rank saw it."""
+    """The median time over five batches of calls, each timed by its slowest rank."""
 
     def batch(calls: int) -> float:
         group.barrier()

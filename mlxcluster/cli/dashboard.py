@@ -49,7 +49,7 @@ def run(settings: DashboardSettings, session: Session) -> None:
 
 
 def from_folder(path: Path) -> Snapshot:
-    """The journals are the record. The last picture, if it was kept, adds the nodes and logs."""
+    """A finished run, from its journals. Its last snapshot, if saved, adds the nodes and logs."""
     run_state, folder, step = RunState(path.resolve().name, "", "ended"), RunFolder(path), None
     latest: list[dict[str, object]] = []
     try:
@@ -81,7 +81,7 @@ def _show(
         return
     from mlxcluster.tui.dashboard.app import Dashboard  # Textual is slow to import.
 
-    if hasattr(signal, "SIGHUP"):  # With no terminal left, there is nothing to tidy.
+    if hasattr(signal, "SIGHUP"):  # With no terminal left, there is none to restore.
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
     Dashboard(first, poll).run()
 

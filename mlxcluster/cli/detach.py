@@ -1,4 +1,4 @@
-"""`--detach`: the same command in a session of its own, watched until it is under way."""
+"""`--detach`: runs the same command in a session of its own, and waits until it has started."""
 
 import codecs
 import os
@@ -22,7 +22,7 @@ _OWN_CONSOLE = 0x8 | 0x200 if os.name == "nt" else 0
 
 
 def detach(command: str, arguments: list[str]) -> None:
-    """What it prints meanwhile is shown, such as a pairing code or an error."""
+    """Start the command detached. Its first output is shown, such as a pairing code or an error."""
     try:
         path = log_file(time.strftime(f"%Y%m%d-%H%M%S-{command}-{os.getpid()}"))
     except OSError as error:
@@ -51,7 +51,7 @@ def detach(command: str, arguments: list[str]) -> None:
     if code is not None and code < 0:
         raise ClusterError(f"mlxcluster {command} {describe_exit(code)}")
     if code is not None or run is None:
-        raise SystemExit(code)  # It has said all there is to say.
+        raise SystemExit(code)  # It has printed its own error.
     namesakes = [entry for entry, now in registry.live_runs() if now["name"] == run["name"]]
     name = shlex.quote(run["name"] if len(namesakes) < 2 else run["id"])
     Progress(open_console(0)).summary(

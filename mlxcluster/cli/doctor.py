@@ -28,7 +28,7 @@ class DoctorSettings(Settings):
 
 
 def run(settings: DoctorSettings, session: Session) -> None:
-    logging.getLogger("mlxcluster.arrays").setLevel(logging.ERROR)  # Those are findings here.
+    logging.getLogger("mlxcluster.arrays").setLevel(logging.ERROR)  # Reported as findings instead.
     memory = units.size(psutil.virtual_memory().total)
     machine = [
         Finding("mlxcluster", f"{__version__} on Python {platform.python_version()}"),

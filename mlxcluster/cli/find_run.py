@@ -38,11 +38,11 @@ class Here:
             raise InputError(f"Cannot write to {self._entry.path}: {error.strerror}.") from error
 
     def close(self) -> None:
-        """There is nothing to let go of."""
+        """Nothing to release."""
 
 
 def live_here(asked: str | None) -> Here | None:
-    """By name, id or run folder. With none of them, the only one."""
+    """A running local run, by name, id or run folder. With none of them, the only one."""
     found = [(entry, now) for entry, now in registry.live_runs() if _is_meant(now, asked)]
     if len(found) > 1:
         options = "".join(
@@ -54,7 +54,7 @@ def live_here(asked: str | None) -> Here | None:
 
 
 def ended_here(asked: str | None) -> Here | None:
-    """The latest."""
+    """The latest matching run that has ended on this machine."""
     for entry in registry.entries():
         if (last := entry.read()) and _is_meant(last, asked):
             return Here(entry)
@@ -71,7 +71,7 @@ def nearby(asked: str | None, code: str | None) -> Run | None:
 
 
 def run_folder(asked: str | None) -> Path | None:
-    """Also given one of its checkpoints or files."""
+    """The run folder at that path, which may also be one of its checkpoints or files."""
     path = user_path(asked or "")
     for folder in (path, path.parent) if asked and _exists(path) else ():
         if any((folder / name).is_file() for name in ("metrics.jsonl", registry.IN_RUN_FOLDER)):

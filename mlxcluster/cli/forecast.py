@@ -68,7 +68,7 @@ def _size(count: float) -> str:
 
 
 def _nodes(settings: TrainSettings) -> tuple[list[Node], list[Backend]]:
-    """The backends are those of the ranks on this machine."""
+    """All ranks as nodes, and the backends of those on this machine."""
     entries, others = settings.entries(), ["joins"] * ((settings.nodes or 1) - 1)
     if settings.hostfile:
         hosts = read_hostfile(expanded(settings.hostfile))
@@ -105,7 +105,7 @@ def _check_limit(
 
 
 def _built(plan: Plan, backends: list[Backend], dtype: str) -> SegmentedModel | None:
-    """A user's own model is known only once its function has run, on this machine."""
+    """Build a user's own model, which is known only once its function has run on this machine."""
     if not backends:
         return None
     workload = plan.build(backends[0], dtype)

@@ -80,7 +80,8 @@ def _ask() -> str:
     if sys.stdin.isatty():
         print("Type or paste a prompt, then press Enter and Ctrl-D.", file=sys.stderr)
     typed = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
-    return typed.replace("\r\n", "\n").removesuffix("\n")  # Which only ends the last line.
+    # The final line break is not part of the prompt.
+    return typed.replace("\r\n", "\n").removesuffix("\n")
 
 
 COMMAND = Command("Try a model or a checkpoint on a prompt.", GenerateSettings, run)

@@ -33,7 +33,7 @@ def pack(
     bundle: FileBundle | None = None,
     data_files: Callable[[SourceSettings], list[Path]] = table_files,
 ) -> FileBundle:
-    """Hub models and data sets are left for each node to download."""
+    """Bundle the local files. Hub models and data sets are left for each node to download."""
     bundle = bundle or FileBundle()
     for name, value in values.items():
         for text in filter(None, value if isinstance(value, list | tuple) else [value]):
@@ -106,7 +106,7 @@ def _add_model(bundle: FileBundle, typed: str, path: Path) -> None:
 
 
 def _model_files(folder: Path, bundle: FileBundle) -> list[Path]:
-    """One that may be no part of it, such as credentials.json, goes unless it is ignored."""
+    """A model's files. Those that may not belong to it are subject to the ignore rules."""
     found = (file for pattern in _MODEL_FILES for file in folder.glob(pattern))
     saved, selection = [folder / name for name in listed_files(folder)], bundle.data_in(folder)
     return [

@@ -88,7 +88,8 @@ def run(settings: JoinSettings, session: Session) -> None:
                         work_for(contact.vetted(paired.link, job, pinned, known), job, settings)
                     node_agent.take_part(paired, job, offer)
             except ClusterError as error:
-                # Each try gives whoever answers a guess at our code, and costs one of theirs.
+                # Each try gives whoever answers one guess at our code, and uses up one of their
+                # allowed attempts.
                 wrong_codes += isinstance(error, pairing.WrongCode)
                 gives_up = wrong_codes >= (1 if address else pairing.GUESSES_PER_ADDRESS)
                 if not settings.stay or gives_up or isinstance(error, InputError):
@@ -143,7 +144,7 @@ def _choose(browser: Browser, settings: JoinSettings, tried: set[str]) -> Cluste
 def _pair(
     endpoints: Sequence[Endpoint], code: str | None, name: str, may_ask: bool
 ) -> pairing.Paired:
-    """The connection is made anew after each question, so a person may take their time."""
+    """Pair with a cluster. It reconnects after each prompt, so the user may take their time."""
     while True:
         try:
             return node_agent.pair(endpoints, code)

@@ -32,7 +32,7 @@ class Logs(logging.Handler):
         self._console = Console(stderr=True, highlight=False)
         # Holds what is logged before the run folder exists.
         self._to_file = logging.handlers.MemoryHandler(capacity=1)
-        logging.raiseExceptions = False  # A full disk is reported once, by whoever saves.
+        logging.raiseExceptions = False  # A full disk is reported once, by the checkpoint writer.
         for name in _PACKAGES:
             logger = logging.getLogger(name)
             logger.setLevel(logging.DEBUG)
@@ -40,7 +40,7 @@ class Logs(logging.Handler):
             logger.propagate = False
 
     def speak(self, is_on: bool) -> None:
-        """Of the ranks that share a terminal, one does. Which one may change."""
+        """Turn terminal output on or off. One rank per terminal prints; which may change."""
         self._speaks = is_on
         if self.display_console:
             self.display_console.quiet = not is_on
@@ -59,7 +59,7 @@ class Logs(logging.Handler):
             self._outlet().print(text, soft_wrap=True)
 
     def _outlet(self) -> Console:
-        """On a terminal only the display's console can print without running into its live line."""
+        """Where to print. On a terminal, only the display's console keeps its live line intact."""
         display = self.display_console
         if display and display.is_interactive and not display.quiet and self._console.is_terminal:
             return display
@@ -68,6 +68,6 @@ class Logs(logging.Handler):
 
 class _ToDashboard(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not isinstance(record.msg, dict):  # A step's metrics are there already.
+        if not isinstance(record.msg, dict):  # A step's metrics reach the dashboard separately.
             kind = "warning" if record.levelno >= logging.WARNING else record.levelname.lower()
             telemetry.log(record.getMessage(), kind)

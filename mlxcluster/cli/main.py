@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = importlib.import_module(f"mlxcluster.cli.{_SAME_AS.get(command, command)}")
         run = module.run
         if hasattr(module, "COMMAND"):
-            from mlxcluster.cli.run_command import run_command  # `submit` starts sooner without.
+            from mlxcluster.cli.run_command import run_command  # Lazy, so `submit` starts sooner.
 
             run = functools.partial(run_command, module.COMMAND, [command])
         if command in terminal.COMMANDS:

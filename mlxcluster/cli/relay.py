@@ -1,8 +1,8 @@
-"""The process between a run and its terminal, so that the terminal can be lent out or lost.
+"""The relay between a run and its terminal, so that the terminal can show the dashboard or close.
 
-The run writes to a pseudo-terminal, which this passes on. Once the run has begun, it opens the
-dashboard and holds the output back until that closes. After a hang-up it writes to a file.
-Whatever becomes of the dashboard or the terminal, the run never notices. POSIX only.
+The run writes to a pseudo-terminal, which the relay forwards. Once the run has begun, the relay
+opens the dashboard and buffers the output until that closes. After a hang-up it writes to a file.
+The run is unaffected by whatever happens to the dashboard or the terminal. POSIX only.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ _RESET = b"\x1b[?1000;1003;1004;1006;1015;2004;2048l\x1b[<u\x1b[?1049l\x1b[?7;25
 
 class Relay:
     def __init__(self, output: int, bell: int) -> None:
-        """The command hangs up `bell` as it ends, and then waits for this end to close."""
+        """The command closes `bell` as it exits, and then waits for this end to close."""
         self._output, self._bell, self._command = output, bell, os.getppid()
         self._dashboard: subprocess.Popen[bytes] | None = None
         self._modes = termios.tcgetattr(0)
@@ -112,7 +112,7 @@ class Relay:
         dashboard.kill()
         self._dashboard, code = None, dashboard.wait()
         with contextlib.suppress(OSError, termios.error):
-            if code not in (0, CTRL_C, -signal.SIGTERM):  # It had no time to tidy up.
+            if code not in (0, CTRL_C, -signal.SIGTERM):  # It could not restore the terminal.
                 write_all(1, _RESET)
                 if os.tcgetpgrp(0) == os.getpgrp():
                     termios.tcsetattr(0, termios.TCSANOW, self._modes)
@@ -126,7 +126,7 @@ class Relay:
 
 
 def copy_size(pseudo_terminal: int) -> bool:
-    """Whether it changed."""
+    """Copy the terminal's size to the pseudo-terminal. Returns whether it changed."""
     real, ours = (fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8)) for fd in (0, pseudo_terminal))
     if real != ours:
         fcntl.ioctl(pseudo_terminal, termios.TIOCSWINSZ, real)

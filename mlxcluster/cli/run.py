@@ -1,4 +1,4 @@
-"""`mlxcluster run SCRIPT`: a user's own program, as a lone rank, several, or one of those."""
+"""`mlxcluster run SCRIPT`: a user's program, as a lone rank, a launcher, or a launched rank."""
 
 import importlib
 import logging

@@ -1,4 +1,4 @@
-"""Standard streams that outlive their terminal or pipe. What is left to say goes to a file."""
+"""Standard streams that outlive their terminal or pipe, and then write to a file."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ MAX_LINE_BYTES = 1 << 16
 
 
 def log_file(stem: str) -> Path:
-    """Made if need be, and private, since it may show a pairing code."""
+    """A log file's path. It is created private, since it may show a pairing code."""
     path = home().absolute() / "logs" / f"{stem}.log"
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.touch(0o600)
@@ -50,7 +50,7 @@ def without_escapes(line: bytes) -> bytes:
 
 
 class Lines:
-    """Cuts output into lines. Of one that is redrawn, as a progress bar is, the last form stays."""
+    """Splits output into lines. Of a redrawn line, such as a progress bar, the last form stays."""
 
     def __init__(self) -> None:
         self.unfinished = b""

@@ -38,7 +38,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]], if_empty: str) -> None:
-    """A pipe gets every cell whole."""
+    """Print a table. Into a pipe, no cell is truncated."""
     console = open_console(0)
     width = shutil.get_terminal_size().columns if console.is_terminal else sys.maxsize
     for line in queue.table(rows, width) if rows[1:] else [[(if_empty, "")]]:

@@ -1,4 +1,4 @@
-"""`mlxcluster submit -- COMMAND`. It imports little, since a person is waiting."""
+"""`mlxcluster submit -- COMMAND`. It imports little, to start quickly."""
 
 import contextlib
 import os

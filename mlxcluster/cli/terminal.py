@@ -1,4 +1,4 @@
-"""How the commands that run for hours treat their terminal: as something that may go away."""
+"""Lets long-running commands survive the loss of their terminal."""
 
 import atexit
 import contextlib
@@ -26,7 +26,7 @@ FLAGS = {
 
 
 def run_in_terminal(command: str, arguments: list[str], run: Callable[[list[str]], None]) -> None:
-    """`run` does not get the flags above, so no rank and no other machine does."""
+    """Handle the flags above, and call `run` without them, so that no rank or node gets them."""
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     ours = set(arguments[:cut])
     rest = [word for word in arguments[:cut] if word not in FLAGS] + arguments[cut:]

@@ -39,7 +39,7 @@ def run(arguments: list[str]) -> Path | None:
         return None
 
     def checked_inputs() -> FileBundle:
-        check_start(given.plan())  # Before anyone walks to the other machines.
+        check_start(given.plan())  # Fail before the user sets up other machines.
         return pack(given.typed | vars(settings), data_files=given.application.data_files)
 
     if launch(settings, rank_env, ["train", *arguments], checked_inputs):

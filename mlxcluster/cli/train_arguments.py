@@ -1,4 +1,4 @@
-"""What `mlxcluster train` was asked: flags over a YAML file over a checkpoint over defaults."""
+"""The arguments of `mlxcluster train`: flags over a YAML file over a checkpoint over defaults."""
 
 from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
@@ -39,9 +39,10 @@ class TrainArguments:
     settings: TrainSettings
     resume: Checkpoint | None
     dry_run: bool
-    # What --config and --resume-checkpoint were given as.
+    # The values of --config and --resume-checkpoint, as typed.
     typed: dict[str, str]
-    # The settings whose variables would have left a resume less protected than its run.
+    # Settings whose environment variables are ignored, since they would weaken a resume's
+    # encryption.
     overruled: list[str]
 
     def plan(self, today: str | None = None) -> Plan:
@@ -96,7 +97,7 @@ def parse_train_arguments(arguments: list[str]) -> TrainArguments:
     if resume and resume_path:
         inherited = schema.check(saved, str(resume.path)) | {"out": _home(resume, resume_path)}
         if inherited.get("transport") in ("mlx", "torch") and inherited.get("backend") == "auto":
-            inherited["backend"] = inherited["transport"]  # Which that engine had decided.
+            inherited["backend"] = inherited["transport"]  # That engine had implied the backend.
         layers[:1] = [inherited, variables | links_on_resume(inherited, variables)]
     elif all(layer.get("data") is None for layer in layers):
         recipe = application.recipes / f"{application.first_run}.yaml"
@@ -151,6 +152,6 @@ def _find_config(name: str, applications: dict[str, Application]) -> Path:
 
 
 def _home(resume: Checkpoint, typed: Path) -> str | None:
-    """A resume goes on in its own run folder, spelled as the user spelled it if they did."""
+    """A resume's default --out: its own run folder, spelled as the user typed it, if they did."""
     spellings = (path for path in (typed, typed.parent) if path.resolve() == resume.run)
     return str(next(spellings, resume.run)) if resume.run else None

@@ -1,4 +1,4 @@
-"""`mlxcluster up`: keep the queue, and work for it."""
+"""`mlxcluster up`: run the queue, and a worker for it."""
 
 import contextlib
 import os
@@ -53,7 +53,7 @@ def run(settings: UpSettings, session: Session) -> None:
     pairing.plain_code(code := given or pairing.new_code())
     offer, port_file = resources.detect().limited(settings), state_folder() / "port"
     ports = [settings.port] if settings.port else list(PORTS)
-    with contextlib.suppress(OSError, ValueError):  # Its workers will call where it was.
+    with contextlib.suppress(OSError, ValueError):  # Its workers will reconnect to the old port.
         ports = ports if settings.port else [int(port_file.read_text("utf-8")), *ports]
     _retire_the_private_queue()
     with Server(name, code, offer, ports=ports, loopback_only=False) as server, staying_awake():
@@ -85,7 +85,7 @@ def _retire_the_private_queue() -> None:
 
 
 def _invite(name: str, port: int, token: str, offer: resources.Resources) -> str:
-    """Gives the line that works on any network."""
+    """Print how to join. Returns the command that works on any network."""
     (address, *others), fingerprint = addresses_to_show(port), identity.own_fingerprint()
     by_address = (
         f"mlxcluster join {shlex.quote(address)} --token {token} --fingerprint {fingerprint}"

@@ -77,7 +77,7 @@ class Fleet:
     def __init__(self, ranks: list[runs.Child], pids: list[int], out: Path) -> None:
         self._ranks, self._pids, self._out = ranks, pids, out
         self._ran_s, self._ends_s = 0.0, list[float]()  # By a clock of its own turns.
-        # The first step is left out, and so is the one that is dealt by the first one's paces.
+        # The first step is left out, and so is the one balanced by the first one's timings.
         self._untimed = 1 if len(ranks) == 1 else 2
         self._signal(signal.SIGSTOP)
 

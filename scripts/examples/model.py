@@ -1,6 +1,6 @@
 """Models of your own, for `mlxcluster train --model scripts/examples/model.py:convnet`.
 
-Each is made for the rank's framework, and the two twins can share a job.
+Each is made for the rank's framework, and the two versions can share a job.
 """
 
 
