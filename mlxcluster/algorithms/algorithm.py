@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from mlxcluster.algorithms.objective import NO_SUMS, Feed, Objective, Sums, Update, added
-from mlxcluster.algorithms.placement import Placement, gather, scatter, slice_of
+from mlxcluster.algorithms.placement import TensorPlacement, gather, scatter, slice_of
 from mlxcluster.algorithms.segment_runner import SegmentRunner
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.algorithms.shares import Shares, cut
@@ -79,7 +79,7 @@ class Algorithm(abc.ABC):
 
     # The state.
 
-    def placement(self, name: str) -> Placement:
+    def placement(self, name: str) -> TensorPlacement:
         """Which ranks hold a trainable tensor and its moments. Buffers are always replicated."""
         return "replicated"
 
@@ -275,7 +275,7 @@ class Algorithm(abc.ABC):
             sums = sums.plus(Sums({}, scalars, runner.weight(context)))
         return sums
 
-    def _placement(self, name: str) -> Placement:
+    def _placement(self, name: str) -> TensorPlacement:
         return "replicated" if self.setup.tensors[name].role == "buffer" else self.placement(name)
 
     def _squares_by_layer(self, grads: Params) -> dict[str, float]:

@@ -16,7 +16,7 @@ import numpy as np
 from mlxcluster.algorithms.algorithm import Algorithm, Setup, Share
 from mlxcluster.algorithms.forecast import expert_ranks, rank_of_expert
 from mlxcluster.algorithms.objective import NO_SUMS, Sums, Update, added
-from mlxcluster.algorithms.placement import Placement
+from mlxcluster.algorithms.placement import TensorPlacement
 from mlxcluster.arrays import Array, Host, Params
 from mlxcluster.collectives import Group
 from mlxcluster.models.segments import Context, Dispatch, Expert, Mixture, Output, Segment
@@ -36,7 +36,7 @@ class ExpertParallel(Algorithm):
         super().__init__(setup, group)
         self._owners = expert_ranks(self.runner.model, group.size)
 
-    def placement(self, name: str) -> Placement:
+    def placement(self, name: str) -> TensorPlacement:
         return self._owners.get(name, "replicated")
 
     def step(self, state: State, share: Share, lr: float) -> tuple[State, Update]:

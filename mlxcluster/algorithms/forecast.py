@@ -25,7 +25,9 @@ class Need(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Sizes:
+class _Estimator:
+    """The terms that the algorithms' estimates share."""
+
     model: SegmentedModel
     settings: ParallelSettings
     examples: int
@@ -70,15 +72,15 @@ def forecast(
     dtype: str,
     nodes: Sequence[Node],
 ) -> list[Need]:
-    sizes = _Sizes(model, settings, examples, dtype, len(nodes))
+    estimator = _Estimator(model, settings, examples, dtype, len(nodes))
     if settings.parallel in ("mp", "pipeline"):
         chains = stages(model, settings, examples, dtype, nodes)
-        return [_stage(sizes, rank, chain, chains) for rank, chain in enumerate(chains)]
+        return [_stage(estimator, rank, chain, chains) for rank, chain in enumerate(chains)]
     if settings.parallel == "ep":
-        return [_experts(sizes, rank) for rank in range(sizes.ranks)]
+        return [_experts(estimator, rank) for rank in range(estimator.ranks)]
     if settings.parallel == "fsdp" and settings.fsdp_stage:
-        return [_sharded(sizes, settings.fsdp_stage)] * sizes.ranks
-    return [_whole(sizes, rank) for rank in range(sizes.ranks)]
+        return [_sharded(estimator, settings.fsdp_stage)] * estimator.ranks
+    return [_whole(estimator, rank) for rank in range(estimator.ranks)]
 
 
 def stages(
@@ -89,7 +91,7 @@ def stages(
     nodes: Sequence[Node],
 ) -> list[Chain]:
     """Each rank's layers: the fastest partition that fits, or else the one that overflows least."""
-    sizes, chain = _Sizes(model, settings, examples, dtype, len(nodes)), model.segments
+    estimator, chain = _Estimator(model, settings, examples, dtype, len(nodes)), model.segments
     if len(chain) < len(nodes):
         raise InputError(
             f"{settings.parallel} gives each rank at least one layer, and the model has "
@@ -99,7 +101,7 @@ def stages(
 
     def fullness(rank: int, part: range) -> float:
         return (
-            _stage(sizes, rank, chain[part.start : part.stop]).memory_bytes
+            _stage(estimator, rank, chain[part.start : part.stop]).memory_bytes
             / nodes[rank].memory_bytes
         )
 
@@ -143,80 +145,92 @@ def expert_ranks(model: SegmentedModel, ranks: int) -> dict[str, int]:
     return owners
 
 
-def _whole(sizes: _Sizes, rank: int) -> Need:
-    settings, n, names = sizes.settings, sizes.ranks, list(sizes.model.tensors)
-    weights, sharers = sizes.size(names), 1 if settings.parallel == "edp" else n
+def _whole(estimator: _Estimator, rank: int) -> Need:
+    settings, n, names = estimator.settings, estimator.ranks, list(estimator.model.tensors)
+    weights, sharers = estimator.size(names), 1 if settings.parallel == "edp" else n
     all_reduce = 8 * weights * (n - 1) / n
     memory = (
-        sizes.fixed_bytes(names) + sizes.activations(sizes.model.segments, sharers) + 4 * weights
+        estimator.fixed_bytes(names)
+        + estimator.activations(estimator.model.segments, sharers)
+        + 4 * weights
     )
     if settings.parallel == "diloco":
         codec = codec_for(settings.compress, settings.topk_fraction)
         sent = weights * codec.bytes_per_value() * (n - 1) if codec else all_reduce
-        memory += (1.5 * sizes.state_bytes + 12 + 4 * bool(codec)) * weights
+        memory += (1.5 * estimator.state_bytes + 12 + 4 * bool(codec)) * weights
         return Need("the whole model", memory, sent / settings.local_steps)
     if settings.parallel in ("syncps", "edp"):
         turns = n if settings.parallel == "edp" else 1
         if rank:
-            return Need("the weights", memory + 2 * sizes.width * weights, 4 * weights / turns)
+            return Need("the weights", memory + 2 * estimator.width * weights, 4 * weights / turns)
         copies_sent = (n - 1) / n if settings.parallel == "edp" else (n - 1).bit_length()
-        memory += (sizes.state_bytes + 4 * (n - 1)) * weights
-        return Need("the weights and the optimizer", memory, sizes.width * weights * copies_sent)
-    memory += (sizes.state_bytes + 4 * (n > 1) + 8 * (settings.staleness_bound or 0)) * weights
+        memory += (estimator.state_bytes + 4 * (n - 1)) * weights
+        return Need(
+            "the weights and the optimizer", memory, estimator.width * weights * copies_sent
+        )
+    memory += (estimator.state_bytes + 4 * (n > 1) + 8 * (settings.staleness_bound or 0)) * weights
     return Need("the whole model", memory, all_reduce)
 
 
-def _sharded(sizes: _Sizes, stage: int) -> Need:
-    n, names, chain = sizes.ranks, list(sizes.model.tensors), sizes.model.segments
-    weights, frozen, others = sizes.size(names), sizes.size(names, "frozen"), (n - 1) / n
-    block = max(sizes.size(s.tensors) + sizes.size(s.tensors, "frozen") for s in chain)
-    memory = (sizes.state_bytes + 4) * weights / n
-    trips = sizes.settings.micro_batches(n) if stage > 1 else 1
+def _sharded(estimator: _Estimator, stage: int) -> Need:
+    n, names, chain = estimator.ranks, list(estimator.model.tensors), estimator.model.segments
+    weights, frozen, others = estimator.size(names), estimator.size(names, "frozen"), (n - 1) / n
+    block = max(estimator.size(s.tensors) + estimator.size(s.tensors, "frozen") for s in chain)
+    memory = (estimator.state_bytes + 4) * weights / n
+    trips = estimator.settings.micro_batches(n) if stage > 1 else 1
     # A tied tensor is sent once for each block that uses it.
     uses = [name for segment in chain for name in segment.tensors] if stage > 1 else names
-    sent = 4 * sizes.size(uses) * trips
+    sent = 4 * estimator.size(uses) * trips
     if stage == 3:
-        memory += sizes.width * (frozen / n + 2 * block) + 4 * block + sizes.blockwise()
+        memory += estimator.width * (frozen / n + 2 * block) + 4 * block + estimator.blockwise()
         gathered = uses + [name for segment in chain[:-1] for name in segment.tensors]
-        sent += sizes.width * trips * (sizes.size(gathered) + sizes.size(gathered, "frozen"))
+        sent += (
+            estimator.width
+            * trips
+            * (estimator.size(gathered) + estimator.size(gathered, "frozen"))
+        )
         return Need(f"1/{n} of everything", memory, sent * others)
-    memory += sizes.width * (2 * weights + frozen)
-    sent += sizes.width * weights
+    memory += estimator.width * (2 * weights + frozen)
+    sent += estimator.width * weights
     if stage == 2:
-        memory += 4 * block + sizes.blockwise()
+        memory += 4 * block + estimator.blockwise()
         return Need(f"the weights, and 1/{n} of the rest", memory, sent * others)
-    memory += (4 + 8 * (sizes.settings.staleness_bound or 0)) * weights + sizes.activations(
+    memory += (4 + 8 * (estimator.settings.staleness_bound or 0)) * weights + estimator.activations(
         chain, n
     )
     return Need(f"1/{n} of the optimizer", memory, sent * others)
 
 
-def _stage(sizes: _Sizes, rank: int, chain: Chain, chains: Sequence[Chain] = ()) -> Need:
+def _stage(estimator: _Estimator, rank: int, chain: Chain, chains: Sequence[Chain] = ()) -> Need:
     names = names_in(chain)
-    memory = (sizes.state_bytes + 8) * sizes.size(names) + sizes.fixed_bytes(names)
-    memory += sizes.activations(chain, 1)
-    sent = sizes.width * sizes.examples * chain[-1].cost.output * (rank < sizes.ranks - 1)
+    memory = (estimator.state_bytes + 8) * estimator.size(names) + estimator.fixed_bytes(names)
+    memory += estimator.activations(chain, 1)
+    sent = (
+        estimator.width * estimator.examples * chain[-1].cost.output * (rank < estimator.ranks - 1)
+    )
     if chains:
         earlier, later = (
             {name for other in some for name in names_in(other)}
             for some in (chains[:rank], chains[rank + 1 :])
         )
-        sent += sizes.width * sizes.examples * chains[rank - 1][-1].cost.output * (rank > 0)
-        sent += 4 * sizes.size(earlier.intersection(names))
-        sent += sizes.width * sizes.size(later.intersection(names) - earlier)
+        sent += estimator.width * estimator.examples * chains[rank - 1][-1].cost.output * (rank > 0)
+        sent += 4 * estimator.size(earlier.intersection(names))
+        sent += estimator.width * estimator.size(later.intersection(names) - earlier)
     holds = chain[0].name + f" to {chain[-1].name}" * (len(chain) > 1)
     return Need(holds, memory, sent)
 
 
-def _experts(sizes: _Sizes, rank: int) -> Need:
-    n, owners = sizes.ranks, expert_ranks(sizes.model, sizes.ranks)
-    names = [name for name in sizes.model.tensors if owners.get(name, rank) == rank]
-    mixtures = [s for s in sizes.model.segments if isinstance(s, Mixture)]
+def _experts(estimator: _Estimator, rank: int) -> Need:
+    n, owners = estimator.ranks, expert_ranks(estimator.model, estimator.ranks)
+    names = [name for name in estimator.model.tensors if owners.get(name, rank) == rank]
+    mixtures = [s for s in estimator.model.segments if isinstance(s, Mixture)]
     memory = (
-        (sizes.state_bytes + 8) * sizes.size(names) + sizes.fixed_bytes(names) + sizes.blockwise()
+        (estimator.state_bytes + 8) * estimator.size(names)
+        + estimator.fixed_bytes(names)
+        + estimator.blockwise()
     )
-    routed = sizes.examples / n * sum(layer.top_k * layer.cost.output for layer in mixtures)
-    sent = 8 * sizes.size(set(names) - set(owners)) + 4 * sizes.width * routed
+    routed = estimator.examples / n * sum(layer.top_k * layer.cost.output for layer in mixtures)
+    sent = 8 * estimator.size(set(names) - set(owners)) + 4 * estimator.width * routed
     count = len(mixtures[0].experts)
     mine = sum(rank_of_expert(e, count, n) == rank for e in range(count))
     return Need(f"{mine} of {count} experts a layer", memory, sent * (n - 1) / n)

@@ -18,7 +18,7 @@ from typing import Any
 from mlxcluster.algorithms.algorithm import Share, Source
 from mlxcluster.algorithms.dp import DataParallel
 from mlxcluster.algorithms.objective import NO_SUMS, Sums, Update
-from mlxcluster.algorithms.placement import Placement, slice_of
+from mlxcluster.algorithms.placement import TensorPlacement, slice_of
 from mlxcluster.algorithms.segment_runner import Chain, SegmentRunner
 from mlxcluster.arrays import Array, Params, arrays_of
 from mlxcluster.collectives import Group
@@ -38,7 +38,7 @@ class Slices:
         """This rank's slice, as a copy, so that the whole tensor can be freed."""
         return arrays_of(whole).concat([slice_of(whole, self.group.rank, self.group.size)])
 
-    def ask(self, slices: Params, dtype: str | None = None, *, ahead: bool = False) -> Any:
+    def all_gather(self, slices: Params, dtype: str | None = None, *, ahead: bool = False) -> Any:
         """All-gather the slices, still flat. With `ahead`, asynchronously, as a `Handle`."""
         narrow = {n: arrays_of(x).astype(x, dtype) if dtype else x for n, x in slices.items()}
         return self.group.all_gather(narrow, async_op=ahead)
@@ -46,7 +46,7 @@ class Slices:
     def gather(
         self, slices: Params, shapes: Mapping[str, Sequence[int]], dtype: str | None = None
     ) -> Params:
-        return {name: x.reshape(shapes[name]) for name, x in self.ask(slices, dtype).items()}
+        return {name: x.reshape(shapes[name]) for name, x in self.all_gather(slices, dtype).items()}
 
     def reduce(self, grads: Params, dtype: str = "float32") -> Params:
         """Reduce-scatter: this rank's slices of the sum over the ranks."""
@@ -80,7 +80,7 @@ class ShardedOptimizer(DataParallel):
     def slices(self) -> Slices:
         return Slices(self.group)
 
-    def placement(self, name: str) -> Placement:
+    def placement(self, name: str) -> TensorPlacement:
         return "sharded"
 
     def exchange(self, state: State, mine: Sums, lr: float) -> tuple[State, Update]:
@@ -155,7 +155,7 @@ class ShardedWeights(ShardedGradients):
         """Prefetches the next block's weights while this one computes."""
         held, specs = state.params | self._frozen, self.setup.tensors
         wanted = ({n: held[n] for n in segment.tensors if n in held} for segment in chain)
-        requests = (self.slices.ask(mine, self.setup.dtype, ahead=True) for mine in wanted)
+        requests = (self.slices.all_gather(mine, self.setup.dtype, ahead=True) for mine in wanted)
         request = next(requests, None)
         for segment in chain:
             assert request is not None

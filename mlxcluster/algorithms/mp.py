@@ -16,7 +16,7 @@ from mlxcluster.algorithms.algorithm import Algorithm, Setup, Share
 from mlxcluster.algorithms.forecast import stages
 from mlxcluster.algorithms.nodes import gather_nodes
 from mlxcluster.algorithms.objective import NO_SUMS, Sums, Update, added
-from mlxcluster.algorithms.placement import Placement
+from mlxcluster.algorithms.placement import TensorPlacement
 from mlxcluster.algorithms.segment_runner import names_in
 from mlxcluster.arrays import Array, Params
 from mlxcluster.collectives import Group
@@ -42,7 +42,7 @@ class ModelParallel(Algorithm):
         }
         self.runner.frozen.clear()  # An earlier group may have given this rank other layers.
 
-    def placement(self, name: str) -> Placement:
+    def placement(self, name: str) -> TensorPlacement:
         return self._users[name][0]
 
     def mine(self) -> range:

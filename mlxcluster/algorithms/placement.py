@@ -11,7 +11,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.collectives.schedules import split
 
 # On one rank, on all of them, or flattened and cut as `numpy.array_split` does.
-Placement: TypeAlias = int | Literal["replicated", "sharded"]
+TensorPlacement: TypeAlias = int | Literal["replicated", "sharded"]
 
 
 def slice_of(x: Array, rank: int, size: int) -> Array:
@@ -19,7 +19,11 @@ def slice_of(x: Array, rank: int, size: int) -> Array:
 
 
 def scatter(
-    group: Group, placement: Placement, shape: Sequence[int], read: Callable[[], Host], root: int
+    group: Group,
+    placement: TensorPlacement,
+    shape: Sequence[int],
+    read: Callable[[], Host],
+    root: int,
 ) -> Host | None:
     """This rank's part of a float32 tensor that only `root` can read."""
     whole = np.asarray(read(), np.float32).reshape(shape) if group.rank == root else None
@@ -35,7 +39,7 @@ def scatter(
 
 
 def gather(
-    group: Group, placement: Placement, shape: Sequence[int], mine: Array | None
+    group: Group, placement: TensorPlacement, shape: Sequence[int], mine: Array | None
 ) -> Host | None:
     """The whole tensor, on rank 0 alone."""
     is_wanted = placement in ("sharded", group.rank) or (

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from mlxcluster.algorithms.algorithm import Algorithm, Share
 from mlxcluster.algorithms.objective import Update, added
-from mlxcluster.algorithms.placement import Placement
+from mlxcluster.algorithms.placement import TensorPlacement
 from mlxcluster.arrays import Params
 from mlxcluster.optim import State
 
@@ -17,7 +17,7 @@ SERVER = 0
 
 
 class ParameterServer(Algorithm):
-    def placement(self, name: str) -> Placement:
+    def placement(self, name: str) -> TensorPlacement:
         return SERVER
 
     def step(self, state: State, share: Share, lr: float) -> tuple[State, Update]:

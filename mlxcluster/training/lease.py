@@ -20,8 +20,8 @@ from mlxcluster.errors import warn_once
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-NAME, LOCK, TURN = ".keeper", ".lock", ".keeper.lock"
-TURN_S = 10.0
+NAME, LOCK, LEASE_LOCK = ".keeper", ".lock", ".keeper.lock"
+LEASE_LOCK_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def lease_lock(folder: Path) -> Iterator[None]:
     """
     with contextlib.ExitStack() as held:
         with contextlib.suppress(filelock.Timeout):
-            held.enter_context(filelock.FileLock(folder / TURN, timeout=TURN_S))
+            held.enter_context(filelock.FileLock(folder / LEASE_LOCK, timeout=LEASE_LOCK_S))
         yield
 
 

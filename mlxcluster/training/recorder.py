@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -115,9 +115,7 @@ class Recorder:
             with lease_lock(folder.path):
                 if (before := self.lease()) and not may_succeed(before):
                     return
-                WriterLease(self.own_lease.run, self.own_lease.node, epoch, elsewhere).write(
-                    folder.path
-                )
+                replace(self.own_lease, epoch=epoch, elsewhere=elsewhere).write(folder.path)
             self.is_writer = True
             if not before or before.node != self.own_lease.node:
                 folder.adopt(self.settings, self.held)

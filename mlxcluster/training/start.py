@@ -97,9 +97,8 @@ class Place:
             stored |= type(plan.settings).check(read_yaml(folder.path / CONFIG))
         elif self.is_origin:
             # Even a lone rank replaces an old lease, to fence a frozen writer that may yet wake.
-            lease = (
-                WriterLease(self._run, node) if own_lease or WriterLease.of(folder.path) else None
-            )
+            needs_lease = own_lease or WriterLease.of(folder.path)
+            lease = WriterLease(self._run, node) if needs_lease else None
             held.enter_context(folder.claim(stored, plan.resume, lease))
             if self._jobs:
                 (self._jobs / ORIGIN).write_text(str(folder.path.absolute()), encoding="utf-8")
