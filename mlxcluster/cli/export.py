@@ -26,7 +26,7 @@ from mlxcluster.lm import (
     find_model,
     load_predictor,
 )
-from mlxcluster.lm.all_weights import AllWeights, save_model
+from mlxcluster.lm.all_weights import fused_weights
 from mlxcluster.lm.backend import load_model
 from mlxcluster.paths import expanded
 from mlxcluster.settings import setting
@@ -150,16 +150,15 @@ def _write(
     names: list[str],
 ) -> Predictor:
     """Fuse in float32 and round once. Returns the model as it was written."""
-    network = load_model(source, xp, "float32", frozen=False)
-    fused = AllWeights(network, xp, source, "float32").initial(seed=0)
-    weights: dict[str, Host] = {name: xp.to_host(weight) for name, weight in fused.items()}
+    network = load_model(source, xp, "float32", frozen=False, only=lambda name: False)
+    fused = fused_weights(network)
     if not names:
-        dtype = DTYPES[settings.dtype]
-        save_model({n: w.astype(dtype, copy=False) for n, w in weights.items()}, source, folder)
-        del network, fused, weights
+        network.files.save(network.shapes, fused, folder, DTYPES[settings.dtype])
         return load_predictor(find_model(str(folder)), xp, "float32")
     from mlxcluster.lm.gguf_file import modelfile, write_gguf
 
+    weights = {name: fused(name) for name in network.shapes}
+    source = network.files.source
     rounded = write_gguf(folder / names[0], weights, source, settings.quantize or settings.dtype)
     text = modelfile(names[0], source, trained.get("system_prompt", ""))
     (folder / names[1]).write_text(text, encoding="utf-8")

@@ -23,7 +23,7 @@ from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.errors import InputError
 from mlxcluster.lm.side_files import save_overrides
 from mlxcluster.lm.source import ADAPTER_CONFIG, ModelSource, read_json
-from mlxcluster.lm.weight_mapping import to_mlx
+from mlxcluster.lm.weight_mapping import to_mlx, to_transformers
 
 PEFT_FILE = "adapter_model.safetensors"
 MLX_FILE = "adapters.safetensors"
@@ -44,7 +44,7 @@ def save_adapter(adapter: Adapter, source: ModelSource, folder: Path) -> None:
     peft: dict[str, Host] = {}
     mlx: dict[str, Host] = {}
     for path, (down, up) in adapter.pairs.items():
-        peft.update(zip(_peft_names(path), (down, up), strict=True))
+        peft.update(zip(_peft_names(source, path), (down, up), strict=True))
         mlx.update(zip(_mlx_names(source, path), (down.T, up.T), strict=True))
     in_block = sorted({place(path)[1] for path in adapter.pairs})
     blocks = sorted({place(path)[0] for path in adapter.pairs})
@@ -88,9 +88,11 @@ def load_adapter(folder: Path, source: ModelSource, linears: Linears) -> Adapter
             f"{folder / ADAPTER_CONFIG} is not that of a plain LoRA ({error})."
         ) from None
 
-    tensors, pairs = load_tensors(file), {}
+    # Writers differ in the prefix of a multimodal model's text model.
+    tensors, pairs = {_unprefixed(name): x for name, x in load_tensors(file).items()}, {}
     for path in paths:
-        names = _peft_names(path) if is_peft else _mlx_names(source, path)
+        names = _peft_names(source, path) if is_peft else _mlx_names(source, path)
+        names = _unprefixed(names[0]), _unprefixed(names[1])
         if missing := [name for name in names if name not in tensors]:
             raise InputError(
                 f"{file} lacks {missing[0]}. It is incomplete, or is for a model that mlx-lm "
@@ -155,7 +157,12 @@ def place(path: str) -> tuple[int, str]:
     return int(block), within
 
 
-def _peft_names(path: str) -> tuple[str, str]:
+def _unprefixed(name: str) -> str:
+    return name.replace("language_model.", "", 1)
+
+
+def _peft_names(source: ModelSource, path: str) -> tuple[str, str]:
+    path = to_transformers(source.model_type, path)
     return f"base_model.model.{path}.lora_A.weight", f"base_model.model.{path}.lora_B.weight"
 
 

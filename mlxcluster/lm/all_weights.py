@@ -1,60 +1,60 @@
 """Full fine-tuning: the `Tuning` in which every weight trains."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from mlxcluster.arrays import Backend, Host, Params
-from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import load_adapter
 from mlxcluster.lm.backend import ModelBackend, adaptable
-from mlxcluster.lm.side_files import save_side_files
-from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.weight_mapping import in_files, swapped_axes
+from mlxcluster.lm.weight_mapping import is_transposed
 
 
 class AllWeights:
-    """Full fine-tuning. An adapter that came with the model is fused first, in float32."""
+    """An adapter that came with the model is fused first."""
 
-    def __init__(self, network: ModelBackend, xp: Backend, source: ModelSource, dtype: str) -> None:
+    def __init__(self, network: ModelBackend, xp: Backend, dtype: str) -> None:
         self._network = network
         self._xp = xp
-        self._source = source
         self._dtype = dtype
-        self._names = sorted(network.weights())
 
     def initial(self, seed: int) -> Params:
-        source, weights = self._source, self._network.weights()
-        if source.adapter:
-            adapter = load_adapter(source.adapter, source, adaptable(self._network))
-            for path, (down, up) in adapter.pairs.items():
-                name, change = f"{path}.weight", adapter.scale * up @ down
-                # GPT-2 keeps its projections as (in, out).
-                change = change.T if swapped_axes(source.model_type, name) else change
-                weights[name] = weights[name] + self._xp.asarray(change)
-        return weights
+        self._network.unset_weights(self._network.shapes)  # Or they would be held twice.
+        return self._fetch_all(fused_weights(self._network))
 
     def bind(self, params: Params) -> None:
         self._network.set_weights({n: self._xp.astype(w, self._dtype) for n, w in params.items()})
 
     def save(self, params: Params, folder: Path) -> None:
-        save_model({name: self._xp.to_host(w) for name, w in params.items()}, self._source, folder)
+        self._network.files.save(params, lambda name: self._xp.to_host(params[name]), folder)
 
     def load(self, folder: Path) -> Params:
-        tensors = load_tensors(folder / "model.safetensors")
-        if missing := [name for name in self._names if self._in_file(name) not in tensors]:
-            raise InputError(
-                f"{folder} has no {missing[0]}: {self._xp.name} names this model's weights "
-                "differently. Resume on the backend that wrote it."
-            )
-        return {name: self._xp.asarray(tensors[self._in_file(name)]) for name in self._names}
+        return self._fetch_all(self._network.read_checkpoint(folder))
 
-    def _in_file(self, name: str) -> str:
-        return in_files(self._source.model_type, name)
+    def _fetch_all(self, fetch: Callable[[str], Host]) -> Params:
+        return {name: self._xp.asarray(fetch(name)) for name in self._network.shapes}
 
 
-def save_model(weights: Mapping[str, Host], source: ModelSource, folder: Path) -> None:
-    """A folder that mlx-lm and transformers both load, with `source`'s config and tokenizer."""
-    save_side_files(source, folder, next(iter(weights.values())).dtype.name)
-    tensors = {in_files(source.model_type, name): w for name, w in weights.items()}
-    save_tensors(folder / "model.safetensors", tensors)
+def fused_weights(network: ModelBackend) -> Callable[[str], Host]:
+    """Reads a weight from the files, and adds the model's adapter to it in float32."""
+    source = network.files.source
+    if not source.adapter:
+        return network.read
+    adapter = load_adapter(source.adapter, source, adaptable(network))
+    if unplaced := [path for path in adapter.pairs if f"{path}.weight" not in network.shapes]:
+        raise InputError(
+            f"{source.adapter} cannot be fused, since {source.name} stores no "
+            f"{unplaced[0]}.weight. Use the adapter as it is."
+        )
+
+    def read(name: str) -> Host:
+        weight = network.read(name)
+        if pair := adapter.pairs.get(name.removesuffix(".weight")):
+            down, up = pair
+            change = (adapter.scale * up @ down).astype(np.float32)
+            weight += change.T if is_transposed(source.model_type, name) else change
+        return weight
+
+    return read

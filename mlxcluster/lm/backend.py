@@ -2,19 +2,20 @@
 
 import importlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
 import psutil
 
-from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.arrays import Array, Backend, Host, Params
 from mlxcluster.errors import InputError, first_line, is_out_of_memory
+from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.weights import Wanted
 
 Layer = Callable[[Array], Array]
-# Whether to load the module at a path, or the tensor of a name.
-Wanted = Callable[[str], bool]
 
 _MODULES = {"mlx": "mlxcluster.backends.mlx.model", "torch": "mlxcluster.backends.torch.model"}
 # A projection inside a numbered block of the text model, other than a router of experts.
@@ -34,7 +35,13 @@ class LoraGate:
 
 
 class ModelBackend(Protocol):
-    """A model as mlx-lm or transformers built it, under transformers' names and layouts."""
+    """A model as mlx-lm or transformers built it, with the members of `lm.weights.Weights`."""
+
+    library: Any
+    layers: list[Any]
+    blocks: list[str]
+    shapes: dict[str, tuple[int, ...]]
+    files: ModelFiles
 
     # Inputs and outputs of every linear layer, by path.
     linears: dict[str, tuple[int, int]]
@@ -44,11 +51,11 @@ class ModelBackend(Protocol):
     # Where arrays are lazy and Python would keep the device waiting: starts to compute some.
     launch: Callable[..., None] | None
 
-    def weights(self) -> Params:
-        """Every weight, a tied one once."""
-
-    def set_weights(self, weights: Params) -> None:
-        """Compute with these from now on, differentiably."""
+    def read(self, name: str) -> Host: ...
+    def read_checkpoint(self, folder: Path) -> Callable[[str], Host]: ...
+    def load_weights(self, names: Iterable[str]) -> None: ...
+    def set_weights(self, weights: Params) -> None: ...
+    def unset_weights(self, names: Iterable[str]) -> None: ...
 
     def forward(self, tokens_bt: Array, last: int) -> Array:
         """The library's own logits, for the `last` positions."""
@@ -93,7 +100,7 @@ def load_model(
 ) -> ModelBackend:
     """A `frozen` network takes LoRA, but may keep its own weights where they cannot be set.
 
-    With `only`, the other weights are never read, and their modules must not be called.
+    With `only`, the other weights are never read, and are NaN.
     """
     module = _side(xp)
     try:

@@ -16,8 +16,9 @@ import numpy as np
 from mlxcluster.arrays import Host
 from mlxcluster.errors import InputError
 from mlxcluster.lm.families import family_of, head_features
+from mlxcluster.lm.model_config import config_for_both
 from mlxcluster.lm.source import ModelSource, read_json
-from mlxcluster.lm.weight_mapping import config_for_both, swapped_axes
+from mlxcluster.lm.weight_mapping import is_transposed
 
 KINDS = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0"}
 _OTHER_WAY = "Export a model folder, and pass it to llama.cpp's convert_hf_to_gguf.py."
@@ -83,7 +84,7 @@ def _layouts(source: ModelSource, name: str, weight: Host) -> tuple[Host, Any]:
         features = head_features(source.config)
         order = np.arange(len(weight)).reshape(-1, 2, features // 2).swapaxes(1, 2).ravel()
         return weight[order], lambda x: x[np.argsort(order)]
-    if source.model_type == "gpt2" and swapped_axes("gpt2", name):
+    if is_transposed(source.model_type, name):
         return weight.T, np.transpose
     return weight.squeeze(1) if weight.ndim == 3 else weight, lambda x: x.reshape(weight.shape)
 

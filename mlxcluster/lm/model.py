@@ -39,7 +39,7 @@ class LanguageModel:
             raise InputError("--lora-layers needs LoRA. Drop it, or pass a --lora-rank above 0.")
         else:
             network = load_model(source, xp, "float32", frozen=False)
-            self.tuning = AllWeights(network, xp, source, dtype)
+            self.tuning = AllWeights(network, xp, dtype)
         self.predictor = Predictor(network, source, xp, dtype)
         self.shares_prompts = isinstance(self.predictor.decoder, SharedPromptDecoder)
         self.recomputes = settings.grad_checkpoint

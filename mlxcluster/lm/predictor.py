@@ -11,12 +11,13 @@ from mlxcluster.collectives import Group
 from mlxcluster.collectives.schedules import split
 from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import load_adapter
-from mlxcluster.lm.backend import ModelBackend, Wanted, adaptable, load_model
+from mlxcluster.lm.backend import ModelBackend, adaptable, load_model
 from mlxcluster.lm.decoder import Decoder, PlainDecoder, Tokens, indices
 from mlxcluster.lm.families import family_of, head_features
 from mlxcluster.lm.sampling import Sampled, Sampling, generate
 from mlxcluster.lm.shared_prompt import SharedPromptDecoder
 from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.weights import Wanted
 
 log = logging.getLogger(__name__)
 

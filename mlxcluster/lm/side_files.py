@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+from mlxcluster.lm.model_config import config_for_both
 from mlxcluster.lm.source import (
     SIDE_FILES,
     TEMPLATE_FILE,
@@ -12,7 +13,6 @@ from mlxcluster.lm.source import (
     ModelSource,
     read_json,
 )
-from mlxcluster.lm.weight_mapping import config_for_both
 
 _TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json"]
 _TOKENIZER_FILES += ["vocab.*", "merges.txt"]

@@ -41,6 +41,11 @@ class ModelSource:
         return "quantization" in self.config
 
     @property
+    def is_quantized(self) -> bool:
+        configs = (self.config, self.config.get("text_config", {}))
+        return self.is_mlx_quantized or any(c.get("quantization_config") for c in configs)
+
+    @property
     def weight_files(self) -> list[Path]:
         return sorted(self.folder.glob(WEIGHT_FILES))
 

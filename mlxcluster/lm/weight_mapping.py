@@ -1,30 +1,82 @@
-"""Where mlx-lm spells a model differently from transformers, whose spelling is ours."""
+"""Tensor names and layouts.
 
+The canonical tensors are those of a model's hub repo, without a multimodal layout's prefix. Each
+library converts them itself, so this file only has to undo what the libraries write otherwise:
+mlx-lm's converted models, and experts as transformers holds them in memory.
+"""
+
+import operator
 import re
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
-_PREFIXES = {"gpt2": ("transformer.", "model.")}
-# Each permutation is its own inverse.
-_AXES = {
-    "gpt2": (re.compile(r"\.c_(attn|fc|proj)\.weight$"), (1, 0)),
-    "lfm2": (re.compile(r"\.conv\.conv\.weight$"), (0, 2, 1)),
+import numpy as np
+
+from mlxcluster.arrays.streamed import LazyTensor, concatenate
+
+Tensors = dict[str, LazyTensor]
+
+
+class _Stacked(NamedTuple):
+    """How a hub repo keeps all of a block's experts in two tensors."""
+
+    gate_up: str = "experts.gate_up_proj"
+    down: str = "experts.down_proj"
+    transposed: bool = False  # As (expert, in, out).
+    interleaved: bool = False
+
+
+# Each table is by the start of model_type.
+# The others have a tensor for each expert and projection.
+_STACKED_EXPERTS = {
+    "qwen3_5_moe": _Stacked(),
+    "gemma4": _Stacked(),
+    "granitemoe": _Stacked("input_linear.weight", "output_linear.weight"),
+    "llama4": _Stacked(transposed=True),
+    "gpt_oss": _Stacked(transposed=True, interleaved=True),
 }
+_MIXTRAL_LIKE = ("mixtral", "minimax", "phimoe")
+_MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+# From a library's name to the hub's.
+_RENAMED = {
+    _MIXTRAL_LIKE: [(r"\.mlp\.router\.", ".mlp.gate."), (r"\.mlp\.", ".block_sparse_moe.")],
+    ("granitemoe",): [(r"\.router\.weight", ".router.layer.weight")],
+    ("lfm2_moe",): [(rf"(?<=feed_forward\.){a}", b) for a, b in _MIXTRAL_NAMES.items()],
+    ("gpt2",): [(r"^(model|transformer)\.", "")],
+    ("qwen3_5", "gemma4", "gemma3n"): [
+        (r"^language_model\.model\.", "model.language_model."),
+        (r"^language_model\.lm_head\.", "lm_head."),
+    ],
+}
+# mlx-lm adds 1 to these.
+_ZERO_CENTRED = ("qwen3_next", "qwen3_5")
+_NORM = re.compile(r"(input_layernorm|post_attention_layernorm|model\.norm|[qk]_norm)\.weight$")
+# Both libraries hold these text models inside a multimodal one, and mlx-lm Qwen3.5's too.
+_MULTIMODAL = ("gemma3", "gemma3n", "gemma4", "gemma4_unified", "mistral3")
+# Buffers in transformers. mlx-lm has no such notion, and would train them.
+BUFFERS = re.compile(r"\.(e_score_correction_bias|expert_bias|layer_scalar)$")
 
 
-def to_mlx(model_type: str, name: str) -> str:
-    ours, theirs = _PREFIXES.get(model_type, ("", ""))
-    return theirs + name.removeprefix(ours) if name.startswith(ours) else name
+def canonical(model_type: str, name: str) -> str:
+    """For the name of a tensor or a module in a file, or in either library."""
+    name = re.sub(r"^model\.language_model\.", "model.", name).removeprefix("language_model.")
+    if model_type == "gpt2" and not name.startswith("lm_head"):
+        return "transformer." + re.sub(r"^(model|transformer)\.", "", name)
+    return name
 
 
-def from_mlx(model_type: str, name: str) -> str:
-    ours, theirs = _PREFIXES.get(model_type, ("", ""))
-    return ours + name.removeprefix(theirs) if name.startswith(theirs) else name
+def to_mlx(model_type: str, path: str) -> str:
+    """mlx-lm's path for a module."""
+    if model_type == "gpt2":
+        return re.sub(r"^transformer\.", "model.", path)
+    is_wrapped = model_type in (*_MULTIMODAL, "llama4") or model_type.startswith("qwen3_5")
+    return f"language_model.{path}" if is_wrapped else path
 
 
-def swapped_axes(model_type: str, name: str) -> tuple[int, ...] | None:
-    """The permutation between the two layouts of this tensor, if they differ."""
-    pattern, axes = _AXES.get(model_type, (None, None))
-    return axes if pattern and pattern.search(name) else None
+def to_transformers(model_type: str, path: str) -> str:
+    """A module's path in the model that `AutoModelForCausalLM` gives."""
+    return re.sub(r"^model\.", "model.language_model.", path) if model_type in _MULTIMODAL else path
 
 
 def in_files(model_type: str, name: str) -> str:
@@ -32,33 +84,107 @@ def in_files(model_type: str, name: str) -> str:
     return name.removeprefix("transformer.") if model_type == "gpt2" else name
 
 
-def from_files(model_type: str, name: str) -> str:
-    """Ours, for a name in a weights file that either library wrote."""
-    name = from_mlx(model_type, name)
-    is_bare = model_type == "gpt2" and not name.startswith(("transformer.", "lm_head."))
-    return f"transformer.{name}" if is_bare else name
+def is_transposed(model_type: str, name: str) -> bool:
+    """Whether a linear layer's canonical weight is (in, out)."""
+    return model_type == "gpt2" and bool(re.search(r"\.c_(attn|fc|proj)\.weight$", name))
 
 
-def config_for_both(config: dict[str, Any]) -> dict[str, Any]:
-    """A config with the keys that mlx-lm needs and transformers 5 no longer writes.
+def in_hub_layout(model_type: str, stored: Tensors, *, are_weights: bool = True) -> Tensors:
+    """Tensors that either library wrote, as the hub has them. Moments are not `are_weights`."""
+    tensors = {_renamed(model_type, name): tensor for name, tensor in stored.items()}
+    # torch keeps a depthwise convolution's one input channel in the middle, and MLX last.
+    convolutions = [
+        name
+        for name, tensor in tensors.items()
+        if re.search(r"conv(1d)?\.weight$", name) and tensor.shape[2:] == (1,)
+    ]
+    is_mlx_gpt2 = any(name.startswith("model.") for name in stored)
+    for name, tensor in tensors.items():
+        if name in convolutions or (is_mlx_gpt2 and is_transposed(model_type, name)):
+            tensors[name] = _transposed(tensor)
+        elif convolutions and are_weights and model_type.startswith(_ZERO_CENTRED):
+            tensors[name] = _minus_one(tensor) if _NORM.search(name) else tensor
+    _join_latent_attention(tensors)
+    stacked = next((x for kind, x in _STACKED_EXPERTS.items() if model_type.startswith(kind)), None)
+    if stacked:
+        _stack_experts(tensors, stacked)
+    else:
+        _unstack_experts(tensors, is_numbered=model_type.startswith((*_MIXTRAL_LIKE, "lfm2_moe")))
+    return tensors
 
-    Without `rope_theta`, mlx-lm would fall back on its default in silence.
-    """
-    extra: dict[str, Any] = {}
-    rope = config.get("rope_parameters") or {}
-    if "rope_theta" in rope:
-        extra["rope_theta"] = rope["rope_theta"]
-        if rope.get("rope_type", "default") != "default":
-            extra["rope_scaling"] = rope
-    if config["model_type"] == "gpt2":
-        extra["n_ctx"] = config.get("n_positions")
-    if config["model_type"] == "gpt_neox" and rope:
-        extra["rotary_emb_base"] = rope["rope_theta"]
-        extra["rotary_pct"] = rope.get("partial_rotary_factor", 1.0)
-    if config["model_type"] == "qwen3_moe":
-        extra["num_experts"] = config.get("num_local_experts")
-    if config["model_type"] == "lfm2":
-        extra["block_dim"] = config.get("hidden_size")
-    if config["model_type"] in ("llama", "qwen2"):
-        extra["tie_word_embeddings"] = False
-    return extra | config
+
+def _renamed(model_type: str, name: str) -> str:
+    for kinds, rules in _RENAMED.items():
+        if model_type.startswith(kinds):
+            for pattern, replacement in rules:
+                name = re.sub(pattern, replacement, name)
+    if model_type == "gemma3":  # The older form, which alone both libraries read.
+        name = re.sub(r"^model\.language_model\.", "model.language_model.model.", name)
+        name = re.sub(r"^lm_head\.", "language_model.lm_head.", name).removeprefix("model.")
+    return name
+
+
+def _transposed(tensor: LazyTensor) -> LazyTensor:
+    return tensor.view(lambda x: x.swapaxes(-1, -2))
+
+
+def _minus_one(tensor: LazyTensor) -> LazyTensor:
+    return replace(tensor, dtype="float32", read=lambda: tensor.read().astype(np.float32) - 1)
+
+
+def _matches(pattern: str, tensors: Tensors) -> Iterator[re.Match[str]]:
+    return filter(None, map(re.compile(pattern).fullmatch, list(tensors)))
+
+
+def _join_latent_attention(tensors: Tensors) -> None:
+    """mlx-lm splits MLA's kv_b_proj by head, into its keys' part and its values'."""
+    for name, path in (found.group(0, 1) for found in _matches(r"(.+)\.embed_q\.weight", tensors)):
+        keys, values = _transposed(tensors.pop(name)), tensors.pop(f"{path}.unembed_out.weight")
+        by_head = concatenate([keys, values], 1)
+        tensors[f"{path}.kv_b_proj.weight"] = by_head.view(lambda x: x.reshape(-1, x.shape[-1]))
+
+
+_MLX_EXPERTS = r"(.+?)\.(switch_mlp|experts\.switch_glu|experts)\.(\w+_proj)\.(weight|bias)"
+
+
+def _unstack_experts(tensors: Tensors, *, is_numbered: bool) -> None:
+    for found in _matches(r"(.+\.experts)\.gate_up_proj", tensors):
+        both, path = tensors.pop(found[0]), found[1]
+        tensors[f"{path}.gate_proj.weight"] = both.view(lambda x: np.split(x, 2, 1)[0])
+        tensors[f"{path}.up_proj.weight"] = both.view(lambda x: np.split(x, 2, 1)[1])
+        tensors[f"{path}.down_proj.weight"] = tensors.pop(f"{path}.down_proj")
+    for found in _matches(_MLX_EXPERTS, tensors):
+        stack, (path, _, projection, leaf) = tensors.pop(found[0]), found.groups()
+        projection = _MIXTRAL_NAMES[projection] if is_numbered else projection
+        for e in range(stack.shape[0]):
+            tensors[f"{path}.experts.{e}.{projection}.{leaf}"] = stack.view(operator.itemgetter(e))
+
+
+def _stack_experts(tensors: Tensors, hub: _Stacked) -> None:
+    for found in _matches(r"(.+\.experts)\.0\.(\w+_proj\.weight)", tensors):
+        path, leaf = found.groups()
+        experts: list[LazyTensor] = []
+        while expert := tensors.pop(f"{path}.{len(experts)}.{leaf}", None):
+            experts.append(expert.view(lambda x: x[None]))
+        tensors[f"{path}.{leaf}"] = concatenate(experts, 0)
+    for found in _matches(r"(.+)\.experts\.gate_up_proj", tensors):
+        tensors[f"{found[1]}.{hub.gate_up}"] = tensors.pop(found[0])
+        tensors[f"{found[1]}.{hub.down}"] = tensors.pop(f"{found[1]}.experts.down_proj")
+    for found in _matches(_MLX_EXPERTS, tensors):
+        path, module, projection, leaf = found.groups()
+        if projection != "gate_proj":
+            continue
+        gate, up, down = (
+            tensors.pop(f"{path}.{module}.{part}_proj.{leaf}") for part in ("gate", "up", "down")
+        )
+        both = _interleaved(gate, up) if hub.interleaved else concatenate([gate, up], 1)
+        for name, tensor in ((hub.gate_up, both), (hub.down, down)):
+            if leaf == "bias":
+                tensors[f"{path}.{name}_bias"] = tensor
+            else:
+                tensors[f"{path}.{name}"] = _transposed(tensor) if hub.transposed else tensor
+
+
+def _interleaved(gate: LazyTensor, up: LazyTensor) -> LazyTensor:
+    pairs = concatenate([part.view(lambda x: x[:, :, None]) for part in (gate, up)], 2)
+    return pairs.view(lambda x: x.reshape(len(x), -1, *x.shape[3:]))

@@ -20,7 +20,7 @@ from mlxcluster.lm import ModelSource
 from mlxcluster.lm.adapters import load_adapter
 from mlxcluster.lm.side_files import save_side_files
 from mlxcluster.lm.tuning import LoraTensors
-from mlxcluster.lm.weight_mapping import config_for_both, in_files, swapped_axes
+from mlxcluster.lm.weight_mapping import in_files, is_transposed
 from mlxcluster.models import byte_tokens, gpt2, llama
 from mlxcluster.models.decoder import Decoder, LoraShape, count_targets
 from mlxcluster.models.segments import Fetch, SegmentedModel
@@ -75,7 +75,9 @@ def built_in(name: str, tokens: int, seed: int) -> Language:
     """Its context is `tokens`, since it would learn nothing of later positions."""
     is_gpt2 = BUILT_IN[name]["model_type"] == "gpt2"
     context = "n_positions" if is_gpt2 else "max_position_embeddings"
-    config = config_for_both(BUILT_IN[name] | _BYTES | {context: tokens})
+    config: dict[str, Any] = BUILT_IN[name] | _BYTES | {context: tokens}
+    if is_gpt2:
+        config["n_ctx"] = tokens  # For mlx-lm.
 
     def describe(folder: Path) -> None:
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
@@ -152,7 +154,7 @@ def _reader(source: ModelSource, net: Decoder) -> Fetch:
         weight = load_tensor(file, key).astype(np.float32, copy=False)
         if adapter and (pair := adapter.pairs.get(name.removesuffix(".weight"))):
             change = (adapter.scale * pair[1] @ pair[0]).astype(np.float32)
-            return weight + (change.T if swapped_axes(source.model_type, name) else change)
+            return weight + (change.T if is_transposed(source.model_type, name) else change)
         return weight
 
     return read

@@ -1,5 +1,6 @@
 """Writes a run's journals and checkpoints. Every rank has a recorder; only writers write."""
 
+import collections
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -8,12 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from mlxcluster.algorithms import Source
 from mlxcluster.arrays import Host
-from mlxcluster.arrays.files import tensor_shapes
-from mlxcluster.arrays.streamed import load_tensor, save_streamed
+from mlxcluster.arrays.streamed import LazyTensor, lazy_tensors, save_streamed
 from mlxcluster.cluster.elastic.quorum import Term
-from mlxcluster.errors import ClusterError
+from mlxcluster.errors import ClusterError, InputError
+from mlxcluster.lm.model_files import canonical_moments
 from mlxcluster.optim import State
 from mlxcluster.training import best
 from mlxcluster.training.application import Record, Summary
@@ -69,13 +72,21 @@ class CannotWrite(ClusterError):
 
 
 def restore(checkpoint: Checkpoint, workload: Workload) -> Source:
-    file = checkpoint.path / MOMENTS_FILE
+    by_kind: dict[str, dict[str, LazyTensor]] = collections.defaultdict(dict)
+    for key, tensor in lazy_tensors(checkpoint.path / MOMENTS_FILE).items():
+        kind, _, name = key.partition("/")
+        by_kind[kind][name] = tensor
+    shapes = {name: tensor.shape for name, tensor in workload.tensors.items()}
+    for kind, stored in by_kind.items():
+        if any(shapes.get(name) != tensor.shape for name, tensor in stored.items()):
+            by_kind[kind] = canonical_moments(checkpoint.path, stored)
 
     def moment(kind: str, name: str) -> Host:
-        return load_tensor(file, f"{kind}/{name}")
+        if name not in by_kind[kind]:
+            raise InputError(f"{checkpoint.path / MOMENTS_FILE} has no {name}. Restore the file.")
+        return np.array(by_kind[kind][name].read(), order="C")
 
-    kinds = sorted({key.partition("/")[0] for key in tensor_shapes(file)})
-    moments = {kind: partial(moment, kind) for kind in kinds}
+    moments = {kind: partial(moment, kind) for kind in sorted(by_kind)}
     return Source(workload.saved(checkpoint.path), moments, checkpoint.manifest.updates)
 
 

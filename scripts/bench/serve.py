@@ -168,7 +168,7 @@ def copy_in_float32(model: str, folder: Path) -> None:
     """mlx_lm.server computes in the dtype of the files."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from mlxcluster.lm.weight_mapping import config_for_both
+    from mlxcluster.lm.model_config import config_for_both
 
     AutoModelForCausalLM.from_pretrained(model, dtype="float32").save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)

@@ -227,8 +227,8 @@ def test_a_mixed_fleet_refuses_a_model_that_its_frameworks_disagree_on(tiny, tmp
         return on_ranks(2, work, raises=True)
 
     assert check(tiny("gemma2")) == [None, None]
-    # mlx-lm reads neither this option nor Mistral's window, which only long inputs reach.
+    # mlx-lm does not read this option.
     unscaled = tiny_models.build("gpt2", tmp_path, scale_attn_weights=False)
-    for error in check(unscaled) + check(tiny("mistral")):
+    for error in check(unscaled):
         assert isinstance(error, InputError)
         assert "other logits on rank 1" in str(error)

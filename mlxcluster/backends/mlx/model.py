@@ -6,48 +6,31 @@ from typing import Any
 
 import numpy as np
 
-from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.arrays import Array, Backend
 from mlxcluster.backends.cpu.kernels import Panels, fits_bfloat16, load_kernels
 from mlxcluster.backends.mlx.cpu_arrays import MlxCpuBackend
 from mlxcluster.backends.mlx.setup import mx, nn
 
 # isort: split
-from mlx.utils import tree_flatten, tree_unflatten
-from mlx_lm import utils
-from mlx_lm.models import gpt2
 from mlx_lm.models.cache import make_prompt_cache
 from threadpoolctl import ThreadpoolController
 
 from mlxcluster.backends.cpu.compiled_twin import CompiledTwin
 from mlxcluster.backends.cpu.numpy_twin import Linear, Norm, NumpyTwin
 from mlxcluster.backends.mlx.lora import LoraLayers, factors
-from mlxcluster.errors import InputError
-from mlxcluster.lm.backend import Layer, ModelBackend, Wanted, free_bytes
+from mlxcluster.backends.mlx.weights import MlxWeights
+from mlxcluster.lm.backend import Layer, ModelBackend, free_bytes
 from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.weight_mapping import config_for_both, from_mlx, in_files, swapped_axes, to_mlx
+from mlxcluster.lm.weight_mapping import canonical, is_transposed
+from mlxcluster.lm.weights import Wanted
 
 
 def load(
     source: ModelSource, xp: Backend, dtype: str, *, frozen: bool, only: Wanted | None
 ) -> ModelBackend:
-    config = config_for_both(source.config)
-    added = {key: config[key] for key in config.keys() - source.config.keys()}
-    is_gpt2 = source.model_type == "gpt2"
-    if is_gpt2 and not source.config.get("tie_word_embeddings", True):
-        raise InputError(
-            f"mlx-lm has no GPT-2 with a head of its own, as {source.name} has. "
-            "Pass --backend torch."
-        )
-    classes = {"get_model_classes": lambda config: (_Gpt2, gpt2.ModelArgs)} if is_gpt2 else {}
-    model, _ = utils.load_model(source.folder, lazy=True, model_config=added, **classes)
-    if source.is_mlx_quantized and not frozen:
-        model = utils.dequantize_model(model)
-    model.set_dtype(getattr(mx, dtype))
-    named = tree_flatten(model.parameters())  # One that is never evaluated is never read.
-    mx.eval([w for n, w in named if not only or only(from_mlx(source.model_type, n))])
     if isinstance(xp, MlxCpuBackend):
-        return MlxCpuModel(model, source.model_type, xp, frozen=frozen)
-    return MlxModel(model, source.model_type, xp)
+        return MlxCpuModel(source, xp, dtype, frozen=frozen, only=only)
+    return MlxModel(source, xp, dtype, frozen=frozen, only=only)
 
 
 def free_device_bytes(xp: Backend) -> int | None:
@@ -57,33 +40,18 @@ def free_device_bytes(xp: Backend) -> int | None:
     return about.get("max_recommended_working_set_size") or about.get("free_memory")
 
 
-class _Gpt2(gpt2.Model):  # type: ignore[misc]
-    """mlx-lm reads only those GPT-2 files whose names lack transformers' prefix."""
-
-    def sanitize(self, weights: Params) -> Params:
-        unused = ("lm_head.weight", ".attn.masked_bias")
-        kept = {name: w for name, w in weights.items() if not name.endswith(unused)}
-        return super().sanitize({in_files("gpt2", name): w for name, w in kept.items()})
-
-
-class MlxModel:
-    def __init__(self, model: Any, model_type: str, xp: Backend) -> None:
-        self._model = model
-        self._xp = xp
-        self._type = model_type
+class MlxModel(MlxWeights):
+    def __init__(
+        self, source: ModelSource, xp: Backend, dtype: str, *, frozen: bool, only: Wanted | None
+    ) -> None:
+        super().__init__(source, xp, dtype, frozen=frozen, only=only)
+        self._model = self.library
+        self._type = source.model_type
         self.launch: Callable[..., None] | None = mx.async_eval
-        self._modules = {from_mlx(model_type, p): m for p, m in model.named_modules()}
+        self._modules = {canonical(self._type, p): m for p, m in self.library.named_modules()}
         lora = LoraLayers(self._modules)
         self.linears, self.lora_gate = lora.linears, lora.gate
         self.set_lora: Callable[[str, Array, Array], None] = lora.set
-
-    def weights(self) -> Params:
-        native = tree_flatten(self._model.parameters())
-        return {(name := from_mlx(self._type, path)): self._relayout(name, w) for path, w in native}
-
-    def set_weights(self, weights: Params) -> None:
-        native = [(to_mlx(self._type, n), self._relayout(n, w)) for n, w in weights.items()]
-        self._model.update(tree_unflatten(native))
 
     def forward(self, tokens_bt: Array, last: int) -> Array:
         # Outside training mode, some models pick Metal kernels that have no gradient.
@@ -132,8 +100,8 @@ class MlxModel:
         pass  # Metal and Accelerate decide for themselves.
 
     def _relayout(self, name: str, weight: Array) -> Array:
-        axes = swapped_axes(self._type, name)
-        return mx.transpose(weight, axes) if axes else weight
+        is_swapped = is_transposed(self._type, name) or name.endswith("conv.conv.weight")
+        return weight.swapaxes(-1, -2) if is_swapped else weight
 
 
 class MlxCpuModel(MlxModel):
@@ -142,8 +110,10 @@ class MlxCpuModel(MlxModel):
     # Up to here, OpenBLAS is faster with the weight on the left.
     FEW_ROWS = 12
 
-    def __init__(self, model: Any, model_type: str, xp: MlxCpuBackend, *, frozen: bool) -> None:
-        super().__init__(model, model_type, xp)
+    def __init__(
+        self, source: ModelSource, xp: Backend, dtype: str, *, frozen: bool, only: Wanted | None
+    ) -> None:
+        super().__init__(source, xp, dtype, frozen=frozen, only=only)
         self.launch = None
         others = nn.LayerNorm | nn.QuantizedLinear | nn.QuantizedEmbedding
         embedding = self._modules.get("model.embed_tokens")

@@ -1,0 +1,158 @@
+"""mlx-lm's models and their weights. A model's own `sanitize` converts the canonical tensors."""
+
+import collections
+import copy
+import functools
+import io
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.backends.mlx.setup import mx
+
+# isort: split
+from mlx.utils import tree_flatten
+from mlx_lm import utils
+
+from mlxcluster.backends.mlx.corrections import correct
+from mlxcluster.backends.mlx.quantized import QuantizedFiles
+from mlxcluster.errors import InputError
+from mlxcluster.lm.model_config import config_for_both, text_config
+from mlxcluster.lm.model_files import ModelFiles
+from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.weight_mapping import BUFFERS
+from mlxcluster.lm.weights import Sources, Wanted, Weights, check_shapes, fitted
+
+
+class MlxWeights(Weights):
+    def __init__(
+        self, source: ModelSource, xp: Backend, dtype: str, *, frozen: bool, only: Wanted | None
+    ) -> None:
+        files, quantized = ModelFiles(source, as_stored=source.is_quantized), None
+        if source.is_quantized:
+            quantized = QuantizedFiles(source.folder, _config(files), xp)
+            files = ModelFiles(files.source, quantized.unpacked())
+        self._packed = quantized if frozen else None
+        self._dtype = getattr(mx, dtype)
+        files, (model, sources) = fitted(files, self._trace)
+        library = self._packed.model if self._packed else model
+        library.eval()
+        self._converter = _build(files)  # Not the library, whose blocks get wrapped.
+        self._may_cast = getattr(library, "cast_predicate", lambda native: True)
+        self._owners = {
+            native: _descend(library, native.split(".")[:-1])
+            for native, _ in tree_flatten(library.parameters())
+        }
+        untrained = dict(tree_flatten(model.parameters())).keys() & sources.keys()
+        untrained -= dict(tree_flatten(model.trainable_parameters())).keys()
+        super().__init__(library, files, xp, sources, untrained)
+        correct(library, self.layers, text_config(_config(files)))
+        self._start(only)
+
+    def _trace(self, files: ModelFiles) -> tuple[Any, Sources]:
+        """A model without weights, and what each of its tensors is made from."""
+        model = _build(files)
+        self._placeholders = {name: _nan(x.shape, mx.float32) for name, x in files.tensors.items()}
+        made = _sanitized(model, files, self._placeholders)
+        name_of = {id(x): name for name, x in self._placeholders.items()}
+        self._unchanged = {n: name_of[id(x)] for n, x in made.items() if id(x) in name_of}
+        changed = {native: x for native, x in made.items() if native not in self._unchanged}
+        sources = {native: [name] for native, name in self._unchanged.items()}
+        sources |= _dependencies(changed, self._placeholders)
+        natives = (
+            self._packed.unpacked() if self._packed else dict(tree_flatten(model.parameters()))
+        )
+        check_shapes(files, natives, made)
+        unused = [sources[native][0] for native in made.keys() - natives.keys()]
+        if files.head and [files.head] not in sources.values():
+            unused.append(files.head)
+        if unused:
+            raise InputError(
+                f"mlx-lm has no place for {files.source.name}'s {min(unused)}. "
+                "Pass --backend torch."
+            )
+        return model, sources
+
+    def _submodule(self, path: str) -> Any:
+        return _descend(self.library, path.split("."))
+
+    def _convert(self, weights: Params, natives: list[str]) -> Params:
+        if all(native in self._unchanged for native in natives):
+            return {native: weights[self._unchanged[native]] for native in natives}
+        # Some models look at one block to tell the layout of all.
+        converted = _sanitized(self._converter, self.files, self._placeholders | weights)
+        return {native: converted[native] for native in natives}
+
+    def _assign(self, native: str, value: Array) -> None:
+        self._owners[native][_key(native.rpartition(".")[2])] = value
+
+    def _load(self, natives: list[str]) -> None:
+        if packed := self._packed:
+            values = {part: x for native in natives for part, x in packed.take(native).items()}
+        else:
+            values = self._read_natives(natives)
+        values = {n: x.astype(self._dtype_of(n, x)) for n, x in values.items()}
+        mx.eval(values)
+        for native, value in values.items():
+            self._assign(native, value)
+
+    def _clear(self, native: str) -> None:
+        for part in self._packed.parts(native) if self._packed else [native]:
+            old = self._owners[part][_key(part.rpartition(".")[2])]
+            self._assign(part, _nan(old.shape, self._dtype_of(part, old)))
+
+    def _dtype_of(self, native: str, value: Array) -> Any:
+        if not mx.issubdtype(value.dtype, mx.floating):
+            return value.dtype
+        is_cast = self._may_cast(native) and not BUFFERS.search(native)
+        return self._dtype if is_cast and not native.endswith("global_scale") else mx.float32
+
+
+def _config(files: ModelFiles) -> dict[str, Any]:
+    return copy.deepcopy(config_for_both(files.source.config))  # mlx-lm changes it in place.
+
+
+def _build(files: ModelFiles) -> Any:
+    """Its random weights are never evaluated."""
+    if "model_file" in files.source.config:
+        raise InputError(f"{files.source.name} brings its own code, which is never run.")
+    config = utils._decode_tagged_floats(_config(files))
+    model_class, args_class = utils._get_classes(config)
+    return model_class(args_class.from_dict(config))
+
+
+def _sanitized(model: Any, files: ModelFiles, weights: Params) -> Params:
+    stored = {files.keys[name]: x for name, x in weights.items()}
+    if files.source.model_type == "gpt_oss":  # mlx-lm knows the hub's experts only in MXFP4.
+        for key in [key for key in stored if key.endswith("_proj")]:
+            stored[f"{key}.weight"] = stored.pop(key).swapaxes(1, 2)
+    return model.sanitize(stored) if hasattr(model, "sanitize") else stored
+
+
+def _dependencies(outputs: Params, inputs: Params) -> dict[str, list[str]]:
+    """The inputs that each output depends on, from the edges of MLX's graph, in their order."""
+    graph = io.StringIO()
+    labelled = {f"in/{name}": x for name, x in inputs.items()}
+    # Each output gets a node of its own, though two may be one array.
+    labelled |= {f"out/{name}": mx.negative(x) for name, x in outputs.items()}
+    mx.export_to_dot(graph, **labelled)
+    found = collections.defaultdict(set, {f"in/{name}": {name} for name in inputs})
+    for start, end in re.findall(r'^"?([^"\s]+)"? -> "?([^"\s;]+)', graph.getvalue(), re.MULTILINE):
+        found[end] |= found[start]
+    return {name: sorted(found[f"out/{name}"]) for name in outputs}
+
+
+def _nan(shape: Sequence[int], dtype: Any) -> Array:
+    """One scalar. With all bits set, a scale that is stored as a byte is NaN too."""
+    value = float("nan") if mx.issubdtype(dtype, mx.floating) else 255
+    return mx.broadcast_to(mx.array(value).astype(dtype), shape)
+
+
+def _key(part: str) -> str | int:
+    return int(part) if part.isdigit() else part
+
+
+def _descend(module: Any, path: list[str]) -> Any:
+    return functools.reduce(operator.getitem, map(_key, path), module)

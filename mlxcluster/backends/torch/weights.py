@@ -1,0 +1,218 @@
+"""transformers' models and their weights. Its conversion mapping converts the canonical tensors."""
+
+import collections
+import copy
+import functools
+import inspect
+import threading
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.arrays.streamed import LazyTensor
+from mlxcluster.errors import InputError
+from mlxcluster.lm.model_files import ModelFiles, are_equal
+from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.weight_mapping import BUFFERS
+from mlxcluster.lm.weights import Sources, Wanted, Weights, check_shapes, fitted
+
+# transformers patches its classes while it builds. Two threads could leave the patches in place.
+_BUILDING = threading.Lock()
+_TEXT_MODEL = {
+    r"^(model\.language_model|language_model\.model)\.": "model.",
+    r"^language_model\.": "",
+}
+
+
+class TorchWeights(Weights):
+    def __init__(
+        self, source: ModelSource, xp: Backend, dtype: str, *, only: Wanted | None
+    ) -> None:
+        if source.is_mlx_quantized:
+            raise InputError(
+                f"{source.name} is quantized for MLX, so a torch rank cannot load it. "
+                "Use MLX ranks only, or an unquantized model."
+            )
+        self._dtype = getattr(torch, dtype)
+        files = ModelFiles(source, as_stored=source.is_quantized)
+        with _BUILDING:
+            if source.is_quantized:
+                library = _load_quantized(files, self._dtype).to(xp.device)
+                files = ModelFiles(files.source, _in_memory(library, xp))
+            else:
+                library = _build(files, self._dtype, xp.device)
+        for layer in library.modules():
+            if isinstance(layer, torch.nn.Embedding):
+                layer.padding_idx = None  # Or that row gets no gradient, though it may end a turn.
+        state = library.state_dict(keep_vars=True)
+        # Every place where a tensor is used, under the first of its names.
+        self._uses: dict[str, list[tuple[dict[str, Any], str]]] = collections.defaultdict(list)
+        first_names: dict[int, str] = {}
+        self._first_name = {n: first_names.setdefault(id(x), n) for n, x in state.items()}
+        for native, first in self._first_name.items():
+            path, _, leaf = native.rpartition(".")
+            layer = library.get_submodule(path)
+            table = layer._parameters if leaf in layer._parameters else layer._buffers
+            self._uses[first].append((table, leaf))
+        self._blanks = {
+            native: torch.empty_like(state[native], device="meta") for native in self._uses
+        }
+        self.library = library
+        files, sources = fitted(files, self._trace)
+        buffers = [n for n in sources if not isinstance(state[n], torch.nn.Parameter)]
+        super().__init__(library.eval().requires_grad_(False), files, xp, sources, buffers)
+        self._start(only)
+
+    def _trace(self, files: ModelFiles) -> Sources:
+        """Match the tensors as transformers' loader does, and convert them on the meta device."""
+        transforms = get_model_conversion_mapping(self.library)
+        converters = [t for t in transforms if isinstance(t, WeightConverter)]
+        renamings = [t for t in transforms if not isinstance(t, WeightConverter)]
+        by_pattern = {p: _differentiable(c) for c in converters for p in c.source_patterns}
+        prefix, natives = self.library.base_model_prefix, self._first_name
+        conversions: dict[str, _Conversion] = {}
+        for name in sorted(files.tensors, key=dot_natural_key):
+            target, pattern = rename_source_key(name, renamings, converters, prefix, natives)
+            if target not in natives and name in natives:
+                target, pattern = name, None
+            if target in natives:
+                conversion = _Conversion(self.library, target, by_pattern.get(pattern))
+                conversions.setdefault(target, conversion).patterns[name] = pattern
+        blanks = {n: torch.empty(x.shape, device="meta") for n, x in files.tensors.items()}
+        self._conversions: dict[str, _Conversion] = {}
+        made = {}
+        for conversion in conversions.values():
+            for target, blank in conversion(blanks).items():
+                first = self._conversions.setdefault(natives[target], conversion)
+                made[natives[target]] = blank
+                if first is not conversion:
+                    _drop_copy(files, *first.patterns, *conversion.patterns)
+        check_shapes(files, self._blanks, made)
+        return {native: list(c.patterns) for native, c in self._conversions.items()}
+
+    def _submodule(self, path: str) -> Any:
+        return self.library.get_submodule(path)
+
+    def _convert(self, weights: Params, natives: list[str]) -> Params:
+        conversions = dict.fromkeys(self._conversions[native] for native in natives)
+        return {
+            self._first_name[n]: x for convert in conversions for n, x in convert(weights).items()
+        }
+
+    def _assign(self, native: str, value: Array) -> None:
+        for table, leaf in self._uses[native]:
+            table[leaf] = value  # As torch.func.functional_call does.
+
+    def _load(self, natives: list[str]) -> None:
+        for native, value in self._read_natives(natives).items():
+            self._assign(native, value.to(self._dtype_of(native)).contiguous())
+
+    def _clear(self, native: str) -> None:
+        nan = torch.tensor(torch.nan, device=self._xp.device).to(self._dtype_of(native))
+        self._assign(native, nan.expand(self._blanks[native].shape))
+
+    def _dtype_of(self, native: str) -> torch.dtype:
+        """transformers keeps some modules in float32."""
+        kept = list(self.library._keep_in_fp32_modules_strict or ())
+        if self._dtype == torch.float16:
+            kept += self.library._keep_in_fp32_modules or ()
+        if BUFFERS.search(native) or any(part in native for part in kept):
+            return torch.float32
+        return self._blanks[native].dtype
+
+
+class _Conversion:
+    """From some canonical tensors to `target`, and to any others that are split off with it."""
+
+    def __init__(self, library: Any, target: str, converter: Any) -> None:
+        self._library = library
+        self._target = target
+        self._converter = converter
+        # Which of the converter's patterns each canonical name matched.
+        self.patterns: dict[str, str] = {}
+
+    def __call__(self, weights: Params) -> Params:
+        if not self._converter:
+            return {self._target: weights[min(self.patterns)]}
+        converter = copy.deepcopy(self._converter)
+        for name, pattern in self.patterns.items():
+            converter.add_tensor(self._target, name, pattern, weights[name])
+        made = converter.convert(self._target, model=self._library, config=self._library.config)
+        return {native: x[0] if isinstance(x, list) else x for native, x in made.items()}
+
+
+def _differentiable(converter: Any) -> Any:
+    """Without the `torch.no_grad` around each of its operations."""
+    converter = copy.deepcopy(converter)
+    converter.operations[:] = [
+        SimpleNamespace(convert=functools.partial(inspect.unwrap(type(op).convert), op))
+        for op in converter.operations
+    ]
+    return converter
+
+
+def _drop_copy(files: ModelFiles, name: str, tied_name: str) -> None:
+    """A copy would be stale in a trained model, and untie the two."""
+    if not are_equal(files.tensors[name], files.tensors[tied_name]):
+        raise InputError(
+            f"{files.source.name} ties {tied_name} to {name}, yet stores different values. "
+            "Set tie_word_embeddings to false in its config.json."
+        )
+    del files.tensors[tied_name]
+
+
+def _text_model(files: ModelFiles) -> tuple[Any, Any]:
+    """Its class and its config."""
+    source, classes = files.source, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    whole = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    config = getattr(whole, "text_config", None) or whole
+    if type(config) not in classes:
+        raise InputError(f"{source.name} ({source.model_type}) is not a causal language model.")
+    if "tie_word_embeddings" in source.config:
+        config.tie_word_embeddings = source.config["tie_word_embeddings"]
+    if quantization := getattr(whole, "quantization_config", None):
+        config.quantization_config = quantization
+    return classes[type(config)], config
+
+
+def _build(files: ModelFiles, dtype: torch.dtype, device: str) -> Any:
+    """With its weights on the meta device. As in `from_pretrained`, the model computes the rest."""
+    kind, config = _text_model(files)
+    with torch.device("meta"):
+        library = kind._from_config(config, dtype=dtype)
+    for tensor in library.state_dict(keep_vars=True).values():
+        tensor._is_hf_initialized = True
+    for name, buffer in list(library.named_non_persistent_buffers(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        library.get_submodule(path)._buffers[leaf] = torch.empty_like(buffer, device=device)
+    library.initialize_weights()
+    return library
+
+
+def _load_quantized(files: ModelFiles, dtype: torch.dtype) -> Any:
+    """All of it at once, since its quantizer works only inside `from_pretrained`."""
+    kind, config = _text_model(files)
+    transformers.logging.disable_progress_bar()
+    library, info = kind.from_pretrained(
+        files.source.folder,
+        config=config,
+        dtype=dtype,
+        key_mapping=_TEXT_MODEL,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    check_shapes(files, dict.fromkeys(info["missing_keys"]), {})
+    return library
+
+
+def _in_memory(library: Any, xp: Backend) -> dict[str, LazyTensor]:
+    tensors: dict[int, tuple[str, LazyTensor]] = {}
+    for name, x in library.state_dict(keep_vars=True).items():
+        lazy = LazyTensor(tuple(x.shape), xp.dtype(x), functools.partial(xp.to_host, x))
+        tensors.setdefault(id(x), (name, lazy))
+    return dict(tensors.values())

@@ -1,0 +1,118 @@
+"""A model folder's weights under their canonical names, read and written a tensor at a time."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlxcluster.arrays import Host
+from mlxcluster.arrays.streamed import LazyTensor, lazy_tensors, save_streamed
+from mlxcluster.errors import InputError
+from mlxcluster.lm.side_files import save_side_files
+from mlxcluster.lm.source import ModelSource, read_json
+from mlxcluster.lm.weight_mapping import Tensors, canonical, in_hub_layout
+
+WEIGHTS_FILE = "model.safetensors"
+_HEAD = re.compile(r"(lm_head|embed_out)\.weight")
+_EMBEDDING = re.compile(r"\w+\.(embed_tokens|embed_in|wte|embeddings|word_embeddings)\.weight")
+
+
+class ModelFiles:
+    """`stored` replaces the files' own tensors, for a format that only a library can unpack.
+
+    `as_stored` leaves their layout alone, for an architecture that the mapping gets wrong.
+    """
+
+    def __init__(
+        self, source: ModelSource, stored: Tensors | None = None, *, as_stored: bool = False
+    ) -> None:
+        self.source = source
+        self.as_stored = as_stored
+        self._unpacked = stored
+        if stored is None:
+            stored = {n: x for path in source.weight_files for n, x in lazy_tensors(path).items()}
+        by_key = stored if as_stored else in_hub_layout(source.model_type, stored)
+        # For each canonical name, the one that it has in a file that both libraries read.
+        self.keys = {canonical(source.model_type, key): key for key in by_key}
+        self.tensors = {name: by_key[key] for name, key in self.keys.items()}
+        # The name of the output layer's weight, if it is not the embedding's.
+        self.head = next(filter(_HEAD.fullmatch, self.tensors), None)
+        self._settle_tying(compare=self._unpacked is None)
+
+    def unmapped(self) -> "ModelFiles":
+        return ModelFiles(self.source, self._unpacked, as_stored=True)
+
+    def read(self, name: str) -> Host:
+        """In float32."""
+        if name not in self.tensors:
+            raise InputError(f"{self.source.folder} has no {name}. Restore its files.")
+        return np.array(self.tensors[name].read(), np.float32, order="C")
+
+    def save(
+        self,
+        names: Collection[str],
+        fetch: Callable[[str], Host],
+        folder: Path,
+        dtype: str = "float32",
+    ) -> None:
+        """Write this model with new values for `names`, as mlx-lm and transformers load it.
+
+        All other tensors are copied: buffers, a vision tower, multi-token prediction layers.
+        """
+        name_of = {self.keys[name]: name for name in self.tensors}
+
+        def value(key: str) -> Host:
+            name = name_of[key]
+            return fetch(name) if name in names else self.tensors[name].read()
+
+        def dtype_of(key: str) -> str:
+            return dtype if name_of[key] in names else self.tensors[name_of[key]].dtype
+
+        save_side_files(self.source, folder, dtype)
+        shapes = {key: self.tensors[name].shape for key, name in name_of.items()}
+        save_streamed(folder / WEIGHTS_FILE, shapes, value, dtype_of)
+
+    def saved_in(self, folder: Path) -> "ModelFiles":
+        """The files of this model in a folder that `save` wrote."""
+        return ModelFiles(replace(self.source, folder=folder), as_stored=self.as_stored)
+
+    def _settle_tying(self, *, compare: bool) -> None:
+        """As in transformers, a stored head that differs from the embedding beats the config."""
+        config = self.source.config
+        embedding = next(filter(_EMBEDDING.fullmatch, self.tensors), None)
+        is_tied = config.get("tie_word_embeddings")
+        if is_tied is None:
+            is_tied = config.get("text_config", {}).get("tie_word_embeddings")
+        if self.head and embedding and is_tied is not False:
+            is_tied = compare and are_equal(self.tensors[self.head], self.tensors[embedding])
+            if is_tied:
+                del self.tensors[self.head]
+                self.head = None
+        if is_tied is not None:
+            self.source = replace(self.source, config=_with_tying(config, is_tied))
+
+
+def canonical_moments(folder: Path, stored: Tensors) -> Tensors:
+    """Those of a checkpoint whose tensors have one library's own names and layouts."""
+    kind = ""
+    if (folder / "config.json").exists():  # An adapter's differ only in their prefix.
+        kind = read_json(folder / "config.json").get("model_type", "")
+        stored = in_hub_layout(kind, stored, are_weights=False)
+    return {canonical(kind, name): tensor for name, tensor in stored.items()}
+
+
+def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    a, b, step = first.read().reshape(-1), second.read().reshape(-1), 1 << 20
+    return all(np.array_equal(a[i : i + step], b[i : i + step]) for i in range(0, a.size, step))
+
+
+def _with_tying(config: dict[str, Any], is_tied: bool) -> dict[str, Any]:
+    config = config | {"tie_word_embeddings": is_tied}
+    if "text_config" in config:
+        config["text_config"] = _with_tying(config["text_config"], is_tied)
+    return config

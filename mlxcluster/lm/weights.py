@@ -1,0 +1,159 @@
+"""A library's model, and its weights under their canonical names.
+
+The model is built without weights. Each of its own tensors, called native here, is a function of
+some canonical ones, which the library supplies. Loading and training both go through it.
+"""
+
+import abc
+import collections
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mlxcluster.arrays import Array, Backend, Host, Params
+from mlxcluster.errors import InputError
+from mlxcluster.lm.model_files import ModelFiles
+from mlxcluster.lm.weight_mapping import BUFFERS
+
+# For each native tensor, the canonical ones that it is made from.
+Sources = Mapping[str, list[str]]
+# Whether to load the weight of a name.
+Wanted = Callable[[str], bool]
+T = TypeVar("T")
+
+_IN_A_BLOCK = re.compile(r"(.*?)\.(\d+)\.")
+
+
+class Weights(abc.ABC):
+    def __init__(
+        self,
+        library: Any,
+        files: ModelFiles,
+        xp: Backend,
+        sources: Sources,
+        buffers: Iterable[str],
+    ) -> None:
+        """`buffers` are the native tensors that the library does not train."""
+        # The causal language model: token ids in, logits out.
+        self.library = library
+        self.files = files
+        self._xp = xp
+        self._sources = sources
+        self._natives: dict[str, list[str]] = collections.defaultdict(list)
+        for native, names in sources.items():
+            for name in names:
+                self._natives[name].append(native)
+        self._buffers = {name for native in buffers for name in sources[native]}
+        self._buffers.update(filter(BUFFERS.search, self._natives))
+        # Of every weight, loaded or not. A tied one is there once, and a buffer not at all.
+        self.shapes = {
+            name: files.tensors[name].shape for name in sorted(self._natives.keys() - self._buffers)
+        }
+        paths = self._block_paths()
+        # The decoder's blocks in order: the library's modules, and their canonical paths.
+        self.layers = [self._submodule(native) for native in paths]
+        self.blocks = list(paths.values())
+
+    def read(self, name: str) -> Host:
+        """From the files, in float32."""
+        return self.files.read(name)
+
+    def load_weights(self, names: Iterable[str]) -> None:
+        """From the files. Quantized weights stay packed."""
+        groups = collections.defaultdict(list)
+        for native in self._natives_of(names):  # By block, to bound what is held twice.
+            block = _IN_A_BLOCK.match(native)
+            groups[block[0] if block else native].append(native)
+        for natives in groups.values():
+            self._load(natives)
+
+    def set_weights(self, weights: Params) -> None:
+        """Compute with these from now on, differentiably. Give a block's weights together."""
+        for native, value in self._convert(weights, self._natives_of(weights)).items():
+            self._assign(native, value)
+
+    def unset_weights(self, names: Iterable[str]) -> None:
+        """Free their memory. They are NaN from now on, so that any use of them shows."""
+        for native in self._natives_of(names):
+            self._clear(native)
+
+    def read_checkpoint(self, folder: Path) -> Callable[[str], Host]:
+        """A reader for the weights that `files.save` wrote there. Its buffers are loaded now."""
+        saved = self.files.saved_in(folder)
+        for name in self._buffers & saved.tensors.keys():
+            stored = saved.tensors[name]  # In memory, since old checkpoints are deleted.
+            self.files.tensors[name] = replace(stored, read=np.array(stored.read()).copy)
+        self.load_weights(self._buffers)
+        return saved.read
+
+    def _start(self, only: Wanted | None) -> None:
+        self.unset_weights(self.shapes)
+        self.load_weights([*self._buffers, *filter(only, self.shapes)])
+
+    def _natives_of(self, names: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(native for name in names for native in self._natives[name]))
+
+    def _read_natives(self, natives: list[str]) -> Params:
+        """In the dtype that they are stored in."""
+        names = {name for native in natives for name in self._sources[native]}
+        tensors = self.files.tensors
+        stored = {n: self._xp.asarray(np.array(tensors[n].read(), order="C")) for n in names}
+        return self._convert(stored, natives)
+
+    def _block_paths(self) -> dict[str, str]:
+        """From native to canonical. The decoder is the numbered list with the most weights."""
+        sizes: collections.Counter[str] = collections.Counter()
+        lists: dict[str, dict[int, str]] = collections.defaultdict(dict)
+        for native, [name, *_] in self._sources.items():
+            if (theirs := _IN_A_BLOCK.match(native)) and (ours := _IN_A_BLOCK.match(name)):
+                sizes[theirs[1]] += math.prod(self.files.tensors[name].shape)
+                lists[theirs[1]][int(theirs[2])] = f"{ours[1]}.{ours[2]}"
+        [(largest, _)] = sizes.most_common(1)
+        return {f"{largest}.{i}": path for i, path in sorted(lists[largest].items())}
+
+    @abc.abstractmethod
+    def _submodule(self, path: str) -> Any: ...
+
+    @abc.abstractmethod
+    def _convert(self, weights: Params, natives: list[str]) -> Params:
+        """These native tensors, from the canonical ones that they are made from."""
+
+    @abc.abstractmethod
+    def _assign(self, native: str, value: Array) -> None: ...
+
+    @abc.abstractmethod
+    def _load(self, natives: list[str]) -> None: ...
+
+    @abc.abstractmethod
+    def _clear(self, native: str) -> None: ...
+
+
+def fitted(files: ModelFiles, trace: Callable[[ModelFiles], T]) -> tuple[ModelFiles, T]:
+    """What `trace` makes of the files in the hub's layout or, if it fails, as they are stored."""
+    try:
+        return files, trace(files)
+    except Exception as error:
+        try:
+            return (unmapped := files.unmapped()), trace(unmapped)
+        except Exception:
+            raise error from None
+
+
+def check_shapes(files: ModelFiles, expected: Mapping[str, Any], found: Mapping[str, Any]) -> None:
+    """Of native tensors. transformers would fill a missing one at random."""
+    model = files.source.name
+    if missing := expected.keys() - found.keys():
+        raise InputError(
+            f"{model} lacks {len(missing)} tensors, such as {min(missing)}. Restore its files."
+        )
+    for native, blank in expected.items():
+        if found[native].shape != blank.shape:
+            raise InputError(
+                f"{model}'s {native} has the shape {list(found[native].shape)}, where config.json "
+                f"calls for {list(blank.shape)}. Restore its files."
+            )

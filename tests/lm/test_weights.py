@@ -1,0 +1,161 @@
+"""A model's weights have the same names and meaning on both backends, for every architecture."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from mlxcluster.arrays import load_backend
+from mlxcluster.lm import find_model
+from mlxcluster.lm.backend import load_model
+from tests.support import needs_mlx, tiny_models
+from tests.support.architectures import ARCHITECTURES
+from tests.support.language_models import relative_error, with_transformers
+
+TOKENS = np.random.default_rng(0).integers(0, 256, (1, 24))
+every_architecture = pytest.mark.parametrize("family", ARCHITECTURES)
+either_backend = pytest.mark.parametrize("backend", [pytest.param("mlx", marks=needs_mlx), "torch"])
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    @functools.cache
+    def folder(family, style="transformers"):
+        return tiny_models.build(family, tmp_path_factory.mktemp(family), style=style)
+
+    return folder
+
+
+def load(folder, backend, *, frozen=False, **options):
+    xp = load_backend(backend, "cpu")
+    return load_model(find_model(str(folder)), xp, "float32", frozen=frozen, **options), xp
+
+
+def logits(model, xp):
+    output = model.library(xp.asarray(TOKENS))
+    return getattr(output, "logits", output)
+
+
+def logits_of_transformers(folder):
+    with torch.no_grad():
+        return with_transformers(folder)(torch.tensor(TOKENS)).logits.numpy()
+
+
+def assert_computes(model, xp, expected):
+    found = xp.to_host(logits(model, xp))
+    np.testing.assert_allclose(found, expected, atol=2e-5 * abs(expected).max())
+
+
+def gradient(model, xp):
+    def loss(params):
+        model.set_weights(params)
+        return xp.sum(logits(model, xp) * logits(model, xp)), {}
+
+    model.library.train(xp.name == "mlx")  # Or it picks Metal kernels that have no gradient.
+    _, grads = xp.value_and_grad(loss, {n: xp.asarray(model.read(n)) for n in model.shapes})
+    return {name: xp.to_host(grad) for name, grad in grads.items()}
+
+
+@either_backend
+@every_architecture
+def test_both_config_styles_agree_with_transformers(built, family, backend):
+    expected = logits_of_transformers(built(family))
+    for style in tiny_models.STYLES:
+        assert_computes(*load(built(family, style), backend), expected)
+
+
+@needs_mlx
+@every_architecture
+def test_backends_agree_on_names_and_gradients(built, family):
+    (first, mlx), (second, xp) = load(built(family), "mlx"), load(built(family, "hub"), "torch")
+    assert first.shapes == second.shapes
+    assert first.blocks == second.blocks
+    assert len(first.layers) == len(second.layers) == len(first.blocks)
+    assert not any(name.endswith(("correction_bias", "layer_scalar")) for name in first.shapes)
+    assert relative_error(gradient(first, mlx), gradient(second, xp)) < 1e-4
+
+
+@either_backend
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "deepseek_v3", "gpt2"])
+def test_weights_come_and_go_a_block_at_a_time(built, family, backend):
+    expected = logits_of_transformers(built(family))
+    model, xp = load(built(family), backend, only=lambda name: ".0." not in name[:18])
+    block = [name for name in model.shapes if name.startswith(f"{model.blocks[0]}.")]
+    assert np.isnan(xp.to_host(logits(model, xp))).all()
+    model.load_weights(block)
+    assert_computes(model, xp, expected)
+    model.unset_weights(block)
+    assert np.isnan(xp.to_host(logits(model, xp))).all()
+    model.set_weights({name: xp.asarray(model.read(name)) for name in block})
+    assert_computes(model, xp, expected)
+
+
+def convert_with_mlx_lm(folder, out, bits=None):
+    """As `mlx_lm.convert` does. Gives the model."""
+    import mlx.core as mx
+    from mlx.utils import tree_flatten
+    from mlx_lm import utils
+
+    model, config = utils.load_model(folder)
+    if bits:
+        model.set_dtype(mx.bfloat16)
+        model, config = utils.quantize_model(
+            model, config, 32, bits, quant_predicate=lambda *_: True
+        )
+    out.mkdir(exist_ok=True)
+    mx.save_safetensors(out / "model.safetensors", dict(tree_flatten(model.parameters())))
+    (out / "config.json").write_text(json.dumps(config))
+    return model
+
+
+@needs_mlx
+@pytest.mark.parametrize("family", [name for name in ARCHITECTURES if name != "gpt_oss"])
+def test_a_saved_model_loads_in_both_libraries(built, family, tmp_path):
+    """What mlx-lm converts it to has the same canonical tensors again."""
+    from transformers import AutoModelForCausalLM
+
+    model, xp = load(built(family), "torch", only=lambda name: False)
+    trained = {name: model.read(name) * 1.25 for name in model.shapes}
+    model.files.save(trained, trained.get, tmp_path)
+    _, info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not info["missing_keys"]
+    model.set_weights({name: xp.asarray(x) for name, x in trained.items()})
+    assert_computes(model, xp, logits_of_transformers(tmp_path))
+
+    convert_with_mlx_lm(tmp_path, tmp_path / "mlx")
+    converted, _ = load(tmp_path / "mlx", "torch", only=lambda name: False)
+    assert relative_error({n: converted.read(n) for n in converted.shapes}, trained) < 1e-6
+
+
+@needs_mlx
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_5_moe"])
+def test_a_quantized_model_stays_packed_and_reads_in_float32(built, family, tmp_path):
+    import mlx.core as mx
+    from mlx.utils import tree_flatten
+
+    theirs = convert_with_mlx_lm(built(family, "hub"), tmp_path, bits=4)
+    theirs.set_dtype(mx.float32)
+    expected = np.array(theirs(mx.array(TOKENS)))
+    model, xp = load(tmp_path, "mlx", frozen=True, only=lambda name: False)
+    assert model.shapes == load(built(family), "torch")[0].shapes
+    assert np.isnan(xp.to_host(logits(model, xp))).all()
+    model.load_weights(model.shapes)
+    assert_computes(model, xp, expected)
+    assert any(x.dtype == mx.uint32 for _, x in tree_flatten(model.library.parameters()))
+    assert_computes(*load(tmp_path, "mlx"), expected)
+
+
+@either_backend
+@pytest.mark.parametrize("scale", [1, 2])
+def test_a_stored_head_beats_a_config_that_says_tied(backend, scale, tmp_path):
+    from safetensors.numpy import load_file, save_file
+
+    file = tiny_models.build("qwen2", tmp_path) / "model.safetensors"
+    tensors = load_file(file)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * scale
+    save_file(tensors, file, {"format": "pt"})
+    model, xp = load(tmp_path, backend)
+    assert ("lm_head.weight" in model.shapes) == (scale != 1)
+    assert_computes(model, xp, logits_of_transformers(tmp_path))
