@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 LORA_LR, ALL_WEIGHTS_LR = 5e-4, 1e-5
 # The saved tensors depend on these.
-FIXED = ("lora_rank", "lora_alpha", "lora_layers")
+FIXED = ("lora_rank", "lora_alpha", "lora_layers", "lora_targets")
 
 S = TypeVar("S", bound="TextSettings")
 T = TypeVar("T", bound=Tokenized)
@@ -189,6 +189,8 @@ def prepare(
         log.warning("No prompt is held out, so nothing will be validated. That needs more rows.")
 
     tuned = f"LoRA of rank {settings.lora_rank}" if settings.lora_rank else "all weights"
+    if settings.lora_targets:
+        tuned += f" on {', '.join(settings.lora_targets)}"
     split = "validation" if data.validation else "test"
     summary = {
         "Model": f"{model_name}, {tuned}",

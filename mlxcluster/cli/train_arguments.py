@@ -105,9 +105,11 @@ def parse_train_arguments(arguments: list[str]) -> TrainArguments:
     settings = schema.merge(*layers)
 
     for name in ("algo", "optimizer", *application.fixed) if resume else ():
-        if (now := getattr(settings, name)) != saved.get(name, now):
+        now = settings.to_dict()[name]
+        if now != saved.get(name, now):
+            old, new = (_shown(value) for value in (saved[name], now))
             raise InputError(
-                f"A resume cannot change {options(schema)[name].flag} from {saved[name]} to {now}. "
+                f"A resume cannot change {options(schema)[name].flag} from {old} to {new}. "
                 "To start a new run from these weights, pass the checkpoint as --model."
             )
     typed: dict[str, str] = {
@@ -116,6 +118,11 @@ def parse_train_arguments(arguments: list[str]) -> TrainArguments:
     untyped = sorted(variables.keys() - from_file.keys() - flags.keys())
     overruled = [name for name in untyped if getattr(settings, name) != variables[name]]
     return TrainArguments(application, settings, resume, "dry_run" in found, typed, overruled)
+
+
+def _shown(value: Any) -> str:
+    text = ",".join(value) if isinstance(value, list) else str(value)
+    return "the default" if value in (None, []) else text
 
 
 def _fitting(applications: dict[str, Application], given: dict[str, Any]) -> str:

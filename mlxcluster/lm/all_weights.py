@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from mlxcluster.arrays import Backend, Host, Params
 from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import load_adapter
-from mlxcluster.lm.backend import ModelBackend, adaptable
-from mlxcluster.lm.weight_mapping import is_transposed
+from mlxcluster.lm.backend import ModelBackend, lora_layers
 
 
 class AllWeights:
@@ -42,19 +39,18 @@ def fused_weights(network: ModelBackend) -> Callable[[str], Host]:
     source = network.files.source
     if not source.adapter:
         return network.read
-    adapter = load_adapter(source.adapter, source, adaptable(network))
-    if unplaced := [path for path in adapter.pairs if f"{path}.weight" not in network.shapes]:
+    adapter = load_adapter(source.adapter, source, lora_layers(network))
+    changes = adapter.changes(source.model_type)
+    if unplaced := changes.keys() - network.shapes.keys():
         raise InputError(
-            f"{source.adapter} cannot be fused, since {source.name} stores no "
-            f"{unplaced[0]}.weight. Use the adapter as it is."
+            f"{source.adapter} cannot be fused, since {source.name} stores no {min(unplaced)}. "
+            "Use the adapter as it is."
         )
 
     def read(name: str) -> Host:
         weight = network.read(name)
-        if pair := adapter.pairs.get(name.removesuffix(".weight")):
-            down, up = pair
-            change = (adapter.scale * up @ down).astype(np.float32)
-            weight += change.T if is_transposed(source.model_type, name) else change
+        if name in changes:
+            weight += changes[name].read()
         return weight
 
     return read

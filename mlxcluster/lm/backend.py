@@ -1,7 +1,6 @@
 """What a framework supplies of a language model. All else in this package is written once."""
 
 import importlib
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
@@ -11,6 +10,7 @@ import psutil
 
 from mlxcluster.arrays import Array, Backend, Host, Params
 from mlxcluster.errors import InputError, first_line, is_out_of_memory
+from mlxcluster.lm.lora_targets import Layers, can_take_lora, is_default_target
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weights import Wanted
@@ -18,8 +18,6 @@ from mlxcluster.lm.weights import Wanted
 Layer = Callable[[Array], Array]
 
 _MODULES = {"mlx": "mlxcluster.backends.mlx.model", "torch": "mlxcluster.backends.torch.model"}
-# A projection inside a numbered block of the text model, other than a router of experts.
-_ADAPTABLE = re.compile(r"(?!.*(vision|visual|audio)).*\.\d+\.(?!(.*\.)?(gate|router)(\.|$))")
 
 
 class LoraGate:
@@ -27,11 +25,12 @@ class LoraGate:
 
     weights_n1: Array | None = None
 
-    def __call__(self, x: Array) -> Array:
-        """`x` holds the n tokens in order, along any number of leading axes."""
+    def __call__(self, x: Array, tokens: Array | None = None) -> Array:
+        """`x` holds the n tokens in order along its leading axes, or else those at `tokens`."""
         if self.weights_n1 is None:
             return x
-        return x * self.weights_n1.reshape(*x.shape[:-1], 1)
+        weights = self.weights_n1 if tokens is None else self.weights_n1[tokens]
+        return x * weights.reshape(*x.shape[:-1], 1)
 
 
 class ModelBackend(Protocol):
@@ -45,6 +44,8 @@ class ModelBackend(Protocol):
 
     # Inputs and outputs of every linear layer, by path.
     linears: dict[str, tuple[int, int]]
+    # The number, inputs and outputs of each projection of routed experts, by path.
+    experts: dict[str, tuple[int, int, int]]
     lora_gate: LoraGate
     # Given a path, `down` and `up`: that layer adds `x @ down.T @ up.T`, differentiably.
     set_lora: Callable[[str, Array, Array], None]
@@ -91,8 +92,14 @@ class ModelBackend(Protocol):
 
 
 def adaptable(network: ModelBackend) -> dict[str, tuple[int, int]]:
-    """The linear layers that take LoRA."""
-    return {path: shape for path, shape in network.linears.items() if _ADAPTABLE.match(path)}
+    """The layers that take LoRA by default."""
+    return {path: shape for path, shape in network.linears.items() if is_default_target(path)}
+
+
+def lora_layers(network: ModelBackend) -> Layers:
+    """All the layers that can take LoRA."""
+    layers: Layers = {**network.linears, **network.experts}
+    return {path: shape for path, shape in layers.items() if can_take_lora(path)}
 
 
 def load_model(

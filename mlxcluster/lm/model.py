@@ -28,15 +28,11 @@ class LanguageModel:
     ) -> None:
         self.xp = xp
         self.tuning: Tuning
-        if rank := settings.lora_rank:
+        if settings.lora_rank:
             network = load_model(source, xp, dtype, frozen=True)
-            self.tuning = Lora(
-                network, xp, source, dtype, rank, settings.lora_alpha, settings.lora_layers
-            )
+            self.tuning = Lora(network, xp, source, dtype, settings)
         elif source.is_mlx_quantized:
             raise InputError(f"{source.name} is quantized, so it needs a --lora-rank above 0.")
-        elif settings.lora_layers:
-            raise InputError("--lora-layers needs LoRA. Drop it, or pass a --lora-rank above 0.")
         else:
             network = load_model(source, xp, "float32", frozen=False)
             self.tuning = AllWeights(network, xp, dtype)
@@ -48,7 +44,7 @@ class LanguageModel:
                 f"--grad-checkpoint does not work on the general path, which {source.name} takes. "
                 "Lower --micro-batch or --lora-layers instead."
             )
-        self.chunks_logits = bool(rank) and self.shares_prompts
+        self.chunks_logits = bool(settings.lora_rank) and self.shares_prompts
         # The memories of the prompts that were last sampled from, and the tensors that read them.
         self._memories: dict[tuple[int, ...], Params] = {}
         self._readers: Params = {}

@@ -11,7 +11,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.collectives.schedules import split
 from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import load_adapter
-from mlxcluster.lm.backend import ModelBackend, adaptable, load_model
+from mlxcluster.lm.backend import ModelBackend, adaptable, load_model, lora_layers
 from mlxcluster.lm.decoder import Decoder, PlainDecoder, Tokens, indices
 from mlxcluster.lm.families import family_of, head_features
 from mlxcluster.lm.sampling import Sampled, Sampling, generate
@@ -39,7 +39,7 @@ def apply_adapter(
     network: ModelBackend, source: ModelSource, xp: Backend, dtype: str, only: Wanted | None = None
 ) -> None:
     if source.adapter:
-        adapter = load_adapter(source.adapter, source, adaptable(network))
+        adapter = load_adapter(source.adapter, source, lora_layers(network))
         for path in filter(only, adapter.pairs):
             down, up = adapter.pairs[path]
             pair = [xp.astype(xp.asarray(x), dtype) for x in (down, up * adapter.scale)]

@@ -35,9 +35,23 @@ class ModelSettings(Settings):
     lora_layers: int | None = setting(
         None, "Put LoRA on only this many of the last blocks, to save memory and time.", at_least=1
     )
+    lora_targets: tuple[str, ...] = setting(
+        (),
+        "The layers that take LoRA: attention, mlp, experts, all, or names such as q_proj. By "
+        "default all but a mixture's routed experts.",
+        metavar="NAME[,NAME]",
+    )
     grad_checkpoint: bool = setting(
         False, "Hold one block's activations at a time, for one more forward pass."
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = {name.strip() for names in self.lora_targets for name in names.split(",")}
+        object.__setattr__(self, "lora_targets", tuple(sorted(names)))
+        if not self.lora_rank and (self.lora_layers or self.lora_targets):
+            flag = "--lora-layers" if self.lora_layers else "--lora-targets"
+            raise InputError(f"{flag} needs LoRA. Drop it, or pass a --lora-rank above 0.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ Either way they are float32 and live outside the network, which is bound to them
 compute dtype, before each use. The reference policy is then just another set of tensors.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -13,8 +13,10 @@ import numpy as np
 from mlxcluster.arrays import Array, Arrays, Backend, Host, Params
 from mlxcluster.arrays.random import Stream
 from mlxcluster.errors import InputError
-from mlxcluster.lm.adapters import Adapter, Linears, load_adapter, place, save_adapter
-from mlxcluster.lm.backend import ModelBackend, adaptable
+from mlxcluster.lm.adapters import Adapter, load_adapter, pair_shapes, save_adapter
+from mlxcluster.lm.backend import ModelBackend, lora_layers
+from mlxcluster.lm.lora_targets import Layers, place, select_targets
+from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.source import ModelSource
 
 
@@ -32,7 +34,7 @@ class Tuning(Protocol):
 
 
 class LoraTensors:
-    """LoRA (Hu et al., 2021) on the linear layers of the last blocks, started as in PEFT.
+    """LoRA (Hu et al., 2021) on the chosen layers of the last blocks, started as in PEFT.
 
     An adapter that came with the model stays as frozen extra ranks. Unlike fusing, that is
     exact in bfloat16 and on a quantized base, and what is saved holds both stages.
@@ -40,35 +42,33 @@ class LoraTensors:
 
     def __init__(
         self,
-        linears: Linears,
+        layers: Layers,
         xp: Arrays,
         source: ModelSource,
         rank: int,
         alpha: float,
-        layers: int | None = None,
+        last_blocks: int | None = None,
+        targets: Sequence[str] = (),
     ) -> None:
         self._xp = xp
         self._source = source
         self._rank = rank
         self._scale = alpha / rank
-        self._linears = linears
-        if not self._linears:
-            raise InputError(f"{source.name} has no linear layer for LoRA. Pass --lora-rank 0.")
-        first = max(place(path)[0] for path in linears) + 1 - layers if layers else 0
-        self._trained = {path: x for path, x in linears.items() if place(path)[0] >= first}
+        self._layers = layers
+        self._trained = _trained_layers(layers, targets, last_blocks, source.name)
         self._frozen: dict[str, tuple[Array, Array]] = {}
         if source.adapter:
-            old = load_adapter(source.adapter, source, self._linears)
-            for path, (inputs, outputs) in self._linears.items():
-                nothing = np.zeros((old.rank, inputs)), np.zeros((outputs, old.rank))
-                down, up = old.pairs.get(path, nothing)
+            old = load_adapter(source.adapter, source, layers)
+            for path in _covering([*old.pairs, *self._trained], layers):
+                down, up = old.pairs.get(path) or map(np.zeros, pair_shapes(layers[path], old.rank))
                 self._frozen[path] = xp.asarray(down), xp.asarray(up * (old.scale / self._scale))
 
     def initial(self, seed: int) -> Params:
         params: Params = {}
-        for path, (inputs, outputs) in self._trained.items():
-            down = (Stream(seed, "lora", path).uniform(self._rank, inputs) * 2 - 1) / inputs**0.5
-            params |= self._named(path, down, np.zeros((outputs, self._rank)))
+        for path, layer in self._trained.items():
+            down_shape, up_shape = pair_shapes(layer, self._rank)
+            down = (Stream(seed, "lora", path).uniform(*down_shape) * 2 - 1) / layer[-2] ** 0.5
+            params |= self._named(path, down, np.zeros(up_shape))
         return params
 
     def save(self, params: Params, folder: Path) -> None:
@@ -76,15 +76,19 @@ class LoraTensors:
         for path in self._frozen or self._trained:
             down, up = self._pair(params, path)
             pairs[path] = self._xp.to_host(down), self._xp.to_host(up)
-        adapter = Adapter(pairs, down.shape[0], self._scale)
-        save_adapter(adapter, self._source, folder / "adapters")
+        adapter = Adapter(pairs, down.shape[-2], self._scale)
+        save_adapter(adapter, self._source, self._layers, folder / "adapters")
 
     def load(self, folder: Path) -> Params:
         params: Params = {}
-        saved = load_adapter(folder / "adapters", self._source, self._linears)
+        saved = load_adapter(folder / "adapters", self._source, self._layers)
         for path in self._trained:
+            if path not in saved.pairs:
+                raise InputError(
+                    f"{folder} has no LoRA on {path}. Resume on the --backend that wrote it."
+                )
             down, up = saved.pairs[path]
-            params |= self._named(path, down[-self._rank :], up[:, -self._rank :])
+            params |= self._named(path, down[..., -self._rank :, :], up[..., -self._rank :])
         return params
 
     def _named(self, path: str, down: Host, up: Host) -> Params:
@@ -95,12 +99,29 @@ class LoraTensors:
         if path in self._trained:
             down, up = params[f"{path}.lora_A.weight"], params[f"{path}.lora_B.weight"]
         else:  # An adapter has one rank throughout.
-            inputs, outputs = self._linears[path]
-            down, up = self._xp.zeros((self._rank, inputs)), self._xp.zeros((outputs, self._rank))
+            down, up = map(self._xp.zeros, pair_shapes(self._layers[path], self._rank))
         if self._frozen:
             old_down, old_up = self._frozen[path]
-            return self._xp.concat([old_down, down], 0), self._xp.concat([old_up, up], 1)
+            return self._xp.concat([old_down, down], -2), self._xp.concat([old_up, up], -1)
         return down, up
+
+
+def _trained_layers(
+    layers: Layers, targets: Sequence[str], last_blocks: int | None, model: str
+) -> Layers:
+    if not layers:
+        raise InputError(f"{model} has no linear layer for LoRA. Pass --lora-rank 0.")
+    first = max(place(path)[0] for path in layers) + 1 - last_blocks if last_blocks else 0
+    candidates = [path for path in layers if place(path)[0] >= first]
+    where = f"{model} within --lora-layers {last_blocks}" if first > 0 else model
+    return {path: layers[path] for path in select_targets(candidates, targets, where)}
+
+
+def _covering(paths: Sequence[str], layers: Layers) -> list[str]:
+    """With those that an adapter's config would imply: the same layers, to the last block."""
+    first = min(place(path)[0] for path in paths)
+    names = {place(path)[1] for path in paths}
+    return [path for path in layers if place(path)[0] >= first and place(path)[1] in names]
 
 
 class Lora(LoraTensors):
@@ -110,11 +131,17 @@ class Lora(LoraTensors):
         xp: Backend,
         source: ModelSource,
         dtype: str,
-        rank: int,
-        alpha: float,
-        layers: int | None = None,
+        settings: ModelSettings,
     ) -> None:
-        super().__init__(adaptable(network), xp, source, rank, alpha, layers)
+        super().__init__(
+            lora_layers(network),
+            xp,
+            source,
+            settings.lora_rank,
+            settings.lora_alpha,
+            settings.lora_layers,
+            settings.lora_targets,
+        )
         self._network = network
         self._dtype = dtype
         self._set({}, (path for path in self._frozen if path not in self._trained))

@@ -43,6 +43,7 @@ _RENAMED = {
     _MIXTRAL_LIKE: [(r"\.mlp\.router\.", ".mlp.gate."), (r"\.mlp\.", ".block_sparse_moe.")],
     ("granitemoe",): [(r"\.router\.weight", ".router.layer.weight")],
     ("lfm2_moe",): [(rf"(?<=feed_forward\.){a}", b) for a, b in _MIXTRAL_NAMES.items()],
+    (*_MIXTRAL_LIKE, "lfm2_moe"): [(rf"(?<=\d\.){a}", b) for a, b in _MIXTRAL_NAMES.items()],
     ("gpt2",): [(r"^(model|transformer)\.", "")],
     ("qwen3_5", "gemma4", "gemma3n"): [
         (r"^language_model\.model\.", "model.language_model."),

@@ -95,6 +95,9 @@ class Option:
 class Settings:
     """The base of every group of settings. A group's docstring opens with its help title."""
 
+    def __post_init__(self) -> None:
+        """A group checks its settings against each other here."""
+
     @classmethod
     def check(cls, raw: Mapping[str, Any], file: str | None = None) -> dict[str, Any]:
         """One layer of settings, checked: from flags, or from `file`."""

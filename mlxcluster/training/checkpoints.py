@@ -22,7 +22,7 @@ from mlxcluster.arrays.files import sha256_of
 from mlxcluster.errors import InputError, warn_once
 from mlxcluster.paths import user_path
 from mlxcluster.training.lease import warn_if_left_behind
-from mlxcluster.training.upgrade import upgraded
+from mlxcluster.training.upgrade import lora_targets, upgraded
 
 log = logging.getLogger(__name__)
 
@@ -271,7 +271,9 @@ def _verify(path: Path) -> Manifest:
         for name, sha256 in content.pop("files").items():
             if not (path / name).is_file() or sha256_of(path / name) != sha256:
                 raise _Damaged(f"{name} is missing or has changed")
-        content["settings"] = upgraded(content["settings"])
+        content["settings"] = upgraded(content["settings"]) | lora_targets(
+            content["settings"], path
+        )
         return Manifest(**{field.name: content[field.name] for field in fields(Manifest)})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _Damaged(f"{MANIFEST} is missing or cannot be read") from error

@@ -5,6 +5,8 @@ from typing import Any
 
 from mlxcluster.data.listing import may_be_data
 from mlxcluster.data.naming import split_of
+from mlxcluster.lm.lora_targets import LATENT_PROJECTION
+from mlxcluster.lm.source import ADAPTER_CONFIG, read_json
 from mlxcluster.paths import user_path
 
 # Release 0.1 read the files of one format, the earliest of these that a split had.
@@ -18,6 +20,15 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
         return settings
     folder = user_path(settings["data"]) if settings["data"] else None
     return settings | {"data_rules": 1} | (_splits_in(folder) if folder else {})
+
+
+def lora_targets(settings: dict[str, Any], checkpoint: Path) -> dict[str, list[str]]:
+    """Release 0.1 had no --lora-targets. On torch, its LoRA also covered MLA's kv_b_proj."""
+    if not settings.get("lora_rank") or "lora_targets" in settings:
+        return {}
+    names = read_json(checkpoint / "adapters" / ADAPTER_CONFIG)["target_modules"]
+    has_latent = any(name.endswith(LATENT_PROJECTION) for name in names)
+    return {"lora_targets": sorted(names) if has_latent else []}
 
 
 def _splits_in(folder: Path) -> dict[str, str]:

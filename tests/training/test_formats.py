@@ -26,6 +26,10 @@ def test_a_run_of_format_1_resumes_as_it_went_on_then(cli, run, backend):
     assert column(steps(run), "grad_norm") == pytest.approx(expected, rel=1e-3)
 
 
+def test_a_run_of_format_1_keeps_its_lora_on_kv_b_proj(cli):
+    test_a_run_of_format_1_resumes_as_it_went_on_then(cli, "mla", "torch")
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("passed_over", [[], ["train.csv", "more_posts.jsonl"]])
 def test_sft_of_format_1_keeps_the_rules_that_it_began_with(cli, backend, passed_over):

@@ -92,6 +92,7 @@ def test_nothing_of_another_run_is_overwritten(cli, tiny):
     cli.resume("run/step-000002").fails(2, "has gone on to step-000003", "--out")
     cli.resume("run --steps 2").fails(2, "is at step 3")
     cli.resume("run --lora-rank 4").fails(2, "cannot change --lora-rank from 8 to 4")
+    cli.resume("run --lora-targets mlp").fails(2, "change --lora-targets from the default to mlp")
     cli.resume(f"run --model {tiny('qwen2')}").fails(2, "is not the model")
     with filelock.FileLock("run/.lock"):
         cli.resume("run --steps 9").fails(2, "A run is writing to run")

@@ -49,8 +49,8 @@ class MlxModel(MlxWeights):
         self._type = source.model_type
         self.launch: Callable[..., None] | None = mx.async_eval
         self._modules = {canonical(self._type, p): m for p, m in self.library.named_modules()}
-        lora = LoraLayers(self._modules)
-        self.linears, self.lora_gate = lora.linears, lora.gate
+        lora = LoraLayers(self._modules, self._type)
+        self.linears, self.experts, self.lora_gate = lora.linears, lora.experts, lora.gate
         self.set_lora: Callable[[str, Array, Array], None] = lora.set
 
     def forward(self, tokens_bt: Array, last: int) -> Array:

@@ -1,4 +1,4 @@
-"""LoRA on transformers' layers.
+"""LoRA on transformers' linear layers and routed experts.
 
 A layer is adapted in place, by wrapping its `forward`. Its path and its weights' names stay.
 """
@@ -20,17 +20,39 @@ class LoraLayers:
         self._modules = modules
         self.gate = LoraGate()
         self.linears: dict[str, Any] = {}
+        self.experts: dict[str, tuple[int, int, int]] = {}
         for path, layer in modules.items():
             if isinstance(layer, torch.nn.Linear):
                 self.linears[path] = layer.in_features, layer.out_features
             elif isinstance(layer, Conv1D):
                 self.linears[path] = layer.nx, layer.nf
+            elif hasattr(layer, "is_concatenated") and path.endswith(".experts"):
+                self._add_experts(path, layer)
 
-    def set(self, path: str, down_ri: Array, up_or: Array) -> None:
+    def set(self, path: str, down: Array, up: Array) -> None:
+        if path in self.experts:
+            self._set_experts(path, down, up)
+            return
         layer = self._modules[path]
         if not hasattr(layer, "lora"):
             layer.forward = functools.partial(_lora_linear, layer, layer.forward, self.gate)
-        layer.lora = down_ri.T, up_or.T
+        layer.lora = down.T, up.T
+
+    def _add_experts(self, path: str, experts: Any) -> None:
+        for name in (_first_projection(experts), "down_proj"):
+            count, inputs, outputs = _weight_eio(experts, name).shape
+            self.experts[f"{path}.{name}"] = count, inputs, outputs
+
+    def _set_experts(self, path: str, down_eri: Array, up_eor: Array) -> None:
+        module, _, name = path.rpartition(".")
+        experts = self._modules[module]
+        if not hasattr(experts, "loras"):
+            experts.forward = functools.partial(_lora_experts, experts, self.gate)
+            experts.loras = {}
+        if name == "gate_up_proj" and not experts.is_concatenated:
+            up_eor = torch.stack(up_eor.chunk(2, 1), 2).flatten(1, 2)
+        # The gradient of an index would be as large as all experts', once for each.
+        experts.loras[name] = down_eri.mT.unbind(), up_eor.mT.unbind()
 
 
 def factors(layer: Any) -> tuple[Array, Array] | None:
@@ -42,5 +64,55 @@ def _lora_linear(layer: Any, base: Callable[[Array], Array], gate: LoraGate, x: 
     """On rows, so that the product is added in place to a tensor that is no view."""
     down_ir, up_ro = layer.lora
     x_ni = x.reshape(-1, x.shape[-1])
-    y_no = base(x_ni).addmm_(gate(x_ni.mm(down_ir)), up_ro)
+    y_no = base(x_ni).addmm_(gate(x_ni.mm(down_ir), _tokens_of(x, gate)), up_ro)
     return y_no.view(*x.shape[:-1], up_ro.shape[1])
+
+
+def _tokens_of(x: Array, gate: LoraGate) -> Array | None:
+    """MLA's kv_b_proj takes each row's whole cache, which gets the gate of its first new token."""
+    if gate.weights_n1 is None or x.ndim != 4:
+        return None
+    firsts_b = torch.arange(len(gate.weights_n1), device=x.device).view(len(x), -1)[:, 0]
+    return firsts_b.repeat_interleave(x.shape[1] * x.shape[2])
+
+
+def _lora_experts(
+    experts: Any, gate: LoraGate, hidden_nd: Array, chosen_nk: Array, weights_nk: Array
+) -> Array:
+    """The s pairs of a token and one of its experts go through sorted by expert.
+
+    PEFT adds the update to the weights instead, which copies all experts in every pass.
+    """
+    experts_s, order_s = chosen_nk.flatten().sort(stable=True)
+    tokens_s = order_s // chosen_nk.shape[-1]
+    used, counts = (x.tolist() for x in experts_s.unique_consecutive(return_counts=True))
+
+    def by_expert(x_si: Array, weights_io: Any) -> Array:
+        groups = zip(used, x_si.split(counts), strict=True)
+        return torch.cat([rows @ weights_io[e] for e, rows in groups])
+
+    def project(name: str, x_si: Array) -> Array:
+        y_so = by_expert(x_si, _weight_eio(experts, name))
+        if experts.has_bias:
+            y_so += getattr(experts, f"{name}_bias")[experts_s]
+        if name in experts.loras:
+            downs_ir, ups_ro = experts.loras[name]
+            y_so += by_expert(gate(by_expert(x_si, downs_ir), tokens_s), ups_ro)
+        return y_so
+
+    activation = experts._apply_gate if experts.has_gate else experts.act_fn
+    inner_si = activation(project(_first_projection(experts), hidden_nd[tokens_s]))
+    y_sd = project("down_proj", inner_si)
+    if getattr(experts, "has_post_expert_norm", False):
+        y_sd = experts._apply_post_expert_norm(y_sd, experts_s)
+    y_nkd = y_sd[order_s.argsort()].unflatten(0, chosen_nk.shape)
+    return (y_nkd * weights_nk[..., None]).sum(1).to(hidden_nd.dtype)
+
+
+def _first_projection(experts: Any) -> str:
+    return "gate_up_proj" if experts.has_gate else "up_proj"
+
+
+def _weight_eio(experts: Any, name: str) -> Array:
+    weight = getattr(experts, name)
+    return weight if experts.is_transposed else weight.mT

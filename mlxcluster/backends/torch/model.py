@@ -56,7 +56,7 @@ class TorchModel(TorchWeights):
         arguments = inspect.signature(model.forward).parameters
         self._cache_argument = next((name for name in _CACHE_NAMES if name in arguments), "cache")
         lora = LoraLayers(self._modules)
-        self.linears, self.lora_gate = lora.linears, lora.gate
+        self.linears, self.experts, self.lora_gate = lora.linears, lora.experts, lora.gate
         self.set_lora: Callable[[str, Array, Array], None] = lora.set
 
     def forward(self, tokens_bt: Array, last: int) -> Array:
