@@ -25,7 +25,7 @@ class Need(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Estimator:
+class _Terms:
     """The terms that the algorithms' estimates share."""
 
     model: SegmentedModel
@@ -52,6 +52,10 @@ class _Estimator:
         """Frozen weights, and the trainable ones again if they compute in another dtype."""
         return self.width * (self.size(names, "frozen") + (self.width < 4) * self.size(names))
 
+    def owned_bytes(self, names: Sequence[str]) -> float:
+        """For tensors that this rank updates whole, with a gradient and its running sum."""
+        return (self.state_bytes + 8) * self.size(names) + self.fixed_bytes(names)
+
     def micro_batch(self, sharers: int) -> int:
         return math.ceil(self.examples / sharers / self.settings.micro_batches(self.ranks))
 
@@ -72,15 +76,15 @@ def forecast(
     dtype: str,
     nodes: Sequence[Node],
 ) -> list[Need]:
-    estimator = _Estimator(model, settings, examples, dtype, len(nodes))
+    terms = _Terms(model, settings, examples, dtype, len(nodes))
     if settings.parallel in ("mp", "pipeline"):
         chains = stages(model, settings, examples, dtype, nodes)
-        return [_stage(estimator, rank, chain, chains) for rank, chain in enumerate(chains)]
+        return [_stage(terms, rank, chain, chains) for rank, chain in enumerate(chains)]
     if settings.parallel == "ep":
-        return [_experts(estimator, rank) for rank in range(estimator.ranks)]
+        return [_experts(terms, rank) for rank in range(terms.ranks)]
     if settings.parallel == "fsdp" and settings.fsdp_stage:
-        return [_sharded(estimator, settings.fsdp_stage)] * estimator.ranks
-    return [_whole(estimator, rank) for rank in range(estimator.ranks)]
+        return [_sharded(terms, settings.fsdp_stage)] * terms.ranks
+    return [_whole(terms, rank) for rank in range(terms.ranks)]
 
 
 def stages(
@@ -91,7 +95,7 @@ def stages(
     nodes: Sequence[Node],
 ) -> list[Chain]:
     """Each rank's layers: the fastest partition that fits, or else the one that overflows least."""
-    estimator, chain = _Estimator(model, settings, examples, dtype, len(nodes)), model.segments
+    terms, chain = _Terms(model, settings, examples, dtype, len(nodes)), model.segments
     if len(chain) < len(nodes):
         raise InputError(
             f"{settings.parallel} gives each rank at least one layer, and the model has "
@@ -101,7 +105,7 @@ def stages(
 
     def fullness(rank: int, part: range) -> float:
         return (
-            _stage(estimator, rank, chain[part.start : part.stop]).memory_bytes
+            _stage(terms, rank, chain[part.start : part.stop]).memory_bytes
             / nodes[rank].memory_bytes
         )
 
@@ -145,92 +149,78 @@ def expert_ranks(model: SegmentedModel, ranks: int) -> dict[str, int]:
     return owners
 
 
-def _whole(estimator: _Estimator, rank: int) -> Need:
-    settings, n, names = estimator.settings, estimator.ranks, list(estimator.model.tensors)
-    weights, sharers = estimator.size(names), 1 if settings.parallel == "edp" else n
+def _whole(terms: _Terms, rank: int) -> Need:
+    settings, n, names = terms.settings, terms.ranks, list(terms.model.tensors)
+    weights, sharers = terms.size(names), 1 if settings.parallel == "edp" else n
     all_reduce = 8 * weights * (n - 1) / n
     memory = (
-        estimator.fixed_bytes(names)
-        + estimator.activations(estimator.model.segments, sharers)
-        + 4 * weights
+        terms.fixed_bytes(names) + terms.activations(terms.model.segments, sharers) + 4 * weights
     )
     if settings.parallel == "diloco":
         codec = codec_for(settings.compress, settings.topk_fraction)
         sent = weights * codec.bytes_per_value() * (n - 1) if codec else all_reduce
-        memory += (1.5 * estimator.state_bytes + 12 + 4 * bool(codec)) * weights
+        memory += (1.5 * terms.state_bytes + 12 + 4 * bool(codec)) * weights
         return Need("the whole model", memory, sent / settings.local_steps)
     if settings.parallel in ("syncps", "edp"):
         turns = n if settings.parallel == "edp" else 1
         if rank:
-            return Need("the weights", memory + 2 * estimator.width * weights, 4 * weights / turns)
+            return Need("the weights", memory + 2 * terms.width * weights, 4 * weights / turns)
         copies_sent = (n - 1) / n if settings.parallel == "edp" else (n - 1).bit_length()
-        memory += (estimator.state_bytes + 4 * (n - 1)) * weights
-        return Need(
-            "the weights and the optimizer", memory, estimator.width * weights * copies_sent
-        )
-    memory += (estimator.state_bytes + 4 * (n > 1) + 8 * (settings.staleness_bound or 0)) * weights
+        memory += (terms.state_bytes + 4 * (n - 1)) * weights
+        return Need("the weights and the optimizer", memory, terms.width * weights * copies_sent)
+    memory += (terms.state_bytes + 4 * (n > 1) + 8 * (settings.staleness_bound or 0)) * weights
     return Need("the whole model", memory, all_reduce)
 
 
-def _sharded(estimator: _Estimator, stage: int) -> Need:
-    n, names, chain = estimator.ranks, list(estimator.model.tensors), estimator.model.segments
-    weights, frozen, others = estimator.size(names), estimator.size(names, "frozen"), (n - 1) / n
-    block = max(estimator.size(s.tensors) + estimator.size(s.tensors, "frozen") for s in chain)
-    memory = (estimator.state_bytes + 4) * weights / n
-    trips = estimator.settings.micro_batches(n) if stage > 1 else 1
+def _sharded(terms: _Terms, stage: int) -> Need:
+    n, names, chain = terms.ranks, list(terms.model.tensors), terms.model.segments
+    weights, frozen, others = terms.size(names), terms.size(names, "frozen"), (n - 1) / n
+    block = max(terms.size(s.tensors) + terms.size(s.tensors, "frozen") for s in chain)
+    memory = (terms.state_bytes + 4) * weights / n
+    trips = terms.settings.micro_batches(n) if stage > 1 else 1
     # A tied tensor is sent once for each block that uses it.
     uses = [name for segment in chain for name in segment.tensors] if stage > 1 else names
-    sent = 4 * estimator.size(uses) * trips
+    sent = 4 * terms.size(uses) * trips
     if stage == 3:
-        memory += estimator.width * (frozen / n + 2 * block) + 4 * block + estimator.blockwise()
+        memory += terms.width * (frozen / n + 2 * block) + 4 * block + terms.blockwise()
         gathered = uses + [name for segment in chain[:-1] for name in segment.tensors]
-        sent += (
-            estimator.width
-            * trips
-            * (estimator.size(gathered) + estimator.size(gathered, "frozen"))
-        )
+        sent += terms.width * trips * (terms.size(gathered) + terms.size(gathered, "frozen"))
         return Need(f"1/{n} of everything", memory, sent * others)
-    memory += estimator.width * (2 * weights + frozen)
-    sent += estimator.width * weights
+    memory += terms.width * (2 * weights + frozen)
+    sent += terms.width * weights
     if stage == 2:
-        memory += 4 * block + estimator.blockwise()
+        memory += 4 * block + terms.blockwise()
         return Need(f"the weights, and 1/{n} of the rest", memory, sent * others)
-    memory += (4 + 8 * (estimator.settings.staleness_bound or 0)) * weights + estimator.activations(
+    memory += (4 + 8 * (terms.settings.staleness_bound or 0)) * weights + terms.activations(
         chain, n
     )
     return Need(f"1/{n} of the optimizer", memory, sent * others)
 
 
-def _stage(estimator: _Estimator, rank: int, chain: Chain, chains: Sequence[Chain] = ()) -> Need:
+def _stage(terms: _Terms, rank: int, chain: Chain, chains: Sequence[Chain] = ()) -> Need:
     names = names_in(chain)
-    memory = (estimator.state_bytes + 8) * estimator.size(names) + estimator.fixed_bytes(names)
-    memory += estimator.activations(chain, 1)
-    sent = (
-        estimator.width * estimator.examples * chain[-1].cost.output * (rank < estimator.ranks - 1)
-    )
+    memory = terms.owned_bytes(names)
+    memory += terms.activations(chain, 1)
+    sent = terms.width * terms.examples * chain[-1].cost.output * (rank < terms.ranks - 1)
     if chains:
         earlier, later = (
             {name for other in some for name in names_in(other)}
             for some in (chains[:rank], chains[rank + 1 :])
         )
-        sent += estimator.width * estimator.examples * chains[rank - 1][-1].cost.output * (rank > 0)
-        sent += 4 * estimator.size(earlier.intersection(names))
-        sent += estimator.width * estimator.size(later.intersection(names) - earlier)
+        sent += terms.width * terms.examples * chains[rank - 1][-1].cost.output * (rank > 0)
+        sent += 4 * terms.size(earlier.intersection(names))
+        sent += terms.width * terms.size(later.intersection(names) - earlier)
     holds = chain[0].name + f" to {chain[-1].name}" * (len(chain) > 1)
     return Need(holds, memory, sent)
 
 
-def _experts(estimator: _Estimator, rank: int) -> Need:
-    n, owners = estimator.ranks, expert_ranks(estimator.model, estimator.ranks)
-    names = [name for name in estimator.model.tensors if owners.get(name, rank) == rank]
-    mixtures = [s for s in estimator.model.segments if isinstance(s, Mixture)]
-    memory = (
-        (estimator.state_bytes + 8) * estimator.size(names)
-        + estimator.fixed_bytes(names)
-        + estimator.blockwise()
-    )
-    routed = estimator.examples / n * sum(layer.top_k * layer.cost.output for layer in mixtures)
-    sent = 8 * estimator.size(set(names) - set(owners)) + 4 * estimator.width * routed
+def _experts(terms: _Terms, rank: int) -> Need:
+    n, owners = terms.ranks, expert_ranks(terms.model, terms.ranks)
+    names = [name for name in terms.model.tensors if owners.get(name, rank) == rank]
+    mixtures = [s for s in terms.model.segments if isinstance(s, Mixture)]
+    memory = terms.owned_bytes(names) + terms.blockwise()
+    routed = terms.examples / n * sum(layer.top_k * layer.cost.output for layer in mixtures)
+    sent = 8 * terms.size(set(names) - set(owners)) + 4 * terms.width * routed
     count = len(mixtures[0].experts)
     mine = sum(rank_of_expert(e, count, n) == rank for e in range(count))
     return Need(f"{mine} of {count} experts a layer", memory, sent * (n - 1) / n)

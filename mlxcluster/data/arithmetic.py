@@ -7,10 +7,10 @@ so no held-out sum has been trained on.
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from mlxcluster import disk
 from mlxcluster.arrays.random import Stream
 from mlxcluster.cluster.keys import home
 from mlxcluster.errors import InputError
@@ -66,11 +66,10 @@ def files() -> dict[str, list[Path]]:
 
 def write_rows(path: Path, text: str) -> None:
     """Write atomically, since other ranks may be writing the same file."""
-    draft = path.with_name(f".{path.name}-{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        with disk.replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8")
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Set MLXCLUSTER_HOME to another folder."

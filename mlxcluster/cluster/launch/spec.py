@@ -14,6 +14,8 @@ from typing import Any
 
 from filelock import FileLock
 
+from mlxcluster import disk
+
 VARIABLE = "MLXCLUSTER_LAUNCH_SPEC"
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -70,9 +72,7 @@ class LaunchSpec:
         return FileLock(Path(self.folder, "launcher.lock"))
 
     def publish(self, topic: str, value: Any) -> None:
-        draft = Path(self.folder, f"draft-{self.rank}-{topic}")
-        draft.write_text(json.dumps(value), encoding="utf-8")
-        draft.replace(self._path(topic))
+        disk.write_json(self._path(topic), value)
 
     def read(self, topic: str) -> Any:
         path = self._path(topic)
