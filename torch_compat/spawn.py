@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import secrets
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +10,9 @@ from typing import Any
 from mlxcluster.cluster.launch.interrupts import stop_on_signals
 from mlxcluster.cluster.launch.rank_env import OURS, TORCHRUN, read_rank_env
 from mlxcluster.cluster.launch.spec import LaunchSpec
-from mlxcluster.cluster.launch.start import local_specs
-from mlxcluster.cluster.launch.supervisor import (
-    Child,
-    ExitReport,
-    ProcessTree,
-    Timeouts,
-    private_folder,
-    supervise,
-)
-from mlxcluster.cluster.placement import MAX_LOCAL_RANKS, PlacementSettings, links_from_environment
-from mlxcluster.cluster.program import DEFAULTS, PROGRAM_STOP_S, current, run_program
+from mlxcluster.cluster.launch.supervisor import ExitReport, ProcessTree, run_local
+from mlxcluster.cluster.placement import MAX_LOCAL_RANKS
+from mlxcluster.cluster.program import DEFAULTS, current, run_program, script_timeouts
 from mlxcluster.errors import ClusterError, Misuse
 
 
@@ -51,15 +42,11 @@ def launch(main: Callable[[], object], num_nodes: int = 1, num_gpus: int = 1) ->
         pickle.dumps(main)  # Checks that a child process can import it by name.
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise Misuse(f"launch needs a function at the top level of a file: {error}") from None
-    secret = secrets.token_hex(32) if num_nodes == 1 else None
-    timeouts = Timeouts(PROGRAM_STOP_S, PlacementSettings(**links_from_environment()).stall_timeout)
 
-    def start(spec: LaunchSpec) -> Child:
-        return Child(spec, ProcessTree(process := _Spawned(main, spec), process.pid))
+    def start(spec: LaunchSpec) -> ProcessTree:
+        return ProcessTree(process := _Spawned(main, spec), process.pid)
 
-    with private_folder() as folder:
-        specs = local_specs(["torch"] * max(num_gpus, 1), secret, folder, int(node), num_nodes)
-        supervise(specs, start, timeouts)
+    run_local(["torch"] * max(num_gpus, 1), start, script_timeouts(), int(node), num_nodes)
 
 
 class _Spawned:

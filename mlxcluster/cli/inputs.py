@@ -99,7 +99,7 @@ def _add_model(bundle: FileBundle, typed: str, path: Path) -> None:
     bundle.add(typed, folder, files)
     bundle.manifests.add(f"{bundle.copies[spelling(typed)]}/{MANIFEST}")
     bundle.copies[spelling(typed)] += "/adapters" * is_part
-    bundle.fleeting.update(files if (folder / MANIFEST).exists() else ())
+    bundle.prunable.update(files if (folder / MANIFEST).exists() else ())
     for config in (file for file in files if file.name == ADAPTER_CONFIG):
         about = read_json(config)
         pack({"model": about.get("base_model_name_or_path") or about.get("model")}, bundle)

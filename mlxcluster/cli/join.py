@@ -85,7 +85,9 @@ def run(settings: JoinSettings, session: Session) -> None:
                 with contextlib.closing(paired.link):
                     job = node_agent.ask_for_work(paired)
                     if pinned or "queue" in job:
-                        work_for(contact.vetted(paired.link, job, pinned, known), job, settings)
+                        work_for(
+                            contact.verify_queue(paired.link, job, pinned, known), job, settings
+                        )
                     node_agent.take_part(paired, job, offer)
             except ClusterError as error:
                 # Each try gives whoever answers one guess at our code, and uses up one of their

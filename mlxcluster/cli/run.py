@@ -12,9 +12,8 @@ from mlxcluster.cli.logs import Logs
 from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.cluster.launch.start import launch
-from mlxcluster.cluster.launch.supervisor import Timeouts
 from mlxcluster.cluster.placement import PlacementSettings, links_from_environment
-from mlxcluster.cluster.program import PROGRAM_STOP_S, run_program
+from mlxcluster.cluster.program import run_program, script_timeouts
 from mlxcluster.cluster.shipping.bundle import FileBundle
 from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
@@ -51,13 +50,7 @@ def run(arguments: list[str]) -> None:
         _warn_of_shared_flags(script, given)
     if settings.nodes or rank_env.is_nearby:
         Logs(0)
-    if launch(
-        settings,
-        rank_env,
-        ["run", *arguments],
-        with_its_folder,
-        Timeouts(PROGRAM_STOP_S, settings.stall_timeout),
-    ):
+    if launch(settings, rank_env, ["run", *arguments], with_its_folder, script_timeouts(settings)):
         return
 
     if (backend := rank_env.entry.partition(":")[0] or settings.backend) != "auto":

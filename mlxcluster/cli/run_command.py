@@ -36,9 +36,8 @@ def run_command(command: Command, name: list[str], arguments: list[str]) -> None
         key: value for key, value in vars(settings).items() if hasattr(PlacementSettings, key)
     }
     placing, rank_env = PlacementSettings(**placed), read_rank_env() if takes_ranks else RankEnv()
-    voice = (
-        0 if command.is_watched and rank_env.is_nearby else rank_env.rank
-    )  # Each has a terminal.
+    # Under -n, each node has a terminal of its own.
+    voice = 0 if command.is_watched and rank_env.is_nearby else rank_env.rank
     logs = Logs(voice)
 
     def checked_inputs() -> FileBundle:

@@ -77,13 +77,13 @@ def accept(sock: socket.socket, address: str, code: str, guesses: Guesses) -> Pa
     """Raises FrameError or OSError unless the caller knows the code or a key of ours."""
     link, me = Link(sock, 0), peers.this_node()
     link.send_object({"node": me.node}, TIMEOUT_S)
-    offered = _hear(link, keys=list)["keys"]
+    offered = _receive(link, keys=list)["keys"]
     peer = next((peer for peer in (me, *peers.known()) if peer.key_id in offered), None)
     link.send_object({"key": peer.key_id if peer else ""}, TIMEOUT_S)
     if peer:
         secret = bytes.fromhex(peer.key)
     else:
-        theirs, pake = _hear(link, pake=str)["pake"], SPAKE2_B(plain_code(code), **_CONTEXT)
+        theirs, pake = _receive(link, pake=str)["pake"], SPAKE2_B(plain_code(code), **_CONTEXT)
         if not guesses.take(address):
             link.send_object({"pake": ""}, TIMEOUT_S)
             raise FrameError("has no guesses left")
@@ -92,7 +92,7 @@ def accept(sock: socket.socket, address: str, code: str, guesses: Guesses) -> Pa
     caller = handshake(sock, Identity(0, 2, secret, "pairing", encrypt=True), "", TIMEOUT_S)
     if not peer:
         guesses.give_back(address)
-        peers.remember(_hear(caller.link, node=str)["node"], caller.host, _lasting(secret))
+        peers.remember(_receive(caller.link, node=str)["node"], caller.host, _long_term_key(secret))
         caller.link.send_object({"node": me.node}, TIMEOUT_S)
     return Paired(caller.link, caller.host)
 
@@ -100,17 +100,17 @@ def accept(sock: socket.socket, address: str, code: str, guesses: Guesses) -> Pa
 def initiate(sock: socket.socket, code: str | None) -> Paired:
     """Raises NeedsCode, ClusterError, FrameError or OSError."""
     link, me = Link(sock, 0), peers.this_node()
-    node = _hear(link, node=str)["node"]
+    node = _receive(link, node=str)["node"]
     mine = {peer.key_id: peer for peer in (me, *peers.known()) if peer.node == node}
     link.send_object({"keys": list(mine)[-20:]}, TIMEOUT_S)
-    if peer := mine.get(_hear(link, key=str)["key"]):
+    if peer := mine.get(_receive(link, key=str)["key"]):
         secret = bytes.fromhex(peer.key)
     elif code is None:
         raise NeedsCode("The two machines are not paired. Pass the code that it shows as --code.")
     else:
         pake = SPAKE2_A(plain_code(code), **_CONTEXT)
         link.send_object({"pake": pake.start().hex()}, TIMEOUT_S)
-        if not (theirs := _hear(link, pake=str)["pake"]):
+        if not (theirs := _receive(link, pake=str)["pake"]):
             raise ClusterError(
                 "It has had too many wrong codes. Start the job again for a new one."
             )
@@ -123,7 +123,7 @@ def initiate(sock: socket.socket, code: str | None) -> Paired:
         raise WrongCode("That is not the code that it shows.") from None
     if not peer:
         caller.link.send_object({"node": me.node}, TIMEOUT_S)
-        peers.remember(_hear(caller.link, node=str)["node"], caller.host, _lasting(secret))
+        peers.remember(_receive(caller.link, node=str)["node"], caller.host, _long_term_key(secret))
     return Paired(caller.link, caller.host)
 
 
@@ -134,10 +134,10 @@ def _finish(pake: Any, theirs: str) -> bytes:
         raise FrameError("sent a malformed pairing message") from None
 
 
-def _lasting(secret: bytes) -> str:
+def _long_term_key(secret: bytes) -> str:
     return hashlib.sha256(b"lasting key" + secret).hexdigest()
 
 
-def _hear(link: Link, **fields: type) -> dict[str, Any]:
+def _receive(link: Link, **fields: type) -> dict[str, Any]:
     kind, payload = link.receive(1024, TIMEOUT_S)
     return frames.parse_object(payload if kind == frames.Kind.DATA else b"", **fields)

@@ -14,7 +14,13 @@ from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.launch.interrupts import already_stopping
 from mlxcluster.cluster.launch.output import label_output
 from mlxcluster.cluster.launch.rank_env import RankEnv, read_rank_env
-from mlxcluster.cluster.placement import Placement, PlacementSettings, links_from_environment
+from mlxcluster.cluster.launch.supervisor import Timeouts
+from mlxcluster.cluster.placement import (
+    LinkSettings,
+    Placement,
+    PlacementSettings,
+    links_from_environment,
+)
 from mlxcluster.cluster.rendezvous.join import join
 from mlxcluster.collectives import Group
 from mlxcluster.errors import ClusterError, InputError, PeerLost
@@ -83,6 +89,12 @@ def report(**metrics: Any) -> None:
     telemetry.report(plain)
     shown = (f"{name} {f'{x:.4g}' if isinstance(x, float) else x}" for name, x in plain.items())
     print("  ".join(shown), flush=True)
+
+
+def script_timeouts(settings: LinkSettings | None = None) -> Timeouts:
+    """For a launcher whose ranks run a user's script. `settings` default to the environment's."""
+    settings = settings or LinkSettings(**links_from_environment())
+    return Timeouts(PROGRAM_STOP_S, settings.stall_timeout)
 
 
 def run_program(main: Callable[[], object], rank_env: RankEnv, defaults: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from mlxcluster.collectives.leaves import Leaves
 from mlxcluster.collectives.operations import Operations
 from mlxcluster.collectives.sockets import OPS, UNSTATED
 from mlxcluster.collectives.team import Call, Declined, Team
-from mlxcluster.collectives.watched import Watched
+from mlxcluster.collectives.watched import WatchedCommunicator
 from mlxcluster.collectives.worker import Worker
 from mlxcluster.errors import Misuse, PeerLost, Timeout
 from mlxcluster.transport.communicator import Communicator
@@ -301,7 +301,7 @@ class Group:
 
     def use(self, communicator: Communicator, timeout_s: float) -> str | None:
         """Start carrying tensors by an engine. Gives the reason, on every rank, if that fails."""
-        self._operations.watched = watched = Watched(self._team, communicator)
+        self._operations.watched = watched = WatchedCommunicator(self._team, communicator)
         self._worker.run(lambda: watched.start(timeout_s))
         return watched.failure
 

@@ -17,7 +17,7 @@ from mlxcluster.collectives import schedules
 from mlxcluster.collectives.leaves import ITEM_BYTES, Bucket, Leaf, Leaves, into_buckets, raw
 from mlxcluster.collectives.sockets import Reduction, Sockets, reduce_locally
 from mlxcluster.collectives.team import Call, Team
-from mlxcluster.collectives.watched import Watched
+from mlxcluster.collectives.watched import WatchedCommunicator
 from mlxcluster.transport.link import READ, WRITE, Steps
 from mlxcluster.transport.mailbox import MAX_PART_BYTES, Message
 
@@ -30,11 +30,11 @@ ByPath = dict[str, Array]
 class Operations:
     def __init__(self, team: Team) -> None:
         self.team = team
-        self.watched: Watched | None = None
+        self.watched: WatchedCommunicator | None = None
         self._sockets = Sockets(team)
 
     @property
-    def communicator(self) -> Watched | None:
+    def communicator(self) -> WatchedCommunicator | None:
         return self.watched if self.watched and not self.watched.failure else None
 
     def all_reduce(self, leaves: Leaves, op: str, weight: float, bf16_wire: bool) -> ByPath:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 SLOWEST_BYTES_PER_S = 1e6
 
 
-class Watched:
+class WatchedCommunicator:
     """Each collective gives None where the sockets must do it."""
 
     def __init__(self, team: Team, communicator: Communicator) -> None:

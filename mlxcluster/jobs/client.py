@@ -54,11 +54,11 @@ class Client:
         self._has_answered = False
         self._lock = threading.RLock()
 
-    def twin(self) -> "Client":
+    def clone(self) -> "Client":
         """For the same queue, with a connection of its own."""
-        twin = Client("auto", self._contact)
-        twin._has_answered = self._has_answered
-        return twin
+        clone = Client("auto", self._contact)
+        clone._has_answered = self._has_answered
+        return clone
 
     @property
     def is_private(self) -> bool:
@@ -70,7 +70,7 @@ class Client:
             link.close()
 
     def ask(self, request: str, **details: Any) -> Any:
-        return self._patiently(lambda link: exchange(link, request, details)[0])["answer"]
+        return self._with_retries(lambda link: exchange(link, request, details)[0])["answer"]
 
     def submit(
         self, spec: Spec, bundle: FileBundle, calls: Sequence[bytes] = (), session: str = ""
@@ -89,12 +89,12 @@ class Client:
             offer = details | {"listing": bundle.listing()}
             return exchange(link, "submit", offer, b"".join(calls), bundle)[0]["answer"]
 
-        return self._patiently(attempt)
+        return self._with_retries(attempt)
 
     def records(self, after: int, *, wait: bool = False, **whose: Any) -> list[Message]:
         """What has happened to a `job` or a `session`'s jobs since the record `after`."""
         details = {"after": after, "wait": wait, **whose}
-        reply, data = self._patiently(
+        reply, data = self._with_retries(
             lambda link: exchange(link, "records", details), PATIENTLY_S if wait else BRIEFLY_S
         )
         found = reply["answer"]
@@ -116,7 +116,7 @@ class Client:
 
         def attempt(link: Link) -> list[Path]:
             reply, listing = exchange(link, "outputs", details)
-            brought = outputs.bring_home(link, json.loads(listing), folder, reply["answer"], say)
+            brought = outputs.download_into(link, json.loads(listing), folder, reply["answer"], say)
             wire.send(link, {})  # They are safe, so a worker may drop its own.
             wire.receive(link, wire.ANSWER_S)
             if missing := reply["answer"]["missing"]:
@@ -125,9 +125,9 @@ class Client:
                 )
             return brought
 
-        return self._patiently(attempt)
+        return self._with_retries(attempt)
 
-    def _patiently(self, work: Callable[[Link], T], patience_s: float = BRIEFLY_S) -> T:
+    def _with_retries(self, work: Callable[[Link], T], patience_s: float = BRIEFLY_S) -> T:
         lost_at, is_told = None, False
         while True:
             with self._lock:

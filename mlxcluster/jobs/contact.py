@@ -54,7 +54,7 @@ class Contact:
                 sock = socket.create_connection((self.host, self.port), CONNECT_S)
                 link = pairing.initiate(on_error.enter_context(sock), self.code).link
                 link.send_object({"for": "jobs"}, wire.SILENCE_S)
-                vetted(link, wire.receive(link)[0], self.fingerprint, known)
+                verify_queue(link, wire.receive(link)[0], self.fingerprint, known)
                 on_error.pop_all()
                 return link
         except pairing.NeedsCode as error:
@@ -70,7 +70,7 @@ class Contact:
             ) from None
 
 
-def vetted(
+def verify_queue(
     link: Link, greeting: Mapping[str, Any], pinned: str | None, known: list[peers.Peer]
 ) -> Contact:
     """How to reach that queue again. A pairing with an impostor, since `known`, is undone."""

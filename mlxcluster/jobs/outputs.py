@@ -23,7 +23,7 @@ from mlxcluster.jobs.wire import Message
 from mlxcluster.transport.link import Link
 
 
-def bring_home(
+def download_into(
     link: Link, listing: Message, folder: Path, job: Message, say: Callable[[str], None]
 ) -> list[Path]:
     """Nothing there is touched until all have arrived, and nothing is written through a link."""

@@ -12,8 +12,8 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 GRACE_S = 3.0
 _PR_SET_CHILD_SUBREAPER = 36
@@ -28,73 +28,45 @@ def main(folder: Path) -> None:
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     children: list[subprocess.Popen[bytes]] = []
-    seen: set[Any] = set()
+    code = 0
     try:
         for own in plan["each"]:
             details = {"cwd": plan["cwd"], "env": plan["env"] | own, "start_new_session": True}
             children.append(subprocess.Popen(plan["command"], **details))
-        code = _watch(children, folder / "stop", plan["parent"], seen)
     except OSError as error:
         is_missing = isinstance(error, FileNotFoundError)
         advice = " If it is yours, send it with --source, and run it as ./NAME." * is_missing
         print(f"Cannot run {plan['command'][0]}: {error.strerror}.{advice}", file=sys.stderr)
-        code = 127 if is_missing else 126  # As a shell has it.
+        code = 127 if is_missing else 126  # A shell's codes.
+    # Imported only now, so that the job does not wait for psutil.
+    from mlxcluster.cluster.launch.descendants import Descendants
+
+    descendants = Descendants(os.getpid(), waited_for={child.pid for child in children})
+    try:
+        code = code or _watch(children, folder / "stop", plan["parent"], descendants.track)
     finally:
-        _end_all(children, seen)
+        descendants.kill(GRACE_S)
+        for child in children if sys.platform == "darwin" else ():
+            with contextlib.suppress(OSError):
+                os.killpg(child.pid, signal.SIGKILL)
     with contextlib.suppress(OSError):
         (folder / "exit").write_text(str(code), "utf-8")
 
 
 def _watch(
-    children: "list[subprocess.Popen[bytes]]", stop: Path, worker: int, seen: set[Any]
+    children: "list[subprocess.Popen[bytes]]", stop: Path, worker: int, track: Callable[[], None]
 ) -> int:
-    import psutil  # Only now, so that the job does not wait for it.
+    import psutil
 
-    began = counted_at = time.monotonic()
+    began = time.monotonic()
     while not any(codes := [child.poll() for child in children]) and None in codes:
         # Windows gives an orphan no new parent, and a launcher may stand between the two.
         has_worker = psutil.pid_exists(worker) if os.name == "nt" else os.getppid() == worker
         if stop.exists() or not has_worker:
             return 1
-        if (now := time.monotonic()) - counted_at > 1:
-            counted_at = now
-            _count(seen, children)
-        time.sleep(0.01 if now - began < 2 else 0.05)
+        track()
+        time.sleep(0.01 if time.monotonic() - began < 2 else 0.05)
     return next(filter(None, codes), 0)
-
-
-def _count(seen: set[Any], children: "list[subprocess.Popen[bytes]]") -> int:
-    """Leaves in `seen` the descendants that are alive, and buries the adopted ones that are not."""
-    import psutil
-
-    seen.update(psutil.Process().children(recursive=True))
-    for process in list(seen):
-        with contextlib.suppress(psutil.Error, ChildProcessError):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                continue
-            if all(process.pid != child.pid for child in children):
-                process.wait(0)
-        seen.discard(process)
-    return len(seen)
-
-
-def _end_all(children: "list[subprocess.Popen[bytes]]", seen: set[Any]) -> None:
-    import psutil
-
-    asked: set[Any] = set()
-    began = time.monotonic()
-    while _count(seen, children) and time.monotonic() < began + 5 * GRACE_S:
-        for process in seen:
-            with contextlib.suppress(psutil.Error):
-                if time.monotonic() > began + GRACE_S:
-                    process.kill()
-                elif process not in asked:
-                    asked.add(process)
-                    process.terminate()
-        time.sleep(0.01)
-    for child in children if sys.platform == "darwin" else ():
-        with contextlib.suppress(OSError):
-            os.killpg(child.pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":

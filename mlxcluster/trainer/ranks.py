@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import posixpath
-import secrets
 import shutil
 import sys
 import tempfile
@@ -17,11 +16,11 @@ from typing import Any
 
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.files import load_tensors
-from mlxcluster.cluster.launch.spec import LaunchSpec
-from mlxcluster.cluster.launch.start import local_specs, start_rank
-from mlxcluster.cluster.launch.supervisor import Child, Timeouts, private_folder, supervise
-from mlxcluster.cluster.placement import LinkSettings, links_from_environment
-from mlxcluster.cluster.program import PROGRAM_STOP_S
+from mlxcluster.cluster.launch.supervisor import (
+    run_local,
+    start_rank,
+)
+from mlxcluster.cluster.program import script_timeouts
 from mlxcluster.errors import Misuse
 from mlxcluster.jobs.functions import values
 from mlxcluster.jobs.functions.source import is_installed
@@ -120,14 +119,8 @@ def run(script: Path, handover: Path, out: Path, learner: Learner, devices: int)
 def _here(script: Path, handover: Path, out: Path, learner: Learner, devices: int) -> None:
     variables = {VARIABLE: json.dumps([str(handover), str(out)])}
     words = ["run", str(script), "--", *_ARGUMENTS]
-
-    def start(spec: LaunchSpec) -> Child:
-        return Child(spec, start_rank(words, spec, variables, _WORKING_FOLDER))
-
-    timeouts = Timeouts(PROGRAM_STOP_S, LinkSettings(**links_from_environment()).stall_timeout)
-    with private_folder() as folder:
-        specs = local_specs([learner.backend] * devices, secrets.token_hex(32), folder)
-        supervise(specs, start, timeouts)
+    start = functools.partial(start_rank, words, variables=variables, cwd=_WORKING_FOLDER)
+    run_local([learner.backend] * devices, start, script_timeouts())
 
 
 def _on_the_queue(script: Path, handover: Path, out: Path, learner: Learner, devices: int) -> None:

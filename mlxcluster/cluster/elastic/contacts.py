@@ -9,7 +9,7 @@ import itertools
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from mlxcluster.cluster.elastic.membership import tell_of_exit
+from mlxcluster.cluster.elastic.membership import announce_exit
 from mlxcluster.cluster.elastic.quorum import View
 from mlxcluster.cluster.launch.spec import LaunchSpec
 from mlxcluster.transport.routes import Route
@@ -58,5 +58,5 @@ class Contacts:
         port = self.view.members[self.view.nodes.index(self.node)].port
         return {self.node: Route(self.address, port)} if self.address else {}
 
-    def tell_of_exit(self) -> None:
-        tell_of_exit(self.key, self.node, self.view.members)
+    def announce_exit(self) -> None:
+        announce_exit(self.key, self.node, self.view.members)

@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # A node that was let in and did not make it is not asked again for this long.
-SHUT_OUT_S = 30.0
+BARRED_S = 30.0
 # A newcomer has nothing to save, so it soon gives up on a run that it cannot reach.
 NEWCOMER_PATIENCE_S = 30.0
 
@@ -94,19 +94,19 @@ class Fleet:
         self._key = contacts.key if contacts else _key_for(group)
         self._membership = self._open_membership() if rank_env.is_elastic else None
         if self._membership and is_anchor:
-            self._membership.say(info=replace(self._membership.mine.info, is_anchor=True))
+            self._membership.update(info=replace(self._membership.mine.info, is_anchor=True))
         self._invited: list[NodeInfo] = []
-        self._shut_out: dict[str, float] = {}
+        self._barred_until: dict[str, float] = {}
         self._ever_seen: dict[str, NodeInfo] = {}
         self._other_half: set[str] = set()  # Nodes that were enough to go on when they were lost.
-        self._in_step = View(-1, ())  # The last membership whose state this rank held.
+        self._synced_view = View(-1, ())  # The last membership whose state this rank held.
         self.blamed: str | None = None  # The node whose loss ended the last group.
         # Until a newcomer has settled in, its failure is its own.
         self.is_unproven, self._is_finished = contacts is not None, False
         if self._membership and contacts:
             self.view = contacts.view
             self._membership.routes |= contacts.routes()
-            self._membership.say(committed=self.view)
+            self._membership.update(committed=self.view)
         else:
             info = (
                 self._membership.mine.info if self._membership else NodeInfo(self.node, "", 0, ())
@@ -144,7 +144,9 @@ class Fleet:
         A rank that was away may have committed a step that the others then did again, so the
         later membership counts first. Where the job may fork, the later step does.
         """
-        mark = [step, self._in_step.order] if self._may_fork else [self._in_step.order, step]
+        mark = (
+            [step, self._synced_view.order] if self._may_fork else [self._synced_view.order, step]
+        )
         marks = self.share(None if step is None else mark)
         if not (best := max(filter(None, marks), default=None)):
             return None
@@ -162,7 +164,7 @@ class Fleet:
         if not self._may_fork:
             return
         group = self.group
-        sides = [Side(*side) for side in group.gather_json([step, self._in_step.nodes])]
+        sides = [Side(*side) for side in group.gather_json([step, self._synced_view.nodes])]
         if not (losers := merge.losers(sides, self.view.nodes, winner)):
             return
         text = merge.verdict(sides, winner, losers[0], group.name)
@@ -176,7 +178,7 @@ class Fleet:
 
     def mark_synced(self) -> None:
         """This rank holds the state that its group goes on from."""
-        self._in_step = self.view
+        self._synced_view = self.view
 
     def share(self, value: Any, *, stop: bool = False, is_last: bool = False) -> list[Any]:
         """Every rank's JSON value. With it they agree on `is_stopping`, and on whom to let in."""
@@ -187,7 +189,7 @@ class Fleet:
         self.is_stopping = any(stops)
         infos = {info["node"]: NodeInfo(**info) for infos in by_rank for info in infos}
         if self._membership:  # One that cannot call some rank may be able to take its call.
-            self._membership.keep_calling([*self.missing, *infos.values()])
+            self._membership.gossip_with([*self.missing, *infos.values()])
         heard_by_all = set(infos).intersection(*({c["node"] for c in some} for some in by_rank))
         self._invited = [infos[node] for node in sorted(heard_by_all)]
         return list(values)
@@ -247,7 +249,7 @@ class Fleet:
             state = "done" if self._is_finished else "left" if is_alone else "failed"
             failure = self.group.failure_of(error)
             reason = failure.message if failure else ""
-            self._membership.say(state=state, reason=reason, was_stopped=self.is_stopping)
+            self._membership.update(state=state, reason=reason, was_stopped=self.is_stopping)
             self._membership.close([*self._ever_seen.values(), *self.missing, *self._applicants()])
         if self._is_finished:
             self._publish(is_over=True)
@@ -270,9 +272,7 @@ class Fleet:
                 file.seek(0)
                 membership.gone.update(file.read().split())
                 print(self.node, file=file)
-            membership.on_passed_over = (
-                interrupts.interrupt_main
-            )  # It has stalled, and nobody waits.
+            membership.on_excluded = interrupts.interrupt_main  # It has stalled, and nobody waits.
         return membership
 
     def _regroup(
@@ -297,7 +297,7 @@ class Fleet:
             raise (type(end)(error.rank, f"{error}. {end}") if error else end) from None
         assert self._membership.mine.committed
         self._enter(group, self._membership.mine.committed)
-        self._tell_what_changed(view_change.last, error)
+        self._log_change(view_change.last, error)
         return True
 
     def _leave_group(
@@ -309,7 +309,7 @@ class Fleet:
             log.warning(f"{error}. {situation}" if error else situation)
 
         telemetry.update(status="regrouping" if error else "joining")
-        membership.say(state="seeking", hopeful=True)
+        membership.update(state="seeking", can_lead=True)
         settings, members = self._settings, self.view.nodes
         if self._may_fork:
             membership.forget_all_but(members)
@@ -338,12 +338,12 @@ class Fleet:
     def _enter(self, group: Group, view: View) -> None:
         for info in self._invited:
             if info.node not in view.nodes:
-                self._shut_out[info.node] = time.monotonic() + SHUT_OUT_S
+                self._barred_until[info.node] = time.monotonic() + BARRED_S
         self._ever_seen |= {info.node: info for info in view.members}
         self.group, self.view, self._invited, Fleet._last_epoch = group, view, [], view.epoch
         telemetry.attach(group, view.nodes)
         if self._membership:
-            self._membership.say(committed=view)
+            self._membership.update(committed=view)
             for rank, info in enumerate(view.members):
                 if address := group.address(rank):  # Behind NAT, its own list lacks this one.
                     self._membership.routes.setdefault(info.node, Route(address, info.port))
@@ -355,7 +355,7 @@ class Fleet:
                 self._rank_env.spec
             )
 
-    def _tell_what_changed(self, before: View, error: PeerLost | None) -> None:
+    def _log_change(self, before: View, error: PeerLost | None) -> None:
         group, level = self.group, logging.INFO
         fresh = [rank for rank, node in enumerate(self.view.nodes) if node not in before.nodes]
         news = [f"{group.name(rank)} has joined" for rank in fresh]
@@ -396,7 +396,7 @@ class Fleet:
             for status in fresh
             if (status.state == "seeking" or status.node in awaited)
             and status.node not in self.view.nodes
-            and self._shut_out.get(status.node, now) <= now
+            and self._barred_until.get(status.node, now) <= now
         ]
 
 

@@ -41,7 +41,7 @@ class Heard:
         return time.monotonic() - self.at < FRESH_S
 
 
-def caller_id(key: str) -> Identity:
+def gossip_identity(key: str) -> Identity:
     """Nodes have no lasting rank, so on the roll all are rank 0."""
     return Identity(0, 1, bytes.fromhex(key), "membership", encrypt=True)
 
@@ -55,10 +55,10 @@ class Membership:
         # For each node, the last way that worked.
         self.routes: dict[str, Route] = {}
         # Called when a node says that a run has ended which had gone on without this one.
-        self.on_passed_over: Callable[[], None] = lambda: None
-        self._id, self._loopback_only = caller_id(key), loopback_only
+        self.on_excluded: Callable[[], None] = lambda: None
+        self._id, self._loopback_only = gossip_identity(key), loopback_only
         self._wanted: dict[str, NodeInfo] = {}
-        self._callers: dict[str, threading.Thread] = {}
+        self._dialers: dict[str, threading.Thread] = {}
         self._in_call: set[str] = set()
         self._told: dict[str, Status] = {}
         self._links: set[Link] = set()
@@ -72,9 +72,9 @@ class Membership:
     def look_up_addresses(self) -> None:
         """A laptop that wakes may have new ones."""
         found = [] if self._loopback_only else [face.address for face in interfaces()]
-        self.say(info=replace(self.mine.info, addresses=found))
+        self.update(info=replace(self.mine.info, addresses=found))
 
-    def say(self, **changes: Any) -> Status:
+    def update(self, **changes: Any) -> Status:
         with self._changed:
             hears = sorted(node for node, heard in self.heard.copy().items() if heard.is_fresh)
             known: Any = {"gone": sorted(self.gone), "hears": hears, "calls": sorted(self._in_call)}
@@ -95,22 +95,22 @@ class Membership:
                 if node in members or (heard.is_fresh and node not in self.gone)
             }
 
-    def keep_calling(self, infos: Iterable[NodeInfo]) -> None:
+    def gossip_with(self, infos: Iterable[NodeInfo]) -> None:
         """These nodes, and no others."""
         with self._changed:
             self._wanted = {c.node: c for c in infos if c.node not in {*self.gone, self.mine.node}}
-            for node in self._wanted.keys() - self._callers.keys():
+            for node in self._wanted.keys() - self._dialers.keys():
                 caller = threading.Thread(
                     target=self._call, args=[node], name="membership", daemon=True
                 )
-                self._callers[node] = caller
+                self._dialers[node] = caller
                 caller.start()
             self._changed.notify_all()
 
     def close(self, tell: Sequence[NodeInfo]) -> None:
         """Once those nodes have this one's last status, or cannot be reached at once."""
-        last, deadline = self.say(), time.monotonic() + FAREWELL_S
-        self.keep_calling(tell)
+        last, deadline = self.update(), time.monotonic() + FAREWELL_S
+        self.gossip_with(tell)
 
         def is_settled(node: str) -> bool:
             has_it = node in self._told and self._told[node].state == last.state
@@ -120,7 +120,7 @@ class Membership:
             time.sleep(0.005)
         self._closed = True
         self._listener.close()
-        self.keep_calling(())
+        self.gossip_with(())
         for link in self._links.copy():
             link.close()
 
@@ -128,20 +128,20 @@ class Membership:
         while True:
             with self._changed:
                 if not (info := self._wanted.get(node)) or node in self.gone:
-                    del self._callers[node]
+                    del self._dialers[node]
                     return
                 info = self.heard[node].status.info if node in self.heard else info
             try:
                 route, link = reach(self._id, info, self.routes.get(node))
                 with self._holding(link):
                     while node in self._wanted:
-                        link.send_object(asdict(told := self.say()), ANSWER_S)
-                        if self._hear(link, ANSWER_S) != node:
+                        link.send_object(asdict(told := self.update()), ANSWER_S)
+                        if self._receive(link, ANSWER_S) != node:
                             raise FrameError("is another node")
                         self._told[node], self.routes[node] = told, route
                         with self._changed:
                             self._in_call.add(node)
-                            if self.say() == told:
+                            if self.update() == told:
                                 self._changed.wait(REPEAT_S)
             except (OSError, FrameError) as error:
                 if isinstance(error, ConnectionError):
@@ -160,11 +160,11 @@ class Membership:
             trusted()
             with self._holding(link):
                 while not self._closed:
-                    node = self._hear(link, STRANGER_TIMEOUT_S)
-                    link.send_object(asdict(told := self.say()), ANSWER_S)
+                    node = self._receive(link, STRANGER_TIMEOUT_S)
+                    link.send_object(asdict(told := self.update()), ANSWER_S)
                     self._told[node] = told
 
-    def _hear(self, link: Link, timeout_s: float) -> str:
+    def _receive(self, link: Link, timeout_s: float) -> str:
         message = link.receive_object(MAX_STATUS_BYTES, timeout_s)
         try:
             with self._changed:
@@ -181,7 +181,7 @@ class Membership:
         has_ended = status.state in ("failed", "done") and self.mine.state == "working"
         is_left_out = status.committed and self.mine.node not in status.committed.nodes
         if has_ended and is_left_out and not are_rivals(self.mine, status):
-            self.on_passed_over()
+            self.on_excluded()
         return status.node
 
     @contextlib.contextmanager
@@ -205,13 +205,13 @@ def reach(me: Identity, info: NodeInfo, known: Route | None = None) -> tuple[Rou
     raise TimeoutError(f"{info.host} does not answer")
 
 
-def tell_of_exit(key: str, node: str, members: Iterable[NodeInfo]) -> None:
+def announce_exit(key: str, node: str, members: Iterable[NodeInfo]) -> None:
     """For a launcher that saw this node's process end. One member that hears it passes it on."""
 
     def tell(info: NodeInfo) -> None:
         with (
             contextlib.suppress(OSError, FrameError),
-            contextlib.closing(reach(caller_id(key), info)[1]) as link,
+            contextlib.closing(reach(gossip_identity(key), info)[1]) as link,
         ):
             link.send_object({"gone": [node]}, ANSWER_S)
             link.receive_object(MAX_STATUS_BYTES, ANSWER_S)

@@ -115,7 +115,7 @@ class Status:
     hears: Sequence[str] = ()
     calls: Sequence[str] = ()
     # It could lead a majority, or is waiting to find out.
-    hopeful: bool = True
+    can_lead: bool = True
     proposal: Proposal | None = None
     reason: str = ""
     was_stopped: bool = False

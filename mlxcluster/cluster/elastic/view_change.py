@@ -86,8 +86,8 @@ class ViewChange:
         while True:
             cancel.check()
             try:
-                if group := self._look():
-                    self.membership.keep_calling(())
+                if group := self._poll():
+                    self.membership.gossip_with(())
                     return group
             except PeerLost as error:
                 if isinstance(error, TooFew | LeftOut):
@@ -98,11 +98,11 @@ class ViewChange:
                 time.sleep(random.uniform(0, 10 * POLL_S))  # So that two do not clash for ever.
             time.sleep(POLL_S)
 
-    def _look(self) -> Group | None:
+    def _poll(self) -> Group | None:
         membership = self.membership
         gone, me, fresh = (
             set(membership.gone),
-            membership.say(lease=self.lease()),
+            membership.update(lease=self.lease()),
             membership.fresh(),
         )
         known = [me, *(heard.status for heard in membership.heard.copy().values())]
@@ -111,7 +111,7 @@ class ViewChange:
         seekers = [s for s in fresh.values() if s.state == "seeking" and s.node not in gone]
         pending = [info for view in me.pending for info in view.members]
         missing = [x.info for x in me.committed.missing] if me.committed and self.may_fork else []
-        membership.keep_calling(
+        membership.gossip_with(
             [*self.invited, *missing, *pending, *last.members, *(s.info for s in seekers)]
         )
         for proposal in (status.proposal for status in seekers if status.proposal):
@@ -147,18 +147,18 @@ class ViewChange:
         is_fenced = not all(view.succeeds(s.lease, gone) for s in side if s.lease)
         if is_half and not (is_carried or is_fenced):
             if self._waits_as_half({*own.nodes} - {*view.nodes, *gone}):
-                self.membership.say(hopeful=False)
+                self.membership.update(can_lead=False)
                 return None
             self.last = own
 
         # A node that is alone, and that a seeker cannot call, lets that one hold the meeting.
         is_guest = self.may_fork and len(side) == 1 and self._can_visit(seekers)
-        hopeful = (is_carried or is_half) and not (is_fenced or is_guest)
-        me = self.membership.say(hopeful=hopeful)
-        first = min([me, *seekers], key=lambda s: (not s.hopeful, quorum.seniority(s.node, last)))
-        if hopeful and first.node == me.node:
+        can_lead = (is_carried or is_half) and not (is_fenced or is_guest)
+        me = self.membership.update(can_lead=can_lead)
+        first = min([me, *seekers], key=lambda s: (not s.can_lead, quorum.seniority(s.node, last)))
+        if can_lead and first.node == me.node:
             return self._propose(side, view)
-        if not first.hopeful and self._stranded_since is None:
+        if not first.can_lead and self._stranded_since is None:
             self._stranded_since = time.monotonic()
             count = f"{len(side)} of {len(side) + absent}"
             why = f"Only {count} nodes are in reach, which is too few to go on"
@@ -185,7 +185,7 @@ class ViewChange:
 
     def _can_visit(self, seekers: Sequence[Status]) -> bool:
         return any(
-            s.hopeful and s.own_view and s.node in self.membership.mine.calls for s in seekers
+            s.can_lead and s.own_view and s.node in self.membership.mine.calls for s in seekers
         )
 
     def _notice_the_end(self, known: Sequence[Status], last: View) -> None:
@@ -218,21 +218,21 @@ class ViewChange:
         nonce = secrets.token_hex(8)
         with contextlib.closing(self._listener(view, nonce)) as listener:
             proposal = Proposal(view, [status.attempt for status in side], listener.port, nonce)
-            self.membership.say(proposal=proposal)
-            return self._meet(proposal, listener, RankEnv(ports=(listener.port,)))
+            self.membership.update(proposal=proposal)
+            return self._rendezvous(proposal, listener, RankEnv(ports=(listener.port,)))
 
     def _attend(self, proposal: Proposal) -> Group:
         host, _, source = self.membership.routes[proposal.view.nodes[0]]
         with contextlib.closing(self._listener(proposal.view, proposal.nonce)) as listener:
             rank_env = RankEnv(hosts=(host,), ports=(proposal.port,), source=source)
-            return self._meet(proposal, listener, rank_env)
+            return self._rendezvous(proposal, listener, rank_env)
 
     def _listener(self, view: View, nonce: str) -> RankListener:
         rank, size = view.nodes.index(self.membership.mine.node), len(view.members)
         me = Identity(rank, size, bytes.fromhex(self.key), nonce, view.epoch, self.settings.encrypt)
         return RankListener(me, [0], loopback_only=self.one_host)
 
-    def _meet(self, proposal: Proposal, listener: RankListener, rank_env: RankEnv) -> Group:
+    def _rendezvous(self, proposal: Proposal, listener: RankListener, rank_env: RankEnv) -> Group:
         membership, view = self.membership, proposal.view
         rank_env = replace(
             rank_env, rank=listener.me.rank, size=listener.me.size, one_host=self.one_host
@@ -245,13 +245,13 @@ class ViewChange:
                     group = on_error.enter_context(
                         assemble(listener, rank_env, links, self.placement)
                     )
-                membership.say(pending=[*membership.mine.pending, view])
+                membership.update(pending=[*membership.mine.pending, view])
                 group.barrier()
-                membership.say(state="working", committed=view, pending=[])
+                membership.update(state="working", committed=view, pending=[])
                 on_error.pop_all()
                 return group
         finally:
-            membership.say(attempt=membership.mine.attempt + 1, proposal=None)
+            membership.update(attempt=membership.mine.attempt + 1, proposal=None)
 
     def _check_on(self, proposal: Proposal) -> None:
         """Give a meeting up as soon as one of its members has."""

@@ -26,6 +26,8 @@ from mlxcluster.cluster.launch.supervisor import (
     ProcessTree,
     describe_exit,
     private_folder,
+    start_rank,
+    wait_until,
 )
 
 _writing = threading.Lock()
@@ -36,7 +38,7 @@ def main() -> int:
     # Unbuffered stdin would be read a byte at a time, and Python's own must not be left locked.
     lines = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
     job = json.loads(lines.readline())
-    _say({})
+    _send({})
 
     def listen() -> None:
         for line in lines:
@@ -45,27 +47,23 @@ def main() -> int:
 
     threading.Thread(target=listen, daemon=True).start()
     if problem := _prepare(job):
-        _say(_report(job["spec"]["rank"], problem, 2))
+        _send(_report(job["spec"]["rank"], problem, 2))
         return 2
     copiers: list[threading.Thread] = []
 
-    def start() -> "subprocess.Popen[bytes]":
+    def start() -> ProcessTree:
         # Through pipes, or whatever the rank leaves running would keep the SSH session open.
-        rank = subprocess.Popen(
-            [sys.executable, "-u", "-m", "mlxcluster", *job["words"]],
-            env=spec.environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-        )
-        for pair in ((rank.stdout, 1), (rank.stderr, 2)):
+        pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        rank = start_rank(job["words"], spec, {"PYTHONUNBUFFERED": "1"}, **pipes)
+        assert isinstance(rank.process, subprocess.Popen)
+        for pair in ((rank.process.stdout, 1), (rank.process.stderr, 2)):
             copiers.append(threading.Thread(target=_copy, args=pair, daemon=True))
             copiers[-1].start()
         return rank
 
     with private_folder() as folder:
         spec = LaunchSpec(**job["spec"] | {"folder": folder})
-        code = run_rank(spec, start, orders, _say, job["save_s"])
+        code = run_rank(spec, start, orders, _send, job["save_s"])
     for copier in copiers:
         copier.join(0.5)
     return min(abs(code), 254)
@@ -84,26 +82,26 @@ def _prepare(job: dict[str, Any]) -> str | None:
 
 def run_rank(
     spec: LaunchSpec,
-    start: Callable[[], "subprocess.Popen[bytes]"],
+    start: Callable[[], ProcessTree],
     orders: "queue.SimpleQueue[dict[str, Any]]",
-    say: Callable[[dict[str, Any]], None],
+    send: Callable[[dict[str, Any]], None],
     save_s: float,
 ) -> int:
     """Run one rank for a launcher on another machine, and give its exit code."""
     known, kill_at = set[str](), float("inf")
     lock = spec.launcher_lock()
     lock.acquire()
-    rank = ProcessTree(process := start(), process.pid)
+    rank = start()
     try:
         while True:
             code = rank.poll()
             for topic in (topic for topic in spec.topics() if topic not in known):
                 known.add(topic)
-                say({"topic": topic, "value": spec.read(topic)})
+                send({"topic": topic, "value": spec.read(topic)})
             if code and f"report-{spec.rank}" not in known:
                 if contacts := Contacts.of(spec):
-                    contacts.tell_of_exit()
-                say(_report(spec.rank, describe_exit(code), 1, died=True))
+                    contacts.announce_exit()
+                send(_report(spec.rank, describe_exit(code), 1, died=True))
             if code is not None:
                 return code
             if time.monotonic() > kill_at:
@@ -120,8 +118,7 @@ def run_rank(
     finally:
         lock.release()
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(save_s)
+            wait_until(lambda: rank.poll() is not None, save_s)
         finally:
             rank.kill()
 
@@ -136,7 +133,7 @@ def _copy(stream: IO[bytes], descriptor: int) -> None:
         _write(line.replace(MARK, MARK[1:]), descriptor)
 
 
-def _say(message: dict[str, Any]) -> None:
+def _send(message: dict[str, Any]) -> None:
     _write(MARK + json.dumps(message).encode() + b"\n")
 
 

@@ -21,12 +21,12 @@ class AgentLink:
 
     def __init__(self, link: Link, host: str) -> None:
         self.link, self.host = link, host
-        self.hear: Callable[[dict[str, Any]], None] = lambda _: None
+        self.on_message: Callable[[dict[str, Any]], None] = lambda _: None
         self.gone = False
-        self._telling = threading.Lock()
+        self._sending = threading.Lock()
 
-    def tell(self, message: Mapping[str, Any]) -> None:
-        with self._telling, contextlib.suppress(OSError):  # Reading is what notices a loss.
+    def send(self, message: Mapping[str, Any]) -> None:
+        with self._sending, contextlib.suppress(OSError):  # Reading is what notices a loss.
             self.link.send_object(message, 5.0)
 
 
@@ -54,20 +54,20 @@ class JoinBarrier:
     def close(self, error: BaseException | None) -> None:
         reason = "it was interrupted" if isinstance(error, KeyboardInterrupt) else str(error or "")
         for agent in self.agents:
-            agent.tell({"ended": reason})
+            agent.send({"ended": reason})
             agent.gone = True
 
     def receive(self, agent: AgentLink) -> bool:
         """Returns when it has left, or False at once if there is no room."""
-        if not self._count_in(agent):
+        if not self._add(agent):
             return False
         try:
             self._follow(agent)
         finally:
-            self._count_out(agent)
+            self._remove(agent)
         return True
 
-    def _count_in(self, agent: AgentLink) -> bool:
+    def _add(self, agent: AgentLink) -> bool:
         with self._lock:
             if self.is_full:
                 return False
@@ -79,10 +79,10 @@ class JoinBarrier:
     def _follow(self, agent: AgentLink) -> None:
         """The joiner speaks every few seconds, and is answered, so each notices a loss."""
         while message := agent.link.receive_object(MAX_MESSAGE_BYTES, SILENCE_S):
-            agent.hear(message)
-            agent.tell({"nodes": self.nodes})
+            agent.on_message(message)
+            agent.send({"nodes": self.nodes})
 
-    def _count_out(self, agent: AgentLink) -> None:
+    def _remove(self, agent: AgentLink) -> None:
         with self._lock:
             was_waiting, agent.gone = not agent.gone and not self.is_full, True
             if was_waiting and agent in self.agents:

@@ -62,7 +62,7 @@ class JoinServer:
         pairing.plain_code(self._code)
         self._guesses = pairing.Guesses()
         self._closing, self._watchers = threading.Event(), set[threading.Thread]()
-        self._listener = Listener(PORTS, self._greet, loopback_only=False)
+        self._listener = Listener(PORTS, self._handle, loopback_only=False)
         self._announcer = Announcer(self._describe)
 
     def invite(self, opening: str) -> None:
@@ -94,34 +94,34 @@ class JoinServer:
             return replace(now, nodes=self._barrier.nodes)
         return replace(now, state="closed", rank=0 if self._barrier else max(1, self._spec.rank))
 
-    def _greet(self, sock: socket.socket, address: str, trusted: Callable[[], None]) -> None:
+    def _handle(self, sock: socket.socket, address: str, trusted: Callable[[], None]) -> None:
         with contextlib.closing(sock):
             try:
                 link, host = pairing.accept(sock, address, self._code, self._guesses)
                 trusted()
                 purpose = link.receive_object(MAX_MESSAGE_BYTES, SILENCE_S).get("for")
                 if purpose == "work":
-                    self._take_on(AgentLink(link, printable(host)))
+                    self._admit(AgentLink(link, printable(host)))
                 elif purpose in ("watch", "stop"):
-                    self._show(link, stop=purpose == "stop")
+                    self._stream_snapshots(link, stop=purpose == "stop")
             except WrongSecret:
                 log.warning(f"{address} gave a wrong code.")
             except (OSError, FrameError, ClusterError) as error:
                 log.debug(f"Done with {address}: {error}")
 
-    def _take_on(self, agent: AgentLink) -> None:
+    def _admit(self, agent: AgentLink) -> None:
         if self._describe().state != "closed":
-            if not self._equip(agent) or (self._barrier and self._barrier.receive(agent)):
+            if not self._send_job(agent) or (self._barrier and self._barrier.receive(agent)):
                 return
             if (contacts := Contacts.of(self._spec)) and contacts.takes_newcomers:
                 alone = replace(self._spec, rank=0, size=1, contacts=asdict(contacts))
-                agent.tell({"spec": asdict(alone)})
+                agent.send({"spec": asdict(alone)})
                 while agent.link.receive_object(MAX_MESSAGE_BYTES, SILENCE_S):
                     pass  # Until it hangs up, since a close with unread bytes may lose ours.
                 return
-        agent.tell({"ended": f"it already has its {self._job['wanted']} nodes"})
+        agent.send({"ended": f"it already has its {self._job['wanted']} nodes"})
 
-    def _equip(self, agent: AgentLink) -> bool:
+    def _send_job(self, agent: AgentLink) -> bool:
         agent.link.send_object(self._job, transfer.TIMEOUT_S)
         try:
             problem = transfer.serve(agent.link, self._files).get("problem")
@@ -131,7 +131,7 @@ class JoinServer:
             log.warning(f"{agent.host} cannot take part: {problem}")
         return not problem
 
-    def _show(self, link: Link, *, stop: bool) -> None:
+    def _stream_snapshots(self, link: Link, *, stop: bool) -> None:
         self._watchers.add(threading.current_thread())
         try:
             snapshot = None

@@ -17,7 +17,7 @@ from mlxcluster.cluster.launch import job_folder
 from mlxcluster.cluster.launch.join_barrier import AgentLink, JoinBarrier
 from mlxcluster.cluster.launch.join_server import JoinServer
 from mlxcluster.cluster.launch.spec import LaunchSpec, run_id
-from mlxcluster.cluster.launch.supervisor import Child, Timeouts, supervise
+from mlxcluster.cluster.launch.supervisor import Child, ProcessTree, Timeouts, supervise
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.cluster.shipping.bundle import FileBundle
 from mlxcluster.cluster.shipping.redact import redact_files, without_keys
@@ -31,7 +31,7 @@ def launch(
     words: Sequence[str],
     bundle: FileBundle,
     folder: str,
-    start_here: Callable[[LaunchSpec], Child],
+    start_here: Callable[[LaunchSpec], ProcessTree],
     timeouts: Timeouts,
 ) -> None:
     size, name, secret = settings.nodes or 1, settings.cluster_name, secrets.token_hex(32)
@@ -47,7 +47,9 @@ def launch(
     barrier = JoinBarrier(size)
 
     def start(spec: LaunchSpec) -> Child:
-        return _Joined(spec, barrier.agents[spec.rank - 1]) if spec.rank else start_here(spec)
+        if spec.rank == 0:
+            return Child(spec, start_here(spec))
+        return _Joined(spec, barrier.agents[spec.rank - 1])
 
     with job_folder.holding(run_id(secret)) as ours:
         shared: Any = {"size": size, "secret": secret, "folder": folder, "name": name}
@@ -81,34 +83,34 @@ class _Joined(Child):
         super().__init__(spec, self, agent.host)
         self._agent, self._passed_on = agent, set[str]()
         self._code: int | None = None
-        self._farewell = "lost its connection"
-        agent.hear = self._hear
-        agent.tell({"spec": asdict(spec)})
+        self._how_it_ended = "lost its connection"
+        agent.on_message = self._on_message
+        agent.send({"spec": asdict(spec)})
 
     def poll(self) -> int | None:
         for topic in self.spec.topics():
             if topic.startswith("listener-") and topic not in self._passed_on:
                 self._passed_on.add(topic)
-                self._agent.tell({"topic": topic, "value": self.spec.read(topic)})
+                self._agent.send({"topic": topic, "value": self.spec.read(topic)})
         return 1 if self._agent.gone and self._code is None else self._code
 
     def ask_to_stop(self) -> None:
-        self._agent.tell({"order": "stop"})
+        self._agent.send({"order": "stop"})
 
     def kill(self) -> None:
-        self._agent.tell({"order": "kill"})
+        self._agent.send({"order": "kill"})
 
     def wait(self) -> None:
         """Its own launcher sees to that."""
 
-    def silent_end(self) -> ClusterError:
-        return ClusterError(f"{self} {self._farewell}.")
+    def unreported_failure(self) -> ClusterError:
+        return ClusterError(f"{self} {self._how_it_ended}.")
 
-    def _hear(self, message: dict[str, Any]) -> None:
+    def _on_message(self, message: dict[str, Any]) -> None:
         if message.get("topic") in [f"{kind}-{self.spec.rank}" for kind in ("report", "calling")]:
             with contextlib.suppress(OSError):
                 self.spec.publish(message["topic"], message["value"])
         if "interrupted" in message:
-            self._farewell = "was interrupted"
+            self._how_it_ended = "was interrupted"
         if "exit" in message:
             self._code = message["exit"]

@@ -1,12 +1,11 @@
 """`mlxcluster join`, once a cluster is chosen: pair, fetch the job, and run one rank of it."""
 
 import contextlib
+import functools
 import json
 import logging
 import queue
 import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
@@ -29,6 +28,7 @@ from mlxcluster.cluster.launch.supervisor import (
     ExitReport,
     describe_exit,
     private_folder,
+    start_rank,
 )
 from mlxcluster.cluster.shipping import transfer
 from mlxcluster.errors import ClusterError
@@ -153,7 +153,7 @@ class _Rank:
                 return
             self._await_spec()
         except KeyboardInterrupt:
-            self._launcher.tell({"interrupted": True})
+            self._launcher.send({"interrupted": True})
             raise
         finally:
             self._ended.set()
@@ -184,14 +184,11 @@ class _Rank:
                 else f"Working as rank {spec.rank} of {spec.size}."
             )
 
-            def start() -> "subprocess.Popen[bytes]":
-                command = [sys.executable, "-m", "mlxcluster", *job["words"]]
-                env = spec.environment() | variables
-                return subprocess.Popen(command, cwd=here, env=env, stdin=subprocess.DEVNULL)
+            start = functools.partial(start_rank, job["words"], spec, variables, cwd=here)
 
             def pass_on(notice: dict[str, Any]) -> None:
-                if not self._is_on_its_own():
-                    self._launcher.tell(notice)
+                if not self._is_elastic():
+                    self._launcher.send(notice)
                 elif (contacts := Contacts.of(spec)) and contacts.is_first:
                     if not self._folder.has_results:
                         join_server.invite(
@@ -203,17 +200,17 @@ class _Rank:
                 JoinServer(job, transfer.cached(job), spec, offer.code)
             ) as join_server:
                 code = run_rank(spec, start, self._orders, pass_on, job["save_s"])
-            if not self._is_on_its_own():
-                self._launcher.tell({"exit": code})
+            if not self._is_elastic():
+                self._launcher.send({"exit": code})
                 return False
             has_run_folder = any((folder / x).exists() for x in (job_folder.RUN, job_folder.ORIGIN))
             if self._folder.has_results and not has_run_folder:
                 log.info(f"What the job wrote on this node is in {here}.")
             if code:
-                raise _last_word(spec, code)
+                raise _rank_error(spec, code)
         return True
 
-    def _is_on_its_own(self) -> bool:
+    def _is_elastic(self) -> bool:
         return bool((spec := self._spec) and (spec.contacts or Contacts.of(spec)))
 
     def _listen(self) -> None:
@@ -225,7 +222,7 @@ class _Rank:
                 if "nodes" in message:
                     if nodes < (nodes := max(nodes, message["nodes"])) < self._job["wanted"]:
                         log.info(f"Waiting, with {nodes} of {self._job['wanted']} nodes.")
-                elif not self._is_on_its_own():
+                elif not self._is_elastic():
                     self._orders.put(message)
                 if message.get("spec", {}).get("contacts"):
                     self._launcher.link.close()
@@ -233,17 +230,17 @@ class _Rank:
             self._reason = message["ended"]
         except (OSError, FrameError):
             self._reason = "the connection to it was lost."
-        if not self._is_on_its_own():
+        if not self._is_elastic():
             self._orders.put({"order": "stop"})
         self._ended.set()
 
     def _beat(self) -> None:
         while not self._ended.is_set():
-            self._launcher.tell({"alive": True})
+            self._launcher.send({"alive": True})
             self._ended.wait(BEAT_S)
 
 
-def _last_word(spec: LaunchSpec, code: int) -> BaseException:
+def _rank_error(spec: LaunchSpec, code: int) -> BaseException:
     if not (said := spec.read(f"report-{spec.rank}")):
         return ClusterError(f"This node's rank {describe_exit(code)}")
     return KeyboardInterrupt() if said["exit_code"] == INTERRUPTED else ExitReport(**said).error()

@@ -7,6 +7,7 @@ standard input, so they show in no process list, and the agent stops its rank wh
 import contextlib
 import json
 import os
+import secrets
 import shlex
 import subprocess
 import sys
@@ -34,11 +35,11 @@ def launch(
     hosts: Sequence[RemoteHost],
     words: Sequence[str],
     settings: PlacementSettings,
-    secret: str,
     folder: str,
     timeouts: Timeouts,
 ) -> None:
     machines, children = [host.machine for host in hosts], list[_Remote]()
+    secret = secrets.token_hex(32)
     specs = [
         LaunchSpec(
             rank=rank,
@@ -60,9 +61,9 @@ def launch(
         host = hosts[spec.rank]
         children.append(_Remote(spec, host, _command(host, settings), children))
         variables = host.variables | settings.variables()
-        children[-1].tell(job | {"spec": asdict(spec), "variables": variables})
+        children[-1].send(job | {"spec": asdict(spec), "variables": variables})
         for topic in spec.topics():
-            children[-1].tell({"topic": topic, "value": spec.read(topic)})
+            children[-1].send({"topic": topic, "value": spec.read(topic)})
         return children[-1]
 
     supervise(specs, start, timeouts)
@@ -118,18 +119,18 @@ class _Remote(Child):
         except OSError as error:
             raise InputError(f"Cannot run {command[0]}: {error.strerror}.") from error
         super().__init__(spec, self, host.ssh)
-        self._everyone, self._started, self._telling = everyone, False, threading.Lock()
+        self._everyone, self._started, self._sending = everyone, False, threading.Lock()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
-    def tell(self, message: dict[str, Any]) -> None:
+    def send(self, message: dict[str, Any]) -> None:
         assert self._ssh.stdin
-        with self._telling, contextlib.suppress(OSError, ValueError):  # It has gone.
+        with self._sending, contextlib.suppress(OSError, ValueError):  # It has gone.
             self._ssh.stdin.write(json.dumps(message).encode() + b"\n")
             self._ssh.stdin.flush()
 
     def ask_to_stop(self) -> None:
-        self.tell({"order": "stop"})
+        self.send({"order": "stop"})
 
     def poll(self) -> int | None:
         if (code := self._ssh.poll()) is not None:
@@ -137,7 +138,7 @@ class _Remote(Child):
         return code
 
     def kill(self) -> None:
-        self.tell({"order": "kill"})
+        self.send({"order": "kill"})
 
     def wait(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -145,7 +146,7 @@ class _Remote(Child):
         self._ssh.kill()
         self._ssh.wait()
 
-    def silent_end(self) -> ClusterError:
+    def unreported_failure(self) -> ClusterError:
         if self._started:
             return ClusterError(f"The SSH connection to {self} was lost.")
         if self._ssh.returncode == SSH_FAILED:
@@ -170,5 +171,5 @@ class _Remote(Child):
                     self.spec.publish(message["topic"], message["value"])
                 for other in self._everyone if self.spec.rank == 0 else ():
                     if other is not self:
-                        other.tell(message)
+                        other.send(message)
             self._started |= bool(marked)

@@ -2,17 +2,19 @@
 
 import contextlib
 import logging
+import secrets
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Protocol
-
-import psutil
+from typing import Any, Protocol
 
 from mlxcluster.cluster.elastic.contacts import Contacts
+from mlxcluster.cluster.launch.descendants import Descendants
 from mlxcluster.cluster.launch.spec import LaunchSpec
 from mlxcluster.errors import ClusterError, Leaving, PeerLost
 
@@ -66,34 +68,25 @@ class Process(Protocol):
 
 
 class ProcessTree:
-    """A rank's process on this machine. Unless it ends well, what it started ends with it."""
+    """A rank's process on this machine. Unless it exits with 0, its descendants die with it."""
 
     def __init__(self, process: Process, pid: int) -> None:
-        self._process, self._pid = process, pid
-        self._descendants: set[psutil.Process] = set()
-        self._counted_at = 0.0
+        self.process, self._descendants = process, Descendants(pid)
 
     def poll(self) -> int | None:
-        if (code := self._process.poll()) is None and time.monotonic() - self._counted_at > 1:
-            self._count()  # Once it is gone, nothing tells whose they were.
+        if (code := self.process.poll()) is None:
+            self._descendants.track()
         return code
 
     def kill(self) -> None:
-        if (code := self._process.poll()) is None:
-            self._count()
-        self._process.kill()
-        for process in self._descendants if code != 0 else ():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        if (code := self.process.poll()) is None:
+            self._descendants.scan()
+        self.process.kill()
+        if code != 0:
+            self._descendants.kill()
 
     def wait(self) -> None:
-        self._process.wait()
-
-    def _count(self) -> None:
-        self._counted_at = time.monotonic()
-        with contextlib.suppress(psutil.Error):
-            alive = {process for process in self._descendants if process.is_running()}
-            self._descendants = alive | set(psutil.Process(self._pid).children(recursive=True))
+        self.process.wait()
 
 
 class Child:
@@ -115,15 +108,41 @@ class Child:
     def ask_to_stop(self) -> None:
         """A child on this machine needs no word, since it watches the launcher's lock."""
 
-    def silent_end(self) -> ClusterError:
+    def unreported_failure(self) -> ClusterError:
         """What to say if it failed without a report."""
         return ClusterError(f"{self} {describe_exit(self.process.poll() or 0)}")
 
 
-@contextlib.contextmanager
-def private_folder() -> Iterator[str]:
-    with tempfile.TemporaryDirectory(prefix="mlxcluster-") as folder:
-        yield folder
+def private_folder() -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="mlxcluster-")
+
+
+def start_rank(
+    words: Sequence[str], spec: LaunchSpec, variables: Mapping[str, str] | None = None, **popen: Any
+) -> ProcessTree:
+    """Start `mlxcluster WORDS` as one rank on this machine. Every launcher and agent uses this."""
+    command = [sys.executable, "-m", "mlxcluster", *words]
+    env = {**spec.environment(), **(variables or {})}
+    process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, **popen)
+    return ProcessTree(process, process.pid)
+
+
+def run_local(
+    entries: Sequence[str],
+    start: Callable[[LaunchSpec], ProcessTree],
+    timeouts: Timeouts,
+    node: int = 0,
+    nodes: int = 1,
+) -> None:
+    """Run a rank per entry here. With several `nodes`, each has a launcher of its own."""
+    here, secret = len(entries), secrets.token_hex(32) if nodes == 1 else None
+    with private_folder() as folder:
+        shared: Any = {"size": nodes * here, "local_size": here, "secret": secret, "folder": folder}
+        specs = [
+            LaunchSpec(rank=node * here + i, local_rank=i, entry=entry, **shared)
+            for i, entry in enumerate(entries)
+        ]
+        supervise(specs, lambda spec: Child(spec, start(spec)), timeouts)
 
 
 def supervise(
@@ -139,7 +158,9 @@ def supervise(
             # The others may finish early, and leave the rest of the work to the leader.
             while not (job.failed() or job.members[0] in job.exited):
                 time.sleep(0.05)
-            _wait(lambda: bool(job.failed()) or job.exited >= {*job.members}, timeouts.finish_s)
+            wait_until(
+                lambda: bool(job.failed()) or job.exited >= {*job.members}, timeouts.finish_s
+            )
             first_failed, late = job.failed(), [c for c in job.members if c not in job.exited]
     finally:
         job.review()
@@ -163,14 +184,14 @@ class _Ranks:
         self.members: list[Child] = []
         self.exited: set[Child] = set()
         self._store = store
-        self._outlasted: set[Child] = set()
+        self._survived: set[Child] = set()
 
     def failed(self) -> list[Child]:
         if (exited := {child for child in self.children if child.exited()}) - self.exited:
             self.exited |= exited
             self.review()
         if ended := [child for child in self.members if child.process.poll() == 0]:
-            _refuse_deserters(self._store, ended)
+            _check_all_joined(self._store, ended)
         return [child for child in self.members if child in self.exited and child.process.poll()]
 
     def reports(self) -> dict[int, ExitReport]:
@@ -184,9 +205,11 @@ class _Ranks:
             self.members = self.children
             return
         self.children = [child for child in self.children if not child.is_detachable]
-        for child in self.exited.intersection(self.children) - self._outlasted:
-            if (contacts := published.get(child.spec.rank)) and self._outlasts(child, contacts):
-                self._outlasted.add(child)
+        for child in self.exited.intersection(self.children) - self._survived:
+            if (contacts := published.get(child.spec.rank)) and self._is_survivable(
+                child, contacts
+            ):
+                self._survived.add(child)
         nodes = max((c.view for c in published.values()), key=lambda view: view.epoch).nodes
         places = {
             child: nodes.index(contacts.node) if contacts else len(nodes)
@@ -194,9 +217,9 @@ class _Ranks:
             if not (contacts := published.get(child.spec.rank)) or contacts.node in nodes
         }
         members = sorted(places, key=places.__getitem__) or self.children
-        self.members = [child for child in members if child not in self._outlasted] or members
+        self.members = [child for child in members if child not in self._survived] or members
 
-    def _outlasts(self, child: Child, contacts: Contacts) -> bool:
+    def _is_survivable(self, child: Child, contacts: Contacts) -> bool:
         """Whether the others may go on after this exit: a death, or a leaving."""
         said = self._store.read(f"report-{child.spec.rank}")
         if contacts.is_over or not child.process.poll():
@@ -204,13 +227,13 @@ class _Ranks:
         if said and not said["died"]:
             return said["leaves"]
         if child.is_here:
-            contacts.tell_of_exit()
+            contacts.announce_exit()
         if len(self.children) > 1:
-            log.warning(said["message"] if said else child.silent_end())
+            log.warning(said["message"] if said else child.unreported_failure())
         return True
 
 
-def _refuse_deserters(store: LaunchSpec, ended: list[Child]) -> None:
+def _check_all_joined(store: LaunchSpec, ended: list[Child]) -> None:
     calling = {topic for topic in store.topics() if topic.startswith("calling-")}
     for child in ended if calling else ():
         if f"calling-{child.spec.rank}" not in calling:
@@ -224,7 +247,7 @@ def describe_exit(code: int) -> str:
     return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
 
 
-def _wait(done: Callable[[], bool], timeout_s: float) -> None:
+def wait_until(done: Callable[[], bool], timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
     while not done() and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -237,8 +260,8 @@ def _reap(job: _Ranks, timeouts: Timeouts) -> None:
     try:
         for child in job.children:
             child.ask_to_stop()
-        _wait(lambda: not job.members or leader_is_done(), timeouts.save_s)
-        _wait(lambda: all(child.exited() for child in job.members), EXIT_S)
+        wait_until(lambda: not job.members or leader_is_done(), timeouts.save_s)
+        wait_until(lambda: all(child.exited() for child in job.members), EXIT_S)
     finally:
         for child in job.children:
             child.process.kill()
@@ -254,5 +277,5 @@ def _first_cause(by_rank: dict[int, ExitReport], failed: list[Child]) -> Cluster
             return report.error()
     for child in failed:
         if child.spec.rank not in by_rank:
-            return child.silent_end()
+            return child.unreported_failure()
     return reports[0].error() if reports else ClusterError(f"{failed[0]} was interrupted")

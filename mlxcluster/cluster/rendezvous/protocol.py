@@ -44,7 +44,7 @@ class Rendezvous:
             if time.monotonic() > deadline:
                 raise PeerLost(missing[0], self._who_is_missing(missing, deadline - began))
             if caller := self._listener.admit("meet", 0.1):
-                self._welcome(caller)
+                self._register(caller)
 
     def attend(self, routes: Callable[[], Sequence[Route]]) -> None:
         """As any other rank, call rank 0 until it answers. `routes` is empty while unknown."""
@@ -78,21 +78,21 @@ class Rendezvous:
     def share(self, value: Any) -> list[Any]:
         """Every rank's JSON value, by rank."""
         if self._me.rank > 0:
-            self._tell(self._callers[0], {"value": value})
-            return self._hear(self._callers[0])
-        values = [value, *(self._hear(self._callers[rank]) for rank in range(1, self._me.size))]
+            self._send(self._callers[0], {"value": value})
+            return self._receive(self._callers[0])
+        values = [value, *(self._receive(self._callers[rank]) for rank in range(1, self._me.size))]
         for caller in self._callers.values():
-            self._tell(caller, {"value": values})
+            self._send(caller, {"value": values})
         return values
 
     def close(self, error: BaseException | None) -> None:
         for caller in (*self._callers.values(), *self._extra):
             if isinstance(error, ClusterError):
                 blamed = error.rank if isinstance(error, PeerLost) else None
-                self._tell(caller, {"error": str(error), "rank": blamed})
+                self._send(caller, {"error": str(error), "rank": blamed})
             caller.link.close()
 
-    def _welcome(self, caller: Caller) -> None:
+    def _register(self, caller: Caller) -> None:
         self._extra.append(caller)  # So that it hears why, if it is refused.
         about, who = self._read(caller), f"rank {caller.rank} ({caller.host})"
         for fact, mine in (("version", __version__), ("size", self._me.size)):
@@ -114,11 +114,11 @@ class Rendezvous:
             "(--startup-timeout)."
         )
 
-    def _tell(self, caller: Caller, message: dict[str, Any]) -> None:
+    def _send(self, caller: Caller, message: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):  # Reading is what notices a lost rank.
             caller.link.send_object(message, self._timeout_s)
 
-    def _hear(self, caller: Caller) -> Any:
+    def _receive(self, caller: Caller) -> Any:
         if "error" not in (message := self._read(caller)):
             return message["value"]
         blamed, text = message["rank"], message["error"]

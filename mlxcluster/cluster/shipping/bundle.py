@@ -29,7 +29,7 @@ class FileBundle:
     working_folder: str = "work"
     packages: set[str] = field(default_factory=set)
     # Files that a run may prune before a latecomer asks for them.
-    fleeting: set[Path] = field(default_factory=set)
+    prunable: set[Path] = field(default_factory=set)
     # The places of the files of settings, which may spell out a key or a password.
     config: str | None = None
     manifests: set[str] = field(default_factory=set)
@@ -99,7 +99,7 @@ class FileBundle:
         """Serve code and the script's folder from copies, since a log there keeps growing."""
         for i, (place, file) in enumerate(self.files.items()):
             is_code = file.suffix in (".py", ".yaml", ".yml")
-            if is_code or place.startswith("work/") or file in self.fleeting:
+            if is_code or place.startswith("work/") or file in self.prunable:
                 with contextlib.suppress(OSError):  # `listing` names a file that cannot be read.
                     disk.clone(file.resolve(), kept := folder / f"file-{i}")
                     self.files[place] = kept

@@ -63,7 +63,7 @@ class Remote:
             with contextlib.suppress(OSError, FrameError), contextlib.closing(self._link):
                 self._link.send_object({"for": (purpose := self._purpose)}, SILENCE_S)
                 while purpose == self._purpose:
-                    if now := self._hear(self._link):
+                    if now := self._receive(self._link):
                         self._last, heard_at = now, time.monotonic()
                         self._heard.set()
                         if now["state"] not in ACTIVE:
@@ -75,5 +75,5 @@ class Remote:
         self._last = self._last and registry.as_ended(self._last)
         self._heard.set()
 
-    def _hear(self, link: Link) -> Snapshot | None:
+    def _receive(self, link: Link) -> Snapshot | None:
         return registry.checked(link.receive_object(MAX_SNAPSHOT_BYTES, SILENCE_S).get("snapshot"))

@@ -147,7 +147,7 @@ class Session:
         self._client.close()
 
     def _follow(self) -> None:
-        with contextlib.closing(self._client.twin()) as client:
+        with contextlib.closing(self._client.clone()) as client:
             while self._has_more():
                 try:
                     records = client.records(self._after, wait=True, session=self._id)

@@ -65,7 +65,7 @@ class Outcomes:
 
     def undelivered(self, run: sqlite3.Row, worker: str) -> None:
         """The order was lost on its way. If it was the only one, that was no attempt."""
-        if self.spec(run["job"]).needs.nodes > 1 or self.is_doomed(run):
+        if self.spec(run["job"]).needs.nodes > 1 or self.is_ending(run):
             self.end_run(run, worker, {"reason": "never arrived there.", "exit_code": 1})
             return
         self._store.rows("DELETE FROM runs WHERE id = ?", run["id"])
@@ -85,7 +85,7 @@ class Outcomes:
                 self.end_run(run, "", outcome)
         self._settle(job)
 
-    def is_doomed(self, run: sqlite3.Row) -> bool:
+    def is_ending(self, run: sqlite3.Row) -> bool:
         query = """SELECT outcome IS NOT NULL OR failure IS NOT NULL FROM jobs, tasks
             WHERE id = ? AND job = id AND number = ?"""
         return bool(self._store.value(query, run["job"], run["task"]))

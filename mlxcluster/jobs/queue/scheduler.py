@@ -130,7 +130,7 @@ class Scheduler:
             for run in given:
                 if run["id"] not in held:
                     self.outcomes.undelivered(run, member.name)
-                elif self.outcomes.is_doomed(run):
+                elif self.outcomes.is_ending(run):
                     self.outcomes.stop(run)
             for stray in held - {run["id"] for run in given}:
                 self.pool.order(member.id, {"kind": "stop", "run": stray})
@@ -211,7 +211,7 @@ class Scheduler:
 
     def _has_room(self, run: sqlite3.Row, data: bytes) -> bool:
         """Without it the worker must wait. Only a job that is being stopped goes on without."""
-        if self.outcomes.is_doomed(run):
+        if self.outcomes.is_ending(run):
             return self.store.reserve.make_room(_room_for(data), reserve.OUTPUT)
         self.store.reserve.require(_room_for(data), reserve.OUTPUT)
         return True

@@ -130,7 +130,7 @@ class Server(contextlib.ExitStack):
         wire.send(link, {"queue": self.name, "version": __version__, **identity.proof(link)})
         request, data = wire.receive(link, IDLE_S)
         if request["request"] == "work":
-            self._lead(link, request)
+            self._serve_worker(link, request)
             return
         with self._admitting:
             if self._has_ended:
@@ -160,7 +160,7 @@ class Server(contextlib.ExitStack):
         except ClusterError as error:
             wire.send(link, {"error": str(error), "exit_code": error.exit_code})
 
-    def _lead(self, link: Link, hello: wire.Message) -> None:
+    def _serve_worker(self, link: Link, hello: wire.Message) -> None:
         """Until the worker's connection ends."""
         sender, ends = wire.Sender(link), (link.sock.getpeername(), link.sock.getsockname())
         line = WorkerLink(sender.send, sender.close, *(str(plain_address(end[0])) for end in ends))

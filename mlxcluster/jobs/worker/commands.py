@@ -86,7 +86,7 @@ class Command(Run):
                 "node": command_folder.node,
             }
             details["listing"] = bundle.listing()
-            if self._on_the_side(
+            if self._over_new_connection(
                 lambda link: exchange(link, "deliver", details, b"", bundle), bool
             ):
                 return None

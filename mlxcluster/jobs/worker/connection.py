@@ -106,20 +106,20 @@ class Worker:
         why = "That worker was stopped or lost before it had sent them."
         outputs = [command_folder.notice(why) for command_folder in command_folders.unattended()]
         with self._lock:  # In this order, since a run posts its end before it is taken off.
-            held = [*self._runs, *self._outbox.untold_runs()]
+            held = [*self._runs, *self._outbox.unreported_runs()]
         about = {"worker": self.id, "is_own": self._is_own, "resources": asdict(self.resources)}
         self._sender = sender = wire.Sender(link)
         sender.send({"request": "work", "runs": held, "held": outputs, **about})
         try:
             with contextlib.suppress(*wire.LOST):
                 while True:
-                    self._obey(*wire.receive(link))
+                    self._handle(*wire.receive(link))
                     self._interpreters.retire_idle()
         finally:
             self._outbox.use(None)
             sender.close()
 
-    def _obey(self, order: Message, data: bytes) -> None:
+    def _handle(self, order: Message, data: bytes) -> None:
         if (kind := order["kind"]) in ("welcome", "heard"):
             self._outbox.acknowledge(order["heard"])
         if kind == "welcome":

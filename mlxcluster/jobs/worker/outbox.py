@@ -44,7 +44,7 @@ class Outbox:
                     sender.send(*numbered)
             self._changed.notify_all()
 
-    def untold_runs(self) -> set[str]:
+    def unreported_runs(self) -> set[str]:
         with self._changed:
             return {message["run"] for message, _ in self._kept if message["kind"] == "done"}
 

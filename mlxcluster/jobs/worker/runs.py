@@ -104,11 +104,11 @@ class Run:
             wire.send(link, {})
 
         if listing["files"]:
-            self._on_the_side(fetch, lambda: bool(self._ending))
+            self._over_new_connection(fetch, lambda: bool(self._ending))
         if self._ending:
             raise self._ending
 
-    def _on_the_side(
+    def _over_new_connection(
         self, work: Callable[[Link], object], is_pointless: Callable[[], bool]
     ) -> bool:
         """Files move over a connection of their own, and wait for a queue that is away.
