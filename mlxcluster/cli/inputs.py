@@ -83,7 +83,7 @@ def _add(bundle: FileBundle, name: str, typed: str, path: Path, given: Mapping[s
             unset = [key for key in ("data", "reward") if key in given and not given[key]]
             fallback = {key: trained.get(key) for key in ("model", *unset)}
             pack(_source(given) | {"data": None} | fallback, bundle)
-            # If --data is what it was trained on, the joiner must be able to tell.
+            # If --data is what it was trained on, a node that joins must be able to tell.
             if given.get("data") and _is_trained_on(given["data"], trained):
                 pack(_source(given) | {"data": trained["data"]}, bundle)
 

@@ -1,1 +1,1 @@
-"""Who is in a job: where its ranks run, how they are started, and how they meet."""
+"""A job's ranks: launching them, their rendezvous, elastic membership and telemetry."""

@@ -1,4 +1,4 @@
-"""The secret by which ranks that another launcher started know each other."""
+"""The shared secret that authenticates ranks which a foreign launcher started."""
 
 import functools
 import hashlib
@@ -77,7 +77,7 @@ def _create(path: Path) -> bool:
 
 @functools.cache
 def _stretch(token: str) -> bytes:
-    """Whoever overhears a handshake can test guesses at leisure, so each is made slow."""
+    """Key stretching, since an eavesdropper can test guesses of the token offline."""
     if len(token) < SHORT_TOKEN:
         log.warning(f"MLXCLUSTER_TOKEN can be guessed. Make it {SHORT_TOKEN} characters or more.")
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(token), b"mlxcluster token", 300_000)

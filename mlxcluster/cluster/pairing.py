@@ -1,8 +1,8 @@
-"""Turning a short code, or a key from an earlier pairing, into an encrypted link.
+"""Pairing: from a short code, or the key of an earlier pairing, to an encrypted link.
 
-The code goes through SPAKE2, so a listener learns nothing of it, and whoever takes part gets one
-guess a connection. Either way the result is the secret of our usual handshake, which proves to
-each side that the other has the same one. Only then are names and a lasting key traded.
+The code goes through SPAKE2, so an eavesdropper learns nothing of it, and an attacker gets one
+guess per connection. Either way the result is the secret of our usual handshake, which
+authenticates both sides. Only then are names and a long-term key exchanged.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ _CONTEXT = {"idA": b"mlxcluster joiner", "idB": b"mlxcluster starter"}
 
 
 class NeedsCode(ClusterError):
-    """The two do not know each other, and the right code was not given."""
+    """The two machines are not paired, and the right code was not given."""
 
     exit_code = 2
 
@@ -55,7 +55,7 @@ def plain_code(code: str) -> bytes:
 
 
 class Guesses:
-    """A guess counts from when it starts, so many at once gain nothing. A right one is free."""
+    """A limit on wrong codes. A guess counts from its start, so parallel ones gain nothing."""
 
     def __init__(self) -> None:
         self._by_address: Counter[str] = Counter()
@@ -74,7 +74,7 @@ class Guesses:
 
 
 def accept(sock: socket.socket, address: str, code: str, guesses: Guesses) -> Paired:
-    """Raises FrameError or OSError unless the caller knows the code or a key of ours."""
+    """The listening side. Raises FrameError or OSError unless the caller has the code or a key."""
     link, me = Link(sock, 0), peers.this_node()
     link.send_object({"node": me.node}, TIMEOUT_S)
     offered = _receive(link, keys=list)["keys"]
@@ -98,7 +98,7 @@ def accept(sock: socket.socket, address: str, code: str, guesses: Guesses) -> Pa
 
 
 def initiate(sock: socket.socket, code: str | None) -> Paired:
-    """Raises NeedsCode, ClusterError, FrameError or OSError."""
+    """The dialing side. Raises NeedsCode, ClusterError, FrameError or OSError."""
     link, me = Link(sock, 0), peers.this_node()
     node = _receive(link, node=str)["node"]
     mine = {peer.key_id: peer for peer in (me, *peers.known()) if peer.node == node}

@@ -17,7 +17,7 @@ MAX_LOCAL_RANKS = MAX_NODES = 64
 
 @dataclass(frozen=True)
 class Placement:
-    """Where one rank computes."""
+    """The backend and device of one rank."""
 
     backend: str
     device: str
@@ -44,8 +44,8 @@ class LinkSettings(Settings):
 
     transport: Literal["auto", "socket", "mlx", "torch"] = setting(
         "auto",
-        "What carries tensors: our sockets, mx.distributed or torch.distributed. auto takes an "
-        "engine only where it stays on one machine or on Thunderbolt cables.",
+        "What carries tensors: our sockets, mx.distributed or torch.distributed. auto takes a "
+        "communicator only where it stays on one machine or on Thunderbolt cables.",
     )
     encrypt: bool | None = setting(
         None, "By default, links between hosts are encrypted. --no-encrypt suits a direct cable."
@@ -68,14 +68,15 @@ class LinkSettings(Settings):
         return variables
 
     def without_passwords(self, text: str) -> str:
-        """For another machine's process list or cache. Its rank finds them in `variables`."""
+        """Mask URLs' passwords in text for another machine, whose rank gets them from
+        `variables`."""
         for masked, url in self.urls_with_passwords().items():
             text = text.replace(url, masked)
         return text
 
 
 def links_from_environment() -> dict[str, Any]:
-    """A layer of settings."""
+    """The link settings that environment variables give."""
     return {
         name: option.parse(text, _variable(name))
         for name, option in options(LinkSettings).items()
@@ -84,10 +85,9 @@ def links_from_environment() -> dict[str, Any]:
 
 
 def links_on_resume(saved: Mapping[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
-    """The protection of a resume: that of its checkpoint or of the variables, whichever is more.
+    """The link settings of a resume: the safer of the checkpoint's and the environment's.
 
-    It may be on another network than its run was, so a checkpoint alone never asks for less
-    than the default.
+    It may run on another network than before, so a checkpoint alone never weakens the default.
     """
     transports = [layer.get("transport", "auto") for layer in (saved, variables)]
     if "socket" in transports:
@@ -175,7 +175,7 @@ class PlacementSettings(DeviceSettings, LinkSettings):
         return [entry.strip() for entry in entries]
 
     def placement(self, entry: str = "", natural: str | None = None) -> Placement:
-        """`natural` is the backend that the circumstances suggest, if nothing names one."""
+        """Resolve an entry of --local. `natural` is the backend to use if no setting names one."""
         backend, _, device = entry.partition(":")
         if backend in ("", "auto"):
             backend = self.backend

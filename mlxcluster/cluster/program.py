@@ -74,7 +74,7 @@ def joined_as() -> tuple[RankEnv, PlacementSettings, Placement]:
 
 
 def go_on_with(group: Group) -> None:
-    """From now on, `init()` gives this one."""
+    """Make `init()` return this group from now on."""
     global _group  # noqa: PLW0603
     _group = group
 
@@ -132,7 +132,7 @@ def _failure(error: BaseException, who: str) -> ClusterError:
 
 
 def _from_the_program(frames: TracebackType | None) -> TracebackType | None:
-    """Without the frames that only led to it."""
+    """The traceback without mlxcluster's leading frames."""
     ours = f"{Path(__file__).parents[1]}{os.sep}"
     while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
         frames = frames.tb_next

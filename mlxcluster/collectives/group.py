@@ -32,7 +32,7 @@ T = TypeVar("T")
 Op: TypeAlias = Literal["sum", "mean", "max", "min"]
 Wire: TypeAlias = Literal["bf16"] | None
 
-# A rank that fails because another did holds back, so that the cause is shown first.
+# A rank that fails because another did waits this long, so that the cause is shown first.
 DEFERENCE_S = 0.3
 _END: Any = object()
 
@@ -250,7 +250,7 @@ class Group:
 
     @property
     def moment(self) -> str:
-        """Says in errors when a failure happened: " at step 12"."""
+        """The suffix that errors get to say when they happened: " at step 12"."""
         return self._team.mode.moment
 
     @moment.setter
@@ -263,7 +263,7 @@ class Group:
         return self._worker.waited_s
 
     def carry(self, notes: Notes) -> None:
-        """Trade notes with the other ranks on every heartbeat."""
+        """Piggyback these notes on every heartbeat."""
         if self._team.mesh:
             self._team.mesh.liveness.notes = notes
 
@@ -282,14 +282,14 @@ class Group:
         self._team.require_same(self.gather_json(facts))
 
     def disown(self) -> None:
-        """In a forked child, which must neither speak for this rank nor keep it looking alive."""
+        """Close the sockets in a forked child, which must not keep this rank looking alive."""
         self.closed = True
         for peer in self._team.mesh.peers.values() if self._team.mesh else ():
             for link in (peer.control, peer.data, peer.messages):
                 link.sock.close()
 
     def offer(self, collective: Callable[[], T]) -> T | None:
-        """Make a call that other ranks may not know to make. If so it is dropped, giving None."""
+        """Make a collective call that other ranks may not make. If they do not, return None."""
         self._worker.drain()
         self._team.mode.offering = True
         try:
@@ -300,7 +300,8 @@ class Group:
             self._team.mode.offering = False
 
     def use(self, communicator: Communicator, timeout_s: float) -> str | None:
-        """Start carrying tensors by an engine. Gives the reason, on every rank, if that fails."""
+        """Start carrying tensors by a communicator. If that fails, every rank returns the
+        reason."""
         self._operations.watched = watched = WatchedCommunicator(self._team, communicator)
         self._worker.run(lambda: watched.start(timeout_s))
         return watched.failure

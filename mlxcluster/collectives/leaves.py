@@ -1,4 +1,4 @@
-"""The edge between a program's pytrees of arrays and the flat buffers that collectives move."""
+"""Converting between a program's pytrees of arrays and the flat buffers that collectives move."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ ITEM_BYTES = {
     name: np.dtype(name).itemsize
     for name in (*FLOATS, "bool", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
 }
-# Smaller arrays are fused, to share their rounds. Larger ones travel from where they lie.
+# Smaller arrays are fused into buckets. Larger ones are sent without a copy.
 FUSE_BELOW_BYTES = 1 << 20
 BUCKET_BYTES = 1 << 24
 
@@ -54,7 +54,7 @@ class Leaf:
         return self._host
 
     def restore(self, x: Array) -> Any:
-        """An array of any framework, as the kind of thing that the caller gave."""
+        """Convert an array of any framework to the type that the caller passed."""
         if (xp := arrays_of(x)) is not self.xp:
             x = self.xp.adopt(x if xp is NUMPY else np.require(xp.to_host(x), requirements="W"))
         if self.xp is not NUMPY or isinstance(self.given, np.ndarray):
@@ -78,7 +78,7 @@ class Leaves:
         ]
         if model is not None and self.all:
             self._transpose(self.all[0].xp.channels_first(model))
-        # Evaluated here and together, since Metal will not wait behind a network.
+        # Evaluated here and together, since Metal times out on work that waits for the network.
         if lazy := [leaf for leaf in self.all if leaf.xp.name == "mlx"]:
             try:
                 lazy[0].xp.eval([leaf.array for leaf in lazy])
@@ -111,7 +111,7 @@ class Leaves:
 
 
 def is_constant(x: Any) -> bool:
-    """What JSON carries as it is."""
+    """Whether JSON can carry it unchanged."""
     return isinstance(x, int | float | str | None) and not isinstance(x, np.generic)
 
 

@@ -1,4 +1,4 @@
-"""A pytree with its own description, for a receiver that does not know its shapes."""
+"""A pytree as a self-describing message, for a receiver that does not know its shapes."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +14,7 @@ from mlxcluster.transport.mailbox import Message
 
 
 def write(value: Any) -> Message:
-    """The parts are the arrays' own memory."""
+    """Encode without copying: the message's parts are the arrays' own memory."""
     leaves = {leaf.path: leaf for leaf in Leaves(value, only_arrays=True).all}
     parts: list[Bytes] = []
 
@@ -36,7 +36,7 @@ def write(value: Any) -> Message:
 
 
 def read(message: Message, adopt: Callable[[str, Host], Array], sender: str) -> Any:
-    """`adopt` turns the array at a path into the kind that the receiver wants."""
+    """Decode. `adopt` converts the array at a path to the receiver's framework."""
 
     def build(about: Any, parts: Iterator[Bytes], path: tuple[str, ...]) -> Any:
         kind, content = about

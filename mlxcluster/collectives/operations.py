@@ -1,7 +1,7 @@
-"""Collectives on the leaves of a pytree: open the call, then carry each bucket the best way.
+"""Collectives on the leaves of a pytree: check the call's header, then transfer each bucket.
 
-Small pytrees ride in the opening message, one round in all. Otherwise each bucket goes through
-the engine if there is one that takes it, and else over the sockets.
+Small pytrees are inlined in the header exchange, one round in all. Otherwise each bucket goes
+through the communicator if there is one that supports it, and else over the sockets.
 """
 
 import functools
@@ -21,7 +21,7 @@ from mlxcluster.collectives.watched import WatchedCommunicator
 from mlxcluster.transport.link import READ, WRITE, Steps
 from mlxcluster.transport.mailbox import MAX_PART_BYTES, Message
 
-# The most that a rank sends in its openings, all peers together.
+# The most that a rank inlines, summed over its peers.
 INLINE_BYTES = 1 << 17
 
 ByPath = dict[str, Array]
@@ -125,7 +125,8 @@ class Operations:
         return self._sockets.all_reduce(bucket, how) if flat is None else flat
 
     def _reduce_in_opening(self, call: Call, leaves: list[Leaf], op: str, weight: float) -> ByPath:
-        if len(leaves) == 1:  # The commonest case, where Python's own time is most of the time.
+        # A fast path for the commonest case, where Python's overhead dominates.
+        if len(leaves) == 1:
             [leaf] = leaves
             payloads, weights = self.team.open(call, [raw(leaf.host())], weight)
             inputs = [np.frombuffer(x, leaf.host().dtype) for x in payloads]

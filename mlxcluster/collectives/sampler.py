@@ -1,4 +1,4 @@
-"""Dealing a data set out to the ranks, for a program's own loop."""
+"""Sharding a data set across ranks, for a program's own loop."""
 
 from collections.abc import Iterator
 

@@ -15,7 +15,7 @@ OPS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "m
 # leaves a part's total in the CPU's cache until it is sent.
 SEGMENT_ELEMENTS = 1 << 21
 PIECE_BYTES = 1 << 20
-UNSTATED = -1.0  # As a weight.
+UNSTATED = -1.0  # The weight of a rank that gave none.
 
 
 class Reduction(NamedTuple):
@@ -74,7 +74,7 @@ class Sockets:
             if how.wire_dtype(bucket.dtype) != bucket.dtype:
                 mine = mine.astype("bfloat16")
             wire = np.dtype(how.wire_dtype(bucket.dtype))
-            # What the ranks share must be rounded as it is sent, on its owner too.
+            # The owner must round its part exactly as the copies that it sends.
             shared = target if target.dtype == wire else np.empty(mine.size, wire)
             total = shared if wire.itemsize != 2 else np.empty(mine.size, wide(wire.name))
             plan = schedules.choose(team.rank, team.ring, mine.size, mine.itemsize, team.even_links)
@@ -128,7 +128,8 @@ class Sockets:
         return result()
 
     def _room(self, bucket: Bucket, size: int | None = None) -> tuple[Host, Callable[[], Array]]:
-        """For a result. MLX's streams belong to their thread, so another one makes no arrays."""
+        """A buffer for a result. Only the caller's thread may make MLX arrays, as streams are per
+        thread."""
         small = bucket.is_fused or bucket.size < 1 << 16
         xp = NUMPY if small or self._team.mode.in_background else bucket.leaves[0].xp
         return xp.staging(bucket.size if size is None else size, bucket.dtype)

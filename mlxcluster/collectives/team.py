@@ -1,8 +1,8 @@
-"""Some of a mesh's ranks, numbered from 0: how they open a collective, and follow a schedule.
+"""A subset of a mesh's ranks, numbered from 0, which opens collectives and follows schedules.
 
-Every collective opens with the ranks sending each other a hash of what they are about to do.
-That turns a mismatch into an error instead of a hang or a wrong sum. Small arrays ride in the
-same message, so for them the check costs nothing.
+Every collective opens with an exchange of headers, which hold a hash of the call. That turns a
+mismatch into an error instead of a hang or a wrong sum. Small arrays are inlined in the same
+message, so for them the check costs nothing.
 """
 
 import functools
@@ -42,7 +42,7 @@ class Call(NamedTuple):
 
 
 class Declined(Exception):
-    """Other ranks made another call than one that this rank only offered."""
+    """The other ranks did not make the optional call that this rank offered."""
 
 
 @dataclass
@@ -153,7 +153,8 @@ class Team:
         return self.mesh.exchange(transfers, self.during, spin=not self.mode.in_background)
 
     def _explain(self, call: Call) -> None:
-        """Returns only if the ranks that differ were making an offer, which they now drop."""
+        """Raise a `Mismatch` that shows the difference, unless it was an optional call, which is
+        dropped."""
         facts = call.facts() | {"the group": self.context or "the whole job"}
         told = [json.loads(bytes(x)) for x in self.share(_json([self.mode.offering, facts]))]
         offers = {facts["the collective"] for offering, facts in told if offering}

@@ -1,8 +1,8 @@
-"""Collectives on one bucket through an engine, under a watchdog.
+"""Collectives on one bucket through a communicator, under a watchdog.
 
-The engines hang when a peer freezes, ignore Ctrl-C, and name nobody. So a call runs on a thread
-of its own while the caller watches our heartbeats. Afterwards the ranks tell each other how it
-went. If it failed anywhere though all are alive, they drop the engine and redo it over sockets.
+Communicators hang when a peer freezes, ignore Ctrl-C, and do not say which rank failed. So a call
+runs on its own thread while the caller watches our heartbeats. Afterwards the ranks agree on the
+outcome. If it failed though all are alive, they drop the communicator and redo it over sockets.
 """
 
 import json
@@ -27,13 +27,13 @@ SLOWEST_BYTES_PER_S = 1e6
 
 
 class WatchedCommunicator:
-    """Each collective gives None where the sockets must do it."""
+    """Each collective returns None if the sockets must do it instead."""
 
     def __init__(self, team: Team, communicator: Communicator) -> None:
         self.communicator = communicator
         self.failure: str | None = None
         self._team = team
-        self._thread = Thread("engine")
+        self._thread = Thread("communicator")
 
     def start(self, timeout_s: float) -> None:
         self._attempt(self.communicator.start, timeout_s)
@@ -50,7 +50,7 @@ class WatchedCommunicator:
             return xp.astype(total, bucket.dtype)
 
         accumulate = wide(bucket.dtype)
-        # The engines' max and min disagree with NumPy's, and with each other, about NaN.
+        # Communicators' max and min disagree with NumPy's, and with each other, about NaN.
         by_sum = how.op in ("sum", "mean") or bucket.dtype.startswith("int")
         return self._run(work, bucket, bucket.size) if by_sum else None
 

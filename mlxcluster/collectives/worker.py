@@ -1,4 +1,4 @@
-"""Collectives in the order that they were called, in the caller's thread or behind its back."""
+"""Running collectives in the order of their calls, in the caller's thread or in the background."""
 
 import queue
 import threading

@@ -1,10 +1,10 @@
-"""The fleet as one computer to send work to. docs/jobs.md is the manual.
+"""A job queue over the user's machines. docs/jobs.md is the manual.
 
-A client (`client.py`) hands a job to a queue (`queue/`), which places it on workers (`worker/`).
+A client (`client.py`) submits a job to a queue (`queue/`), which places it on workers (`worker/`).
 A job is a list of tasks: one for a command, and one for each call of a Python function
-(`functions/`). A Trainer (`fit/`) sends its script as a command.
+(`functions/`). A Trainer (`mlxcluster/trainer/`) submits its script as a command.
 
-Whatever a submit imports counts against its latency, so heavy imports are made where needed.
+Whatever a submit imports adds to its latency, so heavy imports are made where needed.
 """
 
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Staying with a command while it runs: its output here, and its outcome as ours."""
+"""Attaching to a running command: its output is shown here, and its exit code becomes ours."""
 
 import sys
 from collections import defaultdict
@@ -16,7 +16,7 @@ MAX_LINE_BYTES = 1 << 16
 def attend(
     client: Client, job: int, nodes: int, out: Path, say: Callable[[str], None]
 ) -> tuple[Message, list[Path]]:
-    """Gives how it ended, and the files that came back."""
+    """Follow a job to its end. Returns the end record and the files that came back."""
     with cancelling(client, job):
         end = show(client.follow(job, to_the_end=True), nodes, say)
     assert end

@@ -1,4 +1,4 @@
-"""What a command or a program asks of a queue. Every request may safely be made twice."""
+"""The queue's client. Every request is idempotent, so it can be retried."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# How long to keep calling a queue that has gone: for an answer, and for a job that it accepted.
+# How long to retry a queue that has gone: for a request, and for a job that it has accepted.
 BRIEFLY_S, PATIENTLY_S = 5.0, 600.0
 
 _connected: list[Contact] = []
@@ -111,13 +111,14 @@ class Client:
                     return
 
     def fetch(self, job: int, folder: Path, say: Callable[[str], None]) -> list[Path]:
-        """Bring what it wrote under outputs/ into `folder`: all that can be had, in any case."""
+        """Download the job's outputs/ into `folder`. If some are unavailable, the rest still
+        come."""
         details = {"job": job, "home": f"{socket.gethostname()}:{folder.absolute()}"}
 
         def attempt(link: Link) -> list[Path]:
             reply, listing = exchange(link, "outputs", details)
             brought = outputs.download_into(link, json.loads(listing), folder, reply["answer"], say)
-            wire.send(link, {})  # They are safe, so a worker may drop its own.
+            wire.send(link, {})  # Acknowledge, so that a worker may delete its copy.
             wire.receive(link, wire.ANSWER_S)
             if missing := reply["answer"]["missing"]:
                 raise ClusterError(
@@ -153,7 +154,8 @@ class Client:
             self._look_again()
 
     def _look_again(self) -> None:
-        """A private queue ends when it is idle, and any of this machine's may change its port."""
+        """Find the queue again: a private one ends when idle, and a local one may change its
+        port."""
         if self._contact.is_private:
             self._contact = contact.find("local")
         elif self._contact.is_here and (now := contact.noted(contact.HERE)):
@@ -163,7 +165,8 @@ class Client:
 def exchange(
     link: Link, request: str, details: Message, data: bytes = b"", bundle: FileBundle | None = None
 ) -> tuple[Message, bytes]:
-    """With a `parcel`, the queue first asks for those of its files that it lacks."""
+    """One request and its reply. With a `bundle`, the queue first asks for the files that it
+    lacks."""
     wire.send(link, {"request": request, **details}, data)
     if bundle:
         reply, data = transfer.serve(link, bundle.files, wire.ANSWER_S), b""
@@ -176,7 +179,7 @@ def exchange(
 
 @contextlib.contextmanager
 def cancelling(client: Client, job: int) -> Iterator[None]:
-    """A caller that is interrupted takes its job with it."""
+    """Cancel the job if the caller is interrupted."""
     try:
         yield
     except (KeyboardInterrupt, BrokenPipeError):

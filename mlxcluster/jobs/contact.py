@@ -1,4 +1,4 @@
-"""Finding a queue and calling it. If there is none, one is started for this machine alone."""
+"""Finding a queue and connecting to it. If there is none, a private one is started."""
 
 import contextlib
 import functools
@@ -23,14 +23,14 @@ from mlxcluster.jobs.resources import NEUTRAL_FOLDER
 from mlxcluster.transport.link import Link
 from mlxcluster.transport.routes import CONNECT_S
 
-# Notes in the state folder: of the queue that runs here, and of the one that this machine joined.
+# Files in the state folder that name the queue running here, and the one this machine joined.
 HERE, JOINED = "here", "joined"
 BROWSE_S, START_S = 3.0, 60.0
 ADDRESS, CODE, FINGERPRINT = "MLXCLUSTER_QUEUE", "MLXCLUSTER_CODE", "MLXCLUSTER_FINGERPRINT"
 
 
 class NoAnswer(ClusterError):
-    """Trying again may help."""
+    """The queue is unreachable. A retry may help."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Contact:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def call(self) -> Link:
-        """Raises NoAnswer, or another ClusterError if the two will not have each other."""
+        """Connect. Raises NoAnswer, or another ClusterError if pairing or verification fails."""
         known = peers.known()
         try:
             with contextlib.ExitStack() as on_error:
@@ -73,7 +73,10 @@ class Contact:
 def verify_queue(
     link: Link, greeting: Mapping[str, Any], pinned: str | None, known: list[peers.Peer]
 ) -> Contact:
-    """How to reach that queue again. A pairing with an impostor, since `known`, is undone."""
+    """Check the queue's fingerprint and version, and return its contact.
+
+    If it is an impostor, the pairings made since `known` are undone.
+    """
     found = identity.proven(link, greeting)
     if pinned and found != pinned:
         if strangers := {peer.node for peer in peers.known() if peer not in known}:
@@ -119,7 +122,7 @@ def at(address: str | None, code: str | None = None, fingerprint: str | None = N
 
 @contextlib.contextmanager
 def noting(name: str, contact: Contact) -> Iterator[None]:
-    """So that this machine's other processes find it, while this one lives."""
+    """Record the contact in the state folder for this machine's other processes."""
     path = state_folder() / f"{name}-{os.getpid()}.json"
     keys.write_private(path, {"began": psutil.Process().create_time(), "contact": asdict(contact)})
     try:
@@ -139,7 +142,7 @@ def noted(name: str) -> Contact | None:
 
 
 def _is_alive(pid: int, began: float) -> bool:
-    """A new process may have its number. Setting the clock shifts the times a little."""
+    """Compares start times, since pids are reused. Setting the clock shifts those a little."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         return abs(process.create_time() - began) < 60 and process.status() != psutil.STATUS_ZOMBIE
@@ -176,7 +179,7 @@ def _other_end(sock: socket.socket) -> Contact:
 
 
 def _start_private() -> Contact:
-    """If several start at once, one of them wins, and the others end well."""
+    """Start a private queue. If several start at once, one wins and the others exit with 0."""
     deadline, process = time.monotonic() + START_S, None
     path = state_folder() / "private.log"
     while not (found := noted(HERE)):

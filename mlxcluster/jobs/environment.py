@@ -40,7 +40,7 @@ _SAFE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-# Within those families.
+# Names that the allowlist matches, but that look like secrets.
 _SECRET = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASS|CREDENTIAL|AUTH|HEADERS", re.IGNORECASE)
 _SET_BY_THE_QUEUE = re.compile(
     r"(LOCAL_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE|(PET_)?(MASTER_ADDR|MASTER_PORT|NODE_RANK|NNODES)"

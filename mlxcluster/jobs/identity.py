@@ -1,7 +1,7 @@
 """A queue's fingerprint.
 
-Pairing proves that the other end knows the token, as everyone who was shown it does. The
-fingerprint tells the queue from those others: it signs each connection with a key of its own.
+Pairing proves only that the other end knows the token, as every worker does. The fingerprint
+identifies the queue itself, which signs each connection with its own key.
 """
 
 import hashlib
@@ -30,7 +30,7 @@ def proof(link: Link) -> dict[str, str]:
 
 
 def proven(link: Link, greeting: Mapping[str, Any]) -> str | None:
-    """The fingerprint that the other end of this very link has shown to be its own."""
+    """The fingerprint of the key that signed this link, or None if the signature is invalid."""
     try:
         public, signature = (bytes.fromhex(greeting[part]) for part in ("key", "signature"))
         Ed25519PublicKey.from_public_bytes(public).verify(signature, link.binding)

@@ -82,7 +82,7 @@ def _check_the_way(folder: Path, target: Path) -> None:
 
 
 def _move_in(draft: Path, places: list[str], folder: Path, why: str) -> list[Path]:
-    """Gives what it had to set aside."""
+    """Returns the files that it had to rename."""
     aside, receipts = [], _Receipts(folder)
     with contextlib.closing(receipts):
         for place in places:
@@ -101,7 +101,7 @@ def _stamp(path: Path) -> list[int]:
 
 
 class _Receipts:
-    """Which files of a folder we brought. Without them, every file counts as the user's."""
+    """Which files of a folder we downloaded. Without a receipt, a file counts as the user's."""
 
     def __init__(self, folder: Path) -> None:
         name = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]

@@ -1,8 +1,8 @@
-"""`python -m mlxcluster.jobs.reaper FOLDER` runs a job's processes, and lets none stay behind.
+"""The process reaper, `python -m mlxcluster.jobs.reaper FOLDER`, under which a job runs.
 
-It starts what FOLDER/plan.json says. When one of those fails or all have ended, when FOLDER/stop
-appears, or when the worker dies, it ends everything that they started. On Linux that includes
-daemons, which it adopts. Elsewhere, it is their process groups and whatever it has seen them start.
+It starts the processes in FOLDER/plan.json. When one fails or all have ended, when FOLDER/stop
+appears, or when the worker dies, it kills all their descendants. On Linux it is a subreaper, so
+that includes daemons. Elsewhere it covers their process groups and the descendants it has seen.
 """
 
 import contextlib

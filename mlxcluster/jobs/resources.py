@@ -1,7 +1,7 @@
-"""What this machine has to offer.
+"""Detecting this machine's cores, memory, GPUs and frameworks.
 
-Each framework is imported in a process of its own, where a broken one can crash in peace. That
-takes seconds, so the answer is kept until the machine or its Python changes.
+Each framework is imported in a subprocess, since a broken one may crash. That takes seconds, so the
+result is cached until the machine or its Python changes.
 """
 
 import contextlib
@@ -90,7 +90,7 @@ def detect(*, afresh: bool = False) -> Resources:
             else:
                 found["frameworks"][name] = facts.pop("version")
                 found |= facts
-    if not found["broken"]:  # The cure may be a library that the key knows nothing of.
+    if not found["broken"]:  # Not cached otherwise, since the fix may not change the key.
         with contextlib.suppress(OSError):
             kept.write_text(json.dumps({"key": key, "found": found}), "utf-8")
     return replace(hardware(), **found)

@@ -20,7 +20,7 @@ MAX_CALLS = 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
-    """Of each of `nodes` workers."""
+    """The resources that a job needs on each of `nodes` workers."""
 
     nodes: int = 1
     processes: int = 1

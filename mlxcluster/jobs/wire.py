@@ -1,4 +1,4 @@
-"""Messages between a queue and those who call it: a JSON object, and perhaps bytes after it."""
+"""Messages between a queue and its clients or workers: a JSON object, and optional bytes."""
 
 import contextlib
 import queue
@@ -20,7 +20,7 @@ LOST = (OSError, FrameError)
 
 
 def send(link: Link, message: Mapping[str, Any], data: bytes = b"") -> None:
-    """In pieces, so that a slow link differs from a dead one."""
+    """Sends in pieces, so that a slow link does not time out as a dead one would."""
     link.send_object({**message, "bytes": len(data)}, SILENCE_S)
     for start in range(0, len(data), PIECE_BYTES):
         link.send(memoryview(data)[start : start + PIECE_BYTES], SILENCE_S)

@@ -1,4 +1,4 @@
-"""`ControlLoop`: serving has no steps, so its ranks confer once a second, on a thread.
+"""The control loop. Serving has no steps, so its ranks synchronize once a second, on a thread.
 
 That is how all learn at the same moment that a node wants to join, or that they are to stop.
 """
@@ -21,7 +21,7 @@ class ControlLoop:
         self._thread.start()
 
     def has_ended(self) -> bool:
-        """Whether the ranks are to put down their work. Raises if one of them is lost."""
+        """Whether the ranks are to pause, to regroup or stop. Raises if one of them is lost."""
         cancel.check()
         has_ended = not self._thread.is_alive()
         if self._error:

@@ -1,4 +1,4 @@
-"""Cutting each batch among the ranks, so that any fleet takes the steps of one process."""
+"""Splitting each batch among the ranks, so that any fleet takes the steps of one process."""
 
 import hashlib
 import logging
@@ -22,7 +22,7 @@ class Share(NamedTuple):
 
 
 def cut(whole: int, group: Group) -> tuple[slice, int]:
-    """This rank's stretch of a batch, as `numpy.array_split` has it, and its size."""
+    """This rank's slice of a batch, as `numpy.array_split` has it, and its size."""
     each, extra = divmod(whole, group.size)
     start, size = group.rank * each + min(group.rank, extra), each + (group.rank < extra)
     return slice(start, start + size) if size else slice(1), size
@@ -48,7 +48,7 @@ def sliced(data: Any, group: Group, *, is_first_pass: bool) -> Iterator[Share]:
 
 
 def digest(value: Any) -> str:
-    """Of its arrays and numbers."""
+    """A hash of its arrays and numbers."""
     found = hashlib.sha256()
     for x in pytree.flatten(value).values():
         if is_array(x):

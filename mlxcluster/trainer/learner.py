@@ -1,4 +1,4 @@
-"""What the loop asks of a framework."""
+"""The interface between the Trainer's loop and a framework."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -35,14 +35,14 @@ class Learner(ABC):
 
     @abstractmethod
     def running(self, group: Group, seed: int) -> contextlib.AbstractContextManager[None]:
-        """Around what follows here: the model is on its device."""
+        """A context in which the model is on its device. The methods below run inside it."""
 
     @abstractmethod
     def make_optimizer(self) -> None: ...
 
     @abstractmethod
     def learn(self, batch: Any, index: int, scale: float) -> Array | None:
-        """Add `scale` times this batch's gradient to what has gathered. Gives the loss."""
+        """Accumulate `scale` times this batch's gradient, and return the loss."""
 
     @abstractmethod
     def step(self, metrics: Mapping[str, float]) -> None:
@@ -78,7 +78,8 @@ class Learner(ABC):
         return batches.sliced(data, group, is_first_pass=not epoch)
 
     def pin(self, data: Any) -> Any:
-        """What the ranks need to have the caller's data, however their script makes its own."""
+        """What to send so that the ranks get the caller's data, even if their script makes other
+        data."""
         return {"batches": data} if isinstance(data, list | tuple) and is_small(data) else None
 
     def unpin(self, data: Any, pinned: Any) -> Any:
@@ -105,7 +106,7 @@ def loss_of(output: Any) -> Array | None:
 
 
 def is_small(value: Any) -> bool:
-    """Whether it is plain, and worth sending: a quarter of what may be, as there are several."""
+    """Whether it can be sent, in a quarter of the size limit, which several values share."""
     sizes: list[int] = []
     try:
         values.outline(value, "", lambda host: sizes.append(host.nbytes))

@@ -44,7 +44,8 @@ _ARGUMENTS, _WORKING_FOLDER = sys.argv[1:], Path.cwd()
 
 @dataclass(frozen=True)
 class Handover:
-    """What the caller has that its script alone might not make again."""
+    """The caller's weights, data and checkpoints, which rerunning its script might not
+    reproduce."""
 
     folder: Path
     run: Path
@@ -65,7 +66,7 @@ class Handover:
     @staticmethod
     @functools.cache
     def received() -> "Handover | None":
-        """In a rank that a Trainer started. Its own children are not."""
+        """The handover, in a rank that a Trainer started. Its own children do not inherit it."""
         if not (text := os.environ.pop(VARIABLE, None)):
             return None
         folder, run = (Path(os.environ.get("PWD", ""), path) for path in json.loads(text))

@@ -69,7 +69,7 @@ class Trainer:
         learner, settings, number = self._learner(model), self._settings, next(_numbers)
         data, seed = (train_dataloaders, val_dataloaders), learner.draw_seed()
         if val_dataloaders is not None and type(model).validation_step is Trainable.validation_step:
-            model.validation_step(None, 0)  # It says what is missing now, and not after an epoch.
+            model.validation_step(None, 0)  # Raises now, and not after an epoch.
         if handover := Handover.received():
             self._fit_as_a_rank(handover, number, learner, data, seed, ckpt_path)
             return
@@ -115,8 +115,8 @@ class Trainer:
         seed: int,
         ckpt_path: Any,
     ) -> None:
-        """This process runs the script in order to take part in one fit. Earlier ones must leave
-        what they left in the caller."""
+        """A rank reruns the script to take part in one fit. Earlier fits are replayed from their
+        results."""
         if number == handover.number:
             learner.load(handover.weights(), "the model of the process that called fit")
             data = [learner.unpin(*pair) for pair in zip(data, handover.pinned(), strict=True)]

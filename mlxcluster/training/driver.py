@@ -110,7 +110,7 @@ class _Driver:
         if step == total_steps or not (others := self.fleet.other_half):
             recorder.let_go()
         elif has_result:
-            hosts = ", ".join(dict.fromkeys(card.host for card in others))
+            hosts = ", ".join(dict.fromkeys(node.host for node in others))
             log.warning(
                 f"The other half ({hosts}) may be going on with this run. To end it too, run "
                 "`mlxcluster stop` there."

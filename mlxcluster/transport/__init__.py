@@ -1,1 +1,1 @@
-"""Bytes between ranks: frames, the secure channel, routes, a mesh of sockets, and engines."""
+"""Bytes between ranks: frames, the secure channel, routes, a mesh of sockets, and communicators."""

@@ -1,7 +1,7 @@
-"""What an existing engine, `mx.distributed` or `torch.distributed`, must do to carry tensors.
+"""The interface to a framework's own collectives: `mx.distributed` or `torch.distributed`.
 
-An engine is given flat arrays of its own framework, of sizes that the ranks have already
-compared. All its methods but `abort` run on one thread, which someone else watches.
+A communicator is given flat arrays of its framework, whose sizes the ranks have already compared.
+All its methods but `abort` run on one thread, under a watchdog.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ class Communicator(Protocol):
     def start(self) -> None: ...
 
     def working(self) -> contextlib.AbstractContextManager[object]:
-        """The context in which arrays for this engine are computed."""
+        """The context in which arrays for this communicator are computed."""
 
     def all_reduce(self, flat: Array, op: str) -> Array:
         """`op` is sum, max or min. `flat` may be overwritten."""
@@ -35,12 +35,15 @@ class Communicator(Protocol):
         """Every rank's array, by rank. All are of one length."""
 
     def abort(self) -> None:
-        """From another thread, make a blocked call return. The engine is not used again."""
+        """From another thread, make a blocked call return. The communicator is not used again."""
 
 
 class Sockets:
-    """The connections that an engine opened. Shutting them down is what frees its blocked
-    calls; abandoning a stuck thread instead often aborts the process at exit."""
+    """The connections that a communicator opened.
+
+    Shutting them down frees its blocked calls. Abandoning a stuck thread instead often aborts the
+    process at exit.
+    """
 
     def __init__(self) -> None:
         self._opened: set[tuple[int, object, object]] = set()

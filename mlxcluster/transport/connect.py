@@ -21,7 +21,7 @@ MOST_RANKS_SHARING = 16
 
 @dataclass(frozen=True)
 class Peer:
-    """Apart, so that a heartbeat or a message never queues behind a collective's tensor."""
+    """Three links to one rank, so that a heartbeat or a message never queues behind a tensor."""
 
     rank: int
     host: str

@@ -43,7 +43,7 @@ _KINDS = {kind.value: kind for kind in Kind}
 
 
 def record_bytes(payload_bytes: int) -> int:
-    """Large records cost less, but one must be sealed while another travels."""
+    """The size of an encrypted record. Large ones cost less, but overlap worse with sending."""
     return min(CHUNK_BYTES * max(payload_bytes >> 20, 1), MAX_RECORD_BYTES)
 
 

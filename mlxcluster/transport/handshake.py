@@ -36,7 +36,7 @@ class WrongSecret(Refusal):
 
 @dataclass(frozen=True)
 class Identity:
-    """One rank's place in a job."""
+    """A rank's place in a job, and the secret that proves it."""
 
     rank: int
     size: int
@@ -50,7 +50,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class Caller:
-    """Who has proved to be at the other end of a link."""
+    """The authenticated other end of a link."""
 
     rank: int
     host: str

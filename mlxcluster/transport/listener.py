@@ -1,4 +1,4 @@
-"""A rank's listening socket. It is open only while the ranks meet, and lets in only them."""
+"""Listening sockets. A rank's is open only during the rendezvous, and admits only its job."""
 
 import contextlib
 import logging
@@ -24,8 +24,11 @@ Greet = Callable[[socket.socket, str, Callable[[], None]], None]
 
 
 class Listener:
-    """Calls `greet(sock, address, trusted)` for each connection, on a thread of its own, so that a
-    stranger who says nothing holds nobody up. Until `trusted()` is called, it may be hung up on."""
+    """Calls `greet(sock, address, trusted)` for each connection.
+
+    Each gets a thread, so a silent caller blocks nobody. Until `trusted()` is called, a connection
+    may be dropped to make room.
+    """
 
     def __init__(self, ports: Sequence[int], greet: Greet, *, loopback_only: bool) -> None:
         """Listen on the first of `ports` that is free, where 0 is any. Raises OSError."""

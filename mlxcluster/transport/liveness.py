@@ -38,7 +38,7 @@ class Notes(Protocol):
     """Called on the heartbeats' thread, so both must be quick and never raise."""
 
     def write(self) -> bytes:
-        """For all the others, at most MAX_CONTROL_BYTES. One that is behind misses it."""
+        """The note for all peers, at most MAX_CONTROL_BYTES. A peer that is behind misses it."""
 
     def read(self, rank: int, note: bytes) -> None: ...
 
@@ -78,7 +78,7 @@ class Liveness:
                         peer.control.finish(self._unsent.pop(peer), WRITE, 0.1)
                     peer.control.send(json.dumps(note).encode() if note else b"", 0.1, Kind.GOODBYE)
                 peer.control.stop_writing()
-        # Peers answer by hanging up. To close before that could reset the goodbye away.
+        # Peers answer by closing. Closing first could discard the goodbye with a reset.
         self._thread.join(0.5)
         self._stop.set()
         self._thread.join(5.0)
@@ -91,7 +91,8 @@ class Liveness:
             for peer in self._peers:
                 selector.register(peer.control.sock, READ, (peer, self._listen(peer)))
             while heard and not self._stop.is_set():
-                # Time that this process spent suspended, as after Ctrl-Z, is nobody's silence.
+                # Time that this process spent suspended, as after Ctrl-Z, does not count as a
+                # peer's silence.
                 away_s, now = time.monotonic() - now, time.monotonic()
                 if away_s > 2 * beat_s:
                     heard = {peer: last + away_s for peer, last in heard.items()}
@@ -132,6 +133,6 @@ class Liveness:
         note = self.notes.write() if self.notes else b""
         for peer in self._peers:
             steps = self._unsent.pop(peer, None) or peer.control.write(note, Kind.HEARTBEAT)
-            with contextlib.suppress(OSError):  # Reading is what notices a lost peer.
+            with contextlib.suppress(OSError):  # The reader detects a lost peer.
                 if not all(steps):
                     self._unsent[peer] = steps

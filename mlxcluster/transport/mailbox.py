@@ -1,9 +1,9 @@
-"""Letters: messages from one rank to some others, outside the order of collectives.
+"""Point-to-point and multicast messages, outside the order of collectives.
 
-A thread per peer takes letters in as they come, so a send never waits for its `recv`, and two
-ranks can send to each other at once. A letter to many goes down a binomial tree, in which each
-receiver's thread passes it on. Receivers below the first level get a notice straight from the
-sender, which keeps the letter's place among that sender's others.
+A thread per peer receives messages as they come, so a send never waits for its `recv`, and two
+ranks can send to each other at once. A multicast goes down a binomial tree, in which each
+receiver's thread relays it. Receivers below the first level get a notice straight from the sender,
+which keeps that sender's messages in order.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from mlxcluster.transport.mesh import POLL_S, Mesh, Transfer
 
 MAX_ENVELOPE_BYTES = 1 << 26
 MAX_PART_BYTES = 1 << 38
-# With this much unclaimed, senders are held back until this rank sends or asks for a letter.
+# With this much unclaimed, senders are held back until this rank sends or receives.
 MAX_UNCLAIMED_BYTES = 1 << 30
 
 
@@ -56,7 +56,7 @@ class Mailbox:
             ).start()
 
     def send(self, message: Message, ranks: Sequence[int], topic: str, during: str) -> None:
-        """Returns once the letter's memory is free to change."""
+        """Returns once the message's memory is free to change."""
         me = self._mesh.me.rank
         envelope = {"from": me, "topic": topic, "serial": next(self._serials)}
         for via, rank in tree_edges(me, ranks):
@@ -67,7 +67,7 @@ class Mailbox:
     def receive(
         self, rank: int, topic: str, timeout_s: float | None, during: str
     ) -> Message | None:
-        """That rank's next letter on the topic, or None after `timeout_s`."""
+        """That rank's next message on the topic, or None after `timeout_s`."""
         since, box, source = time.monotonic(), self._box((rank, topic)), rank
         if not self._await(box, source, since, timeout_s, during):
             return None
@@ -124,7 +124,8 @@ class Mailbox:
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[None]:
-        """While this rank waits for others, it must not hold them back."""
+        """Lift the backpressure while this rank waits for others, which could otherwise
+        deadlock."""
         with self._changed:
             self._askers += 1
             self._changed.notify_all()
@@ -156,7 +157,7 @@ class Mailbox:
                     [Transfer(peer, peer.messages, WRITE, steps())], during, spin=False
                 )
             except BaseException:
-                peer.messages.stop_writing()  # Half a letter must not be followed by another.
+                peer.messages.stop_writing()  # Half a message must not be followed by another.
                 raise
 
     def _take_in(self, peer: Peer) -> None:
@@ -210,7 +211,7 @@ class Mailbox:
 
 
 def branches(ranks: Sequence[int]) -> Iterator[Sequence[int]]:
-    """Halves, quarters and so on. The first rank of each serves the rest of it."""
+    """The subtrees of a binomial tree. The first rank of each relays to the rest of it."""
     while ranks:
         half = (len(ranks) + 1) // 2
         yield ranks[:half]

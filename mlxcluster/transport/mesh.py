@@ -74,8 +74,11 @@ class Mesh:
     def swap(
         self, peers: Collection[Peer], payload: Bytes, during: str, *, spin: bool
     ) -> list[memoryview]:
-        """Send each peer the payload, and give theirs. Every collective opens with this, so what
-        can be done at once is, and only the rest pays for `exchange`."""
+        """Send each peer the payload, and return theirs.
+
+        Every collective opens with this, so it first tries without blocking, and only the rest pays
+        for `exchange`.
+        """
         unsent, payloads = [], []
         try:
             for peer in peers:
@@ -109,7 +112,7 @@ class Mesh:
             raise PeerLost(waiting_for.rank, stall)
 
     def blame(self, peer: Peer, error: Exception) -> Failure:
-        """What lies behind an error on one of this peer's links."""
+        """The failure behind an error on one of this peer's links."""
         if isinstance(error, OSError):
             return self.liveness.why_closed(peer)
         return Failure(peer.rank, f"{peer} {error}")

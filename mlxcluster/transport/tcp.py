@@ -1,4 +1,4 @@
-"""What we ask of the system's TCP."""
+"""TCP connections and socket options."""
 
 import contextlib
 import socket
@@ -35,7 +35,7 @@ def open_to_airdrop(sock: socket.socket) -> None:
 
 
 def far_address(sock: socket.socket) -> str:
-    """Of the other end, as this machine would call it."""
+    """The other end's address, with its scope if it is link-local."""
     host, _, *rest = sock.getpeername()
     if needs_scope(host):
         return f"{host}%{rest[-1]}"

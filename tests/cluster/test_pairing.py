@@ -27,19 +27,19 @@ CODE = "1234-5678"
 
 
 @pytest.fixture
-def starter(tmp_path, monkeypatch):
+def launcher(tmp_path, monkeypatch):
     """A first node that tells a secret to whoever pairs. The main thread is another machine."""
     monkeypatch.setattr(keys, "home", lambda: tmp_path / str(threading.current_thread().daemon))
-    guesses, admit_newcomers = pairing.Guesses(), []
+    guesses, accepted = pairing.Guesses(), []
 
     def greet(sock, address, trusted):
         with sock, contextlib.suppress(FrameError, OSError):
             link = pairing.accept(sock, address, CODE, guesses).link
-            admit_newcomers.append(address)
+            accepted.append(address)
             link.send(b"the script", 5)
 
     with contextlib.closing(Listener([0], greet, loopback_only=True)) as listener:
-        yield ("127.0.0.1", listener.port), admit_newcomers
+        yield ("127.0.0.1", listener.port), accepted
 
 
 def join(address, code):
@@ -73,17 +73,17 @@ def wiretap(address, change_at=None):
         yield ("127.0.0.1", listener.port), recorded
 
 
-def test_the_code_is_typed_once_and_neither_it_nor_the_job_shows_on_the_wire(starter):
+def test_the_code_is_typed_once_and_neither_it_nor_the_job_shows_on_the_wire(launcher):
     with pytest.raises(pairing.NeedsCode):
-        join(starter[0], None)
-    with wiretap(starter[0]) as (address, recorded):
+        join(launcher[0], None)
+    with wiretap(launcher[0]) as (address, recorded):
         assert [join(address, code) for code in ("1234 5678", None)] == [b"the script"] * 2
     for secret in (b"12345678", b"the script", peers.known()[0].key.encode()):
         assert secret not in b"".join(recorded)
 
 
-def test_wrong_guesses_are_limited_and_a_paired_node_still_gets_in(starter, tmp_path):
-    address, admit_newcomers = starter
+def test_wrong_guesses_are_limited_and_a_paired_node_still_gets_in(launcher, tmp_path):
+    address, accepted = launcher
     join(address, CODE)
     (tmp_path / "False/peers.json").rename(tmp_path / "aside")
     for guess in range(pairing.GUESSES_PER_ADDRESS):
@@ -91,32 +91,32 @@ def test_wrong_guesses_are_limited_and_a_paired_node_still_gets_in(starter, tmp_
             join(address, f"0000-000{guess}")
     with pytest.raises(ClusterError, match="too many wrong codes"):
         join(address, CODE)
-    assert len(admit_newcomers) == 1
+    assert len(accepted) == 1
     (tmp_path / "aside").rename(tmp_path / "False/peers.json")
     assert join(address, None) == b"the script"
 
 
 @pytest.mark.parametrize("times_before", [0, 1], ids=["by code", "by key"])
-def test_a_recorded_pairing_played_again_gets_nothing(starter, times_before):
+def test_a_recorded_pairing_played_again_gets_nothing(launcher, times_before):
     for _ in range(times_before):
-        join(starter[0], CODE)
-    with wiretap(starter[0]) as (address, recorded):
+        join(launcher[0], CODE)
+    with wiretap(launcher[0]) as (address, recorded):
         join(address, CODE)
-    with socket.create_connection(starter[0]) as player, contextlib.suppress(ConnectionError):
+    with socket.create_connection(launcher[0]) as player, contextlib.suppress(ConnectionError):
         player.sendall(recorded[0])
         while player.recv(4096):
             pass
-    assert len(starter[1]) == 1 + times_before
+    assert len(launcher[1]) == 1 + times_before
 
 
-def test_a_changed_byte_anywhere_gives_an_error_and_never_other_content(starter, monkeypatch):
+def test_a_changed_byte_anywhere_gives_an_error_and_never_other_content(launcher, monkeypatch):
     monkeypatch.setattr(pairing, "TIMEOUT_S", 0.5)
-    join(starter[0], CODE)
-    with wiretap(starter[0]) as (address, recorded):
+    join(launcher[0], CODE)
+    with wiretap(launcher[0]) as (address, recorded):
         join(address, None)
     for place in range(3, len(recorded[1]), 17):
         with (
-            wiretap(starter[0], place) as (address, _),
+            wiretap(launcher[0], place) as (address, _),
             pytest.raises((ClusterError, FrameError, OSError)),
         ):
             join(address, None)
@@ -182,7 +182,7 @@ def test_an_evaluation_sends_the_checkpoint_and_only_the_data_that_it_uses(cli):
     assert copies["posts.jsonl"] == copies[Path("posts.jsonl").resolve().as_posix()]
 
 
-def test_joiners_get_no_key_of_serve_and_no_password_of_an_old_checkpoint(jobs):
+def test_agents_get_no_key_of_serve_and_no_password_of_an_old_checkpoint(jobs):
     words = ["serve", "--api-key", "a", "--api-key=b", "--code", "c", "-n", "2"]
     assert redact.without_keys(words) == ["serve", "-n", "2"]
     assert redact.without_keys(["run", "x.py", "--api-key", "a"])[2:] == ["--api-key", "a"]

@@ -10,9 +10,11 @@ from tests.support.jobs import finish, said
 from tests.support.runs import all_gone
 
 pytestmark = needs_posix
-engines = pytest.mark.parametrize("communicator", [pytest.param("mlx", marks=needs_mlx), "torch"])
+communicators = pytest.mark.parametrize(
+    "communicator", [pytest.param("mlx", marks=needs_mlx), "torch"]
+)
 
-# The last rank does this once it is inside the engine's third call, where the others wait for it.
+# The last rank does this inside the communicator's third call, while the others wait for it.
 IN_THE_THIRD_CALL = """
 communicator, calls = group._operations.communicator.communicator, []
 reduce = communicator.all_reduce
@@ -30,9 +32,9 @@ say([[float(group.all_reduce(np.full(1 << 18, i, "f")).mean()) for i in range(5)
 """
 
 
-@engines
+@communicators
 @pytest.mark.parametrize("fault", ["communicator.abort()", "time.sleep(4)"], ids=["cut", "stuck"])
-def test_after_the_engine_fails_the_call_is_redone_over_sockets(jobs, communicator, fault):
+def test_after_the_communicator_fails_the_call_is_redone_over_sockets(jobs, communicator, fault):
     script = IN_THE_THIRD_CALL.format(fault).replace("1 << 18", "1000")
     result = jobs.run(
         script, f"--local {communicator},{communicator} --transport {communicator} --timeout 3"
@@ -41,7 +43,7 @@ def test_after_the_engine_fails_the_call_is_redone_over_sockets(jobs, communicat
     assert "The job goes on over sockets" in result.err
 
 
-@engines
+@communicators
 @pytest.mark.parametrize(("how", "words"), [("SIGKILL", "died"), ("SIGSTOP", "nothing for 5 s")])
 def test_every_survivor_is_freed_and_names_the_lost_rank(jobs, communicator, how, words):
     ranks = jobs.by_hand(
@@ -56,8 +58,8 @@ def test_every_survivor_is_freed_and_names_the_lost_rank(jobs, communicator, how
         assert words in result.err
 
 
-@engines
-def test_ctrl_c_frees_a_rank_that_is_blocked_in_the_engine(jobs, communicator):
+@communicators
+def test_ctrl_c_frees_a_rank_that_is_blocked_in_the_communicator(jobs, communicator):
     script = jobs.script(IN_THE_THIRD_CALL.format("os.kill(os.getpid(), signal.SIGSTOP)"))
     job = jobs.mlxcluster(f"run {script} --local 2 --transport {communicator} --timeout 500")
     children = job.wait_for("now").process.children()
@@ -67,7 +69,7 @@ def test_ctrl_c_frees_a_rank_that_is_blocked_in_the_engine(jobs, communicator):
 
 
 @needs_mlx
-def test_an_engine_is_refused_for_a_mixed_fleet(jobs):
+def test_an_communicator_is_refused_for_a_mixed_fleet(jobs):
     result = jobs.run("", "--local mlx,torch --transport mlx")
     assert "--transport mlx does not suit rank 1" in result.fails(2).err
 

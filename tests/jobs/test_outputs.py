@@ -226,7 +226,7 @@ def test_a_holding_of_format_1_is_found(jobs):
 
 
 @pytest.mark.parametrize("written", [{}, {"work/shard-1": "new", "work/notes": "changed"}])
-def test_a_joiner_removes_what_it_was_sent_and_keeps_what_its_script_wrote(jobs, written):
+def test_an_agent_removes_what_it_was_sent_and_keeps_what_its_script_wrote(jobs, written):
     with contextlib.suppress(KeyboardInterrupt), job_folder.holding("0" * 12) as folder:
         with folder.receiving():
             write({folder.path / name: "sent" for name in ("work/notes", "inputs/0/model")})

@@ -1,4 +1,4 @@
-"""`mx.distributed` as an engine: its TCP ring, or JACCL (RDMA over Thunderbolt 5)."""
+"""`mx.distributed` as a communicator: its TCP ring, or JACCL (RDMA over Thunderbolt 5)."""
 
 import contextlib
 import json

@@ -1,7 +1,7 @@
-"""`torch.distributed` as an engine: gloo, or NCCL when every rank has a GPU of its own.
+"""`torch.distributed` as a communicator: gloo, or NCCL when every rank has a GPU of its own.
 
-The process group is private, so a script's own default group is left alone. Its store rides
-on our authenticated links, because torch's TCPStore would listen to anyone.
+The process group is private, so a script's own default group is left alone. Its store rides on our
+authenticated links, because torch's TCPStore would listen to anyone.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ NCCL_ON_ONE_MACHINE = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket"}
 
 
 def offer(device: str) -> str | None:
-    """The best engine that this rank could run."""
+    """The best torch.distributed backend that this rank could run."""
     if not dist.is_available():
         return None
     if device.startswith("cuda") and dist.is_nccl_available():
@@ -36,7 +36,7 @@ def offer(device: str) -> str | None:
 
 
 class LauncherStore:
-    """The store that torchrun keeps at MASTER_PORT, as a notice board."""
+    """The key-value store that torchrun keeps at MASTER_PORT."""
 
     def __init__(self, timeout_s: float) -> None:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -57,13 +57,13 @@ class TorchCommunicator:
         place: tuple[int, int],
         address: str,
         device: str,
-        board: tuple[Callable[[str, bytes], None], Callable[[str], bytes]],
+        store: tuple[Callable[[str, bytes], None], Callable[[str], bytes]],
     ) -> None:
-        """`place` is the rank and the size. `board` publishes a value, and waits for one."""
+        """`place` is the rank and the size. `store` publishes a key, and waits for one."""
         self.name = f"torch.distributed ({backend})"
         self.xp = attach("torch", device if backend == "nccl" else "cpu")
         self._backend, self._place, self._address = backend, place, address
-        self._store = _store(*board)
+        self._store = _store(*store)
         self._sockets = Sockets()
         self._group: Any = None
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from zeroconf import ServiceInfo
 
-# Not zeroconf's, which announces the same node on the other interfaces.
+# Differs from zeroconf's service name, which announces the same node on the other interfaces.
 SERVICE = b"_mlxcluster-p2p._tcp"
 MAX_REQUESTS = 128
 _ADD, _IPV6, _ANY_INTERFACE = 0x2, 0x2, 0
@@ -33,7 +33,7 @@ class Radio:
 
     def __init__(self) -> None:
         self._system = ctypes.CDLL("/usr/lib/libSystem.B.dylib")
-        # By function and node: the request, and its callback, which must live as long.
+        # By function and node: the request, and its callback, which must be kept alive with it.
         self._requests: dict[tuple[str, bytes], tuple[c_void_p, Any]] = {}
         self._announced = b""
         self._records: dict[bytes, tuple[int, bytes]] = {}

@@ -46,9 +46,9 @@ class Cluster:
     started_at: float
     port: int
     addresses: tuple[str, ...] = ()
-    # waiting for nodes; open, if it is under way and takes more; closed; or queue.
+    # "waiting" for nodes, "open" (running, and takes more), "closed" or "queue".
     state: str = "waiting"
-    # Each node of a run announces it. The first of the newest membership speaks for all.
+    # Every node of a run announces it. Listings use rank 0 of the newest epoch.
     run: str = ""
     epoch: int = -1
     rank: int = 0
@@ -73,7 +73,7 @@ COLUMNS = ["Name", "Host", "Nodes", "Age"]
 
 
 class _Watcher:
-    """Keeps zeroconf on whatever interfaces there are just now. It binds them only at its start."""
+    """Restarts zeroconf when the interfaces change, since it binds them only at its start."""
 
     def __init__(self) -> None:
         self._stop = threading.Event()
@@ -156,12 +156,12 @@ class Browser(_Watcher):
         super().__init__()
 
     def clusters(self) -> list[Cluster]:
-        """One for each run."""
+        """One entry per run."""
         by_run = {node.run or node.endpoint: node for node in reversed(self._nodes())}
         return sorted(by_run.values(), key=lambda c: (c.name, c.host, c.port))
 
     def endpoints(self, cluster: Cluster) -> list[Endpoint]:
-        """Of all the nodes of its run, the first one's first."""
+        """The endpoints of all nodes of that cluster's run, rank 0's first."""
         same = [node.endpoint for node in self._nodes() if cluster.run and node.run == cluster.run]
         return same or [cluster.endpoint]
 

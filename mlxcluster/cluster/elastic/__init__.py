@@ -1,6 +1,6 @@
-"""Going on when a rank is lost, and taking in one that comes. docs/survival.md is the manual.
+"""Elastic jobs, which survive a lost rank and admit new ones. docs/survival.md is the manual.
 
-There is no coordinator to lose. Ranks tell each other how they stand (`roll.py`), apply one rule
-to what they hear (`quorum.py`) and form the next group (`search.py`). Two halves that both went on
-say who won when they meet (`reunion.py`). `fleet.py` is the part that a training loop sees.
+There is no coordinator. Nodes gossip their statuses (`membership.py`), apply one quorum rule to
+them (`quorum.py`) and form the next group (`view_change.py`). `merge.py` reports the outcome when
+two sides of a partition rejoin. `fleet.py` is the interface for a training loop.
 """

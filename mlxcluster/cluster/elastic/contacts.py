@@ -1,7 +1,7 @@
-"""What a rank leaves on its launcher's board with each new membership.
+"""The current view and its key, which a rank publishes to its launcher after each view change.
 
-From it the launcher knows that the job outlasts a loss, tells the others if this rank's process
-ends, and under `-n` shows a node that comes later the way in.
+From it the launcher knows that the job is elastic, can announce this rank's exit to the others, and
+under `-n` can tell a late node how to reach the job.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from mlxcluster.cluster.elastic.quorum import View
 from mlxcluster.cluster.launch.spec import LaunchSpec
 from mlxcluster.transport.routes import Route
 
-_serials = itertools.count()  # A topic is posted once.
+_serials = itertools.count()  # A topic can be published only once.
 
 
 @dataclass(frozen=True)
@@ -24,21 +24,21 @@ class Contacts:
     view: View
     terms: dict[str, Any]
     takes_newcomers: bool = False
-    # The rank has left the part of its program that outlasts a loss.
+    # The rank has left the elastic part of its program.
     is_over: bool = False
-    # Where a newcomer's launcher reached `node`.
+    # The address at which a newcomer's agent reached `node`.
     address: str | None = None
 
     @staticmethod
     def published(store: LaunchSpec) -> dict[int, "Contacts"]:
-        """The last that each rank has left."""
+        """The latest of each rank."""
         names = (topic.split("-") for topic in store.topics() if topic.startswith("contacts-"))
         last = dict(sorted((int(rank), int(serial)) for _, rank, serial in names))
         return {r: Contacts.parse(store.read(f"contacts-{r}-{n}")) for r, n in last.items()}
 
     @staticmethod
     def of(spec: LaunchSpec) -> "Contacts | None":
-        with contextlib.suppress(OSError):  # The job, and its board, may have ended just now.
+        with contextlib.suppress(OSError):  # The job may just have ended.
             return Contacts.published(spec).get(spec.rank)
         return None
 

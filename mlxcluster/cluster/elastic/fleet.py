@@ -1,15 +1,14 @@
-"""`Fleet`: a job's ranks over time. It hands out a new `Group` whenever they change.
+"""`Fleet`: a job's ranks over time. It forms a new `Group` whenever they change.
 
-    with Fleet(group, seat, settings, slot) as fleet:
+    with Fleet(group, rank_env, settings, placement) as fleet:
         fleet.run_elastic(work)      # work(group) starts again on each new group
 
-`work` brings all ranks to the `newest` state, and then takes steps: `admit_newcomers` before
-each, and `share` as its last collective.
+`work` brings all ranks to the `newest` state, and then takes steps: `admit_newcomers` before each,
+and `share` as its last collective.
 
-With `may_fork`, both halves of a split go on. Each keeps calling the other. Once they are in
-touch, the side with the older membership leaves its group between two steps and knocks, as a
-newcomer would. That only decides the order of the ranks: the state is that of the side which is
-further along.
+With `may_fork`, both sides of a partition continue, and each keeps dialing the other. Once they are
+in contact, the side with the older view leaves its group between two steps and applies as a
+newcomer. That only decides the order of the ranks: the side with more steps supplies the state.
 """
 
 import hmac
@@ -45,14 +44,15 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A node that was let in and did not make it is not asked again for this long.
+# A node that was invited and failed to join is not invited again for this long.
 BARRED_S = 30.0
 # A newcomer has nothing to save, so it soon gives up on a run that it cannot reach.
 NEWCOMER_PATIENCE_S = 30.0
 
 
 class _Restart(BaseException):
-    """Unwinds `work`, on every rank at the same step. A user's `except Exception` lets it by."""
+    """Unwinds `work` on every rank at the same step. A user's `except Exception` does not catch
+    it."""
 
 
 class Newest(NamedTuple):
@@ -63,7 +63,7 @@ class Newest(NamedTuple):
 
 
 class Fleet:
-    # Of this process's last fleet, so that a launcher can order those of a program with several.
+    # The epoch of this process's last fleet, so that epochs keep rising across a program's fleets.
     _last_epoch: ClassVar[int] = -1
 
     def __init__(
@@ -77,15 +77,15 @@ class Fleet:
         is_anchor: bool = False,
         may_fork: bool = False,
     ) -> None:
-        """A collective. `terms` is what a node that comes later must know before it starts.
+        """A collective. `terms` is the configuration that a late node needs before it starts.
 
-        Rank 0 may be the anchor, as a server's is. The job then lasts just as long as it does.
-        A job `may_fork` if no harm comes of two sides doing the same steps at once.
+        Rank 0 may be the anchor, as a server's is. The job then lasts exactly as long as it does. A
+        job `may_fork` if it is harmless for two sides of a partition to run the same steps.
         """
         self.group, self.node, self.is_stopping = group, secrets.token_hex(6), False
         self._rank_env, self._settings, self._placement = rank_env, settings, placement
         self._may_fork = may_fork
-        # Who holds what this rank would write to. A side that does not succeed them cannot go on.
+        # The holder of the run folder's writer lease. A view that does not succeed it is fenced.
         self.lease: Callable[[], Term | None] = lambda: None
         self._takes_newcomers = rank_env.is_nearby and Fleet._last_epoch < 0
         given = self._takes_newcomers and rank_env.spec and rank_env.spec.contacts
@@ -98,10 +98,10 @@ class Fleet:
         self._invited: list[NodeInfo] = []
         self._barred_until: dict[str, float] = {}
         self._ever_seen: dict[str, NodeInfo] = {}
-        self._other_half: set[str] = set()  # Nodes that were enough to go on when they were lost.
-        self._synced_view = View(-1, ())  # The last membership whose state this rank held.
+        self._other_half: set[str] = set()  # Lost nodes that were numerous enough to continue.
+        self._synced_view = View(-1, ())  # The last view whose state this rank held.
         self.blamed: str | None = None  # The node whose loss ended the last group.
-        # Until a newcomer has settled in, its failure is its own.
+        # Until a newcomer has joined a step, its failure does not end the job.
         self.is_unproven, self._is_finished = contacts is not None, False
         if self._membership and contacts:
             self.view = contacts.view
@@ -117,9 +117,9 @@ class Fleet:
     def run_elastic(
         self, work: Callable[[Group], T], on_stranded: Callable[[], None] = lambda: None
     ) -> T:
-        """`work`'s result, once it has ended on every rank of one group.
+        """Run `work` until it has finished on every rank of one group, and return its result.
 
-        `on_stranded` is called when this rank is among too few to go on, and so should save.
+        `on_stranded` is called when this rank's side has no quorum, so that it can save.
         """
         if self.node not in self.view.nodes:
             self._regroup(None, on_stranded)
@@ -139,10 +139,10 @@ class Fleet:
         return results[0]
 
     def newest(self, step: int | None) -> Newest | None:
-        """`step` is this rank's last, or None if it does not hold the state.
+        """Find the newest state. `step` is this rank's last, or None if it holds no state.
 
-        A rank that was away may have committed a step that the others then did again, so the
-        later membership counts first. Where the job may fork, the later step does.
+        A rank that was cut off may have committed a step that the others then redid, so the later
+        view wins. If the job may fork, the later step wins.
         """
         mark = (
             [step, self._synced_view.order] if self._may_fork else [self._synced_view.order, step]
@@ -153,14 +153,14 @@ class Fleet:
         return Newest(marks.index(best), [rank for rank, x in enumerate(marks) if x != best])
 
     def transfer_state(self, newest: Newest, give: Callable[[], Message]) -> Message | None:
-        """The state, on the ranks that are behind."""
+        """Send the newest state to the ranks that are behind, which return it."""
         if self.group.rank == newest.rank and newest.behind:
             self.group.send_message(give(), newest.behind, "state", "the handing over of the state")
         is_behind = self.group.rank in newest.behind
         return self.group.recv_message(newest.rank, "state", None) if is_behind else None
 
     def report_merge(self, winner: int, step: int | None) -> None:
-        """If sides that were apart have met. `step` is where this rank could have gone on from."""
+        """Log which side won, if a partition has just healed. `step` is this rank's last."""
         if not self._may_fork:
             return
         group = self.group
@@ -177,18 +177,19 @@ class Fleet:
         log.log(logging.INFO if speaks else logging.DEBUG, text)
 
     def mark_synced(self) -> None:
-        """This rank holds the state that its group goes on from."""
+        """Record that this rank now holds its group's state."""
         self._synced_view = self.view
 
     def share(self, value: Any, *, stop: bool = False, is_last: bool = False) -> list[Any]:
-        """Every rank's JSON value. With it they agree on `is_stopping`, and on whom to let in."""
+        """All-gather a JSON value, and agree on `is_stopping` and on the nodes to admit."""
         stop = stop or self.is_stopping or any(rival.was_stopped for rival in self._rivals())
         applicants = [asdict(info) for info in self._applicants(is_last=is_last)]
         mine = [value, applicants, telemetry.stop_requested() or stop]
         values, by_rank, stops = zip(*self.group.gather_json(mine), strict=True)
         self.is_stopping = any(stops)
         infos = {info["node"]: NodeInfo(**info) for infos in by_rank for info in infos}
-        if self._membership:  # One that cannot call some rank may be able to take its call.
+        # Dial the applicants too, since a node that cannot reach us may be reachable.
+        if self._membership:
             self._membership.gossip_with([*self.missing, *infos.values()])
         heard_by_all = set(infos).intersection(*({c["node"] for c in some} for some in by_rank))
         self._invited = [infos[node] for node in sorted(heard_by_all)]
@@ -200,13 +201,13 @@ class Fleet:
 
     @property
     def missing(self) -> list[NodeInfo]:
-        """The nodes that may have gone on as another side."""
+        """The nodes that may be running as another side of a partition."""
         infos = [missing.info for missing in self.view.missing] if self._may_fork else []
         return [info for info in infos if info.node not in self._gone]
 
     @property
     def other_half(self) -> list[NodeInfo]:
-        """Those of the missing that were enough to go on, and may still be running."""
+        """The missing nodes, if they were enough to continue and may still be running."""
         running = self._other_half - (self._membership.hung_up if self._membership else set())
         return [info for info in self.missing if info.node in running]
 
@@ -224,14 +225,14 @@ class Fleet:
             self.restart()
 
     def admit_before_exit(self) -> None:
-        """After the last step: meet whoever is in reach, so that all end with the result."""
+        """After the last step: admit every node in reach, so that all end with the result."""
         if self._may_fork and self._membership:
             self.share(None, is_last=True)
             if not self.is_stopping:
                 self.admit_newcomers()
 
     def restart(self) -> NoReturn:
-        """On every rank at once: look for the next group, and start `work` again."""
+        """On every rank at once: form the next group, and start `work` again."""
         raise _Restart
 
     def __enter__(self) -> "Fleet":
@@ -267,12 +268,13 @@ class Fleet:
             self._key, self.node, _precedence(is_chosen), loopback_only=self._rank_env.one_host
         )
         if spec and spec.job_folder:
-            # Our launcher holds that folder alone, so the nodes that ran in it before have ended.
+            # Our launcher locks that folder, so the nodes that used it before have ended.
             with Path(spec.job_folder, "nodes").open("a+", encoding="utf-8") as file:
                 file.seek(0)
                 membership.gone.update(file.read().split())
                 print(self.node, file=file)
-            membership.on_excluded = interrupts.interrupt_main  # It has stalled, and nobody waits.
+            # This node stalled, and the job ended without it.
+            membership.on_excluded = interrupts.interrupt_main
         return membership
 
     def _regroup(
@@ -345,7 +347,8 @@ class Fleet:
         if self._membership:
             self._membership.update(committed=view)
             for rank, info in enumerate(view.members):
-                if address := group.address(rank):  # Behind NAT, its own list lacks this one.
+                # Behind NAT, a node's own list lacks this address.
+                if address := group.address(rank):
                     self._membership.routes.setdefault(info.node, Route(address, info.port))
         self._publish(takes_newcomers=self._takes_newcomers and len(view.members) < MAX_NODES)
 
@@ -383,7 +386,8 @@ class Fleet:
         return [status for status in statuses if quorum.are_rivals(membership.mine, status)]
 
     def _applicants(self, *, is_last: bool = False) -> Sequence[NodeInfo]:
-        """Of two sides that are at work, only one waits for the other, which might be stalled."""
+        """The nodes that want to join. Of two running sides only one waits, as the other may
+        stall."""
         now, fresh = time.monotonic(), self._membership.fresh().values() if self._membership else ()
         awaited = {
             rival.node
@@ -401,13 +405,13 @@ class Fleet:
 
 
 def _key_for(group: Group) -> str:
-    """From the job's secret, which no link that is left unencrypted may carry."""
+    """A key derived from the job's secret, which must never cross an unencrypted link."""
     salt = group.gather_json(secrets.token_hex(16))[0]
     return hmac.digest(group.secret or secrets.token_bytes(32), salt.encode(), "sha256").hex()
 
 
 def _precedence(is_chosen: bool) -> int:
-    """A machine that cannot be folded shut makes the better tie-breaker."""
+    """Prefer a machine without a battery as the tie-breaker, since a laptop may be closed."""
     try:
         has_battery = psutil.sensors_battery() is not None
     except (AttributeError, OSError, NotImplementedError):

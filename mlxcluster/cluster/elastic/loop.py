@@ -1,4 +1,4 @@
-"""Survival for a user's own loop: `mlxcluster.elastic`, and what `ElasticTrainer` builds on."""
+"""An elastic loop for a user's own script: `mlxcluster.elastic`, and `ElasticTrainer`'s base."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -26,13 +26,13 @@ class CommittedState:
         return self._commits or 0
 
     def begin(self, state: Any) -> None:
-        """All ranks start from the first one's state."""
+        """All ranks start from rank 0's state."""
         message = self._copy(state)
         if self._fleet.view.nodes[0] == self._fleet.node:
             self._message, self._commits = message, 0
 
     def settle(self) -> None:
-        """On a new group, before anything else."""
+        """Bring every rank of a new group to the newest state. Call this first."""
         fleet = self._fleet
         program.go_on_with(fleet.group)
         if not (newest := fleet.newest(self._commits)):
@@ -53,7 +53,8 @@ class CommittedState:
         self._message, self._commits = message, self.commits + 1
 
     def recall(self) -> Any:
-        """Arrays are of the kind, and on the device, that this rank last had at their place."""
+        """A copy of the state. Each array has the framework and device that it last had on this
+        rank."""
         usual = next((xp for xp in self._places.values() if xp is not NUMPY), NUMPY)
 
         def adopt(path: str, host: Host) -> Array:

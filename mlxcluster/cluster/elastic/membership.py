@@ -1,8 +1,8 @@
-"""The roll call: nodes trade their statuses, on connections apart from any group's.
+"""Membership gossip: nodes exchange statuses, on connections separate from any group's.
 
-A node always answers, from a thread, so one that is busy differs from one that is gone. It calls
-only while there is something to settle, or someone to find. A call carries news both ways, so it is
-enough that one of two nodes can reach the other.
+A thread always answers, so a busy node can be told from a dead one. A node dials only during a view
+change, or while it looks for missing nodes. Each exchange carries both statuses, so it is enough
+that one of two nodes can reach the other.
 """
 
 import contextlib
@@ -23,10 +23,10 @@ from mlxcluster.transport.routes import Route, candidates, probe
 from mlxcluster.transport.tcp import call
 
 MAX_STATUS_BYTES = 1 << 22
-# Between calls that have nothing new to say, and the most that one answer may take.
+# The interval between unchanged statuses, and the timeout of an answer.
 REPEAT_S, ANSWER_S = 0.25, 5.0
 FRESH_S = 2.0
-# Between calls that fail, by a node that is at work and may keep trying for days.
+# The retry interval of a working node, which may keep dialing for days.
 IDLE_REPEAT_S = 2.0
 FAREWELL_S = 1.0
 
@@ -42,7 +42,7 @@ class Heard:
 
 
 def gossip_identity(key: str) -> Identity:
-    """Nodes have no lasting rank, so on the roll all are rank 0."""
+    """Ranks change with the view, so for gossip every node is rank 0."""
     return Identity(0, 1, bytes.fromhex(key), "membership", encrypt=True)
 
 
@@ -50,11 +50,11 @@ class Membership:
     def __init__(self, key: str, node: str, precedence: int, *, loopback_only: bool) -> None:
         self.heard: dict[str, Heard] = {}
         self.gone: set[str] = set()
-        # Nodes whose system closed the connection, which it does when their process ends.
+        # Nodes whose connection was closed or refused, which means that the process has ended.
         self.hung_up: set[str] = set()
-        # For each node, the last way that worked.
+        # For each node, the last route that worked.
         self.routes: dict[str, Route] = {}
-        # Called when a node says that a run has ended which had gone on without this one.
+        # Called on hearing that the run has ended in a view without this node.
         self.on_excluded: Callable[[], None] = lambda: None
         self._id, self._loopback_only = gossip_identity(key), loopback_only
         self._wanted: dict[str, NodeInfo] = {}
@@ -87,7 +87,7 @@ class Membership:
         return {node: heard.status for node, heard in self.heard.copy().items() if heard.is_fresh}
 
     def forget_all_but(self, members: Collection[str]) -> None:
-        """Old news of another side would pass for the newest membership."""
+        """Drop stale statuses of another side, which would pass for the newest view."""
         with self._changed:
             self.heard = {
                 node: heard
@@ -96,7 +96,7 @@ class Membership:
             }
 
     def gossip_with(self, infos: Iterable[NodeInfo]) -> None:
-        """These nodes, and no others."""
+        """Keep dialing these nodes, and no others."""
         with self._changed:
             self._wanted = {c.node: c for c in infos if c.node not in {*self.gone, self.mine.node}}
             for node in self._wanted.keys() - self._dialers.keys():
@@ -108,7 +108,7 @@ class Membership:
             self._changed.notify_all()
 
     def close(self, tell: Sequence[NodeInfo]) -> None:
-        """Once those nodes have this one's last status, or cannot be reached at once."""
+        """Close once the nodes in `tell` have our final status, or prove unreachable."""
         last, deadline = self.update(), time.monotonic() + FAREWELL_S
         self.gossip_with(tell)
 
@@ -195,7 +195,7 @@ class Membership:
 
 
 def reach(me: Identity, info: NodeInfo, known: Route | None = None) -> tuple[Route, Link]:
-    """The first way that answers. Raises OSError or FrameError if none does."""
+    """Connect by the first route that answers. Raises OSError or FrameError if none does."""
     tiers = candidates(interfaces(), info.addresses, info.port, same_name=False)
     routes = [*([known] if known else []), *(route for tier in tiers for route in tier)]
     for found in probe(me, 0, list(dict.fromkeys(routes)), grace_s=0).items():
@@ -206,7 +206,7 @@ def reach(me: Identity, info: NodeInfo, known: Route | None = None) -> tuple[Rou
 
 
 def announce_exit(key: str, node: str, members: Iterable[NodeInfo]) -> None:
-    """For a launcher that saw this node's process end. One member that hears it passes it on."""
+    """A launcher reports that a node's process has ended. Gossip spreads it from any one member."""
 
     def tell(info: NodeInfo) -> None:
         with (

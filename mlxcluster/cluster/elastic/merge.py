@@ -1,4 +1,4 @@
-"""What two sides say when they meet again. Both say the same of who won."""
+"""The message that both sides log when a partition heals."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,16 +7,16 @@ FORECAST = "The other half may go on too. When they meet again, the one that is 
 
 
 class Side(NamedTuple):
-    """What one rank brings to a new group."""
+    """One rank's history, as it enters a new group."""
 
-    # The step that it could have gone on from, if any.
+    # Its last committed step, if it has one.
     step: int | None
-    # The nodes that it was last in step with. A process that has just started has only its folder.
+    # The view whose state it last held. Empty for a process that has only read a checkpoint.
     nodes: Sequence[str]
 
 
 def losers(sides: Sequence[Side], nodes: Sequence[str], winner: int) -> list[int]:
-    """The ranks that had come some way apart from the winner, the furthest first."""
+    """The ranks whose history diverged from the winner's, the furthest along first."""
 
     def was_apart(rank: int) -> bool:
         mine, theirs = sides[rank].nodes, sides[winner].nodes

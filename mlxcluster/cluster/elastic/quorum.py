@@ -1,18 +1,17 @@
-"""Who may go on, with no socket in sight.
+"""The quorum rule, as pure functions.
 
-A strict majority of the last membership does, or an exact half that holds its leader. Two sides
-of a split cannot both be that. A node that is known to have ended is not counted, since it is on
-neither side.
+A side of a partition may continue if it has a strict majority of the last view, or exactly half
+with the tie-breaker. At most one side can. A node that is known to have ended is not counted.
 
-A new membership takes effect on its ranks one after the other, and a split may fall in between.
-So a node notes a membership as pending before it confirms it, and until a later one is committed
-needs a majority of that one too (dynamic voting: Yeger Lotem, Keidar and Dolev, 1997).
+A new view is installed on its ranks one at a time, and a partition may fall in between. So a node
+records a view as pending before it confirms it, and needs a majority of that view too until a later
+one is committed (dynamic voting: Yeger Lotem, Keidar and Dolev, 1997).
 
-A job with an anchor needs no vote: whoever is with the anchor goes on, and nobody without it.
+A job with an anchor needs no vote: the side with the anchor continues, and no other.
 
-A job whose steps may be done twice over also lets the other half go on (`holds_half`). Its
-memberships then fork, so each lists the nodes that are missing from it. By that list two sides
-find each other again, and tell a membership that they descend from apart from a rival one.
+A job that may fork also lets the other half continue (`holds_half`). Each view then lists its
+missing nodes. From that list two sides find each other again, and tell an ancestor view from a
+rival one.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -24,19 +23,19 @@ State: TypeAlias = Literal["working", "seeking", "left", "failed", "done"]
 
 @dataclass(frozen=True)
 class NodeInfo:
-    """A node: one process, for as long as it lives."""
+    """A node's id and addresses. A node is one process, and a restarted one has a new id."""
 
     node: str
     host: str
     port: int
     addresses: Sequence[str]
-    # Of the members with the highest, the oldest is the leader.
+    # The tie-breaker is the oldest of the members with the highest precedence.
     precedence: int = 0
     is_anchor: bool = False
 
 
 class Term(NamedTuple):
-    """A node's time in one membership."""
+    """A node and the epoch of a view that it was in."""
 
     node: str
     epoch: int
@@ -52,7 +51,7 @@ class Missing:
 
 @dataclass(frozen=True)
 class View:
-    """A membership, by rank."""
+    """The members of one epoch, by rank."""
 
     epoch: int
     members: Sequence[NodeInfo]
@@ -64,11 +63,11 @@ class View:
 
     @property
     def order(self) -> tuple[int, list[str]]:
-        """Rival memberships may have the same epoch."""
+        """A total order, since rival views may have the same epoch."""
         return self.epoch, self.nodes
 
     def succeeds(self, term: Term, gone: Collection[str] = ()) -> bool:
-        """False if that node may be at work in a membership that this one knows nothing of."""
+        """False if that node may be working in a view that this one does not descend from."""
         was_here = any(x.info.node == term.node and x.epoch >= term.epoch for x in self.missing)
         return was_here or term.node in self.nodes or term.node in gone
 
@@ -93,10 +92,10 @@ class View:
 
 @dataclass(frozen=True)
 class Proposal:
-    """Its first member has opened `port`, and waits there for the others."""
+    """A proposed view. Its first member listens on `port` for the rendezvous."""
 
     view: View
-    # Each member's count of attempts, so that it is taken up only by nodes that stand as they did.
+    # Each member's attempt number, so that a node ignores a proposal made for an earlier attempt.
     attempts: Sequence[int]
     port: int
     nonce: str
@@ -106,20 +105,20 @@ class Proposal:
 class Status:
     info: NodeInfo
     state: State
-    # The last committed membership, and then the pending ones. A newcomer has none.
+    # The last committed view, and the pending ones after it. A newcomer has none.
     committed: View | None = None
     pending: Sequence[View] = ()
     attempt: int = 0
     gone: Sequence[str] = ()
-    # The nodes that it hears from, and those of them that it could call itself.
+    # The nodes that it hears from, and those of them that it can dial.
     hears: Sequence[str] = ()
     calls: Sequence[str] = ()
-    # It could lead a majority, or is waiting to find out.
+    # It could lead a quorum, or does not know yet.
     can_lead: bool = True
     proposal: Proposal | None = None
     reason: str = ""
     was_stopped: bool = False
-    # Who holds the lease on what this node would write to. Nodes that share a disk see the same.
+    # The holder of its run folder's writer lease. Nodes that share a disk see the same.
     lease: Term | None = None
 
     @property
@@ -128,7 +127,7 @@ class Status:
 
     @property
     def own_view(self) -> View | None:
-        """A newcomer knows of a membership, but has been in none."""
+        """None for a newcomer, which knows of a view but has been in none."""
         return self.committed if self.committed and self.node in self.committed.nodes else None
 
     @staticmethod
@@ -150,12 +149,12 @@ def newest(statuses: Iterable[Status]) -> View:
 
 
 def may_go_on(side: Sequence[Status], gone: Collection[str], last: View) -> bool:
-    """`last` is the newest committed membership that anyone on this side has heard of."""
+    """Whether `side` has a quorum. `last` is the newest committed view that it knows of."""
     if last.anchor:  # It stays rank 0.
         return side[0].node == last.anchor.node
     present = {status.node for status in side}
     pending = [view for status in side for view in status.pending if view.epoch > last.epoch]
-    # If all of a pending membership have ended, it is on no side.
+    # A pending view whose members have all ended needs no majority.
     return last.is_carried_by(present, gone) and all(
         view.is_carried_by(present, gone) or not view.leader(gone) for view in pending
     )
@@ -167,7 +166,7 @@ def holds_half(side: Collection[str], view: View, gone: Collection[str]) -> bool
 
 
 def are_rivals(one: Status, other: Status) -> bool:
-    """Whether each has gone on without the other."""
+    """Whether each has continued without the other."""
     if not (one.own_view and other.own_view):
         return False
     return not (
@@ -177,12 +176,12 @@ def are_rivals(one: Status, other: Status) -> bool:
 
 
 def seniority(node: str, last: View) -> tuple[int, str]:
-    """Members keep their order, and the others follow."""
+    """A sort key: members in rank order, and then the others."""
     return last.nodes.index(node) if node in last.nodes else len(last.nodes), node
 
 
 def side_of(first: Status, seekers: Iterable[Status], last: View) -> list[Status]:
-    """`first`, and by seniority the seekers that can call it and are in touch with each other."""
+    """`first`, and by seniority the seekers that can dial it and are in contact with each other."""
     side = [first]
     for status in sorted(seekers, key=lambda status: seniority(status.node, last)):
         if first.node in status.calls and all(

@@ -1,10 +1,10 @@
-"""One node's search for its next group.
+"""One node's part in a view change, which forms the next group.
 
-It waits for the members that may still come, and no longer. Then the most senior node that has a
-majority proposes one, and they meet as they did at the start. A node attends one meeting at a
-time, so whatever the timing, it is never in two groups.
+It waits for the members that may still come. Then the most senior node with a quorum proposes a
+view, and its members hold a rendezvous as at the job's start. A node attends one rendezvous at a
+time, so it is never in two groups.
 
-Where the job may fork, a half without the tie-breaker goes on too, after a short wait.
+If the job may fork, a half without the tie-breaker continues too, after a short wait.
 """
 
 import contextlib
@@ -30,27 +30,27 @@ from mlxcluster.transport.listener import RankListener
 log = logging.getLogger(__name__)
 
 POLL_S = 0.01
-# For a seeker to get in touch with all the others.
+# How long a seeking node gets to contact all the others.
 IN_TOUCH_S = 4.0
-# After this many failed meetings, the members try one by themselves.
+# After this many failed rendezvous, the members try one without newcomers.
 TRIES_WITH_OUTSIDERS = 2
-# The most that a half without the tie-breaker waits, once the other half is lost. A short break
-# then leaves no fork, and on a disk that the two share the tie-breaker has time to take the lease.
+# The longest that a half without the tie-breaker waits after losing the other half. A short outage
+# then causes no fork, and on a shared disk the tie-breaker has time to take the lease.
 HALF_WAIT_S = 15.0
-# A wait is told of after this long, by when a process that has ended is known to have.
+# A wait is logged only after this long, by when a dead process has been detected.
 QUIET_S = 0.5
 
 
 class TooFew(PeerLost):
-    """Nobody can go on with as many as --min-nodes."""
+    """No side has as many nodes as --min-nodes."""
 
 
 class LeftOut(PeerLost):
-    """This node could not get back in, and the run may have gone on without it."""
+    """This node could not rejoin, and the run may have continued without it."""
 
 
 class Ended(ClusterError):
-    """A member has finished the run, or has failed for all."""
+    """A member has finished the run, or has failed in a way that ends it."""
 
     def __init__(self, status: Status) -> None:
         super().__init__(status.reason or f"The run has ended on {status.info.host}.")
@@ -68,13 +68,13 @@ class ViewChange:
     blamed: str | None = None
     # For how long each member had been silent when the last group ended.
     silent_s: Mapping[str, float] = field(default_factory=dict)
-    # Called once, if this node finds that it cannot go on.
+    # Called once, if this node's side has no quorum.
     on_stranded: Callable[[str], None] = lambda _: None
     may_fork: bool = False
     lease: Callable[[], Term | None] = lambda: None
 
     def __post_init__(self) -> None:
-        self.last = View(-1, ())  # The membership that the next one follows.
+        self.last = View(-1, ())  # The view that the next one follows.
         self._began, self._failed_rendezvous = time.monotonic(), 0
         self._seeking_since: dict[str, float] = {}
         self._stranded_since: float | None = None
@@ -92,10 +92,11 @@ class ViewChange:
             except PeerLost as error:
                 if isinstance(error, TooFew | LeftOut):
                     raise
-                log.debug(f"A meeting failed: {error}")
+                log.debug(f"A rendezvous failed: {error}")
                 self._failed_rendezvous += 1
                 self._give_up_if_late()
-                time.sleep(random.uniform(0, 10 * POLL_S))  # So that two do not clash for ever.
+                # Jitter, so that two proposers do not keep colliding.
+                time.sleep(random.uniform(0, 10 * POLL_S))
             time.sleep(POLL_S)
 
     def _poll(self) -> Group | None:
@@ -139,7 +140,8 @@ class ViewChange:
     def _decide(
         self, side: Sequence[Status], seekers: Sequence[Status], gone: set[str], absent: int
     ) -> Group | None:
-        """Nobody is waited for any more. `side` is this node and those that it could lead."""
+        """Propose a view, or wait for a proposal. `side` is this node and those that it could
+        lead."""
         me, last, is_enough = side[0], self.last, len(side) >= self._needed
         view, own = quorum.next_view(side, gone, last), quorum.newest(s for s in side if s.own_view)
         is_carried = is_enough and quorum.may_go_on(side, gone, last)
@@ -151,7 +153,7 @@ class ViewChange:
                 return None
             self.last = own
 
-        # A node that is alone, and that a seeker cannot call, lets that one hold the meeting.
+        # A lone node that a seeker cannot dial lets that seeker host the rendezvous.
         is_guest = self.may_fork and len(side) == 1 and self._can_visit(seekers)
         can_lead = (is_carried or is_half) and not (is_fenced or is_guest)
         me = self.membership.update(can_lead=can_lead)
@@ -202,7 +204,8 @@ class ViewChange:
         self._seeking_since.pop(node, None)
         if node in self.membership.hung_up:
             return False
-        if heard and heard.is_fresh:  # Busy, or if it is blamed and has not moved on, stalled.
+        # It is busy, or stalled if it was blamed and is still in our view.
+        if heard and heard.is_fresh:
             theirs, me = heard.status.committed, self.membership.mine.node
             has_stalled = node == self.blamed and not (theirs and me not in theirs.nodes)
             return not has_stalled and now < self._began + self.settings.stall_timeout
@@ -237,7 +240,7 @@ class ViewChange:
         rank_env = replace(
             rank_env, rank=listener.me.rank, size=listener.me.size, one_host=self.one_host
         )
-        # No engine can be set up twice, or for other ranks than it started with.
+        # A communicator cannot be set up twice, or for other ranks than it started with.
         links = replace(self.settings, transport="socket")
         try:
             with contextlib.ExitStack() as on_error:
@@ -254,7 +257,7 @@ class ViewChange:
             membership.update(attempt=membership.mine.attempt + 1, proposal=None)
 
     def _check_on(self, proposal: Proposal) -> None:
-        """Give a meeting up as soon as one of its members has."""
+        """Abort the rendezvous as soon as one of its members has."""
         membership, now = self.membership, time.monotonic()
         for rank, (info, attempt) in enumerate(
             zip(proposal.view.members, proposal.attempts, strict=True)

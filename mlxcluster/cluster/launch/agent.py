@@ -1,7 +1,7 @@
-"""The far end of `--hostfile`: it stands in for the launcher, beside one rank.
+"""The agent that `--hostfile` runs over SSH, beside one rank.
 
-It holds the launcher's lock, keeps the rank's notice board in step with the launcher's, and
-outlives neither its rank nor its connection.
+It holds the launcher's lock, mirrors the launch spec's topics to and from the launcher, and ends
+with its rank or its connection.
 """
 
 import contextlib
@@ -87,7 +87,7 @@ def run_rank(
     send: Callable[[dict[str, Any]], None],
     save_s: float,
 ) -> int:
-    """Run one rank for a launcher on another machine, and give its exit code."""
+    """Run one rank for a launcher on another machine, and return its exit code."""
     known, kill_at = set[str](), float("inf")
     lock = spec.launcher_lock()
     lock.acquire()

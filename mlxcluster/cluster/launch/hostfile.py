@@ -19,7 +19,7 @@ _KEYS = ("slots", "max_slots", "port", "username", "backend")
 
 @dataclass(frozen=True)
 class RemoteHost:
-    """One rank's."""
+    """The host of one rank."""
 
     ssh: str
     port: int | None = None

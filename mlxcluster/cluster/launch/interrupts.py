@@ -1,4 +1,4 @@
-"""Every request to stop becomes one KeyboardInterrupt, so that one path saves and leaves."""
+"""Turning every request to stop into one KeyboardInterrupt, so that one path saves and exits."""
 
 import _thread
 import contextlib
@@ -22,7 +22,7 @@ _stopping_since: float | None = None
 
 
 class Deferral:
-    """While one is entered, a request to stop is only noted, for `GRACE_S`."""
+    """Inside this context, a request to stop is deferred for up to `GRACE_S`."""
 
     current: ClassVar["Deferral | None"] = None
 
@@ -48,7 +48,7 @@ class Deferral:
             self._timer.start()
 
     def hold(self) -> None:
-        """What was waited for has come, and saving may take its time."""
+        """Cancel the deadline: the step is done, and saving may take as long as it needs."""
         self._timer.cancel()
 
     def _run_out(self) -> None:
@@ -57,7 +57,8 @@ class Deferral:
 
 
 def stop_on_signals(spec: LaunchSpec | None) -> None:
-    """A second Ctrl-C gives up on saving: in this process, or else in its launcher."""
+    """Install the handlers. A second Ctrl-C abandons the save, in this process or in its
+    launcher."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         if Deferral.current:
@@ -85,13 +86,13 @@ def _restore_signals(ours: object) -> None:
 
 
 def already_stopping() -> None:
-    """From here on, the launcher's request to stop must not break off the last checkpoint."""
+    """Ignore the launcher's request to stop from now on, so that the last checkpoint completes."""
     global _stopping_since  # noqa: PLW0603  (signal handlers belong to the process)
     _stopping_since = _stopping_since or time.monotonic()
 
 
 def interrupt_main() -> None:
-    """As Ctrl-C would, from any thread."""
+    """Raise KeyboardInterrupt in the main thread, from any thread."""
     if hasattr(signal, "pthread_kill"):  # A real signal also wakes a sleep or a blocked read.
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
     else:

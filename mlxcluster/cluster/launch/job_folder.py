@@ -1,12 +1,12 @@
 """A node's folder for one job, under the state folder's `runs/`.
 
     work/, inputs/   the files that it was sent
-    nodes            the ids under which this machine has taken part (survival/fleet.py)
+    nodes            the node ids that this machine has had (elastic/fleet.py)
     run/             its copy of a training run's folder
     origin           instead of that, on the first node: the path of the run folder
 
-It outlasts the job if it holds results, or a way back into a run that goes on. Otherwise only what
-the job's own code wrote there is kept.
+It is kept after the job if it holds results, or is needed to rejoin a run that continues. Otherwise
+only what the job's own code wrote there is kept.
 """
 
 import contextlib
@@ -37,7 +37,8 @@ class JobFolder:
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[None]:
-        """What appears meanwhile was sent, and is ours to remove for as long as it is unchanged."""
+        """Files that appear in this context were sent, and may be removed while they are
+        unchanged."""
         before = self._files()
         try:
             yield
@@ -54,7 +55,7 @@ class JobFolder:
         log.info(f"What the job wrote on this node is kept in {self.path}.")
 
     def _files(self) -> set[tuple[Path, int, int]]:
-        """Each with its size and time."""
+        """Each file with its size and modification time."""
         found = set()
         for name in disk.names_in(self.path):
             if name.startswith(("work/", "inputs/")) and "/__pycache__/" not in name:
@@ -66,7 +67,7 @@ class JobFolder:
 
 @contextlib.contextmanager
 def holding(run_id: str) -> Iterator[JobFolder]:
-    """The same folder each time, unless another node on this machine holds it."""
+    """Lock the run's folder, or a numbered sibling if another node on this machine has it."""
     if not re.fullmatch(r"[0-9a-f]{12}", run_id):
         raise ClusterError(f"{run_id!r} is not the id of a run.")
     (root := keys.home().absolute() / "runs").mkdir(mode=0o700, parents=True, exist_ok=True)

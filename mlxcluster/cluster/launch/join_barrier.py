@@ -1,4 +1,4 @@
-"""The first node's wait for the others: it counts them in, and out again if they leave."""
+"""The launcher's wait for `-n` nodes. A node that leaves before the start is not counted."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ SILENCE_S = 30.0
 
 
 class AgentLink:
-    """A node that holds the job's files. What it says from then on goes to `hear`."""
+    """The connection between the launcher and a node agent. Its messages go to `on_message`."""
 
     def __init__(self, link: Link, host: str) -> None:
         self.link, self.host = link, host
@@ -26,7 +26,7 @@ class AgentLink:
         self._sending = threading.Lock()
 
     def send(self, message: Mapping[str, Any]) -> None:
-        with self._sending, contextlib.suppress(OSError):  # Reading is what notices a loss.
+        with self._sending, contextlib.suppress(OSError):  # The reader detects a lost connection.
             self.link.send_object(message, 5.0)
 
 
@@ -58,7 +58,7 @@ class JoinBarrier:
             agent.gone = True
 
     def receive(self, agent: AgentLink) -> bool:
-        """Returns when it has left, or False at once if there is no room."""
+        """Count an agent in, and serve it until it leaves. False at once if the job is full."""
         if not self._add(agent):
             return False
         try:
@@ -77,7 +77,7 @@ class JoinBarrier:
         return True
 
     def _follow(self, agent: AgentLink) -> None:
-        """The joiner speaks every few seconds, and is answered, so each notices a loss."""
+        """The agent sends a heartbeat every few seconds and is answered, so both detect a loss."""
         while message := agent.link.receive_object(MAX_MESSAGE_BYTES, SILENCE_S):
             agent.on_message(message)
             agent.send({"nodes": self.nodes})

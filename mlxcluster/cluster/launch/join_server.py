@@ -1,6 +1,6 @@
-"""A node's open port: where paired machines come to work, to watch the run or to stop it.
+"""A node's server for paired machines, which connect to join, watch or stop the run.
 
-Every node of a job has one and announces it, so the job is found whichever of them are left.
+Every node of a job runs one and announces it, so the job can be found as long as any node is left.
 """
 
 import contextlib
@@ -56,7 +56,7 @@ class JoinServer:
         code: str | None,
         barrier: JoinBarrier | None = None,
     ) -> None:
-        """`ticket` is for this node's own rank. Only the first node has a `lobby`."""
+        """`spec` is for this node's own rank. Only the first node has a `barrier`."""
         self._job, self._files, self._spec, self._barrier = job, files, spec, barrier
         self._code, self._is_users_code = code or pairing.new_code(), bool(code)
         pairing.plain_code(self._code)
@@ -78,7 +78,7 @@ class JoinServer:
         self._listener.close()
         self._closing.set()
         deadline = time.monotonic() + SNAPSHOT_S
-        for watcher in self._watchers.copy():  # They are told how the run ended.
+        for watcher in self._watchers.copy():  # Let them receive the final snapshot.
             watcher.join(max(0.0, deadline - time.monotonic()))
         self._announcer.close()
 
@@ -138,7 +138,8 @@ class JoinServer:
             while True:
                 is_last, before, snapshot = self._closing.is_set(), snapshot, self._snapshot()
                 if self._barrier and not self._barrier.is_full and not snapshot:
-                    snapshot = before and before | {"state": "stopped"}  # Nodes never came.
+                    # It ended before all nodes came.
+                    snapshot = before and before | {"state": "stopped"}
                 if stop and snapshot:
                     telemetry.request_stop(snapshot["id"])
                 link.send_object({"snapshot": snapshot}, SILENCE_S)
@@ -152,5 +153,5 @@ class JoinServer:
         found = telemetry.snapshot(self._job["run"]) or telemetry.while_waiting()
         contacts = Contacts.of(self._spec)
         has_left = found and found["state"] in ("stopped", "killed")
-        # This node's end is then not the run's.
+        # A node that left an elastic run must not report the run as ended.
         return None if has_left and contacts and not contacts.is_over else found

@@ -36,7 +36,7 @@ def launch(
 ) -> None:
     size, name, secret = settings.nodes or 1, settings.cluster_name, secrets.token_hex(32)
     peers.this_node()
-    peers.known()  # A damaged file is named now, not when someone calls.
+    peers.known()  # Report a damaged file now, not at the first connection.
     for line in bundle.left_out():
         log.info(line)
     bundle.snapshot(Path(folder))
@@ -65,7 +65,7 @@ def launch(
                     barrier.fill(settings.join_timeout)
             bundle.check_code_is_unchanged()
             supervise(specs, start, timeouts)
-            # Another side may still be at work, and `join` can then bring it this one's result.
+            # Another side of a partition may still be running, and `join` can bring it this result.
             contacts = Contacts.of(specs[0])
             ours.has_results = bool(contacts and contacts.view.missing)
         except BaseException as error:
@@ -101,7 +101,7 @@ class _Joined(Child):
         self._agent.send({"order": "kill"})
 
     def wait(self) -> None:
-        """Its own launcher sees to that."""
+        """The node's agent waits for the process."""
 
     def unreported_failure(self) -> ClusterError:
         return ClusterError(f"{self} {self._how_it_ended}.")

@@ -1,4 +1,4 @@
-"""`mlxcluster join`, once a cluster is chosen: pair, fetch the job, and run one rank of it."""
+"""The node agent behind `mlxcluster join`: pair, fetch the job, and run one rank of it."""
 
 import contextlib
 import functools
@@ -49,15 +49,16 @@ class Unreachable(ClusterError):
 
 @dataclass(frozen=True)
 class Offer:
-    """What a node brings to a job."""
+    """This node's own settings for a job."""
 
     entry: str  # Its backend and device.
-    code: str | None = None  # For nodes that come to it in turn.
+    code: str | None = None  # The pairing code for nodes that join through this one.
     lead: bool = False
 
 
 def pair(endpoints: Sequence[Endpoint], code: str | None) -> pairing.Paired:
-    """With any node that knows this one, or else by the code, with the first that answers."""
+    """Pair with any node that has a key for this one, or else by the code with the first to
+    answer."""
     strangers, problem = [], None
     for endpoint in endpoints:
         try:
@@ -88,7 +89,7 @@ def _pair_at(endpoint: Endpoint, code: str | None) -> pairing.Paired:
 
 
 def ask_for_work(paired: pairing.Paired) -> dict[str, Any]:
-    """A job, or a queue's greeting."""
+    """Returns the job's description, or a queue's greeting."""
     try:
         paired.link.send_object({"for": "work"}, SILENCE_S)
         return paired.link.receive_object(MAX_MESSAGE_BYTES, transfer.TIMEOUT_S)
@@ -97,7 +98,7 @@ def ask_for_work(paired: pairing.Paired) -> dict[str, Any]:
 
 
 def take_part(paired: pairing.Paired, job: Mapping[str, Any], offer: Offer) -> None:
-    """Returns when the job has ended well."""
+    """Fetch and run the job. Returns if it ends well."""
     link, host = paired.link, printable(paired.host)
     with contextlib.closing(link), contextlib.ExitStack() as stack:
         try:
@@ -132,7 +133,7 @@ def _prepare(link: Link, job: Mapping[str, Any], folder: Path) -> None:
 
 
 class _Rank:
-    """It takes the first node's orders, until its job can outlast that node."""
+    """This node's rank. It follows the launcher's orders until the job has become elastic."""
 
     def __init__(
         self, launcher: AgentLink, job: Mapping[str, Any], folder: JobFolder, offer: Offer
@@ -169,7 +170,7 @@ class _Rank:
         return None
 
     def _work(self, given: LaunchSpec) -> bool:
-        """Whether the rank's own end settles how the job went."""
+        """Run the rank. True if the job became elastic, so that the rank's exit is the outcome."""
         job, folder, offer = self._job, self._folder.path, self._offer
         (here := transfer.inside(folder, job["working_folder"])).mkdir(parents=True, exist_ok=True)
         places = {typed: str(transfer.inside(folder, x)) for typed, x in job["copies"].items()}

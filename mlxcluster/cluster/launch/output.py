@@ -13,7 +13,7 @@ REDRAW_S = 5.0
 
 
 def label_output(rank: int) -> None:
-    """For the rest of the process, so that its last threads and exit handlers are covered."""
+    """Prefix each line with the rank, until the process ends, so as to cover exit handlers too."""
     sys.stdout, sys.stderr = streams = _Labelled(sys.stdout, rank), _Labelled(sys.stderr, rank)
     for stream in streams:
         atexit.register(stream.finish_line)
@@ -54,7 +54,7 @@ class _Labelled(io.TextIOBase):
         return True
 
     def __getattribute__(self, name: str) -> Any:
-        """What this class lacks, or its base leaves as None, is the real stream's."""
+        """Delegate to the real stream what this class lacks, or its base leaves as None."""
         if name in ("encoding", "errors") or not (name.startswith("_") or hasattr(_Labelled, name)):
             return getattr(self._stream, name)
         return super().__getattribute__(name)

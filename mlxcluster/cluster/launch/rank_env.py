@@ -1,4 +1,4 @@
-"""This process's place in a job, read from whichever launcher started it."""
+"""The rank environment: rank, world size and rank 0's address, from any launcher's variables."""
 
 import hashlib
 import json
@@ -17,8 +17,8 @@ OURS, BY_HAND, TORCHRUN, MLX_LAUNCH = "mlxcluster", "hand", "torchrun", "mlx.lau
 MAX_RANKS = 1024
 _TAKEN = "MLXCLUSTER_RANK_TAKEN_BY"
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
-# Where a launcher names no port, rank 0 takes the first free one of a few that follow from the
-# job's id. They lie below the range from which systems give out ports of their own accord.
+# If a launcher names no port, rank 0 takes the first free one of a few derived from the job's id.
+# They lie below the ephemeral range.
 DERIVED_PORTS, DERIVED_TRIES = range(20000, 30000), 5
 
 
@@ -31,7 +31,7 @@ class RankEnv:
     job: str = ""
     # Whether all ranks are known to be on this machine, so that nothing else need reach them.
     one_host: bool = False
-    # Where rank 0 listens. With no ports, it posts that on the launcher's board.
+    # Where rank 0 listens. With no ports, it publishes its port in the launcher's store.
     hosts: tuple[str, ...] = ()
     ports: tuple[int, ...] = ()
     source: str | None = None  # See Route.
@@ -49,7 +49,7 @@ class RankEnv:
 
     @property
     def is_elastic(self) -> bool:
-        """Other launchers end all ranks when one ends."""
+        """Foreign launchers end all ranks when one ends."""
         return self.is_nearby or (self.launcher in (OURS, BY_HAND) and 1 < self.size <= MAX_NODES)
 
     @property
@@ -68,7 +68,7 @@ class RankEnv:
 
     @property
     def name(self) -> str | None:
-        """The cluster's, under -n."""
+        """The cluster's name, under -n."""
         return self.spec.name if self.spec else None
 
     @property
@@ -76,7 +76,8 @@ class RankEnv:
         return self.spec.entry if self.spec else ""
 
     def take(self) -> None:
-        """Say so to our launcher, and to children, which inherit another launcher's variables."""
+        """Claim the rank: tell our launcher, and stop child processes from inheriting the
+        identity."""
         os.environ[_TAKEN] = f"{os.getpid()} {self._identity}"
         if self.spec:
             self.spec.publish(f"calling-{self.rank}", True)

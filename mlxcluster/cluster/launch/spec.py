@@ -1,7 +1,7 @@
-"""What one of our own launchers gives each rank that it starts.
+"""The launch spec, which our own launchers give each rank in its environment.
 
-The ticket comes in the environment. Its private folder is a notice board, on which rank 0
-leaves its address for the others and a rank that fails leaves the reason.
+Its private folder is a small key-value store. Rank 0 publishes its address there, and a rank that
+fails publishes its exit report.
 """
 
 import functools
@@ -48,17 +48,17 @@ class LaunchSpec:
     leader_hosts: tuple[str, ...] = ()
     # For JACCL, from MLX's hostfile: each rank's RDMA device to each other.
     rdma: Any = None
-    # The rest is for -n, where each node has a launcher of its own, and a folder for the job.
+    # The rest is for -n, where each node has an agent and a folder for the job.
     job_folder: str | None = None
     name: str | None = None
     lead: bool = False
-    # For a node that comes to a run which is under way: see survival/contacts.py.
+    # For a node that joins a running job: see elastic/contacts.py.
     contacts: dict[str, Any] | None = None
 
     @staticmethod
     @functools.cache
     def take() -> "LaunchSpec | None":
-        """This process's ticket, if a launcher started it. Its own children do not inherit it."""
+        """This process's spec, if our launcher started it. Its own children do not inherit it."""
         text = os.environ.pop(VARIABLE, None)
         return LaunchSpec(**json.loads(text)) if text else None
 
@@ -68,7 +68,8 @@ class LaunchSpec:
         return {**threads, **os.environ, VARIABLE: json.dumps(asdict(self))}
 
     def launcher_lock(self) -> FileLock:
-        """Held by the launcher for as long as it lives and wants the ranks to go on."""
+        """The launcher holds this lock while the ranks are to run. They stop when it is
+        released."""
         return FileLock(Path(self.folder, "launcher.lock"))
 
     def publish(self, topic: str, value: Any) -> None:
@@ -79,7 +80,7 @@ class LaunchSpec:
         return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
 
     def topics(self) -> list[str]:
-        """In the order in which they were posted."""
+        """In the order in which they were published."""
         paths = sorted(Path(self.folder).glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
         return [path.stem for path in paths]
 

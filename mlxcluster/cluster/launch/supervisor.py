@@ -1,4 +1,4 @@
-"""What our launchers share: one child per rank, none left behind, and one error shown."""
+"""Supervising ranks: one child per rank, none left behind, and one error shown."""
 
 import contextlib
 import logging
@@ -26,22 +26,22 @@ EXIT_S = 3.0
 
 @dataclass(frozen=True)
 class Timeouts:
-    # Once the job is ending, the leader's time to save.
+    # How long rank 0 gets to save once the job is ending.
     save_s: float = 120.0
-    # Once the leader is done, the others' time to finish.
+    # How long the others get to finish once rank 0 has.
     finish_s: float = 120.0
 
 
 @dataclass(frozen=True)
 class ExitReport:
-    """A failed rank's last word. `blames` is the rank whose failure caused this one."""
+    """Why a rank failed. `blames` is the rank whose failure caused this one."""
 
     message: str
     exit_code: int
     blames: int | None = None
-    # It had none. This is what the launcher beside it saw.
+    # The rank died without a report, and its agent wrote this one.
     died: bool = False
-    # Its trouble is its own.
+    # The failure concerns only this rank, so an elastic job continues.
     leaves: bool = False
 
     @staticmethod
@@ -92,7 +92,7 @@ class ProcessTree:
 class Child:
     # Whether its exit is seen, rather than only the end of a connection.
     is_here = True
-    # Whether it has a launcher of its own, to which it is left once the job can outlast a loss.
+    # Whether it has a node agent, which takes over once the job has become elastic.
     is_detachable = False
 
     def __init__(self, spec: LaunchSpec, process: Process, host: str = "") -> None:
@@ -106,10 +106,10 @@ class Child:
         return self.process.poll() is not None
 
     def ask_to_stop(self) -> None:
-        """A child on this machine needs no word, since it watches the launcher's lock."""
+        """A local child needs no message, since it watches the launcher's lock."""
 
     def unreported_failure(self) -> ClusterError:
-        """What to say if it failed without a report."""
+        """The error to raise if it failed without an exit report."""
         return ClusterError(f"{self} {describe_exit(self.process.poll() or 0)}")
 
 
@@ -174,9 +174,9 @@ def supervise(
 
 
 class _Ranks:
-    """Its `members` are the children on which its outcome depends, the leader first.
+    """The supervised children. The job's outcome depends on `members`, the leader first.
 
-    That is all of them, unless the ranks have said that they can go on without one.
+    That is all of them, unless the job has become elastic.
     """
 
     def __init__(self, store: LaunchSpec) -> None:
@@ -195,7 +195,7 @@ class _Ranks:
         return [child for child in self.members if child in self.exited and child.process.poll()]
 
     def reports(self) -> dict[int, ExitReport]:
-        """The members', by rank and earliest first."""
+        """The members' exit reports by rank, earliest first."""
         topics = {f"report-{child.spec.rank}": child.spec.rank for child in self.members}
         store = self._store
         return {topics[x]: ExitReport(**store.read(x)) for x in store.topics() if x in topics}
@@ -220,7 +220,7 @@ class _Ranks:
         self.members = [child for child in members if child not in self._survived] or members
 
     def _is_survivable(self, child: Child, contacts: Contacts) -> bool:
-        """Whether the others may go on after this exit: a death, or a leaving."""
+        """Whether an elastic job continues after this exit: the rank died, or left on its own."""
         said = self._store.read(f"report-{child.spec.rank}")
         if contacts.is_over or not child.process.poll():
             return False
@@ -270,7 +270,7 @@ def _reap(job: _Ranks, timeouts: Timeouts) -> None:
 
 
 def _first_cause(by_rank: dict[int, ExitReport], failed: list[Child]) -> ClusterError:
-    """A rank's own error explains most, then a silent death, then what the others saw."""
+    """The root cause: a rank's own error, else a death with no report, else a `PeerLost`."""
     reports = [report for report in by_rank.values() if report.exit_code != INTERRUPTED]
     for report in reports:
         if report.blames is None:

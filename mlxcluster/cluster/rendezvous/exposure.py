@@ -1,6 +1,6 @@
-"""Whether the connections that an engine would open are out of other machines' sight and reach.
+"""Whether a communicator's connections would be out of other machines' sight and reach.
 
-Engines neither encrypt nor authenticate. They also leave the route to the system, so it is not
+Communicators neither encrypt nor authenticate. They also leave routing to the system, so it is not
 enough that our own sockets have found a cable between two ranks.
 """
 

@@ -1,4 +1,4 @@
-"""From a seat to a group: find rank 0, survey the network, connect, and choose a transport."""
+"""From a rank environment to a group: rendezvous, probe the topology, connect, pick a transport."""
 
 import contextlib
 import hashlib
@@ -29,14 +29,14 @@ _rendezvous_numbers = itertools.count()
 
 
 class KeyValueStore(Protocol):
-    """Where a launcher lets rank 0 leave its address."""
+    """Where rank 0 publishes its address, if the launcher names no port."""
 
     def publish(self, topic: str, value: Any) -> None: ...
     def read(self, topic: str) -> Any: ...
 
 
 def join(rank_env: RankEnv, settings: LinkSettings, placement: Placement) -> Group:
-    """This process's group. A lone rank opens no port, and the others close theirs once met."""
+    """This process's group. A lone rank opens no port, and others close theirs once connected."""
     if rank_env.size == 1:
         return Group(None, placement.backend, placement.device)
     rank_env.take()

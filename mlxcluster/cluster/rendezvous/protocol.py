@@ -1,4 +1,4 @@
-"""The first contact: every rank calls rank 0, which passes on what each has to say."""
+"""The rendezvous: every rank dials rank 0, which relays values among them."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ from mlxcluster.transport.routes import Route, dial, probe
 log = logging.getLogger(__name__)
 
 MAX_MESSAGE_BYTES = 1 << 28
-# With a key that no other machine has, a caller with another one is all but surely a rank.
+# If our key was only just made, a caller with another key is almost surely a rank, so fail soon.
 NEW_KEY_PATIENCE_S = 10.0
 
 
@@ -47,7 +47,7 @@ class Rendezvous:
                 self._register(caller)
 
     def attend(self, routes: Callable[[], Sequence[Route]]) -> None:
-        """As any other rank, call rank 0 until it answers. `routes` is empty while unknown."""
+        """As any other rank, dial rank 0 until it answers. `routes` is empty while unknown."""
         me, deadline = self._me, time.monotonic() + self._timeout_s
         pause_s, tried = 0.01, routes()
         while time.monotonic() < deadline:
@@ -93,7 +93,7 @@ class Rendezvous:
             caller.link.close()
 
     def _register(self, caller: Caller) -> None:
-        self._extra.append(caller)  # So that it hears why, if it is refused.
+        self._extra.append(caller)  # So that it is sent the error, if it is refused.
         about, who = self._read(caller), f"rank {caller.rank} ({caller.host})"
         for fact, mine in (("version", __version__), ("size", self._me.size)):
             if about.get(fact) != mine:
@@ -115,7 +115,7 @@ class Rendezvous:
         )
 
     def _send(self, caller: Caller, message: dict[str, Any]) -> None:
-        with contextlib.suppress(OSError):  # Reading is what notices a lost rank.
+        with contextlib.suppress(OSError):  # The reader detects a lost rank.
             caller.link.send_object(message, self._timeout_s)
 
     def _receive(self, caller: Caller) -> Any:
@@ -125,7 +125,7 @@ class Rendezvous:
         raise Mismatch(text) if blamed is None else PeerLost(blamed, text)
 
     def _read(self, caller: Caller) -> dict[str, Any]:
-        try:  # Rank 0 gives up first, and says who was missing.
+        try:  # Rank 0 times out first, and reports who was missing.
             patience_s = self._timeout_s + (5 if caller.rank == 0 else 0)
             return caller.link.receive_object(MAX_MESSAGE_BYTES, patience_s)
         except (OSError, FrameError) as error:

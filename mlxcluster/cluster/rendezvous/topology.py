@@ -1,4 +1,4 @@
-"""Choosing a route for each pair of ranks, and an order for the ring."""
+"""The topology probe: choosing a route for each pair of ranks, and an order for the ring."""
 
 import itertools
 import socket
@@ -18,7 +18,7 @@ from mlxcluster.transport.routes import LOOPBACK, Route, candidates, measure, pr
 
 # In bytes a second, for ranks on one machine. A pair that was not measured has 0.
 LOCAL_SPEED = 1e12
-# Worlds whose ring has a choice of orders, and whose pairs are few enough to measure them all.
+# World sizes whose ring has a choice of orders, and few enough pairs to measure them all.
 MEASURED_SIZES = range(4, 17)
 SEARCHED_SIZE = 8
 # Measurements are rough. Less than this factor is not a reason to reorder.
@@ -43,7 +43,7 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True)
 class Topology:
-    """The same on every rank."""
+    """The hosts, and a route for each pair of ranks. It is the same on every rank."""
 
     hosts: list[HostInfo]
     paths: dict[frozenset[int], Edge]
@@ -74,7 +74,7 @@ class Topology:
 def probe_topology(
     listener: RankListener, rendezvous: Rendezvous, mine: Sequence[Interface]
 ) -> Topology:
-    """The higher rank of a pair calls the lower one or, if that fails, the other way round."""
+    """The higher rank of a pair dials the lower one or, if that fails, the other way round."""
     me = listener.me
     hosts = [
         HostInfo(host, port, [Interface(*face) for face in faces])
@@ -93,7 +93,7 @@ def probe_topology(
                 if links := probe(me, rank, tier):
                     return links
             except Refusal:
-                continue  # Someone else's rank, at an address that is not this one's after all.
+                continue  # Another job's rank answered at that address.
         return {}
 
     for callees in (range(me.rank), range(me.rank + 1, me.size)):

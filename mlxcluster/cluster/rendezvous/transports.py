@@ -1,4 +1,4 @@
-"""Deciding whether an engine carries a job's tensors, and setting it up."""
+"""Choosing between our sockets and a framework's communicator, and setting that up."""
 
 import contextlib
 import importlib
@@ -35,9 +35,9 @@ def choose_transport(
     backends, insists = zip(*group.gather_json([group.backend, settings.encrypt]), strict=True)
     if settings.transport == "auto":
         could_suit = set(backends) in ({"mlx"}, {"torch"}) and not any(insists)
-        why = _why_an_engine(group, rank_env, topology, ring) if could_suit else None
+        why = _why_a_communicator(group, rank_env, topology, ring) if could_suit else None
         if could_suit and not why and group.rank == 0:
-            _mention_the_engine(group, rank_env, topology, settings)
+            _mention_communicator(group, rank_env, topology, settings)
     elif settings.transport == "socket":
         why = None
     else:
@@ -63,10 +63,10 @@ def choose_transport(
         )
 
 
-def _why_an_engine(
+def _why_a_communicator(
     group: Group, rank_env: RankEnv, topology: Topology, ring: Sequence[int]
 ) -> str | None:
-    """`auto` takes one only where no other machine would see its traffic or reach its ports."""
+    """Why `auto` takes a communicator, or None. No other machine may see or reach its traffic."""
     if group.backend == "torch":
         is_due = rank_env.launcher == TORCHRUN and topology.is_one_machine
         return "because torchrun started the job on one machine" if is_due else None
@@ -80,7 +80,7 @@ def _why_an_engine(
     return "because Thunderbolt cables join the ring" if is_due else None
 
 
-def _mention_the_engine(
+def _mention_communicator(
     group: Group, rank_env: RankEnv, topology: Topology, settings: LinkSettings
 ) -> None:
     is_expected = rank_env.natural_backend == group.backend
@@ -103,8 +103,8 @@ def _check_it_suits(
             raise InputError(f"{refusal} runs {backend}. Pass --transport socket.")
         if insists[rank]:
             raise InputError(
-                f"{refusal} is to encrypt, as no engine does. Pass --transport socket, or on a "
-                "private network --no-encrypt."
+                f"{refusal} is to encrypt, as no communicator does. Pass --transport socket, or "
+                "on a private network --no-encrypt."
             )
 
 
@@ -214,13 +214,13 @@ def _torch(
 def _store(
     group: Group, timeout_s: float
 ) -> tuple[Callable[[str, bytes], None], Callable[[str], bytes]]:
-    """Values by key that every rank can read, for an engine to trade addresses by."""
+    """A key-value store over the group, through which a communicator exchanges addresses."""
     known: dict[str, bytes] = {}
     others = [rank for rank in range(group.size) if rank != group.rank]
 
     def publish(key: str, value: bytes) -> None:
         known[key] = value
-        group.send_message(Message(key, [value]), others, "board", "the engine's set-up")
+        group.send_message(Message(key, [value]), others, "store", "the communicator's set-up")
 
     def fetch(key: str) -> bytes:
         deadline = time.monotonic() + timeout_s
@@ -228,7 +228,7 @@ def _store(
             if key in known or time.monotonic() > deadline:
                 break
             with contextlib.suppress(Timeout):
-                about, [value] = group.recv_message(rank, "board", 0.002)
+                about, [value] = group.recv_message(rank, "store", 0.002)
                 known[about] = bytes(value)
         if key not in known:
             raise RuntimeError(f"no rank published {key}")

@@ -21,16 +21,16 @@ _OPTIONAL = {"mlx", "mlx_lm", "torch", "torch_compat", "mlxcluster"}
 
 @dataclass
 class FileBundle:
-    """Files by the place that each gets in the joiner's folder for the job."""
+    """A job's files, keyed by their place: the relative path that each gets on the receiver."""
 
     files: dict[str, Path] = field(default_factory=dict)
-    # Where each path that the command names is, among those places.
+    # The place of each path that the command names.
     copies: dict[str, str] = field(default_factory=dict)
     working_folder: str = "work"
     packages: set[str] = field(default_factory=set)
-    # Files that a run may prune before a latecomer asks for them.
+    # Files that a run may prune before a late node asks for them.
     prunable: set[Path] = field(default_factory=set)
-    # The places of the files of settings, which may spell out a key or a password.
+    # The places of settings files, which may hold a key or a password.
     config: str | None = None
     manifests: set[str] = field(default_factory=set)
     _places: dict[Path, str] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class FileBundle:
     _selections: list[Selection] = field(default_factory=list)
 
     def add(self, typed: str, path: Path, files: Iterable[Path] | None = None) -> None:
-        """A file, or those `files` of a folder. Two spellings of one path share a copy."""
+        """Add a file, or those `files` of a folder. Two spellings of one path share a copy."""
         name = (path.name if files is None else path.resolve().name) or "folder"
         place = self._places.setdefault(path.resolve(), f"inputs/{len(self.copies)}/{name}")
         self.copies[spelling(typed)] = place
@@ -46,38 +46,38 @@ class FileBundle:
             self.files[f"{place}/{file.relative_to(path).as_posix()}".removesuffix("/.")] = file
 
     def add_module(self, typed: str, path: Path) -> None:
-        """A Python file, and those beside it that it imports."""
+        """Add a Python file, and the files beside it that it imports."""
         path, folder = path.resolve(), f"inputs/{len(self.copies)}"
         self.copies[spelling(typed)] = f"{folder}/{path.name}"
         for file in self._follow_imports(path, self._select(path.parent)):
             self.files[f"{folder}/{file.relative_to(path.parent).as_posix()}"] = file
 
     def add_modules(self, path: Path, place: str) -> None:
-        """A module or a package, and those beside it that it imports."""
+        """Add a module or a package, and those beside it that it imports."""
         selection = self._select(path.parent)
-        if path.stem in sys.modules:  # Or else the function only perhaps imports it.
+        if path.stem in sys.modules:  # Otherwise the import may be conditional.
             _check_import(path.stem, selection, "The function")
         for start in filter(selection.takes_module, _modules_in(path) if path.is_dir() else [path]):
             for file in self._follow_imports(start, selection):
                 self.files[f"{place}/{file.relative_to(path.parent).as_posix()}"] = file
 
     def add_folder(self, folder: Path, place: str, leaving: Iterable[str] = ()) -> None:
-        """One that the user named, without what stays home or the patterns `leaving` match."""
+        """Add a folder that the user named, except ignored files and the patterns in `leaving`."""
         self._add_selected(self._select(folder, leaving, is_named=True), place)
 
     def data_in(self, folder: Path) -> Selection:
-        """For a folder of data that the user named. `left_out` tells of what it passes over."""
+        """The selection for a data folder that the user named. `left_out` reports what it skips."""
         return self._select(folder.resolve(), is_named=True)
 
     def add_script(self, typed: str, path: Path, leaving: Iterable[str] = ()) -> None:
-        """With its folder, which lies as it does here if it is in the working folder."""
+        """Add a script with its folder, keeping its position relative to the working folder."""
         script, here = path.resolve(), Path.cwd().resolve()
         folder, place = script.parent, Path("work")
         if folder.is_relative_to(here):
             place /= folder.relative_to(here)
         elif here.is_relative_to(folder):
             self.working_folder = (place / here.relative_to(folder)).as_posix()
-        # The walk below gives the account, and would count a module twice.
+        # A separate selection, or `left_out` would count a module twice.
         self._follow_imports(script, Selection(folder))
         self.files[(place / script.name).as_posix()] = script
         self._add_selected(self._select(folder, leaving), place.as_posix())
@@ -91,7 +91,7 @@ class FileBundle:
         }
 
     def left_out(self) -> list[str]:
-        """For the user: a line for each folder of which files stay home."""
+        """For the user: a line for each folder of which files are not sent."""
         sent = set(self.files.values())
         return list(dict.fromkeys(filter(None, (x.account(sent) for x in self._selections))))
 
@@ -106,13 +106,13 @@ class FileBundle:
                     self._code |= {file: kept} if is_code else {}
 
     def check_code_is_unchanged(self) -> None:
-        """Rank 0 runs the originals."""
+        """Rank 0 runs the originals, so they must still equal the snapshot."""
         for file, copy in self._code.items():
             if not file.is_file() or file.read_bytes() != copy.read_bytes():
                 raise InputError(f"{file} changed while the nodes joined. Start the job again.")
 
     def listing(self) -> dict[str, Any]:
-        """For the joiner."""
+        """The manifest for the receiver: hashes, sizes and required packages."""
         try:
             files = {place: [sha256_of(f), f.stat().st_size] for place, f in self.files.items()}
         except OSError as error:
@@ -134,7 +134,8 @@ class FileBundle:
         return self._selections[-1]
 
     def _follow_imports(self, start: Path, selection: Selection) -> list[Path]:
-        """Notes the packages too. Imports under `if`, `try` or `def` may be optional."""
+        """Local modules that `start` imports. Also records the packages that it imports at top
+        level."""
         found, top = [start], selection.folder
         for file in found:
             for name, is_certain in _imports(file):
@@ -164,7 +165,7 @@ def _modules_in(package: Path) -> list[Path]:
 
 
 def _check_import(name: str, selection: Selection, importer: str) -> None:
-    """Said here, and not by an ImportError on another machine."""
+    """Refuse an ignored module here, rather than by an ImportError on another machine."""
     for file in (selection.folder / f"{name}.py", selection.folder / name / "__init__.py"):
         if file.is_file() and not selection.takes_module(file):
             pattern = file.name if file.stem == name else f"{name}/"

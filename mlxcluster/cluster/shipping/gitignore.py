@@ -38,7 +38,7 @@ class GitIgnore:
         self._top = here if folder.is_relative_to(here) else folder
 
     def ignores(self, path: Path) -> bool:
-        """A file or folder in this one."""
+        """Whether git ignores a file or folder inside this one."""
         below = [x for x in reversed(path.parents) if x.is_relative_to(self._folder)]
         if not self._root:
             name = path.relative_to(self._top).as_posix() + "/" * path.is_dir()
@@ -113,7 +113,7 @@ def read_rules(path: Path) -> list[str]:
 
 
 def _moved(rule: str, source: Path, target: Path) -> list[str]:
-    """A rule of the folder `source` as `target` would write it, if it says anything there."""
+    """Rewrite a rule of the folder `source` for the folder `target`, if it applies there."""
     sign, pattern = ("!", rule[1:]) if rule.startswith("!") else ("", rule)
     pattern = pattern.lstrip("/") if "/" in pattern.rstrip("/") else f"**/{pattern}"
     pattern += "/*" * pattern.endswith("/**")  # The same to git. pathspec would match the folder.

@@ -1,7 +1,7 @@
-"""A command as its joiners get it, who show it in their process lists and cache its files.
+"""Removing secrets from what other nodes are sent, since they show the command and cache files.
 
-Keys that only the first node needs are left out. A URL's password is masked, and travels among
-the job's variables instead.
+Keys that only the first node needs are left out. A URL's password is masked, and travels among the
+job's variables instead.
 """
 
 import contextlib
@@ -16,7 +16,8 @@ from mlxcluster.settings import read_yaml, to_yaml
 
 
 def without_keys(words: Sequence[str]) -> list[str]:
-    flags = {"--code", "--api-key"} if words[0] == "serve" else {"--code"}  # A script has its own.
+    # A script may have an --api-key of its own.
+    flags = {"--code", "--api-key"} if words[0] == "serve" else {"--code"}
     cut = words.index("--") if "--" in words else len(words)
     pairs = zip(["", *words], words[:cut], strict=False)
     kept = [word for before, word in pairs if not flags & {before, word.partition("=")[0]}]
@@ -24,9 +25,9 @@ def without_keys(words: Sequence[str]) -> list[str]:
 
 
 def redact_files(bundle: FileBundle, folder: Path) -> None:
-    """Serve --config and checkpoints' manifests from censored copies in `folder`."""
+    """Serve --config and checkpoints' manifests from redacted copies in `folder`."""
     for i, (place, file) in enumerate(bundle.files.items()):
-        with contextlib.suppress(FileNotFoundError):  # The listing names it.
+        with contextlib.suppress(FileNotFoundError):  # `listing` reports it.
             if place == bundle.config:
                 text = to_yaml(_redacted(read_yaml(file)))
             elif place in bundle.manifests and (manifest := _manifest_in(file)):
@@ -34,12 +35,12 @@ def redact_files(bundle: FileBundle, folder: Path) -> None:
                 text = json.dumps(manifest | {"settings": _redacted(manifest["settings"])})
             else:
                 continue
-            (copy := folder / f"censored-{i}").write_bytes(text.encode())
+            (copy := folder / f"redacted-{i}").write_bytes(text.encode())
             bundle.files[place] = copy
 
 
 def _manifest_in(file: Path) -> dict[str, Any] | None:
-    """A model's folder may have another program's."""
+    """None if it is another program's manifest.json, as a model's folder may have."""
     with contextlib.suppress(ValueError, KeyError, TypeError):
         manifest = json.loads(file.read_bytes())
         return manifest if isinstance(manifest["settings"], dict) else None

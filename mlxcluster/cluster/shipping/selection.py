@@ -1,4 +1,4 @@
-"""Which files of a folder go to other machines, and an account of those that stay home."""
+"""Which files of a folder are sent to other machines, and a report of those that are not."""
 
 import errno
 import itertools
@@ -38,7 +38,7 @@ class Selection:
         self._left_out: dict[Path, str] = {}
 
     def files(self) -> Iterator[Path]:
-        """Never our keys, an environment, or what a link leads to outside the folder."""
+        """The files to send: never our keys, a Python environment, or a link's target outside."""
         if self.folder.is_relative_to(self._home):
             raise InputError(
                 f"{self.folder} lies in {self._home}, which holds this machine's keys. Move it."
@@ -48,10 +48,8 @@ class Selection:
             yield from filter(self._takes, (Path(parent, name) for name in sorted(names)))
 
     def takes_module(self, file: Path) -> bool:
-        """An imported one may lie in any folder, or behind a link."""
-        if self.folder.is_relative_to(
-            self._home
-        ):  # A job's own copy, which has been chosen before.
+        """Whether to send an imported module, which may lie in any folder or behind a link."""
+        if self.folder.is_relative_to(self._home):  # A job's copy was already filtered.
             return True
         first_link = next((x for x in self._way_to(file) if x.is_symlink()), file)
         if reason := self._ignoring(first_link) or self._ignoring_its_target(file):
@@ -59,13 +57,13 @@ class Selection:
         return not reason
 
     def takes_data(self, path: Path) -> bool:
-        """Of a folder that is named for what it holds, hidden and generated files go too."""
+        """Whether to send a file of a data folder, whose hidden and generated files go too."""
         if reason := self._ignoring(path) or self._ignoring_its_target(path):
             self._left_out[path] = reason
         return not reason
 
     def account(self, sent: Container[Path]) -> str | None:
-        """How many files were left out, and why. One that is `sent` after all was named."""
+        """How many files were left out, and why. Those in `sent` were named, and so went anyway."""
         counts, names = Counter[str](), defaultdict[str, list[str]](list)
         for path, reason in self._left_out.items():
             if path not in sent and (count := _count(path, MOST_COUNTED + 1 - counts[reason])):

@@ -1,4 +1,4 @@
-"""Sending a parcel's files to a joiner, which keeps them by hash and asks only for the rest."""
+"""Transferring a file bundle. The receiver caches files by hash and asks only for the rest."""
 
 import contextlib
 import hashlib
@@ -27,11 +27,11 @@ _HASH = re.compile(r"[0-9a-f]{64}")
 
 
 class CannotStore(ClusterError):
-    """The disk failed, and the connection is fit for saying so."""
+    """Writing to the disk failed. The connection is still usable."""
 
 
 def serve(link: Link, files: Mapping[str, Path], timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
-    """The other end of `unpack`. Gives the first message that asks for no file."""
+    """The sending side of `unpack`. Returns the first message that asks for no file."""
     while "want" in (message := link.receive_object(MAX_MESSAGE_BYTES, timeout_s)):
         if (file := files.get(str(message["want"]))) is None:
             raise FrameError("asked for a file that is not the job's")
@@ -86,7 +86,7 @@ def unpack(
 
 
 def download(link: Link, listing: Mapping[str, Any], folder: Path) -> None:
-    """As `unpack`, but past the cache, and safely on disk: the other end may drop its own."""
+    """As `unpack`, but bypassing the cache and with fsync, since the sender may delete its copy."""
     check(listing, folder)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -117,7 +117,8 @@ def check_room(folder: Path, size: int) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A broken connection is an OSError too, and is worth trying again. This is not."""
+    """Raise disk errors as `CannotStore`, to tell them from connection errors, which are
+    retried."""
     try:
         yield
     except OSError as error:
@@ -125,7 +126,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def sweep_cache(older_than_s: float, *, dry_run: bool = False) -> int:
-    """Gives the bytes that it freed. A file that is still arriving stays for a day."""
+    """Returns the bytes freed. A partial download is kept for a day."""
     freed = 0
     for file in cache_folder().glob("*"):
         is_whole = bool(_HASH.fullmatch(file.name))
@@ -140,7 +141,7 @@ def sweep_cache(older_than_s: float, *, dry_run: bool = False) -> int:
 
 
 def cached(listing: Mapping[str, Any]) -> dict[str, Path]:
-    """The files as they were sent, for passing them on."""
+    """The cached copies of a listing's files, for serving to other nodes."""
     return {place: cache_folder() / digest for place, (digest, _) in listing["files"].items()}
 
 
@@ -149,7 +150,8 @@ def cache_folder() -> Path:
 
 
 def inside(folder: Path, place: str) -> Path:
-    """Windows' rules know both kinds of slash, so they refuse a way out on any system."""
+    """`folder / place`, unless that escapes. Windows' rules know both slashes, so they suit any
+    OS."""
     if (path := PureWindowsPath(place)).anchor or ".." in path.parts or not path.parts:
         raise ClusterError(f"Refused {place!r}, which is outside the job's folder.")
     return folder / place
@@ -178,7 +180,7 @@ def _fetch_file(link: Link, place: str, digest: str, size: int, path: Path) -> N
             with writing(path):
                 draft.replace(path)
     except CannotStore:
-        for _ in pieces:  # The other end listens only once it has sent them all.
+        for _ in pieces:  # The sender reads again only once it has sent them all.
             pass
         raise
 
@@ -193,5 +195,5 @@ def _pieces(link: Link, place: str, digest: str, size: int) -> Iterator[memoryvi
 
 
 def _shown(path: Path) -> Path:
-    """Without the drafts on the way to it, which will be gone."""
+    """The path for a message, without temporary folders."""
     return Path(*(part for part in path.parts if not disk.is_draft(Path(part))))

@@ -1,8 +1,8 @@
-"""What a run is doing just now, for the dashboard and for `mlxcluster stop`.
+"""Live telemetry of a run, for the dashboard and for `mlxcluster stop`.
 
-Each rank has a monitor, whose row and log lines ride on the heartbeats (`monitor.py`). So every
-rank holds the whole picture (`board.py`), and one per machine keeps writing it to a folder in
-which other processes find it (`registry.py`). No port is opened for this.
+Each rank has a monitor, whose status row and log lines ride on the heartbeats (`monitor.py`). So
+every rank holds the whole run's state (`run_state.py`), and one per machine writes snapshots of it
+to a folder where other processes find them (`registry.py`). No port is opened for this.
 
 Without an open monitor, the calls here do nothing.
 """
@@ -26,14 +26,14 @@ _open: list[Monitor] = []
 
 @contextlib.contextmanager
 def watching(name: str, run_id: str) -> Iterator[None]:
-    """Around a rank's work. All ranks of a run pass the same id."""
+    """Monitor a rank's work. All ranks of a run pass the same id."""
     with staying_awake(), _monitoring(Monitor(name, run_id, "starting")):
         yield
 
 
 @contextlib.contextmanager
 def waiting(name: str, status: str) -> Iterator[None]:
-    """Around a launcher's wait for nodes or for a job, so that it too can be seen and stopped."""
+    """Monitor a launcher's wait for nodes or for a job, so that it too can be seen and stopped."""
     monitor = Monitor(name, secrets.token_hex(6), "waiting")
     monitor.update({"status": status})
     try:
@@ -54,7 +54,7 @@ def _monitoring(monitor: Monitor) -> Iterator[None]:
 
 
 def attach(group: "Group", nodes: Sequence[object] | None = None) -> None:
-    """Each time that a group forms. `nodes` has an id per rank, which outlasts a renumbering."""
+    """Call this for each new group. `nodes` has an id per rank that survives renumbering."""
     if _open:
         _open[-1].attach(group, [str(node) for node in nodes or range(group.size)])
 
@@ -65,13 +65,13 @@ def plan(
     folder: Path | None = None,
     history: Iterable[Mapping[str, Any]] = (),
 ) -> None:
-    """Training begins, or goes on in another folder. The curves start anew from `history`."""
+    """Call this when training begins or moves to another folder. Curves restart from `history`."""
     if _open:
         _open[-1].plan(total_steps, folder, history)
 
 
 def update(**fields: Any) -> None:
-    """This rank's row: status, step, loss, grad_norm, tokens_per_s or device."""
+    """Set fields of this rank's row: status, step, loss, grad_norm, tokens_per_s or device."""
     if _open:
         _open[-1].update(fields)
 
@@ -89,13 +89,13 @@ def report(values: Mapping[str, Any]) -> None:
 
 
 def samples(records: Iterable[Mapping[str, Any]]) -> None:
-    """A step's lines of rollouts.jsonl. Those without a completion and a reward are passed over."""
+    """A step's lines of rollouts.jsonl. Those without a completion and a reward are skipped."""
     if _open:
         _open[-1].samples(records)
 
 
 def event(text: str) -> None:
-    """A join, a loss or a takeover. It is shown once, however many ranks tell of it."""
+    """A join, a loss or a takeover. It is shown once, however many ranks report it."""
     log(text, "event")
 
 
@@ -110,7 +110,8 @@ def nodes() -> list[dict[str, Any]]:
 
 
 def stop_requested() -> bool:
-    """Ranks hear of it at different times. One that has never asked is interrupted instead."""
+    """Ranks learn of a stop at different times. One that never polls this is interrupted
+    instead."""
     return _open[-1].stop_requested() if _open else False
 
 
@@ -119,7 +120,7 @@ def snapshot(run_id: str) -> Snapshot | None:
 
 
 def while_waiting() -> Snapshot | None:
-    """This process's own picture, inside `waiting`."""
+    """This process's own snapshot, inside `waiting`."""
     return next((monitor.entry.read() for monitor in _open[-1:]), None)
 
 
@@ -127,5 +128,5 @@ def request_stop(run_id: str) -> None:
     RegistryEntry.of(run_id).request_stop()
 
 
-if hasattr(os, "register_at_fork"):  # A DataLoader's worker does not speak for its rank.
+if hasattr(os, "register_at_fork"):  # A DataLoader's worker must not report as its rank.
     os.register_at_fork(after_in_child=_open.clear)

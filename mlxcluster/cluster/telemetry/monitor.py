@@ -1,4 +1,4 @@
-"""One process's part in the picture: it measures itself, trades notes, and may be the writer."""
+"""A rank's monitor: it measures its process, exchanges rows on heartbeats, and writes snapshots."""
 
 import contextlib
 import json
@@ -35,7 +35,7 @@ TICK_S = 1.0
 # Rates and the share of time spent waiting are means over this many ticks.
 WINDOW_TICKS = 15
 TICKS_PER_COPY = 30
-# Ranks that have been together this long have begun, even if their script reports nothing.
+# After this many ticks as a group, a run counts as running even if its script reports nothing.
 BEGUN_TICKS = 3
 MAX_LINE_CHARS, MAX_NOTE_LOG_CHARS, MAX_UNSENT_LINES = 500, 4000, 100
 _IN_THE_ROW = ("status", "step", "loss", "grad_norm", "tokens_per_s")
@@ -60,7 +60,7 @@ class Monitor:
         self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
 
     def __enter__(self) -> "Monitor":
-        with contextlib.suppress(OSError, NotImplementedError):  # No run fails for want of this.
+        with contextlib.suppress(OSError, NotImplementedError):  # Telemetry must never fail a run.
             self._is_first = self._held.enter_context(self.entry.hold(self._holder))
         self._tick(copy=False)
         self._thread.start()
@@ -78,7 +78,7 @@ class Monitor:
             if isinstance(error, SystemExit) and not error.code:
                 error = None
             state = "failed" if error else "finished"
-            # A script's other ranks may be interrupted before this one has looked.
+            # A script's other ranks may be interrupted before this one has seen the request.
             is_forestalled = isinstance(error, PeerLost) and not self._polls
             if self._is_asked_to_stop() and (self._interrupted or is_forestalled or not error):
                 state = "stopped"
@@ -108,7 +108,8 @@ class Monitor:
     def plan(
         self, total_steps: int | None, folder: Path | None, history: Iterable[Mapping[str, Any]]
     ) -> None:
-        earlier = RunState("", "", "")  # A long history is read without keeping heartbeats waiting.
+        # Outside the lock, so that a long history does not delay heartbeats.
+        earlier = RunState("", "", "")
         for line in history:
             earlier.metrics(line)
         with self._lock:
@@ -164,7 +165,7 @@ class Monitor:
         return bool(self._row.get("stop"))
 
     def write(self) -> bytes:
-        """The note for this heartbeat."""
+        """The payload of this heartbeat."""
         with self._lock:
             lines, room = [], MAX_NOTE_LOG_CHARS
             while self._unsent and room > 0:
@@ -192,13 +193,13 @@ class Monitor:
                 self._run_state.log(node, str(text), str(kind), time.time() - age_s)
 
     def _follows(self, node: str) -> bool:
-        """A script may report on one rank only. Then the others draw that rank's values."""
+        """Whether to plot that node's values: a script may report on one rank only."""
         rows, members = self._run_state.rows, self._run_state.members
         reporting = (other for other in members if other == node or "reports" in rows[other])
         return "reports" not in self._row and next(reporting) == node
 
     def _draw(self, values: Mapping[str, Any]) -> None:
-        """A script's steps may start again with each epoch, or be missing. The curve goes on."""
+        """Add points to the curves, even if a script's steps restart each epoch or are missing."""
         step = values.get("step", values.get("epoch"))
         for name, value in values.items():
             last = (
@@ -234,7 +235,7 @@ class Monitor:
         with self._lock:
             self._row |= use
             self._measure()
-            # Training says what it is doing, and when it begins. A script may say nothing.
+            # Training reports when it begins. A script may report nothing.
             together = len(self._readings) > BEGUN_TICKS and len(self._run_state.members) > 1
             if together and self._row["status"] == "starting":
                 self._begin()
@@ -269,7 +270,8 @@ class Monitor:
                 return
         with self._lock:
             snapshot = run_state.snapshot()
-            copy = copy and not self._row.get("is_fenced")  # Another side has the run folder.
+            # Another side holds the run folder's lease.
+            copy = copy and not self._row.get("is_fenced")
         with contextlib.suppress(OSError):
             self.entry.write(snapshot)
         with contextlib.suppress(OSError):
@@ -282,7 +284,7 @@ class Monitor:
 
 
 def _plain(value: Any) -> Any:
-    """What strict JSON can hold, and short. A NaN is shown, as text."""
+    """A short value that strict JSON can hold. NaN becomes text."""
     if isinstance(value, numbers.Real):
         value = int(value) if isinstance(value, numbers.Integral) else float(value)
     return value if value is None or is_finite(value) else str(value)[:60]

@@ -60,7 +60,7 @@ class RegistryEntry:
 
     @contextlib.contextmanager
     def hold(self, holder: str) -> Iterator[bool]:
-        """Gives whether this process made the entry."""
+        """Register this process. Yields whether it created the entry."""
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # Logs are private.
         for old in [entry for entry in entries() if not entry.is_live][KEPT_ENDED:]:
             old.remove()
@@ -93,7 +93,7 @@ class RegistryEntry:
         return any(self.holders())
 
     def is_under(self, pid: int) -> bool:
-        """Whether that process, or one that it started, takes part."""
+        """Whether that process, or one of its descendants, is a rank of this run."""
         for holder in self.holders():
             with contextlib.suppress(psutil.Error, ValueError):
                 process = psutil.Process(int(holder.partition("-")[0]))
@@ -102,7 +102,8 @@ class RegistryEntry:
         return False
 
     def read(self) -> Snapshot | None:
-        is_live = self.is_live  # Asked first, since a run writes its last word before it lets go.
+        # Checked first, since a run writes its last snapshot before it unlocks.
+        is_live = self.is_live
         found = read_snapshot(self.path / "snapshot.json")
         if found and is_live and found["state"] not in ACTIVE:
             return found | {"state": "stopping"}
@@ -120,7 +121,7 @@ class RegistryEntry:
         return (self.path / "stop").exists()
 
     def remove(self) -> None:
-        """The state folder may be one in which the user has a `live/` of their own."""
+        """Remove it only if all its files are ours: the user may have a `live/` of their own."""
         names = [name for name in disk.names_in(self.path) if not disk.is_draft(Path(name))]
         if all(_OWN_FILE.fullmatch(name) for name in names):
             shutil.rmtree(self.path, ignore_errors=True)
@@ -131,7 +132,7 @@ def new_holder() -> str:
 
 
 def entries() -> list[RegistryEntry]:
-    """The one that changed last comes first."""
+    """Most recently changed first."""
     found = []
     with contextlib.suppress(OSError):
         for path in _root().iterdir():
@@ -150,7 +151,7 @@ def started_by(pid: int, but: Container[str] = ()) -> list[tuple[RegistryEntry, 
 
 
 def as_ended(snapshot: Snapshot) -> Snapshot:
-    """Of a run whose processes are gone. If it still seems active, it had no time to say so."""
+    """For a run whose processes are gone: a state that is still active means that it was killed."""
     return snapshot | {"state": "killed"} if snapshot["state"] in ACTIVE else snapshot
 
 

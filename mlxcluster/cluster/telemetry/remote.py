@@ -38,7 +38,7 @@ def reach(asked: str, code: str | None) -> "Remote | None":
 
 class Remote:
     def __init__(self, endpoints: Callable[[], Sequence[Endpoint]], code: str | None) -> None:
-        """`doors` gives the run's nodes as they are now. Raises ClusterError."""
+        """`endpoints` returns those of the run's current nodes. Raises ClusterError."""
         self._endpoints, self._purpose, self._closed = endpoints, "watch", False
         self._last: Snapshot | None = None
         self._heard, self.on_close = threading.Event(), contextlib.ExitStack()

@@ -1,4 +1,4 @@
-"""The whole picture of a run, in bounded memory, with no thread, file or socket in sight."""
+"""A run's rows, curves and logs, in bounded memory and with no I/O."""
 
 import math
 import statistics
@@ -17,15 +17,15 @@ MAX_POINTS, MAX_CURVES, MAX_EVENTS, MAX_LOST = 240, 16, 100, 16
 MAX_LOG_LINES, MIN_LINES_PER_NODE = 400, 20
 MAX_SAMPLE_CHARS = 2000
 SILENT_S = 3.0
-# Ranks that tell of one event do so within this time.
+# Reports of the same text within this time are one event.
 SAME_EVENT_S = 3.0
-# A rank holds the others up if they wait for this much more of their time than it does.
+# A rank is a straggler if the others' share of time spent waiting exceeds its own by this much.
 HOLDS_UP_SHARE = 0.2
 _ALWAYS_DRAWN = ("loss", "reward", "val_loss", "val_reward", "val_accuracy")
 
 
 class Curve:
-    """Once there are too many points, neighbours merge into their mean."""
+    """A metric over steps. Past `MAX_POINTS`, neighbouring points merge into their mean."""
 
     def __init__(self) -> None:
         self.last_step, self.last = -math.inf, math.nan
@@ -76,7 +76,7 @@ class RunState:
             self.hear(node, self.rows.get(node, {"status": "joining"}))
 
     def forget(self, node: str) -> list[Row]:
-        """Gives its log."""
+        """Returns its log lines."""
         self.rows.pop(node, None)
         self._heard_at.pop(node, None)
         return list(self._logs.pop(node, ()))
@@ -157,7 +157,7 @@ class RunState:
 
 
 def _slowest(nodes: Sequence[Row]) -> Row | None:
-    """Whom the others wait for: a silent rank, or else the one that itself waits least."""
+    """The straggler: a silent rank, or else the one that waits least."""
     timed = [row for row in nodes if is_finite(row.get("waiting"))]
     if len(timed) < 2:
         return None

@@ -52,7 +52,7 @@ def main(folder: Path) -> None:
 
 
 def load(data: bytes) -> Callable[..., Any]:
-    """Takes the steps of `source.extract`."""
+    """Rebuild the function from the steps of `source.extract`."""
     about = values.decode(data)
     if "mlx" in about["packages"]:
         importlib.import_module("mlxcluster.backends.mlx.setup")

@@ -140,7 +140,7 @@ class Session:
         return job
 
     def abandon(self) -> None:
-        """Nobody is left to take the results."""
+        """Cancel the open jobs, since the program is exiting."""
         with contextlib.suppress(ClusterError):
             for job in reversed(list(self._jobs.values())):
                 job.cancel()
@@ -184,7 +184,8 @@ def _fail(job: JobFuture, error: Exception) -> None:
 
 
 def _error(end: Message) -> ClusterError:
-    """If it raised a built-in exception or a subclass of one, this is one too."""
+    """The error for a failed job. If the function raised a built-in exception, it subclasses
+    that."""
     headline = f"Job {end['job']} {end['reason']}"
     if not (raised := end.get("raised")):
         return ClusterError(headline)

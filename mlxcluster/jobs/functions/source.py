@@ -57,7 +57,8 @@ class _Extractor:
         self._home, self._globals = function.__module__, function.__globals__
         self._found = FunctionSource(function.__name__)
         self._bound: dict[str, Any] = {}
-        # What is needed only once a function is called. The rest must precede its user.
+        # Names that are needed only once a function is called. The rest must be bound before their
+        # use.
         self._later: deque[tuple[str, Any, str]] = deque()
         self._attributes: set[str] = set()
 
@@ -133,7 +134,7 @@ class _Extractor:
             self._found.packages.add(top)
 
     def _note_inner_import(self, top: str) -> None:
-        """A neighbour of the function's file goes along, even if it is only perhaps imported."""
+        """Send a module beside the function's file, even if its import is conditional."""
         folder = Path(self._globals.get("__file__") or "notebook").resolve().parent
         for path in (folder / f"{top}.py", folder / top) if top and top not in _OURS else ():
             if (path.is_file() or any(path.glob("*.py"))) and not is_installed(path):
@@ -187,7 +188,7 @@ def _functions(plain: Any) -> list[FunctionType]:
 
 
 def _enclosed(plain: Any) -> Mapping[str, Any]:
-    """What it takes from the functions around it. On the worker these are globals."""
+    """Its closure variables, which become globals on the worker."""
     found = {}
     for function in _functions(plain):
         for name, cell in zip(

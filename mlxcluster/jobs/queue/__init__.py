@@ -1,6 +1,5 @@
 """The queue.
 
-`placement.py` chooses workers, `scheduler.py` gives them orders, and `ledger.py` says what follows
-when an attempt ends. All that they know is in `store.py`. Only `server.py` and `requests.py` use
-the network.
+`placement.py` chooses workers, `scheduler.py` sends them orders, and `outcomes.py` handles the end
+of an attempt. All state is in `store.py`. Only `server.py` and `requests.py` use the network.
 """

@@ -50,7 +50,7 @@ def gc(scheduler: Scheduler, folder: Path, age_s: float, *, dry_run: bool, held:
 
 
 def drop_inputs(scheduler: Scheduler, folder: Path) -> None:
-    """Those of the jobs that have ended since the last time."""
+    """Delete the input files of jobs that have ended since the last call."""
     query = f"SELECT key FROM jobs WHERE id = ? AND state IN {ENDED}"
     with scheduler.changed:
         keys = [scheduler.store.value(query, job) for job in scheduler.outcomes.ended]

@@ -22,7 +22,8 @@ Origin = tuple[int, str]
 
 
 class Callbacks:
-    """Workers have no port, so one is ordered to call with a ticket, on a connection of its own."""
+    """Workers have no port, so the queue orders one to open a new connection, matched by a
+    nonce."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -54,7 +55,7 @@ class Callbacks:
             done.set()
 
     def answer(self, nonce: str, link: Link) -> None:
-        """Returns when the link has served."""
+        """Hand a worker's connection to the fetch that waits for it. Returns when that is done."""
         if calls := self._expected.get(nonce):
             calls.put((link, done := threading.Event()))
             while not done.wait(wire.SILENCE_S) and calls.empty():
@@ -93,7 +94,7 @@ class Fetch:
                 self._scheduler.mark_home(note, home, self._listings[note["node"]])
 
     def _list(self, note: Message, home: str) -> str | None:
-        """Gives why not, if they cannot be had."""
+        """Get the listing of held outputs. Returns the reason if they are unavailable."""
         if (node := note["node"]) in self._stored:
             return None
         whose = f"Job {self._job}'s outputs from {note['worker']}"
@@ -119,7 +120,8 @@ class Fetch:
             with self._callbacks.of_holder(self._held[node], lists=False) as (worker, _):
                 for place in places:
                     transfer.pass_on(worker, place, link)
-        except ClusterError as error:  # The client expects bytes. It calls again, and is told.
+        # The client expects bytes. It retries, and then gets the error.
+        except ClusterError as error:
             raise ConnectionResetError(str(error)) from error
 
 

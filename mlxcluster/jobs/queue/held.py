@@ -1,7 +1,7 @@
-"""Outputs that the queue could not take, or that a lost worker has since been found to hold.
+"""Outputs that stay on a worker, because the queue could not take them or had lost that worker.
 
-Each is a record of the kind `held`, with what its worker said of it. Once a client has fetched
-them it also has their `home`, and their listing as its data.
+Each is a record of the kind `held`, with its worker's notice. Once a client has fetched them, the
+record also has their `home`, and their listing as its data.
 """
 
 import json
@@ -14,13 +14,14 @@ from mlxcluster.jobs.wire import Message
 
 
 class Held:
-    """For use under the scheduler's lock. Changes are for its transactions."""
+    """Use it under the scheduler's lock, and change it only in a transaction."""
 
     def __init__(self, store: Store, pool: WorkerPool, outcomes: Outcomes) -> None:
         self._store, self._pool, self._outcomes = store, pool, outcomes
 
     def note(self, member: Member, notice: Message) -> None:
-        """A worker tells of all that it holds each time it calls, some perhaps another queue's."""
+        """Record a notice. A worker repeats them on each connection, even for another queue's
+        jobs."""
         if not (job := self._store.value("SELECT id FROM jobs WHERE key = ?", notice["key"])):
             return
         member.holds.add(run := notice["run"])
@@ -43,7 +44,7 @@ class Held:
         ]
 
     def waiting(self, job: int) -> list[Message]:
-        """Those that are the only copy."""
+        """Those not yet fetched, of which the worker has the only copy."""
         return [note for note in self.of(job) if "home" not in note]
 
     def holder(self, run: str) -> Member | None:

@@ -1,4 +1,4 @@
-"""What follows when one node's part in a job ends: for its attempt, its task and its job."""
+"""The state changes of an attempt, its task and its job when one node's run ends."""
 
 import logging
 import sqlite3
@@ -33,7 +33,7 @@ class Outcomes:
         return self.specs[job]
 
     def event(self, job: int, text: str, *, is_notable: bool = False) -> None:
-        """A notable one is shown to whoever waits for the job."""
+        """Record an event. A notable one is shown to whoever waits for the job."""
         self._store.record(job, "event", {"text": f"Job {job} {text}", "is_notable": is_notable})
         log.info(f"Job {job} {text}")
 
@@ -50,7 +50,7 @@ class Outcomes:
     def end_run(
         self, run: sqlite3.Row, worker: str, failure: Message | None, result: bytes = b""
     ) -> None:
-        """An attempt fails with the first of its nodes, and is over with the last."""
+        """An attempt fails when any of its nodes does, and is over when all have ended."""
         store, job, number = self._store, run["job"], run["task"]
         store.rows("DELETE FROM runs WHERE id = ?", run["id"])
         task = store.one("SELECT * FROM tasks WHERE job = ? AND number = ?", job, number)
@@ -64,7 +64,7 @@ class Outcomes:
                 self.stop(other)
 
     def undelivered(self, run: sqlite3.Row, worker: str) -> None:
-        """The order was lost on its way. If it was the only one, that was no attempt."""
+        """The start order never arrived. On a single node, that does not count as an attempt."""
         if self.spec(run["job"]).needs.nodes > 1 or self.is_ending(run):
             self.end_run(run, worker, {"reason": "never arrived there.", "exit_code": 1})
             return

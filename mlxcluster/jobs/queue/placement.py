@@ -26,7 +26,8 @@ class Capacity:
         self.gpus = list(range(self.resources.gpus))
 
     def take(self, needs: Needs, gpus: Sequence[int] | None = None) -> list[int]:
-        """Gives the GPUs that it took: these, or else the first free ones."""
+        """Reserve the job's resources. Returns the GPUs taken: these, or else the first free
+        ones."""
         taken = self.gpus[: self._gpus_for(needs)] if gpus is None else list(gpus)
         self.cores -= needs.cores
         self.memory_bytes -= needs.memory_bytes
@@ -63,19 +64,19 @@ class Capacity:
 
 
 def candidates(needs: Needs, capacities: Sequence[Capacity]) -> list[Capacity]:
-    """Those that could ever run it: first those that can now, and of those the emptiest."""
+    """Workers that could ever run it: those that can now come first, the emptiest of them first."""
     able = (capacity for capacity in capacities if not capacity.never(needs))
     return sorted(able, key=lambda x: (bool(x.not_now(needs)), -x.cores, -x.memory_bytes, x.name))
 
 
 def choose(needs: Needs, capacities: Sequence[Capacity]) -> list[Capacity]:
-    """All its nodes, or none."""
+    """Gang scheduling: all of the job's nodes, or none."""
     best = candidates(needs, capacities)[: needs.nodes]
     return best if len(best) == needs.nodes and not best[-1].not_now(needs) else []
 
 
 def claim(needs: Needs, capacities: Sequence[Capacity]) -> None:
-    """For a job that must wait. Later ones get only what it leaves, so they cannot starve it."""
+    """Reserve capacity for a job that must wait, so that later jobs cannot starve it."""
     if len(best := candidates(needs, capacities)[: needs.nodes]) == needs.nodes:
         for capacity in best:
             capacity.take(needs)
@@ -97,7 +98,7 @@ def explain(
 
 
 def refusal(needs: Needs, capacities: Sequence[Capacity]) -> str | None:
-    """Why no amount of waiting would help."""
+    """Why the job can never run on these workers, or None."""
     if (able := len(candidates(needs, capacities))) >= needs.nodes:
         return None
     who = f"Only {units.count(able, 'worker')}" if able else "No worker"

@@ -1,4 +1,4 @@
-"""Which workers a queue has. One whose connection breaks keeps its jobs for a short while."""
+"""A queue's workers. One whose connection breaks keeps its jobs for a grace period."""
 
 import itertools
 import time
@@ -12,7 +12,7 @@ from mlxcluster.jobs.wire import Message
 from mlxcluster.transport.handshake import plain_address
 from mlxcluster.transport.routes import LOOPBACK
 
-# A worker that is alive calls again at once. After the queue's restart it may take a few tries.
+# A live worker reconnects at once. After the queue's restart it may need a few tries.
 GRACE_S, RESTART_GRACE_S = 5.0, 30.0
 
 
@@ -37,7 +37,7 @@ class Member:
     due_at: float = 0.0
     # The runs whose outputs it has.
     holds: set[str] = field(default_factory=set)
-    # When the store last had no room for its next message, and why.
+    # When the store last had no space for its next message, and why.
     stall: tuple[float, str] | None = None
 
 
@@ -49,7 +49,8 @@ class WorkerPool:
         self.orders: list[tuple[WorkerLink, Message, bytes]] = []
 
     def recall(self, *, only_own: bool) -> None:
-        """Expect those who were there when the queue last ran. Its own worker ended with it."""
+        """After a restart, expect the workers that were connected. The queue's own ended with
+        it."""
         for row in self._store.all("SELECT * FROM workers WHERE left_at IS NULL"):
             if row["is_own"] or not only_own:
                 due_at = 0.0 if row["is_own"] else time.monotonic() + RESTART_GRACE_S
@@ -74,7 +75,8 @@ class WorkerPool:
         return self.members[worker]
 
     def hang_up(self, member: Member) -> None:
-        grace_s = RESTART_GRACE_S if member.stall else GRACE_S  # Then it was we who hung up.
+        # After a stall, the queue itself closed the connection.
+        grace_s = RESTART_GRACE_S if member.stall else GRACE_S
         member.line, member.due_at = None, time.monotonic() + grace_s
 
     def overdue(self) -> list[Member]:

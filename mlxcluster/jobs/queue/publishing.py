@@ -1,4 +1,4 @@
-"""A queue among this machine's live runs, where `dashboard`, `stop` and --detach find it."""
+"""Publishing a queue's snapshots to the registry, where `dashboard`, `stop` and --detach look."""
 
 import contextlib
 import logging
@@ -17,7 +17,8 @@ MOST_JOBS = 100
 
 @contextlib.contextmanager
 def publishing(server: Server, run_id: str, join_line: str) -> Iterator[Callable[[], None]]:
-    """Gives a function to call every second or so. The queue counts as begun at its first job."""
+    """Yields a function to call about once a second. The state is "running" from the first job
+    on."""
     run_state = RunState(server.name, run_id, "waiting")
     entry, logger, handler = (
         RegistryEntry.of(run_state.run_id),

@@ -1,4 +1,4 @@
-"""What a queue tells of its jobs and workers. These are the objects that `--json` prints."""
+"""Reports of a queue's jobs and workers. These are the objects that `--json` prints."""
 
 import sqlite3
 from collections import Counter
@@ -65,7 +65,7 @@ def workers(scheduler: Scheduler, *, also_gone: bool) -> list[Message]:
 
 
 def records(scheduler: Scheduler, request: Message) -> tuple[list[Message], bytes]:
-    """A bounded stretch of one job's or one session's, after a given one."""
+    """The next records of one job or one session, up to a limit."""
     with scheduler.changed:
         if "job" in request:
             scheduler.outcomes.spec(request["job"])
@@ -90,7 +90,8 @@ def records(scheduler: Scheduler, request: Message) -> tuple[list[Message], byte
 
 
 def stall(scheduler: Scheduler, request: Message, since: float) -> str | None:
-    """Why one job, or a session's, cannot be heard from, if that has been found `since`."""
+    """The error for a client whose job is blocked by a full store, if that happened after
+    `since`."""
     column, value = ("id", request["job"]) if "job" in request else ("session", request["session"])
     query = (
         f"SELECT job FROM runs JOIN jobs ON job = jobs.id WHERE jobs.{column} = ? AND worker = ?"

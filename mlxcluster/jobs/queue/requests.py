@@ -1,4 +1,4 @@
-"""What a queue answers to a paired machine. Each public method is one request."""
+"""The requests that a queue answers. Each public method is one."""
 
 import contextlib
 import time
@@ -23,7 +23,7 @@ POLL_S, CANCEL_S = 10.0, 25.0
 
 
 class Requests:
-    """Of one connection. A job's folder has `sent/`, and `ATTEMPT/NODE/outputs/`."""
+    """One connection's handlers. A job's folder has `sent/`, and `ATTEMPT/NODE/outputs/`."""
 
     def __init__(
         self,
@@ -95,18 +95,19 @@ class Requests:
         self._answer(None)
 
     def hand_over(self, request: Message, data: bytes) -> None:
-        """From a worker, which was ordered to call."""
+        """A worker's callback for a fetch."""
         self._callbacks.answer(request["nonce"], self._link)
 
     def inputs(self, request: Message, data: bytes) -> None:
-        """For a worker."""
+        """A worker downloads a job's files."""
         sent = self._folder_of(request["job"]) / "sent"
         self._answer(None)
         places = {place: transfer.inside(sent, place) for place in request["places"]}
         transfer.serve(self._link, places, wire.ANSWER_S)
 
     def deliver(self, request: Message, data: bytes) -> None:
-        """From a worker, which keeps its own unless this is answered. Its run may have ended."""
+        """A worker uploads outputs, and keeps its copy until this is answered. Its run may have
+        ended."""
         with self._scheduler.changed:
             key = self._store.value("SELECT key FROM jobs WHERE key = ?", request["key"])
         if not key:

@@ -1,6 +1,6 @@
-"""Room that a queue sets aside, as a file, and gives up bit by bit once its disk is full.
+"""Disk space that a queue reserves as a file, and releases in steps once its disk is full.
 
-SQLite needs room even to delete. Each kind of write may use the reserve only down to its own
+SQLite needs space even to delete. Each kind of write may use the reserve only down to its own
 level, so whatever has filled the disk, jobs can still end and `gc` can still free it.
 """
 

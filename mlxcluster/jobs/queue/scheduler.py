@@ -1,8 +1,8 @@
-"""Giving jobs to workers and hearing back, with no socket in sight.
+"""Assigning jobs to workers and handling their messages, with no I/O but the store.
 
 Each change is one transaction, and orders go out only once it has committed. Each of a worker's
-messages has a number, which is stored with its effect. So after a crash of either side, the two
-can work out exactly what ran, and nothing takes effect twice.
+messages has a sequence number, which is stored with its effect. So after a crash of either side,
+the two can work out exactly what ran, and nothing takes effect twice.
 """
 
 import contextlib
@@ -32,11 +32,11 @@ log = logging.getLogger(__name__)
 
 # How long a job waits when the workers that could run it have gone.
 STRANDED_S = 600.0
-# Below the range from which systems give out ports of their own accord.
+# Below the ephemeral range.
 MASTER_PORTS = range(20000, 30000)
 LISTING = -1
 
-# Jobs that have least running go first, so that a long map holds nobody up. Then the oldest.
+# Jobs with the fewest running tasks go first, so that a long map blocks nobody. Then the oldest.
 _WAITING = f"""
     SELECT id FROM jobs WHERE state IN {OPEN} AND outcome IS NULL
     AND EXISTS (SELECT 1 FROM tasks WHERE job = jobs.id AND state = '{QUEUED}')
@@ -47,7 +47,7 @@ _NEXT_TASK = f"SELECT * FROM tasks WHERE job = ? AND state = '{QUEUED}' ORDER BY
 
 class Scheduler:
     def __init__(self, store: Store, *, is_private: bool = False) -> None:
-        """A private one leaves alone the jobs that wait for `up` to come back."""
+        """A private queue leaves alone the jobs that wait for `up` to come back."""
         self.store, self.pool, self.is_private = store, WorkerPool(store), is_private
         self.outcomes = Outcomes(store, self.pool)
         self.held = Held(store, self.pool, self.outcomes)
@@ -120,7 +120,7 @@ class Scheduler:
             self._place()
 
     def connect(self, hello: Message, line: WorkerLink) -> Member:
-        """Squares what the worker holds with what it was given."""
+        """Admit a worker, and reconcile the runs that it has with those that it was given."""
         with self._changing():
             is_back = hello["worker"] in self.pool.members
             member, held = self.pool.admit(hello, line), set(hello["runs"])
@@ -171,7 +171,8 @@ class Scheduler:
                 self._place()
 
     def stall(self, member: Member, why: str) -> None:
-        """The store cannot take its next message. Whoever waits for its jobs is told."""
+        """The store has no space for this worker's next message. Clients that wait for its jobs are
+        told."""
         with self.changed:
             if not member.stall:
                 log.warning(why)
@@ -201,7 +202,7 @@ class Scheduler:
             self._place()
 
     def forget(self, jobs: Sequence[int]) -> None:
-        """While the store is cleaning."""
+        """Delete jobs. Call it inside `Store.cleaning`."""
         for job in jobs:
             self.store.delete_output(job)
             with self._changing():
@@ -210,7 +211,8 @@ class Scheduler:
                 self.outcomes.specs.pop(job, None)
 
     def _has_room(self, run: sqlite3.Row, data: bytes) -> bool:
-        """Without it the worker must wait. Only a job that is being stopped goes on without."""
+        """Raises NoRoom, so that the worker waits. For a job that is ending, returns False
+        instead."""
         if self.outcomes.is_ending(run):
             return self.store.reserve.make_room(_room_for(data), reserve.OUTPUT)
         self.store.reserve.require(_room_for(data), reserve.OUTPUT)
@@ -234,7 +236,7 @@ class Scheduler:
             self.changed.notify_all()
 
     def _drop_secrets(self, jobs: Iterable[int]) -> None:
-        """Of those that will not run again."""
+        """Delete the secrets of those jobs that will not run again."""
         query = "SELECT state FROM jobs WHERE id = ?"
         self._secrets.drop(job for job in jobs if self.store.value(query, job) not in OPEN)
 
@@ -306,5 +308,5 @@ class Scheduler:
 
 
 def _room_for(*data: bytes) -> int:
-    """Once in SQLite's log, and once in its place."""
+    """The disk space for data: once in SQLite's log, and once in the database."""
     return 2 * sum(map(len, data))

@@ -1,7 +1,7 @@
-"""What may be secret in a job: its variables, and passwords in the URLs of its command.
+"""A job's possible secrets: its variables, and passwords in the URLs of its command.
 
-The store keeps a job until `gc`, and SQLite leaves deleted text in its files. So these lie beside
-it, in a file for each job that only the queue's owner can read, and only until that job ends.
+The store keeps a job until `gc`, and SQLite leaves deleted text in its files. So secrets are kept
+beside it, in a file per job that only the queue's owner can read, and only until that job ends.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ class SecretStore:
 
     @staticmethod
     def public(spec: Spec) -> Spec:
-        """What the store may hold of it, and anyone see."""
+        """The spec without its secrets, which may be stored and shown."""
         return replace(spec, command=[masked(word) for word in spec.command], variables={})
 
     def keep(self, job: int, spec: Spec) -> None:

@@ -1,4 +1,4 @@
-"""A queue's open port, and the worker that it has on its own machine."""
+"""A queue's server, and the worker on the queue's own machine."""
 
 import contextlib
 import logging
@@ -33,7 +33,7 @@ from mlxcluster.transport.routes import LOOPBACK
 log = logging.getLogger(__name__)
 
 STORE = "queue.sqlite"
-# A client that has been quiet for this long calls again when it has something to ask.
+# An idle client is disconnected after this long. It reconnects when it needs to.
 IDLE_S = 600.0
 ACK_BYTES = 1 << 20
 TICK_S = WATCH_S = 0.5
@@ -44,7 +44,7 @@ class Busy(InputError):
 
 
 class Server(contextlib.ExitStack):
-    """One to a state folder. It serves from its making until it is closed."""
+    """One per state folder. It serves from construction until it is closed."""
 
     def __init__(
         self,
@@ -55,7 +55,8 @@ class Server(contextlib.ExitStack):
         ports: Sequence[int] = (0,),
         loopback_only: bool = True,
     ) -> None:
-        """Without an `offer` it is private, and finds out what the machine has once it must."""
+        """Without an `offer` it is private, and detects the machine's frameworks only when
+        needed."""
         super().__init__()
         self.name, self._code, self._guesses = name, code, pairing.Guesses()
         self._clients: set[Link] = set()
@@ -65,7 +66,7 @@ class Server(contextlib.ExitStack):
         self._is_probed, self._probing = offer is not None, threading.Lock()
         self._links: set[Link] = set()
         self._folder, self._closing = state_folder(), threading.Event()
-        peers.known()  # A damaged file is named now, not when someone calls.
+        peers.known()  # Report a damaged file now, not at the first connection.
         with contextlib.ExitStack() as stack:
             stack.enter_context(_only_one(is_private=offer is None))
             disk.clear_drafts(self._folder / "files")
@@ -90,14 +91,14 @@ class Server(contextlib.ExitStack):
             self.push(stack.pop_all())
 
     def end_if_idle(self) -> bool:
-        """From then on it hangs up on clients, who start another. Its worker is about to leave."""
+        """If idle, refuse clients from now on, who then start another queue."""
         with self._admitting:
             self._has_ended = not (self._clients or self.scheduler.unfinished())
             return self._has_ended
 
     def _tick(self) -> None:
         while not self._closing.wait(TICK_S):
-            with contextlib.suppress(sqlite3.Error):  # Whoever asks for something is told.
+            with contextlib.suppress(sqlite3.Error):  # Requests report the error.
                 self.scheduler.tick()
                 drop_inputs(self.scheduler, self._folder / "files")
 
@@ -194,7 +195,8 @@ class Server(contextlib.ExitStack):
         return False
 
     def _await_room(self, link: Link, member: Member, message: wire.Message, data: bytes) -> None:
-        """Later messages only show that the worker lives. It sends them again on its next call."""
+        """Retry until stored. Later messages are dropped, and the worker resends them on
+        reconnecting."""
         while True:
             wire.receive(link)
             if self._is_stored(member, message, data):
@@ -228,7 +230,7 @@ class Server(contextlib.ExitStack):
 
 
 def _only_one(*, is_private: bool) -> contextlib.AbstractContextManager[object]:
-    """It waits a moment, for a queue that is just ending."""
+    """The lock that allows one queue per state folder. Waits briefly for one that is ending."""
     lock = filelock.FileLock(state_folder() / "queue.lock", thread_local=False)
     for _ in range(100):
         with contextlib.suppress(filelock.Timeout):

@@ -1,4 +1,4 @@
-"""All that a queue knows, in SQLite, so that it can be killed at any moment."""
+"""A queue's whole state, in SQLite, so that it can be killed at any moment."""
 
 import contextlib
 import json
@@ -121,7 +121,8 @@ class Store:
 
     @contextlib.contextmanager
     def transaction(self, *, durable: bool = False) -> Iterator[None]:
-        """Any outlasts the process. A `durable` one waits for the disk, to outlast a power cut."""
+        """A commit survives a crash. A `durable` one waits for the disk, to survive a power cut
+        too."""
         self.reserve.make_room(0, BOOKKEEPING)
         if durable:
             self._db.execute("PRAGMA synchronous = FULL")
@@ -162,9 +163,11 @@ class Store:
 
     @contextlib.contextmanager
     def cleaning(self) -> Iterator[None]:
-        """Around deletions, whose room then goes back to the disk. It may be full."""
+        """A context for deletions, even on a full disk. Their space is then returned to the
+        disk."""
         wiping = self.value("PRAGMA secure_delete")
-        self._db.execute("PRAGMA secure_delete = FAST")  # Or all that goes is first written over.
+        # Otherwise all deleted pages are overwritten first.
+        self._db.execute("PRAGMA secure_delete = FAST")
         self.reserve.give_up()
         try:
             self._empty_the_log()

@@ -40,12 +40,12 @@ class Interpreter:
         self.reaper.close()
 
     def _output(self, stream: int, data: bytes) -> None:
-        """It belongs to whichever call is under way."""
+        """Output goes to the call that is running."""
         self.run.output(stream, data)
 
 
 class Interpreters:
-    """The idle ones. Each has loaded one function."""
+    """A pool of idle interpreters, each with one function loaded."""
 
     def __init__(self) -> None:
         self._idle: list[Interpreter] = []

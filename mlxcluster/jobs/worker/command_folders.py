@@ -1,4 +1,4 @@
-"""A command's folder, which outlasts the command, and its worker, until the outputs are safe.
+"""A command's folder, which is kept until its outputs are safe, even if the worker dies.
 
 commands/RUN.lock          held while a worker uses the folder
 commands/RUN/holding.json  whose it is. A folder without one is left for its user.
@@ -27,7 +27,7 @@ NOTE = "holding.json"
 @dataclass(frozen=True)
 class CommandFolder:
     run: str
-    key: str  # The job's. Unlike its id, no other queue has it.
+    key: str  # The job's key. Unlike its id, it is unique across queues.
     job: int
     attempt: int
     node: int
@@ -53,12 +53,12 @@ class CommandFolder:
         return transfer.inside(self.folder / "job", self.working_folder)
 
     def notice(self, why: str) -> Message:
-        """What the queue is told."""
+        """The notice that tells the queue of held outputs."""
         return asdict(self) | {"path": str(self.here / files.OUTPUTS), "why": why}
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """It is new. At the end it is released, unless it has outputs."""
+        """Create and lock the folder. At the end it is released, unless it has outputs."""
         self.folder.parent.mkdir(exist_ok=True)
         with _locked(self.folder, timeout_s=30):
             try:
@@ -85,7 +85,7 @@ class CommandFolder:
 
 
 def unattended() -> list[CommandFolder]:
-    """Those with outputs that no worker is about to send. Others of killed workers are cleared."""
+    """Unlocked folders with outputs. Those without, which killed workers left, are removed."""
     found = []
     disk.clear_drafts(root := state_folder() / "commands")
     for note in sorted(root.glob(f"[0-9a-f]*/{NOTE}")):
@@ -99,7 +99,7 @@ def unattended() -> list[CommandFolder]:
 
 
 def hand_over(queue: Contact, order: Message) -> None:
-    """For a client that fetches: their listing, or the files that it asks for."""
+    """Connect to the queue, and serve a fetch the held outputs or their listing."""
     with contextlib.suppress(ClusterError, *wire.LOST), contextlib.closing(queue.call()) as link:
         wire.send(link, {"request": "hand_over", "nonce": order["nonce"]})
         try:

@@ -10,7 +10,7 @@ from mlxcluster.jobs.client import exchange
 from mlxcluster.jobs.worker.command_folders import CommandFolder
 from mlxcluster.jobs.worker.runs import Failed, Reaper, Run
 
-# So that they are the worker's own, whatever its PATH holds.
+# These programs are the worker's own, whatever its PATH holds.
 _OURS = {"python": [sys.executable], "mlxcluster": [sys.executable, "-m", "mlxcluster"]}
 # A node may have far more to fetch than the others. If it fails, the queue stops them all.
 STARTUP_TIMEOUT_S = 3600
@@ -67,7 +67,7 @@ class Command(Run):
         return [{"RANK": str(node * count + i), "LOCAL_RANK": str(i)} for i in range(count)]
 
     def _deliver(self, command_folder: CommandFolder) -> str | None:
-        """Gives why not, if the queue does not have the outputs."""
+        """Upload the outputs. Returns the reason if that failed."""
         warnings: list[str] = []
         bundle = files.collect(command_folder.here, warnings.append)
         del warnings[MOST_WARNINGS:]

@@ -1,4 +1,4 @@
-"""A worker's connection to its queue, which it makes again whenever it breaks."""
+"""A worker's connection to its queue, which it reopens whenever it breaks."""
 
 import contextlib
 import functools
@@ -47,7 +47,7 @@ class Worker:
 
     @contextlib.contextmanager
     def in_background(self) -> Iterator[None]:
-        """Begins once the queue has taken it on. At the end, its jobs are stopped."""
+        """Work on a thread. Enters once the queue has admitted it, and stops its jobs on exit."""
         for held in () if self._is_own else command_folders.unattended():
             log.info(f"Job {held.job}'s outputs wait for `job fetch`, in {held.here}.")
         with self._scratch():
@@ -60,13 +60,13 @@ class Worker:
                 self._leave()
 
     def check(self) -> None:
-        """Raises why it has given up on its queue, if it has."""
+        """Raise the error for which it gave up on its queue, if any."""
         if self._problem:
             raise self._problem
 
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[None]:
-        """Also clears away what killed workers have left."""
+        """This worker's scratch folder. Also removes those that killed workers left."""
         folder = self._context.folder
         folder.parent.mkdir(exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock"), thread_local=False):
@@ -105,7 +105,7 @@ class Worker:
         link = self._queue.call()
         why = "That worker was stopped or lost before it had sent them."
         outputs = [command_folder.notice(why) for command_folder in command_folders.unattended()]
-        with self._lock:  # In this order, since a run posts its end before it is taken off.
+        with self._lock:  # In this order, since a run queues its end before it is removed.
             held = [*self._runs, *self._outbox.unreported_runs()]
         about = {"worker": self.id, "is_own": self._is_own, "resources": asdict(self.resources)}
         self._sender = sender = wire.Sender(link)
@@ -151,7 +151,7 @@ class Worker:
 
         def work() -> None:
             failure, result = run.outcome()
-            if not self._leaving.is_set():  # Then the queue is told of the leaving instead.
+            if not self._leaving.is_set():  # Otherwise "leaving" tells the queue.
                 done = {"kind": "done", "run": run.id, "job": order["job"], "failure": failure}
                 self._outbox.put(done, result)
             with self._lock:

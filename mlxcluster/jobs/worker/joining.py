@@ -1,4 +1,4 @@
-"""`mlxcluster join`, once what answered has turned out to be a queue."""
+"""`mlxcluster join`, when the other end is a queue."""
 
 import time
 from collections.abc import Mapping
@@ -13,7 +13,8 @@ from mlxcluster.jobs.worker import Worker
 
 
 def work_for(queue: Contact, greeting: Mapping[str, Any], offer: WorkerSettings) -> NoReturn:
-    """Until it is interrupted, or has given up on the queue. Meanwhile `submit` here goes there."""
+    """Work until interrupted or the queue is lost. Meanwhile `submit` on this machine goes
+    there."""
     worker = Worker(queue, resources.detect().limited(offer))
     with (
         contact.noting(contact.JOINED, queue),

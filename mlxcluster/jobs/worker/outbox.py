@@ -5,7 +5,7 @@ from collections import deque
 
 from mlxcluster.jobs.wire import Message, Sender
 
-# Past this, a job that prints is held up until the queue has caught up.
+# Past this, a job that prints is blocked until the queue has caught up.
 MOST_BYTES = 1 << 25
 
 
@@ -49,7 +49,7 @@ class Outbox:
             return {message["run"] for message, _ in self._kept if message["kind"] == "done"}
 
     def close(self) -> None:
-        """From now on nobody is held up."""
+        """Stop blocking writers."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()

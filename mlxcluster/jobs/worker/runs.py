@@ -32,7 +32,7 @@ TIMED_OUT = 124
 CHUNK_BYTES = 1 << 16
 # A transfer that breaks off this often has a lasting cause, such as a full disk.
 MOST_BREAKS = 5
-# Even if a worker shares all else: they are its own business, or that of whatever launched it.
+# Never inherited, even if a worker shares all else: they belong to it or to its launcher.
 _NOT_PASSED_ON = (contact.CODE, paths.VARIABLE, "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 
 
@@ -82,7 +82,7 @@ class Run:
         raise NotImplementedError
 
     def _watch(self, reaper: "Reaper") -> contextlib.ExitStack:
-        """Until this is left, a stop or the timeout ends those processes."""
+        """Until the returned context exits, a stop or the timeout ends those processes."""
         self._reaper, stack = reaper, contextlib.ExitStack()
         stack.callback(setattr, self, "_kept", None)
         if self._ending:
@@ -111,10 +111,8 @@ class Run:
     def _over_new_connection(
         self, work: Callable[[Link], object], is_pointless: Callable[[], bool]
     ) -> bool:
-        """Files move over a connection of their own, and wait for a queue that is away.
-
-        Gives whether the work was done.
-        """
+        """Transfer files on a separate connection, waiting for a queue that is away. True if
+        done."""
         breaks = 0
         while not is_pointless() and not self._context.is_closing.is_set():
             try:
@@ -149,7 +147,7 @@ class Run:
 
 
 class Reaper:
-    """Processes under a keeper (`keeper.py`), which lets none outlive the job or the worker."""
+    """A job's processes under `reaper.py`, which lets none outlive the job or the worker."""
 
     def __init__(
         self,
@@ -202,7 +200,7 @@ class Reaper:
         """The code of the first process that failed, negative for a signal."""
         code = self.process.wait()
         for copier in self._copiers:
-            copier.join(5.0)  # A process that escaped the keeper could hold the pipe for ever.
+            copier.join(5.0)  # A process that escaped the reaper could hold the pipe for ever.
             while copier.is_alive() and is_held_up():
                 copier.join(5.0)
         with contextlib.suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""`Server`: uvicorn on a thread, and the door through which the engine's thread speaks to it."""
+"""`Server`: uvicorn on a thread, and thread-safe calls into it for the engine."""
 
 import asyncio
 import contextlib
@@ -72,7 +72,7 @@ class Server:
             self._socket.close()
 
     def _soon(self, work: Callable[..., None], *arguments: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # A courier may speak after the loop has closed.
+        with contextlib.suppress(RuntimeError):  # A channel may deliver after the loop has closed.
             self._loop.call_soon_threadsafe(work, *arguments)
 
     def _run(self) -> None:

@@ -58,7 +58,7 @@ class Polled(Message):
 
 
 class Dashboard(App[bool]):
-    """Gives True if it was left by Ctrl-C. One that owns its run closes when that ends."""
+    """Returns True if it was left by Ctrl-C. One that owns its run closes when that ends."""
 
     CSS = "Screen, Canvas { background: ansi_default; color: ansi_default; overflow: hidden; }"
     ENABLE_COMMAND_PALETTE = False
@@ -86,7 +86,7 @@ class Dashboard(App[bool]):
     def __init__(
         self, first: Snapshot, poll: Callable[[], Snapshot | None], *, owns_run: bool = False
     ) -> None:
-        """`poll` may block. It gives None while it has no news."""
+        """`poll` may block. It returns None while there is no new snapshot."""
         super().__init__(ansi_color=True)
         self._snapshot, self._poll, self._owns_run = first, poll, owns_run
         self._heard_at = time.monotonic()

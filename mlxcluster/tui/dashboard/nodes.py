@@ -99,7 +99,7 @@ def _widths(
 
 
 def holdup(snapshot: Snapshot) -> Line:
-    """Who keeps the others waiting."""
+    """The line that names the straggler."""
     present = {row["node"]: row for row in snapshot["nodes"] if row["rank"] is not None}
     if len(present) < 2 or snapshot["state"] not in ACTIVE:
         return []

@@ -107,7 +107,7 @@ def draw(
 
 
 def plain(snapshot: Snapshot, width: int = 130) -> str:
-    """One picture for a pipe."""
+    """The dashboard as plain text, for a pipe."""
     curves = snapshot["curves"].items()
     lines = [
         _title(snapshot, width, 0),

@@ -48,7 +48,7 @@ def test_of_two_sides_exactly_one_goes_on():
             assert goes_on(left, last, gone) + goes_on(right, last, gone) == bool(left or right)
 
 
-def test_a_meeting_that_was_cut_short_binds_those_who_noted_it():
+def test_a_rendezvous_that_was_cut_short_binds_those_who_noted_it():
     """abc may have gone on as a group, of which ab would be a majority. So cde must not."""
     last, maybe = view(0, "abcde"), view(1, "abc")
     assert goes_on("cde", last)

@@ -21,7 +21,7 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none
 
 
 @needs_posix
-def test_encrypting_rules_out_torchruns_engine_on_one_machine_too(jobs):
+def test_encrypting_rules_out_torchruns_communicator_on_one_machine_too(jobs):
     result = jobs.start([*TORCHRUN, jobs.script(SUM)], MLXCLUSTER_ENCRYPT=1).finish()
     assert said(result) == [[3, "socket"]] * 2
     assert "Tensors travel" not in result.err

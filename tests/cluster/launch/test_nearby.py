@@ -26,18 +26,18 @@ def test_three_hosts_find_each_other_and_train_as_one_process_would(on, cli, tin
         "import words\nf = lambda completions: [*map(words.count, completions)]"
     )
     cli.train("--data own/posts.jsonl --reward own/reward.py:f --backend torch --out alone").ok()
-    hidden = [Path("own").resolve(), tiny("llama")]  # The joiners have no data, reward or model.
+    hidden = [Path("own").resolve(), tiny("llama")]  # The agents have no data, reward or model.
 
     first = on(0, "train --config alone/config.yaml -n 3 --name lab --out run")
     [code] = re.findall(
         r"Pairing code: (\d{4}-\d{4})", first.wait_for("Without multicast").output()[1]
     )
-    joiners = [
+    agents = [
         on(1, f"join --backend mlx --code {code}", hiding=hidden),
         on(2, "join LAB", hiding=hidden, MLXCLUSTER_CODE=code.replace("-", " ")),
     ]
     assert "2 x torch:cpu" in first.finish(400).ok().out
-    assert all("The job is done" in result.ok().err for result in finish(joiners))
+    assert all("The job is done" in result.ok().err for result in finish(agents))
     assert column(steps("run"), "world_size") == [3, 3, 3]
     expected = column(steps("alone"), "grad_norm")
     assert column(steps("run"), "grad_norm") == pytest.approx(expected, rel=1e-3)
@@ -131,9 +131,9 @@ def test_status_follows_nodes_that_come_and_go_and_an_interface_that_does(on, jo
     first.wait_for("multicast")
     assert nearby() == []
     on.hosts[0].run("ip link set eth0 up")
-    joiner = on(1, "join", **CODE).wait_for("Waiting, with 2 of 3")
+    agent = on(1, "join", **CODE).wait_for("Waiting, with 2 of 3")
     until(lambda: nearby() == [("Café [b]", 2, 3, ["10.1.0.1"])])
-    joiner.process.kill()
+    agent.process.kill()
     first.wait_for("has left: 1 of 3")
     assert re.search(r"Café \[b\] +\S+ +\d of 3 +0 min", on(2, "status").finish().ok().out)
 

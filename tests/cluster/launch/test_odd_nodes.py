@@ -52,9 +52,9 @@ def test_training_on_other_data_or_another_model_is_refused_with_both(jobs, cli,
     write_rows("other.jsonl", [{"prompt": f"Other {i}", "completion": "A"} for i in range(60)])
     same = f"train --algo grpo --model {tiny('llama')} --data posts.jsonl {SMALL}".split()
     other = [f"--{what}", "other.jsonl" if what == "data" else tiny("qwen2")]
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "MLXCLUSTER_TOKEN": TOKEN}
+    rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "MLXCLUSTER_TOKEN": TOKEN}
     ranks = [
-        jobs.start([*MLXCLUSTER, *same, *other * rank], RANK=rank, WORLD_SIZE=2, **meeting)
+        jobs.start([*MLXCLUSTER, *same, *other * rank], RANK=rank, WORLD_SIZE=2, **rendezvous)
         for rank in range(2)
     ]
     for result in finish(ranks):
@@ -73,10 +73,10 @@ def test_discovery_goes_on_after_both_ends_lose_their_interface_for_a_while(on, 
     Path("code").mkdir()
     script = jobs.script("say(group.size)", "code/main.py")
     on(0, f"start {script} -n 2 --name early")
-    joiner = on(1, "join late", **CODE)
+    agent = on(1, "join late", **CODE)
     until(lambda: names() == ["early"])
     set_links("down")
     time.sleep(1.5)
     set_links("up")
     until(lambda: names() == ["early"])
-    assert said(*finish([on(0, f"start {script} -n 2 --name late", **CODE), joiner])) == [2, 2]
+    assert said(*finish([on(0, f"start {script} -n 2 --name late", **CODE), agent])) == [2, 2]

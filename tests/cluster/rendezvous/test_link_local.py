@@ -6,8 +6,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from tests.cluster.elastic.test_elastic import CODE, counting, undisturbed
 
+from tests.cluster.elastic.test_elastic import CODE, counting, undisturbed
 from tests.support.jobs import finish, said
 
 

@@ -1,4 +1,4 @@
-"""With default settings no tensor crosses a network in the clear, and no engine listens on one.
+"""By default no tensor crosses a network in the clear, and no communicator listens on one.
 
 SLURM's turn is in test_slurm.py.
 """
@@ -82,7 +82,7 @@ def test_by_hand_the_marker_shows_only_if_asked(jobs, hosts, tap, env, transport
     assert tap.saw_the_marker() == is_in_the_clear
 
 
-def test_under_torchrun_which_says_once_how_to_get_the_engine(jobs, hosts, tap):
+def test_under_torchrun_which_says_once_how_to_get_the_communicator(jobs, hosts, tap):
     flags = ["--nnodes=2", "--master-addr=10.1.0.1", "--local-addr=10.1.0.1", jobs.script(SCRIPT)]
     results = finish(
         [

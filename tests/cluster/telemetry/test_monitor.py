@@ -103,11 +103,11 @@ def test_a_flood_of_any_text_fits_the_heartbeats():
 
 
 def test_a_lost_node_keeps_its_row_and_the_others_are_renumbered():
-    picture = run_state.RunState("demo", "run", "running")
-    picture.regroup(["a", "b", "c"])
-    picture.hear("a", {"host": "first", "step": 3})
-    picture.regroup(["b", "c"])
-    rows = picture.snapshot()["nodes"]
+    state = run_state.RunState("demo", "run", "running")
+    state.regroup(["a", "b", "c"])
+    state.hear("a", {"host": "first", "step": 3})
+    state.regroup(["b", "c"])
+    rows = state.snapshot()["nodes"]
     assert [(row["node"], row["rank"]) for row in rows] == [("b", 0), ("c", 1), ("a", None)]
     assert (rows[2]["host"], rows[2]["status"]) == ("first", "lost")
 
