@@ -53,12 +53,8 @@ def _describe(xp: Backend) -> Iterator[Finding]:
     if xp.name == "mlx" and not importlib.util.find_spec("mlx_lm"):
         yield Finding("  models", "mlx-lm is missing", "Run: pip install mlx-lm")
     if xp.name == "torch":
-        communicator = importlib.import_module("mlxcluster.backends.torch.communicator").offer(
-            xp.device
-        )
-        yield Finding(
-            "  communicator", communicator or "this build has no torch.distributed; sockets serve"
-        )
+        found = importlib.import_module("mlxcluster.backends.torch.communicator").offer(xp.device)
+        yield Finding("  collectives", found or "sockets, as this build has no torch.distributed")
 
 
 def _device_advice(xp: Backend) -> str:
