@@ -1,5 +1,4 @@
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -92,15 +91,12 @@ def test_an_mlx_rank_that_only_averages_can_share_a_job_with_a_wrapper(jobs):
     assert "group.broadcast(" in result.err
 
 
-def test_only_the_engine_needs_torch_distributed():
-    sources = {
-        path.name: path.read_text("utf-8") for path in Path(dist.__file__).parent.rglob("*.py")
-    }
+def test_only_the_communicator_needs_torch_distributed():
+    paths = [*ROOT.glob("torch_compat/**/*.py"), *ROOT.glob("mlxcluster/**/*.py")]
     imports = (
         "import torch.distributed",
         "from torch.distributed",
         "from torch import distributed",
     )
-    assert [name for name, text in sources.items() if any(map(text.count, imports))] == [
-        "engine.py"
-    ]
+    users = [path for path in paths if any(map(path.read_text("utf-8").count, imports))]
+    assert users == [ROOT / "mlxcluster/backends/torch/communicator.py"]

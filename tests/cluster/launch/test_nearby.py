@@ -112,7 +112,7 @@ def test_without_multicast_an_address_works_and_the_timeout_says_so(on, jobs):
     for port in range(3):
         on.switch.run(f"bridge link set dev port{port} mcast_flood off")
     Path("code").mkdir()
-    first = on(0, f"start {jobs.script('send(group.size)', 'code/main.py')} -n 2", **CODE)
+    first = on(0, f"start {jobs.script('say(group.size)', 'code/main.py')} -n 2", **CODE)
     [line] = re.findall(
         r"Without multicast: mlxcluster (.*)", first.wait_for("multicast").output()[1]
     )

@@ -29,68 +29,68 @@ Host gone
 
 
 @pytest.fixture
-def join_server(jobs, lab):
+def launcher(jobs, lab):
     """Runs mlxcluster on a machine that reaches `studio`, and `jetson` only through it."""
-    join_server, studio, jetson = lab.hosts(3)
+    launcher, studio, jetson = lab.hosts(3)
     lab.switch([studio, jetson])
-    lab.cable(studio, join_server, ("eth1", "eth0"), ("10.2.0.1/24", "10.2.0.2/24"))
+    lab.cable(studio, launcher, ("eth1", "eth0"), ("10.2.0.1/24", "10.2.0.2/24"))
     ssh = start_sshd(jobs, {studio: 2201, jetson: 2202}, CLIENT)
     Path("hosts").write_text("studio slots=2\njetson\n")
     return lambda line: jobs.start(
-        [*join_server.prefix, *MLXCLUSTER, *line.split()], MLXCLUSTER_SSH=ssh
+        [*launcher.prefix, *MLXCLUSTER, *line.split()], MLXCLUSTER_SSH=ssh
     )
 
 
-def test_ranks_start_through_a_jump_host_and_encrypt_between_hosts(jobs, join_server):
+def test_ranks_start_through_a_jump_host_and_encrypt_between_hosts(jobs, launcher):
     script = jobs.script("""
         others = [rank for rank in range(group.size) if rank != group.rank]
         say([group.all_reduce(1), [group.link(rank).encrypted for rank in others], sys.argv[1:]])
     """)
-    result = join_server(f"run {script} --hostfile hosts $(reboot);'").finish()
+    result = launcher(f"run {script} --hostfile hosts $(reboot);'").finish()
     encrypted = [[False, True], [False, True], [True, True]]
     assert said(result) == [[3, links, ["$(reboot);'"]] for links in encrypted]
     assert "[2] SAID" in result.out
 
     Path("hosts.json").write_text(json.dumps([{"ssh": "studio"}, {"ssh": "jetson", "ips": []}]))
     assert (
-        said(join_server(f"run {script} --hostfile hosts.json --no-encrypt").finish())
+        said(launcher(f"run {script} --hostfile hosts.json --no-encrypt").finish())
         == [[2, [False], []]] * 2
     )
 
 
-def test_an_exception_on_another_host_stops_all_and_shows_its_traceback(jobs, join_server):
+def test_an_exception_on_another_host_stops_all_and_shows_its_traceback(jobs, launcher):
     script = jobs.script("{}['row'] if group.rank == 2 else time.sleep(600)")
-    result = join_server(f"run {script} --hostfile hosts").finish()
+    result = launcher(f"run {script} --hostfile hosts").finish()
     assert (result.code, result.err.count("Traceback")) == (1, 1)
     assert result.err.startswith("error: rank 2 (")
     assert result.err.endswith("KeyError: 'row'\n")
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, getattr(signal, "SIGKILL", None)])
-def test_no_rank_outlives_the_launcher(jobs, join_server, how):
+def test_no_rank_outlives_the_launcher(jobs, launcher, how):
     script = jobs.script("print('pid', os.getpid()); time.sleep(600)")
-    job = join_server(f"run {script} --hostfile hosts").wait_for("pid", 3)
+    job = launcher(f"run {script} --hostfile hosts").wait_for("pid", 3)
     ranks = [psutil.Process(int(line.split()[-1])) for line in job.output()[0].splitlines()]
     agents = [rank.parent() for rank in ranks]
     os.killpg(job.process.pid, how)
     assert all_gone([*ranks, *agents])
 
 
-def test_a_host_that_is_not_there_or_lacks_mlxcluster_is_named(jobs, join_server):
+def test_a_host_that_is_not_there_or_lacks_mlxcluster_is_named(jobs, launcher):
     script = jobs.script("")
-    join_server(f"run {script} --hostfile hosts --python /bin/false").finish().fails(
+    launcher(f"run {script} --hostfile hosts --python /bin/false").finish().fails(
         1, "did not start on rank"
     )
     Path("hosts").write_text("studio\ngone\n")
-    join_server(f"run {script} --hostfile hosts").finish().fails(
+    launcher(f"run {script} --hostfile hosts").finish().fails(
         1, "SSH cannot reach rank 1 (gone)"
     )
 
 
-def test_train_over_ssh_saves_on_ctrl_c_and_equals_one_process(join_server, cli):
+def test_train_over_ssh_saves_on_ctrl_c_and_equals_one_process(launcher, cli):
     cli.train("--backend torch --out alone").ok()
     Path("hosts").write_text("studio\njetson\n")
-    job = join_server("train --config alone/config.yaml --hostfile hosts --out far --steps 100000")
+    job = launcher("train --config alone/config.yaml --hostfile hosts --out far --steps 100000")
     until(lambda: len(steps("far")) >= 3 or job.process.poll() is not None, 200)
     os.killpg(job.process.pid, signal.SIGINT)
     job.finish().fails(130, "is saved")
