@@ -112,7 +112,7 @@ def load_model(
     module = _side(xp)
     try:
         return module.load(source, xp, dtype, frozen=frozen, only=only)
-    except Exception as error:  # The libraries raise every kind of error for a bad folder.
+    except (Exception, SystemExit) as error:  # The libraries raise anything for a bad folder.
         if isinstance(error, InputError) or is_out_of_memory(error):
             raise
         raise InputError(

@@ -56,7 +56,7 @@ _NORM = re.compile(r"(input_layernorm|post_attention_layernorm|model\.norm|[qk]_
 # Both libraries hold these text models inside a multimodal one, and mlx-lm Qwen3.5's too.
 _MULTIMODAL = ("gemma3", "gemma3n", "gemma4", "gemma4_unified", "mistral3")
 # Buffers in transformers. mlx-lm has no such notion, and would train them.
-BUFFERS = re.compile(r"\.(e_score_correction_bias|expert_bias|layer_scalar)$")
+BUFFERS = re.compile(r"\.(e_score_correction_bias|expert_bias|layer_scalar|act_fn\.(beta|eps))$")
 
 
 def canonical(model_type: str, name: str) -> str:

@@ -26,6 +26,7 @@ Sources = Mapping[str, list[str]]
 Wanted = Callable[[str], bool]
 T = TypeVar("T")
 
+_REMEDY = "Restore its files, or try the other --backend."
 _IN_A_BLOCK = re.compile(r"(.*?)\.(\d+)\.")
 
 
@@ -148,12 +149,10 @@ def check_shapes(files: ModelFiles, expected: Mapping[str, Any], found: Mapping[
     """Of native tensors. transformers would fill a missing one at random."""
     model = files.source.name
     if missing := expected.keys() - found.keys():
-        raise InputError(
-            f"{model} lacks {len(missing)} tensors, such as {min(missing)}. Restore its files."
-        )
+        raise InputError(f"{model} lacks {len(missing)} tensors, such as {min(missing)}. {_REMEDY}")
     for native, blank in expected.items():
         if found[native].shape != blank.shape:
             raise InputError(
                 f"{model}'s {native} has the shape {list(found[native].shape)}, where config.json "
-                f"calls for {list(blank.shape)}. Restore its files."
+                f"calls for {list(blank.shape)}. {_REMEDY}"
             )

@@ -219,16 +219,17 @@ def test_a_sliding_window_holds_beyond_the_probe(tmp_path):
 
 @needs_mlx
 def test_a_mixed_fleet_refuses_a_model_that_its_frameworks_disagree_on(tiny, tmp_path):
-    def check(folder):
+    def check(*folders):
         def work(group):
-            model, params = load(folder, load_backend(["mlx", "torch"][group.rank], "cpu"))
+            model, params = load(
+                folders[group.rank], load_backend(["mlx", "torch"][group.rank], "cpu")
+            )
             model.at(params).check_fleet(group, 100)
 
         return on_ranks(2, work, raises=True)
 
-    assert check(tiny("gemma2")) == [None, None]
-    # mlx-lm does not read this option.
+    assert check(tiny("gemma2"), tiny("gemma2")) == [None, None]
     unscaled = tiny_models.build("gpt2", tmp_path, scale_attn_weights=False)
-    for error in check(unscaled):
+    for error in check(tiny("gpt2"), unscaled):
         assert isinstance(error, InputError)
         assert "other logits on rank 1" in str(error)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mlxcluster.arrays import load_backend
+from mlxcluster.errors import InputError
 from mlxcluster.lm import find_model
 from mlxcluster.lm.backend import load_model
 from tests.support import needs_mlx, tiny_models
@@ -159,3 +160,41 @@ def test_a_stored_head_beats_a_config_that_says_tied(backend, scale, tmp_path):
     model, xp = load(tmp_path, backend)
     assert ("lm_head.weight" in model.shapes) == (scale != 1)
     assert_computes(model, xp, logits_of_transformers(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value", "refuser"),
+    [
+        pytest.param("gpt2", "scale_attn_weights", False, "mlx", marks=needs_mlx),
+        pytest.param("qwen3", "hidden_act", "relu", "mlx", marks=needs_mlx),
+        pytest.param("gemma3", "final_logit_softcapping", 5.0, "mlx", marks=needs_mlx),
+        pytest.param("deepseek_v3", "rope_interleave", False, "mlx", marks=needs_mlx),
+        pytest.param(
+            "lfm2", "rope_scaling", {"type": "linear", "factor": 4.0}, "mlx", marks=needs_mlx
+        ),
+        ("llama", "rope_traditional", True, "torch"),
+    ],
+)
+def test_a_key_that_one_library_ignores_is_refused_there(family, key, value, refuser, tmp_path):
+    folder = tiny_models.build(family, tmp_path, style="hub", **{key: value})
+    other = "torch" if refuser == "mlx" else "mlx"
+    with pytest.raises(InputError, match=f"does not follow {key} .* --backend {other}"):
+        load(folder, refuser)
+
+
+@needs_mlx
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen2", {"sliding_window": 4, "use_sliding_window": False, "max_window_layers": 1}),
+        ("qwen2", {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1}),
+        ("llama", {"pretraining_tp": 2, "attention_dropout": 0.1, "is_llama_config": True}),
+        ("gemma2", {"sliding_window": 4}),
+        ("gemma2", {"sliding_window": 64}),
+        ("gemma3", {"hidden_size": 48}),
+        ("mixtral", {"sliding_window": 4, "router_aux_loss_coef": 0.5}),
+    ],
+)
+def test_other_keys_that_mlx_lm_ignores_are_harmless_or_made_up_for(family, keys, tmp_path):
+    folder = tiny_models.build(family, tmp_path, style="hub", **keys)
+    assert_computes(*load(folder, "mlx"), logits_of_transformers(folder))

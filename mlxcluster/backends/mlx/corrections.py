@@ -1,45 +1,69 @@
 """What a config asks for and mlx-lm leaves out, added to its modules in place."""
 
+import dataclasses
 import inspect
 import math
+import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from mlxcluster.arrays import Array
-from mlxcluster.backends.mlx.setup import mx
+from mlxcluster.backends.mlx.setup import mx, nn
 
 # isort: split
 from mlx_lm.models import base, gemma3_text, rope_utils
 
+from mlxcluster.errors import InputError
+from mlxcluster.lm.ignored_keys import WINDOW_KEYS, ignored_by_mlx
 from mlxcluster.lm.model_config import Config, windowed_layers
 
 
-def correct(library: Any, layers: list[Any], config: Config) -> None:
-    """`config` is the text model's."""
-    rope = config.get("rope_scaling") or {}
+def correct(library: Any, layers: list[Any], args: Any, source_name: str, config: Config) -> None:
+    """Or refuse the model. `config` is the text model's, and `args` what mlx-lm made of it."""
+    read, rope = _keys_read(library, args), config.get("rope_scaling") or {}
     for module in library.modules():
         if type(module) is rope_utils.YarnRoPE and "rope_theta" in rope:
             _correct_yarn(module, rope)
         elif type(module) is gemma3_text.Gemma3Model:
             _correct_embedding_scale(module.embed_tokens, config["hidden_size"] ** 0.5)
-    if lacks_window(library, layers, config):
-        for number in windowed_layers(config):
+    if config["model_type"] in ("mistral", "ministral3") and not config.get("layer_types"):
+        read.discard("sliding_window")  # As in Llama, it would apply only by layer_types.
+    takes_a_mask = list(inspect.signature(layers[0].__call__).parameters)[1:] == ["mask", "cache"]
+    if "sliding_window" not in read and takes_a_mask and (windowed := windowed_layers(config)):
+        read |= WINDOW_KEYS
+        for number in windowed:
             _add_window(layers[number], config["sliding_window"])
+    if ignored := ignored_by_mlx(config, read):
+        raise InputError(
+            f"mlx-lm does not follow {ignored[0]} in {source_name}'s config.json, so its results "
+            "would be wrong. Pass --backend torch."
+        )
 
 
-def lacks_window(library: Any, layers: list[Any], config: Config) -> bool:
-    """Whether the model masks no window, though its blocks could be given one."""
-    text_model = library.get("language_model", library)
-    has_window = hasattr(getattr(text_model, "args", None), "sliding_window") and (
-        config["model_type"] != "mistral" or config.get("layer_types")
-    )
-    arguments = list(inspect.signature(layers[0].__call__).parameters)
-    return not has_window and arguments[1:] == ["mask", "cache"]
+def _keys_read(library: Any, args: Any) -> set[str]:
+    """The fields of the model's arguments that its source code uses."""
+    modules = library.modules()
+    arguments = [x for m in modules for x in vars(m).values() if dataclasses.is_dataclass(x)]
+    arguments.append(args)
+    kinds = {kind for x in (*modules, *arguments) for kind in type(x).__mro__}
+    files = {kind.__module__ for kind in kinds if kind.__module__.startswith("mlx_lm.")}
+    code = "".join(inspect.getsource(sys.modules[name]) for name in files)
+    fields = {field.name for x in arguments for field in dataclasses.fields(x)}
+    read = fields & set(re.findall(r"""[."'](\w+)""", code))
+    if "rope_parameters" in read:
+        read |= {"rope_theta", "rope_scaling", "partial_rotary_factor"}
+    # Some models check rope_scaling, and then leave it out.
+    ropes = [m for m in modules if re.search("RoPE|Rope|Rotary", type(m).__name__)]
+    if ropes and all(type(rope) is nn.RoPE and rope.scale == 1 for rope in ropes):
+        return read - {"rope_scaling"}
+    return read
 
 
 def _add_window(block: Any, window: int) -> None:
     def call(inner: Any, x: Array, mask: Any = None, cache: Any = None) -> Array:
-        return inner(x, base.create_attention_mask(x, cache, window_size=window), cache)
+        as_array = isinstance(mask, mx.array)
+        return inner(x, base.create_attention_mask(x, cache, window, as_array), cache)
 
     _wrap(block, call)
 

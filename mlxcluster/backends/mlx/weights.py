@@ -19,7 +19,7 @@ from mlx_lm import utils
 from mlxcluster.backends.mlx.corrections import correct
 from mlxcluster.backends.mlx.quantized import QuantizedFiles
 from mlxcluster.errors import InputError
-from mlxcluster.lm.model_config import config_for_both, text_config
+from mlxcluster.lm.model_config import Config, config_for_both, text_config
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weight_mapping import BUFFERS
@@ -31,29 +31,34 @@ class MlxWeights(Weights):
         self, source: ModelSource, xp: Backend, dtype: str, *, frozen: bool, only: Wanted | None
     ) -> None:
         files, quantized = ModelFiles(source, as_stored=source.is_quantized), None
+        if "model_file" in source.config:
+            raise InputError(f"{source.name} brings its own code, which is never run.")
         if source.is_quantized:
             quantized = QuantizedFiles(source.folder, _config(files), xp)
             files = ModelFiles(files.source, quantized.unpacked())
         self._packed = quantized if frozen else None
         self._dtype = getattr(mx, dtype)
+        config = _config(files)
+        model_class, args_class = utils._get_classes(config)
+        args = args_class.from_dict(copy.deepcopy(config))  # Some change it in place.
+        # Its random weights are never evaluated.
+        self._build = functools.partial(model_class, args)
         files, (model, sources) = fitted(files, self._trace)
         library = self._packed.model if self._packed else model
         library.eval()
-        self._converter = _build(files)  # Not the library, whose blocks get wrapped.
+        self._converter = self._build()  # Not the library, whose blocks get wrapped.
         self._may_cast = getattr(library, "cast_predicate", lambda native: True)
         self._owners = {
             native: _descend(library, native.split(".")[:-1])
             for native, _ in tree_flatten(library.parameters())
         }
-        untrained = dict(tree_flatten(model.parameters())).keys() & sources.keys()
-        untrained -= dict(tree_flatten(model.trainable_parameters())).keys()
-        super().__init__(library, files, xp, sources, untrained)
-        correct(library, self.layers, text_config(_config(files)))
+        super().__init__(library, files, xp, sources, buffers=())
+        correct(library, self.layers, args, source.name, text_config(config))
         self._start(only)
 
     def _trace(self, files: ModelFiles) -> tuple[Any, Sources]:
         """A model without weights, and what each of its tensors is made from."""
-        model = _build(files)
+        model = self._build()
         self._placeholders = {name: _nan(x.shape, mx.float32) for name, x in files.tensors.items()}
         made = _sanitized(model, files, self._placeholders)
         name_of = {id(x): name for name, x in self._placeholders.items()}
@@ -81,8 +86,8 @@ class MlxWeights(Weights):
     def _convert(self, weights: Params, natives: list[str]) -> Params:
         if all(native in self._unchanged for native in natives):
             return {native: weights[self._unchanged[native]] for native in natives}
-        # Some models look at one block to tell the layout of all.
-        converted = _sanitized(self._converter, self.files, self._placeholders | weights)
+        # Some models look at one block to tell the layout of all, and some drop their own head.
+        converted = _sanitized(copy.copy(self._converter), self.files, self._placeholders | weights)
         return {native: converted[native] for native in natives}
 
     def _assign(self, native: str, value: Array) -> None:
@@ -110,17 +115,8 @@ class MlxWeights(Weights):
         return self._dtype if is_cast and not native.endswith("global_scale") else mx.float32
 
 
-def _config(files: ModelFiles) -> dict[str, Any]:
-    return copy.deepcopy(config_for_both(files.source.config))  # mlx-lm changes it in place.
-
-
-def _build(files: ModelFiles) -> Any:
-    """Its random weights are never evaluated."""
-    if "model_file" in files.source.config:
-        raise InputError(f"{files.source.name} brings its own code, which is never run.")
-    config = utils._decode_tagged_floats(_config(files))
-    model_class, args_class = utils._get_classes(config)
-    return model_class(args_class.from_dict(config))
+def _config(files: ModelFiles) -> Config:
+    return utils._decode_tagged_floats(config_for_both(files.source.config))
 
 
 def _sanitized(model: Any, files: ModelFiles, weights: Params) -> Params:

@@ -16,6 +16,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.arrays.streamed import LazyTensor
 from mlxcluster.errors import InputError
+from mlxcluster.lm.ignored_keys import ignored_by_transformers
 from mlxcluster.lm.model_files import ModelFiles, are_equal
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weight_mapping import BUFFERS
@@ -37,6 +38,11 @@ class TorchWeights(Weights):
             raise InputError(
                 f"{source.name} is quantized for MLX, so a torch rank cannot load it. "
                 "Use MLX ranks only, or an unquantized model."
+            )
+        if ignored := ignored_by_transformers(source.config):
+            raise InputError(
+                f"transformers does not follow {ignored[0]} in {source.name}'s config.json, so "
+                "its results would be wrong. Pass --backend mlx."
             )
         self._dtype = getattr(torch, dtype)
         files = ModelFiles(source, as_stored=source.is_quantized)
