@@ -1,6 +1,9 @@
 """Word overlap with a reference, from 0 to 1. Each library is imported when first needed."""
 
 import functools
+import sys
+import threading
+import types
 import unicodedata
 from typing import Any
 
@@ -73,9 +76,25 @@ class _StemmedWords:
 
 @functools.lru_cache(maxsize=2**16)
 def _stem(word: str) -> str:
-    from nltk.stem.porter import PorterStemmer
+    return _stemmer().stem(word)
 
-    return PorterStemmer().stem(word)
+
+@functools.cache
+def _stemmer() -> Any:
+    """NLTK imports scipy.stats if it can, which would cost each rank a second and 60 MB."""
+    thread = threading.current_thread()
+
+    def refuse_scipy(name: str, *_: object) -> None:
+        if name.partition(".")[0] == "scipy" and threading.current_thread() is thread:
+            raise ImportError(name)
+
+    finder: Any = types.SimpleNamespace(find_spec=refuse_scipy)
+    sys.meta_path = [finder, *sys.meta_path]  # New lists, since other threads may be importing.
+    try:
+        from nltk.stem.porter import PorterStemmer
+    finally:
+        sys.meta_path = [other for other in sys.meta_path if other is not finder]
+    return PorterStemmer()
 
 
 @functools.cache

@@ -1,27 +1,31 @@
 import contextlib
 import functools
+import gc
 import os
 import signal
 
 import pytest
 
 from mlxcluster.arrays import load_backend
-from tests.support import BACKENDS, needs_mlx, tiny_models
+from tests.support import BACKENDS, PYTHONPATH, needs_mlx, tiny_models
 from tests.support.hosts import Lab
 from tests.support.jobs import Jobs
 from tests.support.nearby import three_hosts
 from tests.support.runs import Cli
 
-# The models here are tiny and tests run side by side, so threads only get in each other's way.
-for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
-    os.environ.setdefault(variable, "1")
 for variable in [name for name in os.environ if name.startswith("MLXCLUSTER_")]:
     del os.environ[variable]
+os.environ["PYTHONPATH"] = PYTHONPATH
 
 
 def pytest_collection_modifyitems(items):
     """The longest go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: not item.get_closest_marker("real_model"))
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk all of torch and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture(params=[*BACKENDS, pytest.param("mlx-as-on-metal", marks=needs_mlx)])

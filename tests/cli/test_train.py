@@ -171,7 +171,7 @@ def test_a_users_own_modules_in_the_working_folder_break_nothing(cli):
     Path("applications").mkdir()
     for name in ("evaluation.py", "applications/__init__.py", "torch_compat.py", "yaml.py"):
         Path(name).write_text("raise ImportError('mine')")
-    cli.train("--local torch --steps 1").ok()
+    cli.finish(cli.spawn(cli.train_arguments("--local torch --steps 1"))).ok()
     assert len(steps("run")) == 1
 
 

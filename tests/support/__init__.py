@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import importlib.util
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+# For the processes that tests start.
+PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests/support/site")])
 TLDR = ROOT.parent / "shared/data/tldr"
 
 
@@ -28,6 +31,8 @@ needs_kernels = pytest.mark.skipif(
 )
 needs_tldr = pytest.mark.skipif(not TLDR.exists(), reason="the TL;DR data set is absent")
 BACKENDS = [pytest.param("mlx", marks=needs_mlx), "torch"]
+# For processes whose framework is not the point: MLX imports in a fraction of torch's time.
+LIGHT_BACKEND = "mlx" if importlib.util.find_spec("mlx") else "torch"
 
 
 def fleets(*names):

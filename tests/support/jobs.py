@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import ROOT
+from tests.support import PYTHONPATH
 from tests.support.runs import Result
 
 MLXCLUSTER = [sys.executable, "-m", "mlxcluster"]
@@ -33,7 +33,7 @@ def say(value):
 class Job:
     def __init__(self, command, env, number):
         self.files = [Path(f"job-{number}.{name}") for name in ("out", "err")]
-        env = os.environ | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in env.items()}
+        env = os.environ | {"PYTHONPATH": PYTHONPATH} | {k: str(v) for k, v in env.items()}
         with self.files[0].open("w") as out, self.files[1].open("w") as err:
             self.process = psutil.Popen(
                 list(map(str, command)),

@@ -14,6 +14,7 @@ import psutil
 
 from mlxcluster.cli.main import main
 from tests.support import ROOT
+from tests.support.forked_ranks import forked_ranks
 
 SMALL = (
     "--steps 3 --group-size 4 --prompts-per-step 3 --max-tokens 12 --target-tokens 5 "
@@ -54,7 +55,10 @@ class Cli:
 
     def train(self, flags=""):
         """A small run. Later flags override earlier ones."""
-        return self.run(["train", *self._base, *shlex.split(f"{SMALL} {flags}")])
+        return self.run(self.train_arguments(flags))
+
+    def train_arguments(self, flags):
+        return ["train", *self._base, *shlex.split(f"{SMALL} {flags}")]
 
     def resume(self, flags):
         return self.run(["train", "-r", *shlex.split(flags)])
@@ -63,8 +67,18 @@ class Cli:
         return self.run(shlex.split(line.replace("\\", "/")))
 
     def run(self, arguments):
-        if "--local" in arguments:
+        if "--local" not in arguments:
+            return self._run_here(arguments)
+        if sys.platform != "linux":  # Elsewhere it is not safe to fork.
             return self.finish(self.spawn(arguments))
+        out, err = Path("out.txt").absolute(), Path("err.txt").absolute()
+        out.write_text("")
+        err.write_text("")
+        with forked_ranks(out, err):
+            ours = self._run_here(arguments)
+        return Result(ours.code, out.read_text() + ours.out, err.read_text() + ours.err)
+
+    def _run_here(self, arguments):
         self._capsys.readouterr()
         try:
             code = main(arguments)
@@ -74,13 +88,13 @@ class Cli:
 
     def start(self, flags):
         """A run that goes on until it is stopped, once it has a few steps behind it."""
-        return self._start([*self._base, *shlex.split(f"{SMALL} {ENDLESS} {flags}")])
+        return self._start(self.train_arguments(f"{ENDLESS} {flags}"))
 
     def start_light(self, flags):
-        return self._start(shlex.split(f"{light_run()} {flags}"))
+        return self._start(shlex.split(f"train {light_run()} {flags}"))
 
     def _start(self, arguments):
-        process = self.spawn(["train", *arguments])
+        process = self.spawn(arguments)
         deadline = time.monotonic() + 180
         while len(lines("run/metrics.jsonl")) < 3:
             assert process.poll() is None, self.finish(process).err

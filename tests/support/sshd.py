@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import PYTHONPATH
 from tests.support.hosts import shell
 
 SERVER = """\
@@ -18,7 +18,7 @@ StrictModes no
 UsePAM no
 PermitRootLogin yes
 PermitUserRC no
-SetEnv PYTHONPATH={root}
+SetEnv PYTHONPATH={path} OMP_NUM_THREADS=1
 """
 EVERY_HOST = """\
 Host *
@@ -40,7 +40,7 @@ def start_sshd(jobs, ports, names):
     Path("/run/sshd").mkdir(exist_ok=True)
     Path("ssh.conf").write_text(names + EVERY_HOST.format(folder=folder, user=getpass.getuser()))
     for host, port in ports.items():
-        Path(f"{port}.conf").write_text(SERVER.format(folder=folder, port=port, root=ROOT))
+        Path(f"{port}.conf").write_text(SERVER.format(folder=folder, port=port, path=PYTHONPATH))
         sshd = [shutil.which("sshd"), "-D", "-e", "-f", folder / f"{port}.conf"]
         jobs.start([*host.prefix, *sshd]).wait_for("listening")
     return f"{shutil.which('ssh')} -F {folder}/ssh.conf"

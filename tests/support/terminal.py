@@ -10,7 +10,7 @@ import tempfile
 import psutil
 import pytest
 
-from tests.support import ROOT
+from tests.support import PYTHONPATH
 from tests.support.jobs import MLXCLUSTER, until
 
 needs_tmux = pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
@@ -63,5 +63,5 @@ class Terminal:
 
     def _tmux(self, *words):
         command = ["tmux", "-u", "-f", os.devnull, "-S", f"{self._folder}/tmux", *map(str, words)]
-        env = os.environ | {"PYTHONPATH": str(ROOT), "LANG": "C.UTF-8", "HISTFILE": os.devnull}
+        env = os.environ | {"PYTHONPATH": PYTHONPATH, "LANG": "C.UTF-8", "HISTFILE": os.devnull}
         return subprocess.run(command, env=env, check=True, capture_output=True).stdout.decode()

@@ -8,21 +8,21 @@ from pathlib import Path
 import pytest
 
 from mlxcluster.training.checkpoints import find_checkpoint
-from tests.support import needs_posix
+from tests.support import LIGHT_BACKEND, needs_posix
 from tests.support.runs import all_gone, column, steps
 
 pytestmark = needs_posix
 
-TWO_RANKS = "--local torch,torch --checkpoint-steps 0"
+TWO_RANKS = f"--local {LIGHT_BACKEND},{LIGHT_BACKEND} --checkpoint-steps 0"
 
 
 def saved_step():
     return find_checkpoint(Path("run/latest")).manifest.step
 
 
-@pytest.mark.parametrize("ranks", ["--checkpoint-steps 0", TWO_RANKS])
+@pytest.mark.parametrize("ranks", ["", "--local torch,torch"])
 def test_ctrl_c_saves_a_checkpoint_that_continues_the_unbroken_run(cli, ranks):
-    process, children = cli.start(f"{ranks} --backend torch")
+    process, children = cli.start(f"{ranks} --checkpoint-steps 0 --backend torch")
     os.killpg(process.pid, signal.SIGINT)
     cli.finish(process, 30).fails(130, "is saved. To go on: mlxcluster train -r run")
     assert all_gone(children)
