@@ -3,28 +3,47 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.files import sha256_of
+from mlxcluster.collectives import Group
 from mlxcluster.data.source import path_and_config
+from mlxcluster.lm.datum import Datum
 from mlxcluster.models.factory import Factory
 from mlxcluster.models.language import Language
 from mlxcluster.models.segments import Fetch, SegmentedModel
 from mlxcluster.paths import user_path
 from mlxcluster.training.application import Summary
 from mlxcluster.training.run_folder import METRICS, RunFolder
+from mlxcluster.training.sampler import Draw
 from mlxcluster.training.segmented import SegmentedWorkload
 from mlxcluster.training.settings import TrainSettings
 
+DataOf = Callable[[Sequence[int]], list[Datum]]
+
 
 class LanguageWorkload(SegmentedWorkload):
-    """Its checkpoints are in the layout of the model's own libraries."""
+    """A segmented language model, and the data of some training or held-out examples."""
 
-    def __init__(self, language: Language) -> None:
+    def __init__(self, language: Language, train: DataOf, held_out: DataOf) -> None:
         self.model = language.model
-        self._language = language
+        self._language, self._train, self._held_out = language, train, held_out
+
+    def batch(self, step: int, draws: Sequence[Draw]) -> Any:
+        data = self._train([draw.example for draw in draws])
+        return self._language.batch(data)
+
+    def tokens(self, batch: Any) -> int:
+        return self._language.tokens(batch)
+
+    def held_out(self, examples: Sequence[int]) -> Any:
+        return self._language.batch(self._held_out(examples))
+
+    def check_fleet(self, group: Group) -> None:
+        self._language.check_fleet(group)
 
     def save(self, fetch: Fetch, folder: Path) -> None:
         self._language.save(fetch, folder)

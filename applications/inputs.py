@@ -17,7 +17,7 @@ from mlxcluster.data import Dataset, DataSettings, Example, arithmetic
 from mlxcluster.errors import InputError
 from mlxcluster.lm import ChatEncoder, ChatSettings, LanguageModel, ModelSettings, find_model
 from mlxcluster.lm.settings import NO_TEMPLATE
-from mlxcluster.models.outline import outline
+from mlxcluster.models.pretrained import outline
 from mlxcluster.settings import setting
 from mlxcluster.training.application import Plan, Summary
 from mlxcluster.training.checkpoints import pin, trained_with
@@ -108,7 +108,7 @@ class Inputs(Generic[S, T]):
             validation_examples=len(self.held_out),
             fingerprints={"the model": source.fingerprint, "the data": self.fingerprint},
             summary=self.summary | summary,
-            outline=outline(source, self.settings.lora_rank),
+            outline=outline(source, self.settings.lora_rank, tokens=0),
             **about_a_step,
         )
 

@@ -3,7 +3,7 @@
 import itertools
 
 from mlxcluster.lm import Tokenizer
-from mlxcluster.lm.chat import Datum
+from mlxcluster.lm.datum import Datum
 from mlxcluster.training.answers import Answered
 from mlxcluster.training.application import Summary
 from mlxcluster.training.prompts import Prompt

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evaluation.rewards import Completion, Reward, total
+from mlxcluster.inference.generate import Sampled
 from mlxcluster.lm import Tokenizer
-from mlxcluster.lm.sampling import Sampled
 from mlxcluster.rl.rollouts import VALIDATION, RolloutRequest
 from mlxcluster.rl.worker import Scores
 from mlxcluster.training.application import Record

@@ -41,8 +41,7 @@ class Memory:
         if self.held_bytes > allowed_bytes:
             raise over_the_limit(who, self.held_bytes)
         self._who, self._room_bytes = who, min(own_bytes, allowed_bytes) - self.held_bytes
-        if self._model.shares_prompts:
-            self._room_bytes -= self._model.predictor.network.copy_for_twin(self._room_bytes / 2)
+        self._room_bytes -= self._model.predictor.copy_for_kernels(self._room_bytes / 2)
 
     def to_learn(self, prompt_tokens: int, lengths: Sequence[int]) -> int:
         """The micro-batch for a group. If not one row fits, blocks are recomputed."""
@@ -53,7 +52,7 @@ class Memory:
             return self._footprint.learning(prompt_tokens, rows, max(lengths), recomputes)
 
         self._model.recomputes = self._always_recomputes
-        if cost(1) > self._room_bytes and self._model.shares_prompts:
+        if cost(1) > self._room_bytes:
             self._model.recomputes = True
         rows = self._granted["learning"] = self._fitting(cost, most)
         is_lower = rows < most or self._model.recomputes != self._always_recomputes
@@ -92,7 +91,7 @@ class Memory:
         if self._granted[phase] > 1:
             self._most[phase] = self._granted[phase] // 2
             remedy = f"takes {self._most[phase]} completions at a time"
-        elif phase == "learning" and self._model.shares_prompts and not self._model.recomputes:
+        elif phase == "learning" and not self._model.recomputes:
             self._always_recomputes, remedy = True, "recomputes blocks"
         else:
             raise OutOfMemory(

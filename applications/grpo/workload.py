@@ -54,7 +54,7 @@ class GrpoWorkload(TextWorkload):
         self._settings = settings = inputs.settings
         for reward in rewards:
             reward.start(xp, dtype)
-        footprint = Footprint(self._model, inputs.chats.source, dtype, self._initial)
+        footprint = Footprint(self._model.predictor.stage, self._initial)
         self._memory = memory = Memory(self._model, footprint, settings.micro_batch)
         reference = dict(self._initial) if settings.kl_beta else None
         self._objective = GrpoObjective(self._model, settings, max_tokens, reference, memory)

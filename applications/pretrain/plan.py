@@ -1,31 +1,35 @@
-"""From settings to a plan: a model, its tokenizer, and the text as its tokens."""
+"""Pretraining: the mean cross-entropy of every next token in running text."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from applications.common import absolute, describe, fingerprints
+from applications.common import LanguageWorkload, absolute, describe, fingerprints
 from applications.pretrain.settings import FRESH_LR, PRETRAINED_LR, PretrainSettings
-from applications.pretrain.workload import PretrainWorkload
 from mlxcluster.arrays import Backend, Host
-from mlxcluster.data.corpus import load_corpus
+from mlxcluster.data.corpus import Corpus, load_corpus
 from mlxcluster.data.dataset import SAMPLE
 from mlxcluster.data.rows import spread
 from mlxcluster.errors import InputError, did_you_mean
-from mlxcluster.lm import ModelSource, Tokenizer, find_model
-from mlxcluster.models import byte_tokens
+from mlxcluster.lm import ModelSettings, ModelSource, Tokenizer, find_model
+from mlxcluster.lm.chat import all_trained
+from mlxcluster.lm.datum import Datum, cross_entropy
+from mlxcluster.models import byte_tokens, mixtral
 from mlxcluster.models.classifiers import CLASSIFIERS
 from mlxcluster.models.factory import Factory
-from mlxcluster.models.language import BUILT_IN, Language, all_weights, built_in, pretrained
+from mlxcluster.models.language import BUILT_IN, Defined, Language, built_in, stored_mixtral
+from mlxcluster.models.pretrained import Pretrained, outline
 from mlxcluster.models.segments import SegmentedModel
 from mlxcluster.training.application import Plan
 from mlxcluster.training.checkpoints import pin
 
 log = logging.getLogger(__name__)
+
+_ALL_WEIGHTS = ModelSettings(lora_rank=0)
 
 
 class Tokens(NamedTuple):
@@ -37,15 +41,17 @@ class Tokens(NamedTuple):
 def plan(given: PretrainSettings) -> Plan:
     name, source = given.model.lower(), None
     tokens = Tokens(byte_tokens.encode, byte_tokens.decode, byte_tokens.END)
-    made: Language | Factory
+    made: Language | Factory | None = None
     if factory := Factory.named(given.model):
         name, made = factory.path.stem, factory
     elif name in BUILT_IN:
         made = built_in(name, given.seq_len, given.seed)
     else:
         source = _find(given)
-        name, made = source.name, pretrained(source, given.seq_len, given.seed)
-        tokens = _tokens(source)
+        name, tokens = source.name, _tokens(source)
+        # Our own Mixtral has a balancing loss, and experts that `ep` can place.
+        if given.parallel == "ep" or not mixtral.unsupported(source.config, given.seq_len):
+            made = stored_mixtral(source, given.seq_len)
 
     text, column = given, given.text_column
     if given.data is None:
@@ -62,15 +68,29 @@ def plan(given: PretrainSettings) -> Plan:
         lr=usual_lr if given.lr is None else given.lr,
     )
 
-    def build(xp: Backend, dtype: str) -> PretrainWorkload:
+    def build(xp: Backend, dtype: str) -> LanguageWorkload:
+        language, seq_len = made, given.seq_len
         if source:
             pin(Path(source.reference))
-        if isinstance(language := made, Factory):
-            own = language.language_model(xp, given.seed, given.seq_len, byte_tokens.VOCABULARY)
-            language = all_weights(own, "", byte_tokens.save_tokenizer)
-        return PretrainWorkload(language, train, held_out, rows)
+            language = language or Pretrained(
+                source, _ALL_WEIGHTS, cross_entropy, xp, dtype, tokens=seq_len, seed=given.seed
+            )
+        if isinstance(language, Factory):
+            own = language.language_model(xp, given.seed, seq_len, byte_tokens.VOCABULARY)
+            language = Defined(own, byte_tokens.save_tokenizer)
+        assert language
+        return LanguageWorkload(
+            language,
+            lambda examples: _data(train, examples),
+            lambda examples: _data(held_out, [rows[i] for i in examples]),
+        )
 
-    model = made.model if isinstance(made, Language) else made
+    model: SegmentedModel | Factory
+    if made is None:
+        assert source
+        model = outline(source, 0, given.seq_len)
+    else:
+        model = made if isinstance(made, Factory) else made.model
     weights = {"the model": source.fingerprint} if source else {}
     return Plan(
         settings=settings,
@@ -91,6 +111,10 @@ def plan(given: PretrainSettings) -> Plan:
         build=build,
         model=model if isinstance(model, SegmentedModel) else None,
     )
+
+
+def _data(corpus: Corpus, examples: Sequence[int]) -> list[Datum]:
+    return [all_trained(window) for window in corpus.windows(examples).tolist()]
 
 
 def _find(given: PretrainSettings) -> ModelSource:

@@ -2,17 +2,20 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from applications import preview
+from applications.common import LanguageWorkload
 from applications.inputs import choose_task, open_model, prepare, prompt_encoder
 from applications.sft.settings import SftSettings
-from applications.sft.workload import SftInputs, SftWorkload, SplitSftWorkload
+from applications.sft.workload import SftInputs, SftWorkload, examples_data
 from mlxcluster.arrays import Backend
 from mlxcluster.data import Examples
 from mlxcluster.errors import InputError
-from mlxcluster.models.decoder import LoraShape
-from mlxcluster.models.language import Language, pretrained
+from mlxcluster.lm.datum import cross_entropy
+from mlxcluster.models.language import Language, stored_mixtral
+from mlxcluster.models.pretrained import Pretrained, outline
 from mlxcluster.training.answers import AnswerEncoder
 from mlxcluster.training.application import Plan
 from mlxcluster.training.checkpoints import pin
@@ -35,19 +38,29 @@ def plan(given: SftSettings) -> Plan:
         prompt_encoder(settings, chats), given.train_on, given.max_tokens, given.drop_reasoning
     )
     inputs = prepare(settings, given.model, chats, data, encoder)
-    language = _segmented(inputs) if given.splits_model else None
+    source, longest = chats.source, inputs.longest
+    mixtral = _mixtral(inputs) if given.parallel == "ep" else None
+    if (
+        given.grad_checkpoint and given.splits_model and given.parallel != "fsdp"
+    ):  # Which always does.
+        log.warning(f"{given.parallel} ignores --grad-checkpoint. Raise --grad-accum instead.")
 
-    def build(xp: Backend, dtype: str) -> SftWorkload | SplitSftWorkload:
-        if language is None:
+    def build(xp: Backend, dtype: str) -> SftWorkload | LanguageWorkload:
+        if not given.splits_model:
             return SftWorkload(inputs, xp, dtype)
-        pin(Path(chats.source.reference))
-        return SplitSftWorkload(inputs, language)
+        pin(Path(source.reference))
+        language = mixtral or Pretrained(
+            source, settings, cross_entropy, xp, dtype, tokens=longest, seed=settings.seed
+        )
+        train, held_out = (partial(examples_data, x) for x in (inputs.train, inputs.held_out))
+        return LanguageWorkload(language, train, held_out)
 
+    segments = mixtral.model if mixtral else outline(source, settings.lora_rank, longest)
     return inputs.plan(
         {},
         preview=preview.of_answered(inputs.train[0], chats.tokenizer),
         build=build,
-        model=language and language.model,
+        model=segments if given.splits_model else None,
         examples_per_step=given.batch_size,
         per_step_flag="--batch-size",
         updates_per_step=1,
@@ -63,11 +76,8 @@ def _answered(examples: Examples) -> Examples:
     return examples.take(has_answer)
 
 
-def _segmented(inputs: SftInputs) -> Language:
-    settings = inputs.settings
-    lora = LoraShape(settings.lora_rank, settings.lora_alpha, settings.lora_layers)
-    if settings.grad_checkpoint and settings.parallel != "fsdp":  # Which always does that.
-        log.warning(f"{settings.parallel} ignores --grad-checkpoint. Raise --grad-accum instead.")
-    return pretrained(
-        inputs.chats.source, inputs.longest, settings.seed, lora if lora.rank else None
-    )
+def _mixtral(inputs: SftInputs) -> Language:
+    language = stored_mixtral(inputs.chats.source, inputs.longest)
+    if inputs.settings.lora_rank:
+        raise InputError("ep trains all weights. Pass --lora-rank 0, or --parallel pipeline.")
+    return language

@@ -33,7 +33,7 @@ class LocalJudge:
         prompt = self._chats.prompt(chat) + self._opening
         if len(prompt) + max(map(len, self._ratings)) > self._context_tokens:
             return None
-        log_probs = self._predictor.xp.to_host(self._predictor.score(prompt, list(self._ratings)))
+        log_probs = self._predictor.score(prompt, list(self._ratings))
         starts = np.cumsum([0, *map(len, self._ratings)])[:-1]
         totals = np.add.reduceat(log_probs.astype(np.float64), starts)
         weights = dict.fromkeys(SCALE, 0.0)

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ __all__ = [
     "arrays_of",
     "attach",
     "choose_backend",
+    "indices",
     "load_backend",
 ]
 
@@ -80,3 +82,9 @@ def arrays_of(x: Array) -> Arrays:
     if "mlx.core" in sys.modules and isinstance(x, sys.modules["mlx.core"].array):
         return attach("mlx")
     return NUMPY
+
+
+def indices(xp: Arrays, values: Any) -> Array:
+    """As int32 on the device. An array that is there already stays as it is."""
+    is_on_device = hasattr(values, "shape") and not isinstance(values, np.ndarray)
+    return values if is_on_device else xp.asarray(np.asarray(values, np.int32))

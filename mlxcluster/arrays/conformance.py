@@ -87,8 +87,8 @@ LAYERS: dict[str, tuple[Callable[[Backend, Array], Array], Any]] = {
         np.einsum("nhwiyx,oiyx->nhwo", _windows(2, 2, 0), _KERNEL),
     ),
     "max_pool": (lambda xp, x: xp.max_pool(x[None], 3, 2, 1), _windows(3, 2, -np.inf).max((4, 5))),
-    "causal_attention": (
-        lambda xp, x: xp.causal_attention(xp.concat([x, x[:1]])[None], x[None, :2], x[None, :2]),
+    "attention": (
+        lambda xp, x: xp.attention(xp.concat([x, x[:1]])[None], x[None, :2], x[None, :2]),
         np.array([[_attended(X[head % 3], X[head // 2]) for head in range(4)]]),
     ),
 }

@@ -17,6 +17,8 @@ Array: TypeAlias = Any
 Host: TypeAlias = npt.NDArray[Any]
 Params: TypeAlias = dict[str, Array]
 
+CAUSAL = "causal"
+
 
 class Arrays(Protocol):
     """Operations on one framework's arrays, on one device."""
@@ -104,9 +106,6 @@ class Device(Protocol):
 class Layers(Protocol):
     """Fused layers. Features are on the last axis, as in MLX; weights have torch's layouts."""
 
-    def joint_softmax(self, x: Array, y: Array) -> tuple[Array, Array]:
-        """One softmax over the last axes of both."""
-
     def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
         """Each row's log-probability of one index."""
 
@@ -129,8 +128,19 @@ class Layers(Protocol):
     def conv2d(self, x_nhwc: Array, weight_oihw: Array, stride: int, padding: int) -> Array: ...
     def max_pool(self, x_nhwc: Array, size: int, stride: int, padding: int) -> Array: ...
 
-    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
-        """With fewer key heads than query heads, this is grouped-query attention."""
+    def attention(
+        self,
+        q_bhtd: Array,
+        k_bhsd: Array,
+        v_bhsd: Array,
+        mask: Any = CAUSAL,
+        scale: float | None = None,
+        sinks_h: Array | None = None,
+    ) -> Array:
+        """Neighbouring query heads share a key head where there are fewer of those.
+
+        `mask` is added to the scores of (t, s). With CAUSAL, the queries are the last positions.
+        """
 
 
 class Backend(Arrays, Autodiff, Device, Layers, Protocol):

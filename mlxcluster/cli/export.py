@@ -27,7 +27,7 @@ from mlxcluster.lm import (
     load_predictor,
 )
 from mlxcluster.lm.all_weights import fused_weights
-from mlxcluster.lm.backend import load_model
+from mlxcluster.lm.backend import load_model, lora_layers
 from mlxcluster.paths import expanded
 from mlxcluster.settings import setting
 from mlxcluster.training.answers import AnswerEncoder
@@ -151,7 +151,7 @@ def _write(
 ) -> Predictor:
     """Fuse in float32 and round once. Returns the model as it was written."""
     network = load_model(source, xp, "float32", frozen=False, only=lambda name: False)
-    fused = fused_weights(network)
+    fused = fused_weights(network.files, lora_layers(network))
     if not names:
         network.files.save(network.shapes, fused, folder, DTYPES[settings.dtype])
         return load_predictor(find_model(str(folder)), xp, "float32")
@@ -162,8 +162,9 @@ def _write(
     rounded = write_gguf(folder / names[0], weights, source, settings.quantize or settings.dtype)
     text = modelfile(names[0], source, trained.get("system_prompt", ""))
     (folder / names[1]).write_text(text, encoding="utf-8")
-    network.set_weights({name: xp.asarray(weight) for name, weight in rounded.items()})
-    return Predictor(network, source, xp, "float32")
+    written = Predictor(source, xp, "float32", frozen=False)
+    written.stage.model.set_weights({name: xp.asarray(weight) for name, weight in rounded.items()})
+    return written
 
 
 def _probes(chats: ChatEncoder, trained: dict[str, Any]) -> list[Probe]:
@@ -190,8 +191,7 @@ def _probes(chats: ChatEncoder, trained: dict[str, Any]) -> list[Probe]:
 
 def _loss(predictor: Predictor, probes: list[Probe]) -> Host:
     """Of each answer token."""
-    scores = [predictor.score(prompt, [answer]) for prompt, answer in probes]
-    return -np.concatenate([predictor.xp.to_host(score) for score in scores])
+    return -np.concatenate([predictor.score(prompt, [answer]) for prompt, answer in probes])
 
 
 def _compare(losses: dict[str, Host], answers: int) -> dict[str, str]:

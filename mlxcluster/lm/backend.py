@@ -15,10 +15,6 @@ from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weights import Wanted
 
-Layer = Callable[[Array], Array]
-
-_MODULES = {"mlx": "mlxcluster.backends.mlx.model", "torch": "mlxcluster.backends.torch.model"}
-
 
 class LoraGate:
     """Scales LoRA's part token by token, so that one batch can hold the base model's too."""
@@ -29,6 +25,8 @@ class LoraGate:
         """`x` holds the n tokens in order along its leading axes, or else those at `tokens`."""
         if self.weights_n1 is None:
             return x
+        if self.weights_n1.shape[0] == 1:  # One for all.
+            return x * self.weights_n1.reshape(())
         weights = self.weights_n1 if tokens is None else self.weights_n1[tokens]
         return x * weights.reshape(*x.shape[:-1], 1)
 
@@ -49,8 +47,6 @@ class ModelBackend(Protocol):
     lora_gate: LoraGate
     # Given a path, `down` and `up`: that layer adds `x @ down.T @ up.T`, differentiably.
     set_lora: Callable[[str, Array, Array], None]
-    # Where arrays are lazy and Python would keep the device waiting: starts to compute some.
-    launch: Callable[..., None] | None
 
     def read(self, name: str) -> Host: ...
     def read_checkpoint(self, folder: Path) -> Callable[[str], Host]: ...
@@ -58,58 +54,26 @@ class ModelBackend(Protocol):
     def set_weights(self, weights: Params) -> None: ...
     def unset_weights(self, names: Iterable[str]) -> None: ...
 
-    def forward(self, tokens_bt: Array, last: int) -> Array:
-        """The library's own logits, for the `last` positions."""
 
-    def advance(self, tokens_bt: Array, cache: Any) -> tuple[Array, Any]:
-        """The next token's logits, and the cache to pass next time (at first, None)."""
-
-    # The parts that `Stack` assembles.
-
-    def module(self, path: str) -> Any:
-        """A submodule, or None where there is none."""
-
-    def weight(self, name: str) -> Array | None: ...
-    def head(self, hidden_nd: Array) -> Array: ...
-
-    def rotation(self, attention_path: str, positions_n: Array) -> Layer:
-        """The rotary embedding at these positions, for arrays of (token, head, feature)."""
-
-    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
-        """Where there are fewer queries than keys, they stand at the last positions."""
-
-    def twin(self, *, compiled: bool) -> Any:
-        """These parts on the arrays of its own `xp`, if those decode faster. Or else None.
-
-        `compiled` allows one that only continues shared prompts, and may copy the weights.
-        """
-
-    def copy_for_twin(self, most_bytes: float) -> int:
-        """Settle now whether `twin` may copy the weights, and give the bytes that it takes."""
-
-    def use_threads(self, count: int) -> None:
-        """Multiply on this many of the CPU's threads from now on."""
-
-
-def adaptable(network: ModelBackend) -> dict[str, tuple[int, int]]:
+def adaptable(model: ModelBackend) -> dict[str, tuple[int, int]]:
     """The layers that take LoRA by default."""
-    return {path: shape for path, shape in network.linears.items() if is_default_target(path)}
+    return {path: shape for path, shape in model.linears.items() if is_default_target(path)}
 
 
-def lora_layers(network: ModelBackend) -> Layers:
+def lora_layers(model: ModelBackend) -> Layers:
     """All the layers that can take LoRA."""
-    layers: Layers = {**network.linears, **network.experts}
+    layers: Layers = {**model.linears, **model.experts}
     return {path: shape for path, shape in layers.items() if can_take_lora(path)}
 
 
 def load_model(
     source: ModelSource, xp: Backend, dtype: str, *, frozen: bool, only: Wanted | None = None
 ) -> ModelBackend:
-    """A `frozen` network takes LoRA, but may keep its own weights where they cannot be set.
+    """A `frozen` model takes LoRA, but may keep its own weights where they cannot be set.
 
     With `only`, the other weights are never read, and are NaN.
     """
-    module = _side(xp)
+    module = side_of(xp, "model")
     try:
         return module.load(source, xp, dtype, frozen=frozen, only=only)
     except (Exception, SystemExit) as error:  # The libraries raise anything for a bad folder.
@@ -123,12 +87,13 @@ def load_model(
 
 def free_bytes(xp: Backend) -> int:
     """How much memory this device has for a model."""
-    return _side(xp).free_device_bytes(xp) or psutil.virtual_memory().available
+    return side_of(xp, "model").free_device_bytes(xp) or psutil.virtual_memory().available
 
 
-def _side(xp: Backend) -> ModuleType:
+def side_of(xp: Backend, module: str) -> ModuleType:
+    """That module of this backend's package."""
     try:
-        return importlib.import_module(_MODULES[xp.name])
+        return importlib.import_module(f"mlxcluster.backends.{xp.name}.{module}")
     except ModuleNotFoundError as error:
         package = (error.name or "").replace("_", "-")
         raise InputError(f"{xp.name} ranks need {package}. Run: pip install {package}") from error

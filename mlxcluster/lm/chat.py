@@ -12,24 +12,13 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from mlxcluster.lm.datum import Datum
 from mlxcluster.lm.settings import ChatSettings
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.template import ANCHOR, OTHER_TEMPLATE, Chat, Template, TemplateError, Tools
 from mlxcluster.lm.tokenizer import LONGEST_TOKEN_CHARS, Tokenizer, TooLong
 
 ELLIPSIS = " [...] "
-
-
-class Datum(NamedTuple):
-    """One sequence to learn from."""
-
-    tokens: list[int]
-    loss_mask: list[bool]
-
-    @property
-    def start(self) -> int:
-        """Of the first token that is trained."""
-        return self.loss_mask.index(True)
 
 
 class Turn(NamedTuple):
@@ -194,7 +183,7 @@ def join_turns(turns: Iterable[Turn]) -> list[Datum]:
 
 def all_trained(tokens: list[int]) -> Datum:
     """But for the first token, which nothing predicts."""
-    return Datum(tokens, [i > 0 for i in range(len(tokens))])
+    return Datum(tokens, [False] + [True] * (len(tokens) - 1))
 
 
 def _common_length(a: Sequence[int], b: Sequence[int]) -> int:

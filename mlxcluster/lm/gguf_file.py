@@ -15,17 +15,19 @@ import numpy as np
 
 from mlxcluster.arrays import Host
 from mlxcluster.errors import InputError
-from mlxcluster.lm.families import family_of, head_features
 from mlxcluster.lm.model_config import config_for_both
+from mlxcluster.lm.sizes import head_features
 from mlxcluster.lm.source import ModelSource, read_json
 from mlxcluster.lm.weight_mapping import is_transposed
 
 KINDS = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0"}
+_MODEL_TYPES = ("gpt2", "lfm2", "llama", "qwen2", "qwen3")
 _OTHER_WAY = "Export a model folder, and pass it to llama.cpp's convert_hf_to_gguf.py."
 
 
 def check_supported(source: ModelSource) -> None:
-    if not family_of(source.config) or _rope(source)["rope_type"] not in ("default", "llama3"):
+    is_known = source.model_type in _MODEL_TYPES and not source.has_sliding_window
+    if not is_known or _rope(source)["rope_type"] not in ("default", "llama3"):
         raise InputError(f"There is no GGUF export for {source.name}'s architecture. {_OTHER_WAY}")
     _pre_tokenizer(source)
 

@@ -1,154 +1,136 @@
-"""`Predictor`: a model as it stands, to sample from and to score with."""
+"""`Predictor`: a loaded and probed stage of a model, to sample from and to score with."""
 
-import logging
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
-from mlxcluster.arrays import Array, Backend, Host, Params
+from mlxcluster.arrays import Backend, Host
 from mlxcluster.arrays.random import Stream
 from mlxcluster.collectives import Group
-from mlxcluster.collectives.schedules import split
-from mlxcluster.errors import InputError
+from mlxcluster.inference.generate import Sampled, Sampling, generate
+from mlxcluster.inference.runner import Decoder
 from mlxcluster.lm.adapters import load_adapter
-from mlxcluster.lm.backend import ModelBackend, adaptable, load_model, lora_layers
-from mlxcluster.lm.decoder import Decoder, PlainDecoder, Tokens, indices
-from mlxcluster.lm.families import family_of, head_features
-from mlxcluster.lm.sampling import Sampled, Sampling, generate
-from mlxcluster.lm.shared_prompt import SharedPromptDecoder
+from mlxcluster.lm.backend import free_bytes, load_model, lora_layers, side_of
+from mlxcluster.lm.datum import Datum, by_prefix, per_datum
+from mlxcluster.lm.head import Head
+from mlxcluster.lm.probe import Probe, check_fleet
 from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.weights import Wanted
+from mlxcluster.lm.stage import Past, Stage, unless_unsupported
+from mlxcluster.lm.weight_mapping import block_of
 
-log = logging.getLogger(__name__)
-
-# How far two ways to compute one model's logits may differ, relative to the logits' spread.
-_TOLERANCE = {"float32": 2e-3, "bfloat16": 0.2}
-_PROBE_COMPLETION = range(36, 44)
-# Logits are the largest arrays of a pass, so they are made for this many tokens at a time.
-CHUNK_TOKENS = 128
+# Sequences that share no prefix are packed into micro-batches of up to so many tokens.
+PACKED_TOKENS = 1024
 
 
-def load_predictor(source: ModelSource, xp: Backend, dtype: str) -> "Predictor":
-    """The model with the adapter that came with it, if one did."""
-    network = load_model(source, xp, dtype, frozen=True)
-    apply_adapter(network, source, xp, dtype)
-    return Predictor(network, source, xp, dtype)
+class Accelerator(Protocol):
+    """What a backend has for a CPU, in `backends/*/cpu.py`."""
+
+    def copy_weights(self, most_bytes: float) -> int:
+        """Settle, once, whether the kernels get a copy of the weights. Gives its bytes."""
+
+    def decoder(self) -> Decoder | None: ...
+    def use_threads(self, count: int) -> None: ...
 
 
-def apply_adapter(
-    network: ModelBackend, source: ModelSource, xp: Backend, dtype: str, only: Wanted | None = None
-) -> None:
+def load_predictor(
+    source: ModelSource, xp: Backend, dtype: str, blocks: range | None = None, *, ends: bool = True
+) -> "Predictor":
+    """With the adapter that came with the model, if one did."""
+    predictor = Predictor(source, xp, dtype, blocks, ends=ends)
     if source.adapter:
-        adapter = load_adapter(source.adapter, source, lora_layers(network))
-        for path in filter(only, adapter.pairs):
-            down, up = adapter.pairs[path]
-            pair = [xp.astype(xp.asarray(x), dtype) for x in (down, up * adapter.scale)]
-            network.set_lora(path, *pair)
+        model = predictor.stage.model
+        adapter = load_adapter(source.adapter, source, lora_layers(model))
+        for path, (down, up) in adapter.pairs.items():
+            if block_of(path) in predictor.stage.blocks:
+                pair = [xp.astype(xp.asarray(x), dtype) for x in (down, up * adapter.scale)]
+                model.set_lora(path, *pair)
+    return predictor
 
 
 class Predictor:
-    def __init__(self, network: ModelBackend, source: ModelSource, xp: Backend, dtype: str) -> None:
-        self.xp = xp
-        self.network = network
-        self._source = source
-        self._dtype = dtype
-        self.decoder = self._fastest_decoder()
+    """Of these `blocks` or else of all, and with `ends` of the embedding and the head."""
 
-    def sample(
-        self, prompts: Sequence[Tokens], streams: Sequence[Sequence[Stream]], sampling: Sampling
-    ) -> list[list[list[int]]]:
-        return [
-            [row.tokens for row in group] for group in self.roll_out(prompts, streams, sampling)
-        ]
-
-    def roll_out(
+    def __init__(
         self,
-        prompts: Sequence[Tokens],
+        source: ModelSource,
+        xp: Backend,
+        dtype: str,
+        blocks: range | None = None,
+        *,
+        ends: bool = True,
+        frozen: bool = True,
+    ) -> None:
+        self.xp = xp
+        model = load_model(source, xp, dtype, frozen=frozen, only=lambda _: False)
+        self.stage = stage = Stage(model, source, xp, dtype, blocks)
+        wanted = {*stage.blocks, None} if ends or stage.blocks_read_ends else {*stage.blocks}
+        model.load_weights([name for name in model.shapes if block_of(name) in wanted])
+        self._accelerator: Accelerator | None = None
+        if xp.device == "cpu":
+            self._accelerator = side_of(xp, "cpu").Accelerator(stage, frozen=frozen, ends=ends)
+        probe = Probe(stage, ends=ends)
+        probe.settle()
+        self._has_cpu_decoder = False
+        with unless_unsupported():
+            if decoder := self._accelerator and self._accelerator.decoder():
+                has_head = not ends or probe.has_logits_of(decoder)
+                self._has_cpu_decoder = has_head and probe.decodes(decoder)
+
+    def decoder(self) -> Decoder:
+        """The fastest, for the weights as they are now."""
+        accelerator = self._accelerator if self._has_cpu_decoder else None
+        return (accelerator and accelerator.decoder()) or self.stage
+
+    def copy_for_kernels(self, most_bytes: float) -> int:
+        """Settle, once, whether the CPU kernels may copy the weights. Gives the bytes they take."""
+        accelerator = self._accelerator if self._has_cpu_decoder else None
+        return accelerator.copy_weights(most_bytes) if accelerator else 0
+
+    def use_threads(self, count: int) -> None:
+        if self._accelerator:
+            self._accelerator.use_threads(count)
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
         streams: Sequence[Sequence[Stream]],
         sampling: Sampling,
-        memories: Sequence[Params] = (),
     ) -> list[list[Sampled]]:
-        """`memories` are what `read` gave for the prompts, where the caller has that."""
-        with self.xp.inference():
-            width = max(map(len, streams))
-            generation = self.decoder.start(prompts, width, memories or [*map(self.read, prompts)])
-            return generate(generation, self.xp, prompts, streams, sampling, self.network.launch)
+        """For each prompt, a completion per stream."""
+        self.copy_for_kernels(free_bytes(self.xp) / 2)
+        return generate(self.decoder(), prompts, streams, sampling)
 
-    def read(self, prompt: Tokens) -> Params:
-        """What a prompt's completions share. Prompts go one by one, so that none is padded."""
-        self.xp.eval(memory := self.decoder.prefill(prompt))
-        return memory
-
-    def score(
+    def sample(
         self,
-        prompt: Tokens,
-        completions: Sequence[Tokens],
-        temperature: float = 1.0,
-        shared: Params | None = None,
-    ) -> Array:
-        """The log-probability of each of the completions' tokens, end to end. No gradient."""
-        shared = self.decoder.prefill(prompt) if shared is None else shared
-        features_nd, parts = self.decoder.features(prompt, shared, completions), []
-        for rows, targets in chunks(completions):
-            parts.append(self.log_probs(features_nd[rows], targets, temperature))
-            self.xp.eval(parts[-1])
-        return self.xp.concat(parts)
+        prompts: Sequence[Sequence[int]],
+        streams: Sequence[Sequence[Stream]],
+        sampling: Sampling,
+    ) -> list[list[list[int]]]:
+        groups = self.generate(prompts, streams, sampling)
+        return [[completion.tokens for completion in group] for group in groups]
 
-    def log_probs(self, features_nd: Array, targets: Tokens, temperature: float) -> Array:
-        logits_nv = self.xp.astype(self.decoder.head(features_nd), "float32")
-        if temperature != 1:
-            logits_nv = logits_nv / temperature
-        return self.xp.log_softmax_at(logits_nv, indices(self.xp, targets)[:, None])
+    def log_probs(
+        self, data: Sequence[Datum], temperature: float = 1.0, micro_batch: int | None = None
+    ) -> list[Host]:
+        """Of each datum's trained tokens."""
+        stage, head, found = self.stage, Head(self.stage, temperature), list[Host]()
+        with self.xp.inference():
+            for prefix, micro_batches in by_prefix(data, *micro_batch_limits(data, micro_batch)):
+                past = stage.forward([prefix])[1] if prefix else Past()
+                for rows in micro_batches:
+                    log_probs = head.score(stage.forward(rows.inputs, None, past)[0], rows)
+                    found += per_datum(self.xp.to_host(log_probs), rows.data)
+        return found
+
+    def score(self, prompt: Sequence[int], completions: Sequence[Sequence[int]]) -> Host:
+        """The log-probability of each of the completions' tokens, end to end."""
+        return np.concatenate(self.log_probs([Datum.completing(prompt, c) for c in completions]))
 
     def check_fleet(self, group: Group, longest_tokens: int = 0) -> None:
-        """Refuse a job whose ranks do not compute the same model, up to that many tokens."""
-        if group.size == 1:
-            return
-        names = group.gather_json((sorted(adaptable(self.network)), self.xp.name))
-        for rank, (paths, backend) in enumerate(names):
-            if paths != names[0][0]:
-                raise InputError(
-                    f"{backend} on {group.name(rank)} and {names[0][1]} on {group.name(0)} name "
-                    f"the layers of {self._source.name} differently. Run it on one backend."
-                )
-        # A window or a change of RoPE only shows on long inputs. Known families have neither.
-        mine = self._probe(self.decoder, 0 if family_of(self._source.config) else longest_tokens)
-        gaps = group.gather_json((_gap(mine, group.broadcast(mine)), self.xp.name))
-        for rank, (gap, backend) in enumerate(gaps):
-            if not gap <= _TOLERANCE[self._dtype]:
-                raise InputError(
-                    f"{self._source.name} gives other logits on {group.name(rank)} with {backend} "
-                    f"than on {group.name(0)} with {gaps[0][1]}: they differ by {gap:.1%} of their "
-                    "spread. Run it on one backend."
-                )
-
-    def _fastest_decoder(self) -> Decoder:
-        """The shared-prompt decoder, where it reproduces the library's own forward pass."""
-        config, plain = self._source.config, PlainDecoder(self.network, self.xp)
-        if family := family_of(config):
-            fast = SharedPromptDecoder(self.network, self.xp, family, head_features(config))
-            if _gap(self._probe(fast), self._probe(plain)) <= _TOLERANCE[self._dtype]:
-                return fast
-        log.info(
-            f"{self._source.name} takes the general path, which repeats a prompt for each row."
-        )
-        return plain
-
-    def _probe(self, decoder: Decoder, tokens: int = 0) -> Host:
-        prompt = [20 + i * 7 % 61 for i in range(max(16, tokens - len(_PROBE_COMPLETION)))]
-        logits = decoder.head(
-            decoder.features(prompt, decoder.prefill(prompt), [_PROBE_COMPLETION])
-        )
-        return self.xp.to_host(self.xp.astype(logits, "float32"))
+        check_fleet(self.stage, group, longest_tokens)
 
 
-def chunks(completions: Sequence[Tokens]) -> Iterator[tuple[slice, Tokens]]:
-    """The completions' tokens, end to end, in parts of about equal size."""
-    tokens = [token for completion in completions for token in completion]
-    for part in split(len(tokens), -(-len(tokens) // CHUNK_TOKENS)):
-        yield part, tokens[part]
-
-
-def _gap(logits: Host, reference: Host) -> float:
-    difference = (logits - reference).std(-1).max()
-    return float(difference / np.maximum(reference.std(-1).mean(), 1e-12))
+def micro_batch_limits(data: Sequence[Datum], rows: int | None) -> tuple[int, float]:
+    return (rows, math.inf) if rows else (len(data), PACKED_TOKENS)

@@ -1,51 +1,109 @@
-"""How much memory a model's parts will take, read from its files' headers."""
+"""The sizes of any language model's parts, from its config and its files' headers alone."""
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
-from mlxcluster.errors import InputError, first_line
-from mlxcluster.lm.families import head_features
+from mlxcluster.lm.cut import units_of
+from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.stage import block_of
+from mlxcluster.lm.weight_mapping import block_of
 
-# Old files hold GPT-2's causal mask and RoPE's frequencies, which nothing loads.
-_UNUSED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
-_PACKED_BYTES = {"U8": 1, "U32": 4}  # Quantized weights keep their size in any dtype.
+# What lies in the files and is never loaded: old GPT-2's causal mask, RoPE's frequencies, towers
+# for other modalities, and layers that predict further tokens.
+_UNUSED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$|vision|visual|audio|multi_modal|^mtp\.")
+_PACKED_BYTES = {"uint8": 1, "uint32": 4}  # Quantized weights keep their size in any dtype.
+_WIDTH, _HEADS = ("hidden_size", "n_embd", "d_model"), ("num_attention_heads", "n_head", "n_heads")
+_RECURRENT = ("conv", "linear_attention", "mamba")
+# What a backward pass keeps for each feature that enters or leaves a linear layer. Set a little
+# above what both backends take on a CPU.
+_KEPT_PER_FEATURE = 1.75
+
+
+@dataclass(frozen=True)
+class Part:
+    """Blocks that cannot be cut apart or, with no blocks, the embedding and the head."""
+
+    blocks: range
+    shapes: Mapping[str, tuple[int, ...]]
+    weight_bytes: int
+    multiplied: float = 0.0  # The weights that a token is multiplied by.
+    activations: float = 0.0  # The elements that a backward pass holds for a token.
+    token_bytes: int = 0  # Of the KV cache.
+    sequence_bytes: int = 0  # Of recurrent states.
 
 
 @dataclass(frozen=True)
 class Sizes:
-    ends_bytes: int  # The embedding and the head.
-    block_bytes: list[int]
-    token_bytes: list[int]  # Of each block's KV cache.
+    ends: Part
+    units: list[Part]
+    width: int = 0
+    heads: int = 0
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(part.weight_bytes for part in (self.ends, *self.units))
 
 
 def measure(source: ModelSource, dtype: str) -> Sizes:
-    config, item_bytes = source.config, 4 if dtype == "float32" else 2
-    weights: Counter[int | None] = Counter()
-    for path in source.weight_files:
-        try:
-            with safe_open(path, "np") as file:
-                parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                for name, part in parts.items():
-                    is_tied = name == "lm_head.weight" and config.get("tie_word_embeddings")
-                    if not (is_tied or _UNUSED.search(name)):
-                        each = _PACKED_BYTES.get(part.get_dtype(), item_bytes)
-                        weights[block_of(name)] += math.prod(part.get_shape()) * each
-        except (SafetensorError, OSError) as error:
-            raise InputError(
-                f"Cannot read {path}: {first_line(error)}. Restore the file."
-            ) from error
+    config, item_bytes = source.text_config, 4 if dtype == "float32" else 2
+    by_block: dict[int | None, dict[str, Any]] = defaultdict(dict)
+    for name, tensor in ModelFiles(source).tensors.items():
+        if not _UNUSED.search(name):
+            by_block[block_of(name)][name] = tensor
+    stored = max(block or 0 for block in by_block) + 1
+    depth = min(stored, _first(config, "num_hidden_layers", "n_layer") or stored)
+    width, heads = _first(config, *_WIDTH), _first(config, *_HEADS)
+    kinds = config.get("layer_types") or ()
+    experts = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+    routed = (_first(config, "num_experts_per_tok", "top_k_experts") or 1) / (experts or 1)
+    packing = 32 / (source.config.get("quantization") or {}).get("bits", 32)
 
-    blocks = config.get("num_hidden_layers") or config["n_layer"]
-    heads = config.get("num_key_value_heads") or config.get("num_attention_heads")
-    attention = 2 * (heads or config["n_head"]) * head_features(config)
-    kinds = config.get("layer_types") or ["attention"] * blocks
-    features = [config["hidden_size"] if kind == "conv" else attention for kind in kinds]
-    return Sizes(
-        weights[None], [weights[i] for i in range(blocks)], [n * item_bytes for n in features]
-    )
+    def part(blocks: range) -> Part:
+        tensors = {n: x for block in blocks or [None] for n, x in by_block[block].items()}
+        multiplied = features = 0.0
+        for name, tensor in tensors.items():
+            if len(tensor.shape) > 1 and not name.endswith(("scales", "biases", "bias")):
+                *stacked, outputs, inputs = tensor.shape
+                used = math.prod(stacked) * (routed if stacked or ".experts." in name else 1)
+                inputs *= packing if tensor.dtype == "uint32" else 1
+                multiplied += used * inputs * outputs
+                features += used * (inputs + outputs)
+        recurrent = sum(kind in _RECURRENT for kind in kinds[blocks.start : blocks.stop])
+        return Part(
+            blocks,
+            {name: tensor.shape for name, tensor in tensors.items()},
+            sum(
+                math.prod(x.shape) * _PACKED_BYTES.get(x.dtype, item_bytes)
+                for x in tensors.values()
+            ),
+            multiplied,
+            _KEPT_PER_FEATURE * features,
+            item_bytes * (len(blocks) - recurrent) * _cached_features(config, heads),
+            4 * recurrent * _state_features(config, width),
+        )
+
+    return Sizes(part(range(0)), [*map(part, units_of(config, depth))], width, heads)
+
+
+def head_features(config: Mapping[str, Any]) -> int:
+    return config.get("head_dim") or _first(config, *_WIDTH) // (_first(config, *_HEADS) or 1)
+
+
+def _cached_features(config: Mapping[str, Any], heads: int) -> int:
+    if config.get("kv_lora_rank"):  # Latent attention, which transformers caches expanded.
+        return heads * sum(config.get(f"{x}_head_dim", 0) for x in ("qk_nope", "qk_rope", "v"))
+    return 2 * (_first(config, "num_key_value_heads") or heads) * head_features(config)
+
+
+def _state_features(config: Mapping[str, Any], width: int) -> int:
+    gated_delta = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+    matrix = math.prod(config.get(key, 0) for key in gated_delta)
+    return matrix or 2 * width * (_first(config, "mamba_d_state", "state_size") or 2)
+
+
+def _first(config: Mapping[str, Any], *keys: str) -> int:
+    return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)

@@ -37,6 +37,11 @@ class ModelSource:
         return self.config["model_type"]
 
     @property
+    def text_config(self) -> dict[str, Any]:
+        """A multimodal model's config holds its language model's."""
+        return self.config.get("text_config") or self.config
+
+    @property
     def is_mlx_quantized(self) -> bool:
         return "quantization" in self.config
 
@@ -51,12 +56,17 @@ class ModelSource:
 
     @property
     def context_tokens(self) -> int | None:
-        config = self.config.get("text_config", self.config)
+        config = self.text_config
         return config.get("max_position_embeddings") or config.get("n_positions")
 
     @property
+    def has_sliding_window(self) -> bool:
+        config = self.text_config
+        return bool(config.get("sliding_window") and config.get("use_sliding_window", True))
+
+    @property
     def vocabulary_size(self) -> int | None:
-        return self.config.get("text_config", self.config).get("vocab_size")
+        return self.text_config.get("vocab_size")
 
     @property
     def tokenizer_folder(self) -> Path:

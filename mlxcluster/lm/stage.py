@@ -1,136 +1,257 @@
-"""`Stage`: the blocks of a model that one rank serves, with their part of every KV cache."""
+"""`Stage`: consecutive blocks of the model that mlx-lm or transformers built.
 
-import itertools
-import re
-from collections.abc import Sequence
-from typing import NamedTuple
+Training, rollouts, evaluation and serving all compute through one. A rank that holds the whole
+model has a stage of all its blocks.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mlxcluster.arrays import Array, Backend
-from mlxcluster.errors import InputError
-from mlxcluster.lm.backend import ModelBackend, load_model
-from mlxcluster.lm.decoder import Tokens, indices
-from mlxcluster.lm.families import Family, family_of, head_features
-from mlxcluster.lm.history import History, Span
-from mlxcluster.lm.predictor import apply_adapter
+from mlxcluster.arrays import Array, Backend, Host, indices, pytree
+from mlxcluster.errors import ClusterError, InputError, is_out_of_memory
+from mlxcluster.inference import states
+from mlxcluster.inference.attention import Attention
+from mlxcluster.inference.runner import Caching
+from mlxcluster.inference.states import State
+from mlxcluster.lm.backend import ModelBackend, side_of
+from mlxcluster.lm.cut import Cut, Exit, units_of
+from mlxcluster.lm.grid import Grid
 from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.stack import Stack
 
-# Our mixers assume these values. `Predictor` finds out by running the library's forward pass,
-# which a rank that holds part of a model cannot.
-_ASSUMED = {
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "partial_rotary_factor": 1,
-    "rope_traditional": False,
-}
+log = logging.getLogger(__name__)
+
+_MOST_EXTRA_OUTPUTS = 4
 
 
-class Piece(NamedTuple):
-    """A sequence's share of a batch."""
+class Library(Protocol):
+    """Calls a library's model, whose blocks go through a `Cut`. Each backend has one."""
 
-    sequence: int
-    start: int
-    tokens: int
-    predicts: bool  # Whether the logits after its last token are wanted.
-    adapted: bool  # Whether the adapter applies, if there is one.
+    launch: Callable[..., None] | None
+    # The length beyond which the rotary embedding changes for all positions, if there is one.
+    rope_switch: int | None
 
+    def new_state(self, *, our_attention: bool) -> State:
+        """An empty cache. With our attention, it will hold only what other layers keep."""
 
-class Change(NamedTuple):
-    """A sequence starts with a copy of another's first tokens or, with no source, is forgotten."""
-
-    sequence: int
-    source: int | None = None
-    tokens: int = 0
-
-
-def servable_family(source: ModelSource) -> Family:
-    config = source.config | (source.config.get("rope_parameters") or {})
-    if not (family := family_of(source.config)):
-        raise InputError(
-            f"{source.name} ({source.model_type}) cannot be served. That takes a Llama, Qwen2, "
-            "Qwen3, LFM2 or GPT-2 model, with no sliding window and no dynamic RoPE."
-        )
-    for key, value in _ASSUMED.items():
-        if config.get(key) not in (None, value):
-            raise InputError(f"{source.name} cannot be served, since it sets {key}.")
-    return family
+    def __call__(
+        self,
+        tokens_bt: Array,
+        starts_b: Host | None = None,
+        attention: Attention | None = None,
+        state: State = None,
+        *,
+        training: bool = False,
+    ) -> Array:
+        """The logits. `state` is changed in place."""
 
 
-def block_of(name: str) -> int | None:
-    """The number of the block that a tensor or a module belongs to."""
-    return int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else None
+class Past(NamedTuple):
+    """What some blocks remember of one sequence, in a form that has a gradient."""
+
+    length: int = 0
+    keys_and_values: Sequence[tuple[Array, Array]] = ()
+    state: State = None
 
 
 class Stage:
-    """With `ends`, it also holds the embedding and the head. Its arrays are those of its `xp`."""
+    """Make it before loading any weights, since their NaNs show what each block depends on.
+
+    Its `caching` is the slowest until `lm/probe.py` has found a faster one to be right.
+    """
 
     def __init__(
-        self, source: ModelSource, xp: Backend, dtype: str, blocks: range, *, ends: bool
+        self,
+        model: ModelBackend,
+        source: ModelSource,
+        xp: Backend,
+        dtype: str,
+        blocks: range | None = None,
     ) -> None:
-        def is_mine(name: str) -> bool:
-            return ends if (block := block_of(name)) is None else block in blocks
+        self.model, self.source, self.xp, self.dtype = model, source, xp, dtype
+        self._cut, self._depth = Cut(), len(model.layers)
+        self._library: Library = side_of(xp, "stage").Library(model, xp, self._cut)
+        self.launch = self._library.launch
+        self.caching = Caching.NONE
+        self.blocks = range(self._depth) if blocks is None else blocks
+        self.units = units_of(source.text_config, self._depth)
+        self._is_divisible = True
+        self.can_cut = True  # Or else its hidden states are its logits.
+        self.blocks_read_ends = False  # As Gemma 4's, which get an embedding each.
+        self.hidden_shape: tuple[int, ...] = ()
+        self._discover()
 
-        family = servable_family(source)
-        network = load_model(source, xp, dtype, frozen=True, only=is_mine)
-        apply_adapter(network, source, xp, dtype, is_mine)
-        twin = network.twin(compiled=False)
-        self.network: ModelBackend = twin or network
-        self.xp: Backend = twin.xp if twin else xp
-        self._dtype = dtype
-        self._stack = Stack(self.network, self.xp, family, head_features(source.config), blocks)
-        self._histories: dict[int, History] = {}
+    def keep_whole(self, *, can_cut: bool) -> None:
+        self.units, self.can_cut, self._is_divisible = [range(self._depth)], can_cut, False
 
-    def embed(self, tokens: Tokens, pieces: Sequence[Piece]) -> Array:
-        with self.xp.inference():
-            return self._stack.embed(tokens, self._positions(pieces))
-
-    def run(self, hidden_nd: Array, pieces: Sequence[Piece], changes: Sequence[Change]) -> Array:
-        with self.xp.inference():
-            for sequence, source, tokens in changes:
-                if source is None:
-                    self._histories.pop(sequence, None)
-                else:
-                    self._histories[sequence] = self._histories[source].prefix(tokens)
-            spans = self._spans(pieces)
-            self.network.lora_gate.weights_n1 = self._lora_weights(pieces)
-            hidden_nd = self._stack.run(
-                hidden_nd,
-                self._positions(pieces),
-                lambda mixer, _, x_nd, rotate: mixer.advance(x_nd, rotate, spans),
+    def require_cuts(self) -> None:
+        if not self._is_divisible:
+            raise InputError(
+                f"{self.source.name} cannot be split on {self.xp.name}, since more than the hidden "
+                "state passes between its layers. Pass --parallel dp."
             )
-            self.xp.eval(hidden_nd)
-            return hidden_nd
 
-    def predicting(self, hidden_nd: Array, pieces: Sequence[Piece]) -> Array:
-        """The rows from which a next token is wanted."""
-        ends = itertools.accumulate(piece.tokens for piece in pieces)
-        rows = [end - 1 for end, piece in zip(ends, pieces, strict=True) if piece.predicts]
-        if len(rows) == hidden_nd.shape[0] or not rows:
-            return hidden_nd[: len(rows)]
-        return self.xp.take(hidden_nd, indices(self.xp, rows))
+    def gate_lora(self, weights_n1: Array | None) -> None:
+        gate = self.model.lora_gate
+        gate.weights_n1 = None if weights_n1 is None else self.xp.astype(weights_n1, self.dtype)
+
+    def embed(self, tokens_bt: Array) -> Array:
+        return self._hidden(functools.partial(self._library, tokens_bt), range(0), tokens_bt, None)
 
     def logits(self, hidden_nd: Array) -> Array:
-        with self.xp.inference():
-            return self._stack.logits(hidden_nd)
+        if not self.can_cut:
+            return hidden_nd
+        tokens_n1 = self.xp.zeros((hidden_nd.shape[0], 1), "int32")
+        x = hidden_nd.reshape(*tokens_n1.shape, *self.hidden_shape)
+        head = range(self._depth, self._depth)
+        logits_n1v = self._cut.run(functools.partial(self._library, tokens_n1), head, x)
+        return logits_n1v.reshape(hidden_nd.shape[0], -1)
 
-    def forget_all(self) -> None:
-        self._histories.clear()
+    def plain(self, tokens_bt: Array, x_nd: Array | None, blocks: range | None) -> Array:
+        """The library's own forward pass, with no cache. With no `blocks`, its logits."""
+        forward = functools.partial(self._library, tokens_bt, training=True)
+        return self._hidden(forward, blocks, tokens_bt, x_nd)
 
-    def _spans(self, pieces: Sequence[Piece]) -> list[Span]:
-        spans, row = [], 0
-        for sequence, start, tokens, *_ in pieces:
-            history = self._histories.setdefault(sequence, History(self.xp))
-            spans.append(Span(history, slice(row, row + tokens), start, start + tokens))
-            row += tokens
-        return spans
+    def run(
+        self,
+        tokens_bt: Array,
+        starts_b: Host,
+        x_nd: Array | None,
+        attention: Attention | None,
+        state: State,
+        blocks: range | None = None,
+        *,
+        training: bool = False,
+    ) -> tuple[Array, State]:
+        """The output for each token, and the state after them. The one given is used up."""
+        blocks = self.blocks if blocks is None else blocks
+        if self.caching is Caching.NONE:
+            return self._reread(tokens_bt, x_nd, state, blocks)
+        if switch := self._library.rope_switch:
+            if starts_b[0] + tokens_bt.shape[1] > switch and starts_b[0] <= switch:
+                return self._restart(tokens_bt, x_nd, state, blocks, training)
+            seen, state = state or (tokens_bt[:, :0], None)
+        if state is None:
+            state = self._library.new_state(our_attention=attention is not None)
+        forward = functools.partial(
+            self._library, tokens_bt, starts_b, attention, state, training=training
+        )
+        hidden_nd = self._hidden(forward, blocks, tokens_bt, x_nd)
+        if self.caching is Caching.PACKED:
+            if states.arrays_in(state):
+                raise NotImplementedError("a layer keeps a state of its own")
+            return hidden_nd, None
+        return hidden_nd, (self.xp.concat([seen, tokens_bt], 1), state) if switch else state
 
-    def _positions(self, pieces: Sequence[Piece]) -> Array:
-        return indices(self.xp, [p.start + t for p in pieces for t in range(p.tokens)])
+    def forward(
+        self,
+        rows: Sequence[Sequence[int]],
+        x_nd: Array | None = None,
+        past: Past = Past(),  # noqa: B008
+        blocks: range | None = None,
+    ) -> tuple[Array, Past]:
+        """Differentiably: the output for rows that all continue `past`, laid end to end.
 
-    def _lora_weights(self, pieces: Sequence[Piece]) -> Array | None:
-        if all(piece.adapted for piece in pieces):
-            return None
-        weights = np.repeat([float(p.adapted) for p in pieces], [p.tokens for p in pieces])
-        return self.xp.astype(self.xp.asarray(weights[:, None]), self._dtype)
+        For one row with no past, the second result is the past of rows that continue it.
+        """
+        xp, is_packed = self.xp, self.caching is Caching.PACKED
+        grid = Grid(xp, rows, padded=not is_packed)
+        starts_b = np.full(len(rows), past.length)
+        if is_packed:
+            starts_b = past.length + np.concatenate([np.arange(len(row)) for row in rows])
+        written: list[tuple[Array, Array]] = []
+
+        def store(layer: int, k_nhd: Array, v_nhd: Array) -> tuple[Array, Array]:
+            written.append((k_nhd, v_nhd))
+            if not past.length:
+                return k_nhd, v_nhd
+            keys, values = past.keys_and_values[layer]
+            return xp.concat([keys, k_nhd]), xp.concat([values, v_nhd])
+
+        attention = None
+        if self.caching.uses_slots:
+            attention = Attention(xp, grid.spans(past.length), store)
+        state = states.select(xp, past.state, [0] * len(rows))
+        hidden_nd, state = self.run(
+            grid.tokens_bt, starts_b, grid.pad(x_nd), attention, state, blocks, training=True
+        )
+        return grid.unpad(hidden_nd), Past(len(rows[0]), written, state)
+
+    def _hidden(
+        self, forward: Callable[[], Array], blocks: range | None, tokens_bt: Array, x: Array | None
+    ) -> Array:
+        x = None if x is None else x.reshape(*tokens_bt.shape, *self.hidden_shape)
+        try:
+            hidden = self._cut.run(forward, blocks if self.can_cut else None, x)
+        except Exit as cut:
+            hidden = cut.args[0]
+        return hidden.reshape(tokens_bt.shape[0] * tokens_bt.shape[1], -1)
+
+    def _reread(
+        self, tokens_bt: Array, x_nd: Array | None, state: State, blocks: range
+    ) -> tuple[Array, State]:
+        """With no cache, the state is the input so far."""
+        (b, t), inputs = tokens_bt.shape, [tokens_bt]
+        if x_nd is not None:
+            inputs.append(x_nd.reshape(b, t, -1))
+        if state:
+            inputs = [self.xp.concat(pair, 1) for pair in zip(state, inputs, strict=True)]
+        hidden = self.plain(inputs[0], None if x_nd is None else inputs[1], blocks)
+        return hidden.reshape(b, -1, hidden.shape[1])[:, -t:].reshape(b * t, -1), inputs
+
+    def _restart(
+        self, tokens_bt: Array, x_nd: Array | None, state: State, blocks: range, training: bool
+    ) -> tuple[Array, State]:
+        """The rotary embedding changes at this length, so the cached keys are made again."""
+        b, t = tokens_bt.shape
+        if state and (x_nd is not None or len(blocks) < self._depth):
+            raise InputError(
+                f"{self.source.name} changes its rotary embedding after "
+                f"{self._library.rope_switch} tokens, and beyond that runs only as a whole. Allow "
+                "fewer tokens, or drop --grad-checkpoint and --parallel mp."
+            )
+        all_bt = self.xp.concat([state[0], tokens_bt], 1) if state else tokens_bt
+        cache = self._library.new_state(our_attention=False)
+        forward = functools.partial(
+            self._library, all_bt, np.zeros(b, int), None, cache, training=training
+        )
+        hidden = self._hidden(forward, blocks, all_bt, x_nd)
+        return hidden.reshape(b, -1, hidden.shape[1])[:, -t:].reshape(b * t, -1), (all_bt, cache)
+
+    def _discover(self) -> None:
+        """What blocks take and return, found without running one."""
+        xp, tokens_bt = self.xp, indices(self.xp, np.ones((7, 2)))
+
+        def arguments_of(block: int, x: Array | None) -> tuple[Any, ...]:
+            try:
+                self._cut.run(functools.partial(self._library, tokens_bt), range(block, block), x)
+            except Exit as cut:
+                return cut.args
+            raise NotImplementedError("the model does not call its blocks")
+
+        for self._cut.extra_outputs in (None, *range(_MOST_EXTRA_OUTPUTS + 1)):
+            with unless_unsupported():
+                first = arguments_of(0, None)[0]
+                x = xp.zeros(first.shape, xp.dtype(first))
+                last, *others = arguments_of(self._depth - 1, x if self._depth > 1 else None)
+                if last.shape == first.shape and tuple(first.shape[:2]) == tokens_bt.shape:
+                    self.hidden_shape = tuple(first.shape[2:])
+                    given = [x for x in pytree.flatten(others).values() if hasattr(x, "reshape")]
+                    self.blocks_read_ends = any(xp.to_host(x != x).any() for x in given)
+                    return
+        self.keep_whole(can_cut=False)
+
+
+@contextlib.contextmanager
+def unless_unsupported() -> Iterator[None]:
+    """Try what a model may not support, which its library says with any kind of error."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error) or isinstance(error, ClusterError):
+            raise
+        log.debug(f"A trial of the model failed: {error!r}", exc_info=True)

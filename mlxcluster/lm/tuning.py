@@ -1,6 +1,6 @@
 """Which tensors train: a LoRA adapter, or all the weights.
 
-Either way they are float32 and live outside the network, which is bound to them, in its
+Either way they are float32 and live outside the model, which is bound to them, in its
 compute dtype, before each use. The reference policy is then just another set of tensors.
 """
 
@@ -10,10 +10,11 @@ from typing import Protocol
 
 import numpy as np
 
-from mlxcluster.arrays import Array, Arrays, Backend, Host, Params
+from mlxcluster.arrays import Array, Backend, Host, Params
 from mlxcluster.arrays.random import Stream
 from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import Adapter, load_adapter, pair_shapes, save_adapter
+from mlxcluster.lm.all_weights import AllWeights
 from mlxcluster.lm.backend import ModelBackend, lora_layers
 from mlxcluster.lm.lora_targets import Layers, place, select_targets
 from mlxcluster.lm.settings import ModelSettings
@@ -33,7 +34,7 @@ class Tuning(Protocol):
     def load(self, folder: Path) -> Params: ...
 
 
-class LoraTensors:
+class Lora:
     """LoRA (Hu et al., 2021) on the chosen layers of the last blocks, started as in PEFT.
 
     An adapter that came with the model stays as frozen extra ranks. Unlike fusing, that is
@@ -42,26 +43,25 @@ class LoraTensors:
 
     def __init__(
         self,
-        layers: Layers,
-        xp: Arrays,
+        model: ModelBackend,
+        xp: Backend,
         source: ModelSource,
-        rank: int,
-        alpha: float,
-        last_blocks: int | None = None,
-        targets: Sequence[str] = (),
+        dtype: str,
+        settings: ModelSettings,
     ) -> None:
-        self._xp = xp
-        self._source = source
-        self._rank = rank
-        self._scale = alpha / rank
-        self._layers = layers
-        self._trained = _trained_layers(layers, targets, last_blocks, source.name)
+        self._model, self._xp, self._source, self._dtype = model, xp, source, dtype
+        self._rank, self._scale = settings.lora_rank, settings.lora_alpha / settings.lora_rank
+        self._layers = layers = lora_layers(model)
+        self._trained = _trained_layers(
+            layers, settings.lora_targets, settings.lora_layers, source.name
+        )
         self._frozen: dict[str, tuple[Array, Array]] = {}
         if source.adapter:
             old = load_adapter(source.adapter, source, layers)
             for path in _covering([*old.pairs, *self._trained], layers):
                 down, up = old.pairs.get(path) or map(np.zeros, pair_shapes(layers[path], old.rank))
                 self._frozen[path] = xp.asarray(down), xp.asarray(up * (old.scale / self._scale))
+        self._set({}, (path for path in self._frozen if path not in self._trained))
 
     def initial(self, seed: int) -> Params:
         params: Params = {}
@@ -70,6 +70,15 @@ class LoraTensors:
             down = (Stream(seed, "lora", path).uniform(*down_shape) * 2 - 1) / layer[-2] ** 0.5
             params |= self._named(path, down, np.zeros(up_shape))
         return params
+
+    def bind(self, params: Params) -> None:
+        self._set(params, (path for path in self._trained if f"{path}.lora_A.weight" in params))
+
+    def _set(self, params: Params, paths: Iterable[str]) -> None:
+        for path in paths:
+            down, up = self._pair(params, path)
+            down, up = (self._xp.astype(x, self._dtype) for x in (down, up * self._scale))
+            self._model.set_lora(path, down, up)
 
     def save(self, params: Params, folder: Path) -> None:
         pairs = {}
@@ -124,33 +133,14 @@ def _covering(paths: Sequence[str], layers: Layers) -> list[str]:
     return [path for path in layers if place(path)[0] >= first and place(path)[1] in names]
 
 
-class Lora(LoraTensors):
-    def __init__(
-        self,
-        network: ModelBackend,
-        xp: Backend,
-        source: ModelSource,
-        dtype: str,
-        settings: ModelSettings,
-    ) -> None:
-        super().__init__(
-            lora_layers(network),
-            xp,
-            source,
-            settings.lora_rank,
-            settings.lora_alpha,
-            settings.lora_layers,
-            settings.lora_targets,
-        )
-        self._network = network
-        self._dtype = dtype
-        self._set({}, (path for path in self._frozen if path not in self._trained))
+def check_tunable(source: ModelSource, settings: ModelSettings) -> None:
+    if source.is_mlx_quantized and not settings.lora_rank:
+        raise InputError(f"{source.name} is quantized, so it needs a --lora-rank above 0.")
 
-    def bind(self, params: Params) -> None:
-        self._set(params, (path for path in self._trained if f"{path}.lora_A.weight" in params))
 
-    def _set(self, params: Params, paths: Iterable[str]) -> None:
-        for path in paths:
-            down, up = self._pair(params, path)
-            down, up = (self._xp.astype(x, self._dtype) for x in (down, up * self._scale))
-            self._network.set_lora(path, down, up)
+def make_tuning(
+    model: ModelBackend, source: ModelSource, settings: ModelSettings, xp: Backend, dtype: str
+) -> Tuning:
+    if settings.lora_rank:
+        return Lora(model, xp, source, dtype, settings)
+    return AllWeights(model, xp, dtype)

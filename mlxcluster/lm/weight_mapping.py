@@ -67,6 +67,11 @@ def canonical(model_type: str, name: str) -> str:
     return name
 
 
+def block_of(name: str) -> int | None:
+    """The number of the block that a tensor or a module belongs to."""
+    return int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else None
+
+
 def to_mlx(model_type: str, path: str) -> str:
     """mlx-lm's path for a module."""
     if model_type == "gpt2":

@@ -1,15 +1,15 @@
-"""What GPT-2 and Llama share: batches of tokens, attention, the loss, and LoRA.
+"""What the built-in GPT-2 and Mixtral share: batches of tokens, attention and the loss.
 
 Between segments, a batch is one array of (example, token, feature).
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlxcluster.arrays import Array, Host
-from mlxcluster.lm.adapters import place
+from mlxcluster.lm.datum import Datum
 from mlxcluster.models.blueprint import Blueprint, Layer, Scope
 
 NO_TARGET = -1
@@ -22,10 +22,13 @@ class TokenBatch(NamedTuple):
     targets_bt: Host  # The token that should follow each, or NO_TARGET.
 
 
-class LoraShape(NamedTuple):
-    rank: int
-    alpha: float
-    layers: int | None = None  # Only so many of the last blocks.
+def padded(data: Sequence[Datum]) -> TokenBatch:
+    shape = len(data), max(len(datum.tokens) for datum in data) - 1
+    inputs, targets = np.zeros(shape, np.int32), np.full(shape, NO_TARGET, np.int32)
+    for row, (tokens, loss_mask, *_) in enumerate(data):
+        inputs[row, : len(tokens) - 1] = tokens[:-1]
+        targets[row, : len(tokens) - 1] = np.where(loss_mask[1:], tokens[1:], NO_TARGET)
+    return TokenBatch(inputs, targets)
 
 
 def count_targets(batch: TokenBatch) -> float:
@@ -48,19 +51,17 @@ def with_targets(scope: Scope, x_btd: Array) -> Array:
 
 def attend(scope: Scope, q_bthd: Array, k_bthd: Array, v_bthd: Array) -> Array:
     xp, swap = scope.xp, (0, 2, 1, 3)
-    mixed = xp.causal_attention(*(xp.transpose(x, swap) for x in (q_bthd, k_bthd, v_bthd)))
+    mixed = xp.attention(*(xp.transpose(x, swap) for x in (q_bthd, k_bthd, v_bthd)))
     return xp.transpose(mixed, swap).reshape(*q_bthd.shape[:2], -1)
 
 
 class Decoder(Blueprint):
     """A blueprint for a config in transformers' format."""
 
-    def __init__(self, config: Mapping[str, Any], tokens: int, lora: LoraShape | None) -> None:
+    def __init__(self, config: Mapping[str, Any], tokens: int) -> None:
         super().__init__(tokens)
         self.config = config
         self.std: float = config.get("initializer_range", 0.02)
-        self.linears: dict[str, tuple[int, int]] = {}  # Those of the blocks, which LoRA adapts.
-        self._lora = lora
 
     def embedding(self, path: str, width: int) -> Layer:
         table = self.tensor(f"{path}.weight", [self.config["vocab_size"], width], std=self.std)
@@ -83,22 +84,7 @@ class Decoder(Blueprint):
         transposed: bool = False,
         gain: float = 1.0,
     ) -> Layer:
-        base = self.linear(path, inputs, outputs, self.std * gain, bias=bias, transposed=transposed)
-        self.linears[path] = inputs, outputs
-        if not self._lora:
-            return base
-        rank, alpha, layers = self._lora
-        blocks = self.config.get("n_layer") or self.config["num_hidden_layers"]
-        if layers and place(path)[0] < blocks - layers:
-            return base
-        down = self.tensor(f"{path}.lora_A.weight", [rank, inputs])
-        up = self.tensor(f"{path}.lora_B.weight", [outputs, rank])
-
-        def forward(scope: Scope, x: Array) -> Array:
-            t = scope.tensors
-            return base(scope, x) + x @ t[down].T @ (t[up] * (alpha / rank)).T
-
-        return forward
+        return self.linear(path, inputs, outputs, self.std * gain, bias=bias, transposed=transposed)
 
     def spend_on_attention(self, features: int) -> None:
         self.spend(2 * self.positions * features, features)

@@ -4,14 +4,6 @@ from mlxcluster.arrays import Array
 from mlxcluster.models.blueprint import Scope, chain, residual
 from mlxcluster.models.decoder import Decoder, attend
 
-# Other values of these would need another forward pass.
-ASSUMED = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "add_cross_attention": (False,),
-}
-
 
 def declare(net: Decoder) -> None:
     config, width = net.config, net.config["n_embd"]
@@ -20,13 +12,13 @@ def declare(net: Decoder) -> None:
     net.segment("embedding", words, lambda scope, x: x + scope.tensors[places][: x.shape[1]])
     for i in range(config["n_layer"]):
         _block(net, f"transformer.h.{i}")
-    norm = net.layer_norm("transformer.ln_f", width, config.get("layer_norm_epsilon", 1e-5))
-    net.head(norm, width, "transformer.wte" if config.get("tie_word_embeddings", True) else None)
+    norm = net.layer_norm("transformer.ln_f", width, config["layer_norm_epsilon"])
+    net.head(norm, width, "transformer.wte")
 
 
 def _block(net: Decoder, path: str) -> None:
     config, width, heads = net.config, net.config["n_embd"], net.config["n_head"]
-    inner, eps = config.get("n_inner") or 4 * width, config.get("layer_norm_epsilon", 1e-5)
+    inner, eps = 4 * width, config["layer_norm_epsilon"]
     gain = (2 * config["n_layer"]) ** -0.5  # So that the residual stream does not grow with depth.
 
     def attention(scope: Scope, qkv: Array) -> Array:

@@ -1,28 +1,29 @@
-"""Language models as segments: the built-in ones from a seed, and others from their files.
+"""Language models that are defined here: the built-in ones, and Mixtral from its files.
 
 What they save is a folder that transformers and mlx-lm load as it stands.
 """
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from mlxcluster.arrays import NUMPY, Host
-from mlxcluster.arrays.files import tensor_shapes
+from mlxcluster.arrays import Host
 from mlxcluster.arrays.streamed import load_tensor, save_streamed
+from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.lm import ModelSource
-from mlxcluster.lm.adapters import load_adapter
+from mlxcluster.lm.all_weights import fused_weights
+from mlxcluster.lm.datum import Datum
+from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.side_files import save_side_files
-from mlxcluster.lm.tuning import LoraTensors
-from mlxcluster.lm.weight_mapping import in_files, is_transposed
-from mlxcluster.models import byte_tokens, gpt2, llama
-from mlxcluster.models.decoder import Decoder, LoraShape, count_targets
+from mlxcluster.lm.weight_mapping import in_files
+from mlxcluster.models import byte_tokens, gpt2, mixtral
+from mlxcluster.models.decoder import NO_TARGET, Decoder, TokenBatch, count_targets, padded
 from mlxcluster.models.segments import Fetch, SegmentedModel
 
 WEIGHTS = "model.safetensors"
@@ -62,13 +63,45 @@ BUILT_IN: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Language:
-    """A model, and how the tensors that it trains go to and from a checkpoint."""
+class Language(Protocol):
+    """A segmented model, its batches, and how what it trains goes to and from a checkpoint."""
 
     model: SegmentedModel
-    save: Callable[[Fetch, Path], None]
-    load: Callable[[Path, str], Host]
+
+    def batch(self, data: Sequence[Datum]) -> Any: ...
+    def tokens(self, batch: Any) -> int: ...
+    def save(self, fetch: Fetch, folder: Path) -> None: ...
+    def load(self, folder: Path, name: str) -> Host: ...
+    def check_fleet(self, group: Group) -> None: ...
+
+
+@dataclass
+class Defined:
+    """A `Language` whose weights all train. `describe` writes the files that go beside them."""
+
+    model: SegmentedModel
+    describe: Callable[[Path], None]
+    model_type: str = ""
+
+    def batch(self, data: Sequence[Datum]) -> Any:
+        return padded(data)
+
+    def tokens(self, batch: TokenBatch) -> int:
+        """A row's padding follows its last target."""
+        lengths = np.arange(1, batch.targets_bt.shape[1] + 1)
+        return int(np.where(batch.targets_bt == NO_TARGET, 0, lengths).max(axis=1).sum())
+
+    def save(self, fetch: Fetch, folder: Path) -> None:
+        self.describe(folder)
+        names = {in_files(self.model_type, name): name for name in self.model.tensors}
+        shapes = {key: self.model.tensors[name].shape for key, name in names.items()}
+        save_streamed(folder / WEIGHTS, shapes, lambda key: fetch(names[key]))
+
+    def load(self, folder: Path, name: str) -> Host:
+        return load_tensor(folder / WEIGHTS, in_files(self.model_type, name))
+
+    def check_fleet(self, group: Group) -> None:
+        """Nothing to check, since it is written once for all backends."""
 
 
 def built_in(name: str, tokens: int, seed: int) -> Language:
@@ -83,95 +116,36 @@ def built_in(name: str, tokens: int, seed: int) -> Language:
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
         byte_tokens.save_tokenizer(folder)
 
-    model = _declare(name, config, tokens, None).model(seed, count_targets)
-    return all_weights(model, config["model_type"], describe)
+    net = Decoder(config, tokens)
+    (gpt2 if is_gpt2 else mixtral).declare(net)
+    return Defined(net.model(seed, count_targets), describe, config["model_type"])
 
 
-def pretrained(
-    source: ModelSource, tokens: int, seed: int, lora: LoraShape | None = None
-) -> Language:
-    """For sequences of up to `tokens`. With `lora`, the model's own weights are frozen."""
-    net = _declare(source.name, source.config, tokens, lora)
-    model, read = net.model(seed, count_targets), _reader(source, net)
-    if lora is None:
-        describe = functools.partial(save_side_files, source, dtype="float32")
-        return all_weights(replace(model, initial=read), source.model_type, describe)
-
-    adapter = LoraTensors(net.linears, NUMPY, source, *lora)
-    start = adapter.initial(seed)
-    tensors = {n: t if n in start else t._replace(role="frozen") for n, t in model.tensors.items()}
-    saved = functools.lru_cache(maxsize=1)(lambda folder, _: adapter.load(folder))
-    return Language(
-        replace(model, tensors=tensors, initial=lambda n: start[n] if n in start else read(n)),
-        lambda fetch, folder: adapter.save({name: fetch(name) for name in start}, folder),
-        lambda folder, name: saved(folder, folder.stat().st_mtime_ns)[name],
-    )
-
-
-def _declare(name: str, config: Mapping[str, Any], tokens: int, lora: LoraShape | None) -> Decoder:
-    kind, net = config["model_type"], Decoder(config, tokens, lora)
-    assumed: Mapping[str, tuple[Any, ...]] = gpt2.ASSUMED if kind == "gpt2" else llama.ASSUMED
-    try:
-        if kind not in ("gpt2", *llama.MODEL_TYPES):
-            raise InputError(f"its model_type is {kind}")
-        if "quantization" in config or "quantization_config" in config:
-            raise InputError("it is quantized")
-        if lora and kind == "mixtral":
-            raise InputError("its experts take no LoRA")
-        for key, values in assumed.items():
-            if config.get(key, values[0]) not in values:
-                raise InputError(f"its {key} is {config[key]}")
-        (gpt2.declare if kind == "gpt2" else llama.declare)(net)
-    except InputError as error:
+def stored_mixtral(source: ModelSource, tokens: int) -> Language:
+    """For sequences of up to `tokens`. The files are checked now, and read later."""
+    if reason := mixtral.unsupported(source.config, tokens):
         raise InputError(
-            f"{name} cannot be trained layer by layer: {error}. Pass a plain model of type gpt2, "
-            f"{', '.join(llama.MODEL_TYPES)}; or pass --algo sft, with --parallel dp or "
-            "--fsdp-stage 2."
-        ) from None
+            f"ep takes only a plain Mixtral, and not {source.name}: {reason}. "
+            "Pass --parallel pipeline or fsdp."
+        )
+    files = ModelFiles(source)
+    net = Decoder(files.source.config, tokens)
+    try:
+        mixtral.declare(net)
     except (KeyError, TypeError, ZeroDivisionError) as error:
-        raise InputError(f"{name}'s config.json lacks a size ({error}). Restore it.") from None
-    return net
-
-
-def _reader(source: ModelSource, net: Decoder) -> Fetch:
-    """The files are checked now, and read later. An adapter that came with them is fused."""
-    stored = {
-        in_files(source.model_type, key): (file, key, shape)
-        for file in source.weight_files
-        for key, shape in tensor_shapes(file).items()
-    }
+        raise InputError(
+            f"{source.name}'s config.json lacks a size ({error}). Restore it."
+        ) from None
     for name, tensor in net.tensors.items():
-        found = stored.get(in_files(source.model_type, name))
-        if ".lora_" not in name and (found is None or found[2] != tensor.shape):
+        if name not in files.tensors or files.tensors[name].shape != tensor.shape:
             raise InputError(
                 f"{source.name} has no {name} of shape {list(tensor.shape)}, which its "
                 "config.json calls for. Restore its files."
             )
-    adapter = load_adapter(source.adapter, source, net.linears) if source.adapter else None
-
-    def read(name: str) -> Host:
-        file, key, _ = stored[in_files(source.model_type, name)]
-        weight = load_tensor(file, key).astype(np.float32, copy=False)
-        if adapter and (pair := adapter.pairs.get(name.removesuffix(".weight"))):
-            change = (adapter.scale * pair[1] @ pair[0]).astype(np.float32)
-            return weight + (change.T if is_transposed(source.model_type, name) else change)
-        return weight
-
-    return read
-
-
-def all_weights(
-    model: SegmentedModel, model_type: str, describe: Callable[[Path], None]
-) -> Language:
-    """`describe` writes the files that go beside the weights."""
-    names = {in_files(model_type, name): name for name in model.tensors}
-
-    def save(fetch: Fetch, folder: Path) -> None:
-        describe(folder)
-        shapes = {key: model.tensors[name].shape for key, name in names.items()}
-        save_streamed(folder / WEIGHTS, shapes, lambda key: fetch(names[key]))
-
-    def load(folder: Path, name: str) -> Host:
-        return load_tensor(folder / WEIGHTS, in_files(model_type, name))
-
-    return Language(model, save, load)
+    linears = {
+        name.removesuffix(".weight"): (tensor.shape[1], tensor.shape[0])
+        for name, tensor in net.tensors.items()
+        if ".self_attn." in name
+    }
+    model = replace(net.model(0, count_targets), initial=fused_weights(files, linears))
+    return Defined(model, functools.partial(save_side_files, files.source, dtype="float32"))

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from mlxcluster.algorithms.nodes import gather_nodes
 from mlxcluster.arrays import Params, capacity
 from mlxcluster.collectives import Group
-from mlxcluster.lm.sampling import Sampled
+from mlxcluster.inference.generate import Sampled
 from mlxcluster.rl.balancing import Assignment, Piece, Speed, Work, assign, idle_seconds
 from mlxcluster.rl.rollouts import RolloutRequest, Rollouts, ScoredGroup
 from mlxcluster.rl.throughput import (

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.random import Key
-from mlxcluster.lm.sampling import Sampled
+from mlxcluster.inference.generate import Sampled
+from mlxcluster.lm.datum import Datum
 from mlxcluster.training.application import Record
 from mlxcluster.training.prompts import Prompt
 
@@ -51,6 +52,18 @@ class Rollouts:
     # Under the policy that sampled. On-policy, the first update fills them in, and its ratio is 1.
     old_log_probs: LogProbs | None = None
     reference_log_probs: LogProbs | None = None
+
+    def data(self) -> list[Datum]:
+        return [
+            Datum.completing(
+                self.prompt,
+                completion,
+                advantage=self.advantages[g],
+                old_log_probs=self.old_log_probs and self.old_log_probs[g],
+                reference_log_probs=self.reference_log_probs and self.reference_log_probs[g],
+            )
+            for g, completion in enumerate(self.completions)
+        ]
 
     def part(self, rows: range) -> "Rollouts":
         cut = slice(rows.start, rows.stop)

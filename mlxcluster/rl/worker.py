@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from mlxcluster.arrays import Params
 from mlxcluster.arrays.random import Stream
+from mlxcluster.inference.generate import Sampled
 from mlxcluster.lm import LanguageModel, Sampling
-from mlxcluster.lm.sampling import Sampled
 from mlxcluster.rl.advantages import advantages
 from mlxcluster.rl.rollouts import VALIDATION, RolloutOptions, RolloutRequest, ScoredGroup
 from mlxcluster.training.application import Record
@@ -62,7 +62,7 @@ class RolloutWorker:
                 batch[i], room = rows[:room], max(0, room - len(rows))
             prompts = [wanted[i][0].prompt.tokens for i in batch]
             streams = [[Stream(seed, *wanted[i][0].key, g) for g in batch[i]] for i in batch]
-            groups = self.model.sample(params, prompts, streams, self.sampling)
+            groups = self.model.at(params).generate(prompts, streams, self.sampling)
             for i, group in zip(batch, groups, strict=True):
                 found[i] += group
 

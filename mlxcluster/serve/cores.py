@@ -1,9 +1,9 @@
 """Dividing a machine's CPU among the ranks that serve on it."""
 
 import os
+from collections.abc import Callable
 
 from mlxcluster.cluster.launch.spec import THREAD_VARIABLES, usable_cores
-from mlxcluster.lm.backend import ModelBackend
 from mlxcluster.serve.plan import Plan
 
 # Idle threads of torch and of OpenBLAS would spin for milliseconds, on the cores that the next rank
@@ -21,14 +21,15 @@ class Cores:
         self._all = max(self._now, min(self._now * local_ranks, usable_cores()))
         self._alone = self._in_company = self._now
 
-    def divide(self, plan: Plan, rank: int) -> None:
+    def divide(self, plan: Plan, rank: int, use_threads: Callable[[int], None]) -> None:
+        self._use_threads = use_threads
         neighbours = plan.neighbours(rank)
         in_turn = neighbours.intersection(plan.ring_of(rank))
         self._alone = max(1, self._all * len(in_turn) // len(neighbours))
         self._in_company = max(1, self._all // len(neighbours))
 
-    def take(self, network: ModelBackend, *, alone: bool) -> None:
+    def take(self, *, alone: bool) -> None:
         count = self._alone if alone else self._in_company
         if self._now and count != self._now:
-            network.use_threads(count)
+            self._use_threads(count)
             self._now = count

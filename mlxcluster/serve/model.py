@@ -5,7 +5,6 @@ from pathlib import Path
 
 from mlxcluster.errors import InputError
 from mlxcluster.lm import ChatSettings, ModelSource, find_model
-from mlxcluster.lm.stage import servable_family
 from mlxcluster.serve.settings import USUAL_CONTEXT, ServeSettings
 from mlxcluster.training.checkpoints import trained_with
 
@@ -24,7 +23,6 @@ class Served:
 
 def describe(settings: ServeSettings) -> Served:
     source, system = find_model(settings.model), settings.system_prompt
-    servable_family(source)
     most = source.context_tokens
     if most and (settings.context or 0) > most:
         raise InputError(f"--context must be at most {most}, which is all that {source.name} has.")

@@ -17,18 +17,21 @@ from mlxcluster.cluster.elastic.fleet import Fleet
 from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.collectives import Group
 from mlxcluster.errors import ClusterError, InputError, Leaving, Mismatch, PeerLost, first_line
+from mlxcluster.inference.engine import Engine
+from mlxcluster.inference.requests import Request, Token
+from mlxcluster.inference.runner import Runner
+from mlxcluster.inference.scheduler import Limits
+from mlxcluster.lm import Predictor, load_predictor
 from mlxcluster.lm.backend import free_bytes
 from mlxcluster.lm.sizes import measure
-from mlxcluster.lm.stage import Stage
 from mlxcluster.serve.channel import AsyncChannel, Channel
 from mlxcluster.serve.control_loop import ControlLoop
 from mlxcluster.serve.cores import Cores
-from mlxcluster.serve.engine import Engine, Order
 from mlxcluster.serve.figures import Figures
 from mlxcluster.serve.http.server import Server
-from mlxcluster.serve.jobs import Job, Token
 from mlxcluster.serve.model import describe
 from mlxcluster.serve.plan import Offer, Plan, Share, make_plan
+from mlxcluster.serve.replica import EngineLoop, Order
 from mlxcluster.serve.ring import Ring
 from mlxcluster.serve.settings import ServeSettings
 from mlxcluster.tui.progress import Progress
@@ -56,7 +59,7 @@ class Node:
         machine = f"{socket.gethostname()} {psutil.boot_time():.0f}"
         allowed = _allowed_bytes(settings.memory_bytes(), rank_env)
         self._offer = Offer("", xp.name, xp.device, machine, free_bytes(xp), allowed)
-        self._held: tuple[Share, Stage] | None = None
+        self._held: tuple[Share, Predictor] | None = None
         self._has_served = False
         is_first = rank_env.rank == 0 and not rank_env.is_newcomer
         self.server = Server(settings, served) if is_first else None
@@ -107,7 +110,9 @@ class Node:
         sizes = measure(served.source, DTYPES[self._dtype])
         try:
             group.agree(self._facts)
-            return make_plan(named, sizes, settings.parallel, served.cache_tokens)
+            return make_plan(
+                named, sizes, settings.parallel, served.cache_tokens, settings.max_batch
+            )
         except (InputError, Mismatch) as error:
             if any(fresh) and not fleet.is_unproven:
                 group.barrier()  # Only those that have just come give up, and this raises then.
@@ -118,25 +123,29 @@ class Node:
     def _work(self, fleet: Fleet, plan: Plan) -> None:
         group = fleet.group
         telemetry.update(status="loading")
-        stage = self._load(plan.shares[group.rank])
-        group.barrier()
+        cache_tokens, runner = self._served.cache_tokens, None
+        if predictor := self._load(plan.shares[group.rank]):
+            runner = Runner(predictor.decoder(), cache_tokens)
+            self._cores.divide(plan, group.rank, predictor.use_threads)
+        forks_anywhere = all(group.gather_json(not runner or runner.forks_anywhere))
         fleet.admit_newcomers()  # Nobody is invited yet. This node has settled in.
         self._has_served = True
         self._show(plan, group)
-        channel = Channel(group, stage.xp if stage else self._xp)
-        ring = Ring(stage, channel, plan, group.rank, self._cores) if stage else None
+        channel = Channel(group, runner.xp if runner else self._xp)
+        ring = Ring(runner, channel, plan, group.rank, self._cores) if runner else None
         figures = Figures(ring, self.server.dispatcher if self.server else None)
         with contextlib.closing(ControlLoop(fleet, figures.show)) as control_loop:
             if ring and ring.is_first:
-                self._run_engine(ring, channel, plan, control_loop)
+                limits = Limits(self._settings.max_batch, cache_tokens, ring.size, forks_anywhere)
+                self._run_engine(EngineLoop(Engine(ring, limits)), channel, plan, control_loop)
+                ring.dismiss()
             elif ring:
                 ring.relay(control_loop.has_ended)
             control_loop.wait()
 
     def _run_engine(
-        self, ring: Ring, channel: Channel, plan: Plan, control_loop: ControlLoop
+        self, engine: EngineLoop, channel: Channel, plan: Plan, control_loop: ControlLoop
     ) -> None:
-        engine = Engine(ring, self._settings.max_batch, self._served.cache_tokens)
         if server := self.server:
 
             def hear(note: Any) -> None:
@@ -156,9 +165,8 @@ class Node:
             for async_channel in async_channels:
                 async_channel.close()
 
-    def _load(self, share: Share) -> Stage | None:
+    def _load(self, share: Share) -> Predictor | None:
         if self._held and self._held[0] == share:
-            self._held[1].forget_all()
             return self._held[1]
         if self._held:
             self._held = None
@@ -166,7 +174,7 @@ class Node:
         if share.is_empty:
             return None
         source, dtype = self._served.source, DTYPES[self._dtype]
-        self._held = share, Stage(source, self._xp, dtype, share.blocks, ends=share.ends)
+        self._held = share, load_predictor(source, self._xp, dtype, share.blocks, ends=share.ends)
         return self._held[1]
 
     def _show(self, plan: Plan, group: Group) -> None:
@@ -202,4 +210,4 @@ def _allowed_bytes(memory: Sequence[float], rank_env: RankEnv) -> float | None:
 
 
 def _order(note: Any) -> Order:
-    return note if isinstance(note, int) else Job(*note)
+    return note if isinstance(note, int) else Request(*note)

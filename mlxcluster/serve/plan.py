@@ -61,42 +61,47 @@ class Plan:
         return ", ".join(filter(None, parts)) or "nothing"
 
 
-def make_plan(offers: Sequence[Offer], sizes: Sizes, parallel: str, cache_tokens: int) -> Plan:
+def make_plan(
+    offers: Sequence[Offer], sizes: Sizes, parallel: str, cache_tokens: int, max_batch: int
+) -> Plan:
     sharers = Counter((offer.machine, offer.device) for offer in offers)
     budgets = [
         offer.allowed_bytes or USABLE * offer.free_bytes / sharers[offer.machine, offer.device]
         for offer in offers
     ]
+    # As many recurrent states again are kept for their prefixes.
     costs = [
-        w + t * cache_tokens for w, t in zip(sizes.block_bytes, sizes.token_bytes, strict=True)
+        unit.weight_bytes + unit.token_bytes * cache_tokens + unit.sequence_bytes * 2 * max_batch
+        for unit in sizes.units
     ]
     ranks, totals = range(len(offers)), [0, *itertools.accumulate(costs)]
 
     def has_ends(rank: int) -> bool:
         return rank == 0 or parallel == "dp"
 
-    def needed(rank: int, blocks: range) -> int:
-        return has_ends(rank) * sizes.ends_bytes + totals[blocks.stop] - totals[blocks.start]
+    def needed(rank: int, part: range) -> int:
+        return has_ends(rank) * sizes.ends.weight_bytes + totals[part.stop] - totals[part.start]
 
-    def fullness(rank: int, blocks: range) -> float:
-        return needed(rank, blocks) / budgets[rank]
+    def fullness(rank: int, part: range) -> float:
+        return needed(rank, part) / budgets[rank]
 
     if parallel == "dp":
         parts = [range(len(costs))] * len(offers)
     else:
         parts = partition(len(offers), len(costs), fullness, least=0) or []
 
-    shares = []
-    for rank, blocks in zip(ranks, parts, strict=True):
-        if fullness(rank, blocks) > 1:
+    shares, edges = [], [0, *(unit.blocks.stop for unit in sizes.units)]
+    for rank, part in zip(ranks, parts, strict=True):
+        if fullness(rank, part) > 1:
             way_out = "pass --parallel mp" if parallel == "dp" else "add a node"
             raise InputError(
                 f"The model does not fit: {offers[rank].name} would need "
-                f"{units.size(needed(rank, blocks))} for its layers and their KV cache, and has "
+                f"{units.size(needed(rank, part))} for its layers and their KV cache, and has "
                 f"{units.size(budgets[rank])}. Lower --cache-tokens and --context, pass --dtype "
                 f"bf16, {way_out}, or allow more with --memory."
             )
-        weights = has_ends(rank) * sizes.ends_bytes + sum(sizes.block_bytes[i] for i in blocks)
-        shares.append(Share(blocks, has_ends(rank), weights))
+        held = [sizes.ends] * has_ends(rank) + sizes.units[part.start : part.stop]
+        blocks = range(edges[part.start], edges[part.stop])
+        shares.append(Share(blocks, has_ends(rank), sum(each.weight_bytes for each in held)))
     busy = [rank for rank in ranks if not shares[rank].is_empty]
     return Plan(offers, shares, [[rank] for rank in busy] if parallel == "dp" else [busy])

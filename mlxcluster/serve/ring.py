@@ -6,39 +6,44 @@ costs the model's width a token. Links keep their order, so every stage sees the
 and the changes to the cache ride along.
 """
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from mlxcluster.arrays import Array
 from mlxcluster.errors import Timeout
-from mlxcluster.lm.stage import Change, Piece, Stage
+from mlxcluster.inference.engine import OneStage
+from mlxcluster.inference.runner import Batch, Change, Piece, Runner
 from mlxcluster.serve.channel import POLL_S, Channel
 from mlxcluster.serve.cores import Cores
 from mlxcluster.serve.plan import Plan
-from mlxcluster.serve.scheduler import Batch
 
 
-class Ring:
-    """One rank's place in it."""
+class Ring(OneStage):
+    """One rank's place in it. On the first rank, that is the engine's pipeline."""
 
-    def __init__(self, stage: Stage, channel: Channel, plan: Plan, rank: int, cores: Cores) -> None:
+    def __init__(
+        self, runner: Runner, channel: Channel, plan: Plan, rank: int, cores: Cores
+    ) -> None:
+        super().__init__(runner)
         ranks = plan.ring_of(rank)
         place = ranks.index(rank)
-        self.stage, self.size, self.predictions = stage, len(ranks), 0
+        self.size, self.predictions = len(ranks), 0
         self.is_first, self._is_last = rank == ranks[0], rank == ranks[-1]
         self._channel, self._cores = channel, cores
         self._before, self._after = ranks[place - 1], ranks[(place + 1) % self.size]
-        self._kept: deque[Array] = deque()  # In a ring of one.
-        cores.divide(plan, rank)
 
-    def start(self, batch: Batch, *, alone: bool) -> None:
-        """On the first rank. A batch is `alone` if no other is in the ring with it."""
-        hidden_nd = self.stage.embed(batch.tokens, batch.pieces)
-        self._pass_on(hidden_nd, batch.pieces, batch.changes, alone)
+    def start(self, batch: Batch, *, alone: bool, x_nd: Array | None = None) -> None:
+        """Run this rank's layers, and pass the result on."""
+        self._cores.take(alone=alone)
+        self.predictions += sum(piece.predicts for piece in batch.pieces)
+        if self.size == 1:
+            return super().start(batch, alone=alone)
+        hidden_nd = self.runner.run(batch, x_nd)
+        if self._is_last:
+            hidden_nd = self.runner.predicting(hidden_nd, batch.pieces)
+        self._channel.send(self._after, [*batch, alone], hidden_nd)
 
     def finish(self) -> Array:
-        """On the first rank: of the oldest batch, the last block's rows that predict a token."""
-        return self._kept.popleft() if self.size == 1 else self._channel.receive(self._before)[1]
+        return super().finish() if self.size == 1 else self._channel.receive(self._before)[1]
 
     def dismiss(self) -> None:
         """End the others' `relay`. They must not stop sooner, or the first could wait in vain."""
@@ -55,20 +60,6 @@ class Ring:
                 continue
             if note is None:
                 return self.dismiss()
-            pieces, changes, alone = note
-            self._pass_on(
-                hidden_nd, [Piece(*p) for p in pieces], [Change(*c) for c in changes], alone
-            )
-
-    def _pass_on(
-        self, hidden_nd: Array, pieces: Sequence[Piece], changes: Sequence[Change], alone: bool
-    ) -> None:
-        self._cores.take(self.stage.network, alone=alone)
-        hidden_nd = self.stage.run(hidden_nd, pieces, changes)
-        self.predictions += sum(piece.predicts for piece in pieces)
-        if self._is_last:
-            hidden_nd = self.stage.predicting(hidden_nd, pieces)
-        if self.size == 1:
-            self._kept.append(hidden_nd)
-        else:
-            self._channel.send(self._after, [pieces, changes, alone], hidden_nd)
+            tokens, pieces, changes, alone = note
+            batch = Batch(tokens, [Piece(*p) for p in pieces], [Change(*c) for c in changes])
+            self.start(batch, alone=alone, x_nd=hidden_nd)

@@ -6,7 +6,8 @@ from typing import Literal
 
 from mlxcluster.data import Example
 from mlxcluster.errors import InputError
-from mlxcluster.lm.chat import Datum, Turn, all_trained, join_turns
+from mlxcluster.lm.chat import Turn, all_trained, join_turns
+from mlxcluster.lm.datum import Datum
 from mlxcluster.lm.template import END_THINK, REASONING, Chat, Message
 from mlxcluster.lm.tokenizer import LONGEST_TOKEN_CHARS, TooLong
 from mlxcluster.training.prompts import PromptEncoder, blaming, context_of, with_system_prompt

@@ -7,6 +7,7 @@ from typing import Any
 
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.streamed import load_tensor, save_streamed
+from mlxcluster.collectives import Group
 from mlxcluster.models.segments import Fetch, SegmentedModel
 from mlxcluster.training.sampler import Draw
 
@@ -33,6 +34,9 @@ class SegmentedWorkload(abc.ABC):
     def tokens(self, batch: Any) -> int:
         """A batch's tokens without padding, for tokens per second. 0 if it is not text."""
         return 0
+
+    def check_fleet(self, group: Group) -> None:  # noqa: B027
+        """Raise on every rank unless all compute the same model, as our own segments do."""
 
     def save(self, fetch: Fetch, folder: Path) -> None:
         """`fetch` gives any of the model's tensors, perhaps from other ranks. Keep few at once."""

@@ -135,7 +135,7 @@ class _Segmented:
         """Nothing to free: they are made a tensor at a time."""
 
     def check_fleet(self, weights: Params, group: Group) -> None:
-        """Nothing to check: segments are written once, for all backends."""
+        self._workload.check_fleet(group)
 
     def tokens(self, batch: Any, records: Records) -> int:
         return self._workload.tokens(batch.batch)

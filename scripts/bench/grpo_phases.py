@@ -19,6 +19,7 @@ from mlxcluster.arrays import Backend, capacity, load_backend
 from mlxcluster.arrays.random import Stream
 from mlxcluster.lm import ChatEncoder, LanguageModel, ModelSettings, Sampling, Tokenizer, find_model
 from mlxcluster.lm.backend import adaptable
+from mlxcluster.lm.datum import Datum, cross_entropy
 
 
 def timed(work: Callable[[], Any], repeats: int = 2) -> tuple[float, Any]:
@@ -47,21 +48,23 @@ def main(backend: str, name: str, data: str) -> None:
         model.tuning.initial(0),
         ChatEncoder(source).prompt(runs.chat(runs.median_prompt(data))),
     )
-    blocks = sum(i * o for i, o in adaptable(model.predictor.network).values())
+    blocks = sum(i * o for i, o in adaptable(model.predictor.stage.model).values())
     weights = blocks + source.config["vocab_size"] * source.config["hidden_size"]
 
     def sample(max_tokens: int) -> list[list[int]]:
         streams = [[Stream(g) for g in range(runs.GROUP_SIZE)]]
-        [group] = model.sample(
-            params, [prompt], streams, Sampling(max_tokens, tokenizer.end_tokens)
+        [group] = model.at(params).sample(
+            [prompt], streams, Sampling(max_tokens, tokenizer.end_tokens)
         )
-        return [row.tokens for row in group]
+        return group
 
     sample(2)
-    reading_s, _ = timed(lambda: model.at(params).read(prompt))
+    reading_s, _ = timed(lambda: sample(1))
     sampling_s, rows = timed(lambda: sample(runs.MAX_TOKENS), 1)
-    batches = [(rows, lambda log_probs: (xp.sum(log_probs), {}))]
-    learning_s, _ = timed(lambda: model.gradient(params, prompt, batches, 1.0))
+    batch = [Datum.completing(prompt, row) for row in rows]
+    learning_s, _ = timed(
+        lambda: model.forward_backward(params, batch, cross_entropy, micro_batch=len(batch))
+    )
 
     live = [sum(len(row) > t for row in rows) for t in range(max(map(len, rows)))]
     reading_floor_s = 2 * blocks * len(prompt) / flops

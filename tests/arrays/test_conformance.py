@@ -87,8 +87,7 @@ def test_gradient_by_hand(arrays):
 def test_the_softmaxes_of_attention_and_scoring_over_a_wide_range(arrays):
     x = np.float32([[0, -1e30, -100, -20.3], [90, 3.5, 89.25, -np.inf]])
     expected = x - np.logaddexp.reduce(x.astype(float), 1, keepdims=True)
-    parts = arrays.joint_softmax(arrays.asarray(x[:, :1]), arrays.asarray(x[:, 1:]))
-    found = np.hstack([arrays.to_host(part) for part in parts])
+    found = arrays.to_host(arrays.softmax(arrays.asarray(x)))
     np.testing.assert_allclose(found, np.exp(expected), rtol=1e-5, atol=1e-37)
     chosen = arrays.log_softmax_at(arrays.asarray(x), arrays.asarray(np.int32([[3], [2]])))
     np.testing.assert_allclose(arrays.to_host(chosen), expected[[0, 1], [3, 2]], rtol=1e-5)

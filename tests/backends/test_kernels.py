@@ -61,7 +61,7 @@ def test_products_at_every_edge_of_a_tile_a_panel_and_a_block(kernels, threads, 
         for rows in [*range(14), 96, 97, 400]:
             x, y = normal(rows, inputs), normal(rows, outputs)
             assert_close(Dense(panels)(x), x @ exact.T)
-            assert_close(Dense(panels.transposed())(y), y @ exact)
+            assert_close(Dense(Panels(kernels, panels.weight_io()))(y), y @ exact)
 
 
 @pytest.mark.parametrize("rank", [1, 4, 11])
@@ -83,15 +83,15 @@ def test_norms_and_gates_over_the_whole_range(kernels):
 
 
 @pytest.mark.parametrize("d", [6, 64, 128])
-def test_attention_sees_its_own_prompt_and_row_and_no_padding(kernels, d):
-    cells, lengths, own = [0, 2, 4, 8], [300, 0, 129], 5
-    q, shared, rows = 4 * normal(4, 2, 3, d), normal(2, 3, 2, 300, d), normal(2, 3, 3, 2, 8, d)
-    found = kernels.attend(q, tuple(shared), tuple(rows), cells, lengths, own)
-    for token, cell in enumerate(cells):
-        p, g = divmod(cell, 3)
-        seen = np.concatenate([shared[:, p, :, : lengths[p]], rows[:, p, g, :, :own]], 2)
-        keys, values = seen.astype(float)
-        assert_close(found[token], softmax(q[token] @ keys.swapaxes(1, 2) / d**0.5, -1) @ values)
+def test_a_query_attends_to_the_slots_of_its_own_sequence_up_to_itself(kernels, d):
+    order = np.random.default_rng(0).permutation(400)
+    spans = [(order[:300], 2), (order[350:351], 1), (np.r_[order[:129], order[390:]], 1)]
+    q, (keys, values) = 4 * normal(4, 6, d), normal(2, 400, 2, d)
+    found = kernels.attend(q, keys, values, kernels.visible(spans))
+    for token, slots in enumerate([order[:299], *(slots for slots, _ in spans)]):
+        k, v = (x[slots].astype(float).swapaxes(0, 1) for x in (keys, values))
+        expected = softmax(q[token].reshape(2, 3, d) @ k.swapaxes(1, 2) / d**0.5, -1) @ v
+        assert_close(found[token], expected.reshape(6, d))
 
 
 def test_arrays_that_a_kernel_would_overrun_are_refused(kernels):
@@ -99,10 +99,10 @@ def test_arrays_that_a_kernel_would_overrun_are_refused(kernels):
         Dense(Panels(kernels, in_16_bits(normal(4, 8))))(normal(2, 7))
     with pytest.raises(ValueError, match="float16"):
         kernels.swiglu(normal(4).astype(np.float16), normal(4))
-    q, shared, rows = normal(1, 1, 1, 2), normal(2, 1, 1, 3, 2), normal(2, 1, 2, 1, 4, 2)
-    for cell, length, own in [(2, 3, 4), (1, 4, 4), (1, 3, 5)]:
+    for slots, queries in [([0, 3], 1), ([-1, 2], 1), ([0], 2)]:
         with pytest.raises(IndexError):
-            kernels.attend(q, tuple(shared), tuple(rows), [cell], [length], own)
+            visible = kernels.visible([(np.array(slots), queries)])
+            kernels.attend(normal(queries, 1, 2), *normal(2, 3, 1, 2), visible)
 
 
 def test_one_value_that_would_be_rounded_rules_a_weight_out():

@@ -29,7 +29,7 @@ def test_the_gradient_is_torchs(xp, queries, keys):
     (mixed * torch.tensor(weights)).sum().backward()
 
     def weighted(q, k, v):
-        return xp.causal_attention(q, k, v) * xp.asarray(weights)
+        return xp.attention(q, k, v) * xp.asarray(weights)
 
     ours = gradient(xp, weighted, q=q, k=k, v=v)
     for name, expected in zip("qkv", theirs, strict=True):
@@ -44,7 +44,7 @@ def test_a_further_layer_holds_far_less_than_its_scores(xp):
     def peak(layers):
         def stack(x):
             for _ in range(layers):
-                x = x + xp.causal_attention(x, x, x)
+                x = x + xp.attention(x, x, x)
             return x
 
         mx.reset_peak_memory()

@@ -2,13 +2,12 @@ from applications.grpo.memory import Memory
 from applications.grpo.objective import GrpoObjective
 from applications.grpo.plan import plan
 from applications.grpo.settings import GrpoSettings
-from mlxcluster.lm import find_model
 from mlxcluster.lm.footprint import Footprint
 
 
 def objective_of(model, initial, folder, max_tokens, **given):
     settings = GrpoSettings(**given)
-    footprint = Footprint(model, find_model(str(folder)), "float32", initial)
+    footprint = Footprint(model.predictor.stage, initial)
     memory = Memory(model, footprint, settings.micro_batch)
     return GrpoObjective(model, settings, max_tokens, initial if settings.kl_beta else None, memory)
 

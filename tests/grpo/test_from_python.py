@@ -24,7 +24,7 @@ import sys
 import mlxcluster
 from applications.grpo.objective import GrpoObjective
 from mlxcluster.cluster.launch.rank_env import read_rank_env
-from mlxcluster.lm import LanguageModel
+from mlxcluster.lm import Predictor
 
 
 def starve(owner, name, after):
@@ -44,7 +44,7 @@ if (rank := read_rank_env().rank) == 1:
 elif rank == 2:
     starve(GrpoObjective, "gradient_sums", after=1)
 elif rank == 3:
-    starve(LanguageModel, "sample", after=3)
+    starve(Predictor, "generate", after=3)
 
 
 def first_token(completion_ids):

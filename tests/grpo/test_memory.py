@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from mlxcluster.arrays import load_backend
-from mlxcluster.backends.cpu.compiled_twin import CompiledTwin
-from mlxcluster.backends.cpu.numpy_twin import NumpyTwin
 from mlxcluster.errors import InputError, OutOfMemory
 from mlxcluster.rl.rollouts import Rollouts
 from mlxcluster.training.sampler import Draw
@@ -35,15 +33,15 @@ def learning(tiny, xp, most=None, prompt=PROMPT, **settings):
     model, initial = load(tiny("llama"), xp)
     objective = objective_of(model, initial, tiny("llama"), 60, kl_beta=0.1, **settings)
 
-    def rows(params, prompt, batches, temperature):
-        return len(batches[0][0]) - 0.5 * model.recomputes
+    def rows(params, data, loss, temperature, micro_batch):
+        return micro_batch - 0.5 * model.recomputes
 
     def gradient():
         batch = [Rollouts(prompt, COMPLETIONS, [1.0, -1.0] * 4)]
         sums = objective.gradient_sums(nudged(xp, initial), batch)
         return {name: xp.to_host(x) for name, x in sums.grads.items()}
 
-    return objective.memory, gradient, watch(model, "gradient", rows, most)
+    return objective.memory, gradient, watch(model, "forward_backward", rows, most)
 
 
 def test_less_room_means_fewer_rows_and_then_recomputation(tiny, xp):
@@ -87,11 +85,11 @@ def test_a_long_prompt_is_not_charged_for_scores_that_are_not_kept(tiny):
 @needs_mlx
 @needs_kernels
 def test_mlx_copies_its_weights_for_the_kernels_only_where_there_is_room(tiny):
-    for room, twin in [(1e6, CompiledTwin), (8e4, NumpyTwin)]:
+    for room, is_copied in [(1e6, True), (8e4, False)]:
         model, initial = load(tiny("llama", "bfloat16"), load_backend("mlx", "cpu"))
         memory = objective_of(model, initial, tiny("llama"), 60).memory
         memory.limit("rank 0", 1e12, memory.held_bytes + room)
-        assert type(model.predictor.network.twin(compiled=True)) is twin
+        assert bool(model.predictor.decoder().kernels) == is_copied
 
 
 def test_running_out_halves_the_micro_batch_for_good(tiny, xp):
@@ -108,6 +106,8 @@ def test_running_out_while_sampling_changes_no_completion(tiny, xp):
     workload, params = workload_of(tiny("llama"), xp)
     draws = [Draw(0, 0), Draw(1, 1)]
     _, expected = workload.collect(params, 1, draws)
-    sizes = watch(workload._model, "sample", lambda _, __, rows, ___: sum(map(len, rows)), most=5)
+    sizes = watch(
+        workload._model.predictor, "generate", lambda _, rows, __: sum(map(len, rows)), most=5
+    )
     assert workload.collect(params, 1, draws)[1] == expected
     assert sizes[-4:] == [4] * 4

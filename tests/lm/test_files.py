@@ -14,11 +14,10 @@ from mlxcluster.lm import find_model
 from mlxcluster.lm.adapters import MLX_FILE, PEFT_FILE
 from tests.support import needs, needs_mlx
 from tests.support.language_models import (
-    COMPLETIONS,
-    PROMPT,
     load,
     mlx_log_probs,
     nudged,
+    our_grads,
     our_log_probs,
     torch_log_probs,
     with_transformers,
@@ -186,7 +185,7 @@ def test_a_quantized_base_takes_lora_on_mlx_only(tiny, tmp_path):
     close(trained(base, xp, tmp_path), mlx_log_probs(with_mlx_lm(base, tmp_path / "adapters")))
 
     model, params = load(base, xp)
-    grads, _ = model.gradient(params, PROMPT, [(COMPLETIONS, lambda x: (xp.sum(x), {}))], 1.0)
+    grads = {name: xp.asarray(x) for name, x in our_grads(model, params).items()}
     before = our_log_probs(model, params).sum()
     after = our_log_probs(model, {name: x + 1e-4 * grads[name] for name, x in params.items()}).sum()
     squared_norm = sum(float(xp.sum(g * g)) for g in grads.values())

@@ -8,17 +8,18 @@ import pytest
 from mlxcluster.arrays import load_backend
 from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.errors import InputError
+from mlxcluster.inference.runner import Batch, Piece, Runner
 from mlxcluster.lm import ModelSettings, find_model
 from mlxcluster.lm.adapters import MLX_FILE, PEFT_FILE
 from mlxcluster.lm.backend import load_model, lora_layers
 from mlxcluster.lm.lora_targets import place, select_targets
 from tests.support import BACKENDS, needs, needs_mlx, tiny_models
 from tests.support.language_models import (
-    COMPLETIONS,
     PROMPT,
     load,
     mlx_log_probs,
     nudged,
+    our_grads,
     our_log_probs,
     torch_log_probs,
     with_transformers,
@@ -87,7 +88,7 @@ def test_the_experts_gradient_is_pefts(tiny, backend, family, tmp_path):
     xp = cpu(backend)
     model, params = load(tiny(family), xp, lora_rank=3, lora_targets=EXPERTS)
     params = nudged(xp, params)
-    grads, _ = model.gradient(params, PROMPT, [(COMPLETIONS, lambda x: (xp.sum(x), {}))], 1.0)
+    grads = {name: xp.asarray(x) for name, x in our_grads(model, params).items()}
     for name, tensors in (("params", params), ("grads", grads)):
         (tmp_path / name).mkdir()
         model.tuning.save(tensors, tmp_path / name)
@@ -178,20 +179,17 @@ def test_quantized_experts_take_lora(tmp_path):
 def test_one_batch_holds_rows_with_and_without_the_adapter(tiny, backend, targets):
     xp = cpu(backend)
     model, initial = load(tiny("deepseek_v3"), xp, lora_targets=(targets,))
-    network, tokens = model.predictor.network, xp.asarray(np.array([PROMPT, PROMPT[::-1]]))
 
-    def second_step(params, weights):
-        model.tuning.bind(params)
-        cache = None
-        for part in (tokens[:, :1], tokens[:, 1:2]):
-            by_token = np.repeat(weights, part.shape[1])[:, None]
-            network.lora_gate.weights_n1 = xp.asarray(by_token) if 0 in weights else None
-            logits, cache = network.advance(part, cache)
-        return xp.to_host(logits)
+    def second_step(params, adapted):
+        runner = Runner(model.at(params).decoder())
+        for start in (0, 1):
+            pieces = [Piece(row, start, 1, True, adapted[row]) for row in (0, 1)]
+            hidden = runner.run(Batch([PROMPT[start], PROMPT[-1 - start]], pieces))
+        return xp.to_host(runner.logits(hidden))
 
     params = nudged(xp, initial)
-    base, adapted = second_step(initial, [1.0, 1.0]), second_step(params, [1.0, 1.0])
-    close(second_step(params, [0.0, 1.0]), [base[0], adapted[1]])
+    base, adapted = second_step(initial, [True, True]), second_step(params, [True, True])
+    close(second_step(params, [False, True]), [base[0], adapted[1]])
 
 
 ATTENTION = "kv_a_proj_with_mqa o_proj q_a_proj q_b_proj"

@@ -1,6 +1,4 @@
-"""Every family on every backend, against transformers run one sequence at a time."""
-
-import importlib.util
+"""Sampling and gradients under LoRA, in 16 bits and on the CPU decoder, against transformers."""
 
 import numpy as np
 import pytest
@@ -8,17 +6,19 @@ import torch
 
 from mlxcluster.arrays import load_backend
 from mlxcluster.arrays.random import Stream
-from mlxcluster.backends.cpu.compiled_twin import CompiledTwin
+from mlxcluster.backends.cpu.decoder import CpuDecoder
 from mlxcluster.errors import InputError
+from mlxcluster.inference.runner import Caching
 from mlxcluster.lm import Sampling
-from mlxcluster.lm.sampling import draw
-from mlxcluster.lm.shared_prompt import SharedPromptDecoder
+from mlxcluster.lm.datum import Datum
 from tests.support import BACKENDS, needs, needs_kernels, needs_mlx, tiny_models
 from tests.support.language_models import (
     COMPLETIONS,
     PROMPT,
+    as_data,
     load,
     nudged,
+    our_grads,
     our_log_probs,
     relative_error,
     torch_grads,
@@ -26,101 +26,91 @@ from tests.support.language_models import (
     with_transformers,
 )
 from tests.support.ranks import on_ranks
-from tests.support.tiny_models import FAMILIES, MORE_ENDS, SHARED_PROMPT_FAMILIES
+from tests.support.tiny_models import MORE_ENDS
 
-every_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-@every_family
-@pytest.mark.parametrize("prompt", [PROMPT * 20, PROMPT[:2], PROMPT[:1]])
-def test_log_probabilities(tiny, xp, family, prompt):
-    model, params = load(tiny(family), xp)
-    assert isinstance(model.predictor.decoder, SharedPromptDecoder) == (
-        family in SHARED_PROMPT_FAMILIES
-    )
-    expected = torch_log_probs(with_transformers(tiny(family)), prompt, temperature=0.7).detach()
-    np.testing.assert_allclose(
-        our_log_probs(model, params, prompt, temperature=0.7), expected, atol=1e-4
-    )
+# With our attention, with a recurrent state beside it, and with the library's cache.
+every_caching = pytest.mark.parametrize("family", ["qwen3", "gpt2", "lfm2", "gemma2"])
 
 
-@every_family
-@pytest.mark.parametrize(("micro_batch", "way"), [(4, ""), (1, ""), (4, "sampled"), (3, "again")])
-@pytest.mark.parametrize("rank", [0, pytest.param(4, marks=needs("peft"))])
-def test_gradients_at_any_micro_batch(tiny, xp, tmp_path, family, micro_batch, way, rank):
-    """Also after sampling, whose reading of the prompt is reused, and with blocks run again."""
-    again = way == "again" and family in SHARED_PROMPT_FAMILIES
-    model, first = load(tiny(family), xp, lora_rank=rank, grad_checkpoint=again)
-    params = nudged(xp, first)
-    model.sample(params if way == "sampled" else first, [PROMPT], [[Stream()]], Sampling(1, ()))
-    model.tuning.save(params, tmp_path)
-    saved = (tiny(family), tmp_path / "adapters") if rank else (tmp_path,)
-    reference = with_transformers(*saved)
+def assert_samples_as_transformers(model, params, reference, prompt=PROMPT, tokens=5):
+    sampling = Sampling(tokens, (), scored=True)
+    [rows] = model.at(params).generate([prompt], [[Stream(0), Stream(1)]], sampling)
+    expected = torch_log_probs(reference, prompt, [row.tokens for row in rows]).detach()
+    np.testing.assert_allclose([x for row in rows for x in row.log_probs], expected, atol=1e-4)
+
+
+@needs("peft")
+@every_caching
+def test_loras_gradient_at_any_micro_batch(tiny, xp, tmp_path, family):
+    model, first = load(tiny(family), xp, lora_rank=4)
+    model.tuning.save(params := nudged(xp, first), tmp_path)
+    reference = with_transformers(tiny(family), tmp_path / "adapters")
+    assert_samples_as_transformers(model, params, reference)
     (torch_log_probs(reference) ** 2).sum().backward()
-
-    def loss(log_probs):
-        return xp.sum(log_probs * log_probs), {}
-
-    batches = [(COMPLETIONS[i : i + micro_batch], loss) for i in range(0, 4, micro_batch)]
-    grads, _ = model.gradient(params, PROMPT, batches, 1.0)
-    ours = {name: xp.to_host(grad) for name, grad in grads.items()}
-    assert relative_error(ours, torch_grads(reference)) < 1e-4
+    unshared = [datum._replace(shared_prefix=0) for datum in as_data()]
+    for data in (as_data(), unshared):
+        for size, model.recomputes in [(None, False), (1, False), (3, True)]:
+            ours = our_grads(model, params, data, lambda x: (x * x).sum(), micro_batch=size)
+            assert relative_error(ours, torch_grads(reference)) < 1e-4
 
 
-@every_family
-@pytest.mark.parametrize("saved_as", ["float32", "bfloat16"])
-def test_batched_sampling_equals_a_plain_loop_without_a_cache(tiny, xp, tmp_path, family, saved_as):
-    """Weights that were saved as bfloat16 are decoded by the CPU kernels."""
-    has_peft = importlib.util.find_spec("peft")
-    model, params = load(tiny(family, saved_as), xp)
-    params = nudged(xp, params) if has_peft else params
-    model.tuning.save(params, tmp_path)
-    prompts, sizes = [PROMPT, PROMPT[3:], PROMPT[:1]], [3, 2, 3]
-    sampling = Sampling(10, set(MORE_ENDS), 0.8, top_p=0.9, scored=True)
-    streams = [[Stream(p, g) for g in range(size)] for p, size in enumerate(sizes)]
-    groups = model.sample(params, prompts, streams, sampling)
+@pytest.mark.parametrize("caching", list(Caching))
+def test_every_way_of_caching_gives_the_same_past_a_window(tiny, xp, caching):
+    """The last is for a model whose cache fails the probe. Rows are longer than one tile."""
+    model, params = load(folder := tiny("mistral_v1"), xp, lora_rank=0)
+    model.predictor.stage.caching, reference = caching, with_transformers(folder)
+    assert_samples_as_transformers(model, params, reference, PROMPT * 2, tokens=12)
+    completions = [list(range(30, 230)) * 3, [7, 8]]
+    torch_log_probs(reference, PROMPT, completions).sum().backward()
+    for size, model.recomputes in [(2, False), (1, True)]:
+        ours = our_grads(model, params, as_data(PROMPT, completions), micro_batch=size)
+        assert relative_error(ours, torch_grads(reference)) < 1e-3
 
-    reference = with_transformers(tiny(family, saved_as), has_peft and tmp_path / "adapters")
-    cpu = load_backend("torch", "cpu")
-    for p, g in [(p, g) for p, size in enumerate(sizes) for g in range(size)]:
-        tokens, stream = [], Stream(p, g)
-        while len(tokens) < 10 and not (tokens and tokens[-1] in MORE_ENDS):
-            logits = reference(torch.tensor([prompts[p] + tokens])).logits[:, -1].detach()
-            tokens += draw(cpu, logits, [stream], sampling).tolist()
-        assert groups[p][g].tokens == tokens
-        full_softmax = torch_log_probs(reference, prompts[p], [tokens], 0.8).detach()
-        np.testing.assert_allclose(groups[p][g].log_probs, full_softmax, atol=1e-4)
-    assert len({len(row.tokens) for group in groups for row in group}) > 1, "no row ended early"
+
+def test_a_rotary_embedding_that_changes_with_the_length_changes_for_the_cached_keys_too(tmp_path):
+    factors = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 4.0, 8.0, 16.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
+    tiny_models.build("phi3", tmp_path, rope_parameters=rope, original_max_position_embeddings=10)
+    model, params = load(tmp_path, load_backend("torch", "cpu"))
+    reference = with_transformers(tmp_path)
+    [[row]] = model.at(params).generate([PROMPT], [[Stream()]], Sampling(8, (), scored=True))
+    for i, (token, found) in enumerate(zip(row.tokens, row.log_probs, strict=True)):
+        logits = reference(torch.tensor([PROMPT + row.tokens[:i]])).logits[0, -1]
+        assert found == pytest.approx(logits.log_softmax(-1)[token].item(), abs=1e-4)
+    expected = torch_log_probs(reference, PROMPT, [row.tokens]).detach()
+    np.testing.assert_allclose(
+        our_log_probs(model, params, PROMPT, [row.tokens]), expected, atol=1e-4
+    )
 
 
 @needs_kernels
+@needs("peft")
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "lfm2"])
-def test_the_kernels_decode_long_rows_with_the_newest_adapter(tiny, backend, family):
-    """Past the first sizes of the rows' cache and of the table of rotations."""
-    model, first = load(tiny(family, "bfloat16"), xp := load_backend(backend, "cpu"))
-    assert isinstance(model.predictor.network.twin(compiled=True), CompiledTwin)
-    sampling, prompt = Sampling(70, (), scored=True), PROMPT[:3]
-    for params in (first, nudged(xp, first)):
-        [rows] = model.sample(params, [prompt], [[Stream(0), Stream(1)]], sampling)
-        [expected] = model.log_probs(params, prompt, [[row.tokens for row in rows]], 1.0)
-        found = [x for row in rows for x in row.log_probs]
-        np.testing.assert_allclose(found, xp.to_host(expected), atol=1e-4)
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3"])
+def test_the_kernels_decode_long_rows_with_the_newest_adapter(tiny, tmp_path, backend, family):
+    """Past the first sizes of the KV cache and of the table of rotations."""
+    model, first = load(folder := tiny(family, "bfloat16"), xp := load_backend(backend, "cpu"))
+    assert_samples_as_transformers(model, first, with_transformers(folder))
+    assert model.predictor.decoder().kernels
+    model.tuning.save(params := nudged(xp, first), tmp_path)
+    reference = with_transformers(folder, tmp_path / "adapters")
+    assert_samples_as_transformers(model, params, reference, PROMPT[:3], tokens=70)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_weights_that_would_be_rounded_or_that_train_are_not_copied(tiny, backend):
     for saved_as, rank in [("float32", 4), ("float16", 4), ("bfloat16", 0)]:
-        model, _ = load(tiny("llama", saved_as), load_backend(backend, "cpu"), lora_rank=rank)
-        assert not isinstance(model.predictor.network.twin(compiled=True), CompiledTwin)
+        folder = tiny("llama", saved_as)
+        model, params = load(folder, load_backend(backend, "cpu"), lora_rank=rank)
+        assert_samples_as_transformers(model, params, with_transformers(folder))
+        assert not getattr(model.predictor.decoder(), "kernels", None)
 
 
 def test_an_mlp_that_is_not_swiglu_is_left_to_torch(tmp_path):
     folder = tiny_models.build("llama", tmp_path, "bfloat16", hidden_act="gelu")
     model, params = load(folder, load_backend("torch", "cpu"))
-    [[row]] = model.sample(params, [PROMPT], [[Stream()]], Sampling(5, (), scored=True))
-    expected = torch_log_probs(with_transformers(folder), PROMPT, [row.tokens]).detach()
-    np.testing.assert_allclose(row.log_probs, expected, atol=1e-4)
+    assert not isinstance(model.predictor.decoder(), CpuDecoder)
+    assert_samples_as_transformers(model, params, with_transformers(folder))
 
 
 @needs("peft")
@@ -135,15 +125,15 @@ def test_lora_on_the_last_block_of_a_tuned_model_over_several_chunks(tiny, xp, t
     assert all(".layers.1." in name for name in params)
     assert model.tuning.load(tmp_path / "1").keys() == params.keys()
 
-    def loss(log_probs):
-        return xp.sum(log_probs * log_probs), {"log_probs": log_probs}
+    def loss(log_probs, _):
+        return {"loss": xp.sum(log_probs * log_probs)}
 
-    model.sample(params, [PROMPT], [[Stream()]], Sampling(1, ()))
-    grads, [extras] = model.gradient(params, PROMPT, [(completions, loss)], 0.7)
+    grads, sums, log_probs = model.forward_backward(params, as_data(PROMPT, completions), loss, 0.7)
     reference = with_transformers(tiny("llama"), tmp_path / "1/adapters")
     expected = torch_log_probs(reference, PROMPT, completions, 0.7)
     (expected**2).sum().backward()
-    np.testing.assert_allclose(xp.to_host(extras["log_probs"]), expected.detach(), atol=1e-4)
+    np.testing.assert_allclose(np.concatenate(log_probs), expected.detach(), atol=1e-4)
+    assert sums == {"loss": pytest.approx((expected**2).sum().item(), rel=1e-5)}
     new_ranks = {
         name: grad[-8:] if "lora_A" in name else grad[:, -8:]
         for name, grad in torch_grads(reference).items()
@@ -159,50 +149,58 @@ def test_weights_saved_in_16_bits_give_float32s_gradient(tiny, tmp_path, saved_a
     folder = tiny("qwen2", saved_as)
     model, params = load(folder, xp := load_backend("torch", "cpu"))
     model.tuning.save(params := nudged(xp, params), tmp_path)
-    grads, _ = model.gradient(params, PROMPT, [(COMPLETIONS, lambda x: (xp.sum(x), {}))], 1.0)
     reference = with_transformers(folder, tmp_path / "adapters")
     torch_log_probs(reference).sum().backward()
-    ours = {name: xp.to_host(grad) for name, grad in grads.items()}
-    assert relative_error(ours, torch_grads(reference)) < 1e-5
+    assert relative_error(our_grads(model, params), torch_grads(reference)) < 1e-5
 
 
-@every_family
+@every_caching
 @pytest.mark.parametrize("rank", [0, 4])
 def test_bfloat16_computes_nearly_the_same_and_trains_in_float32(tiny, xp, family, rank):
-    results = {}
+    results, cachings = {}, set()
     for dtype in ("float32", "bfloat16"):
         model, params = load(tiny(family), xp, dtype, lora_rank=rank)
-        batch = COMPLETIONS, lambda log_probs: (xp.sum(log_probs), {"log_probs": log_probs})
-        grads, [extras] = model.gradient(params, PROMPT, [batch], 1.0)
-        assert {xp.dtype(x) for x in [*params.values(), *grads.values(), *extras.values()]} == {
-            "float32"
-        }
-        assert isinstance(model.predictor.decoder, SharedPromptDecoder) == (
-            family in SHARED_PROMPT_FAMILIES
-        )
-        results[dtype] = {name: xp.to_host(grad) for name, grad in grads.items()}
+        results[dtype] = our_grads(model, params)
+        cachings.add(model.predictor.stage.caching)
+        assert {xp.dtype(x) for x in params.values()} == {"float32"}
+        assert {x.dtype.name for x in results[dtype].values()} == {"float32"}
+    assert len(cachings) == 1
     assert 1e-4 < relative_error(results["bfloat16"], results["float32"]) < 0.1
 
 
-def test_a_prompt_passes_through_the_model_once_and_padding_never(tiny):
-    xp = load_backend("torch", "cpu")
-    model, params = load(tiny("llama"), xp)
-    seen = {"model.layers.0.mlp": [], "lm_head": []}
-    for path, rows in seen.items():
-        layer = model.predictor.network.module(path)
-        layer.register_forward_hook(lambda _, args, out, rows=rows: rows.append(len(args[0])))
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_next", "gemma2"])
+def test_a_prompt_passes_through_the_model_once(tiny, family):
+    """Padding passes only through a model that has its own cache, and never through the head."""
+    model, params = load(tiny(family), load_backend("torch", "cpu"))
+    stage, seen = model.predictor.stage, {"mlp": 0, "head": 0}
+    for name, layer in [("mlp", stage.model.layers[0].mlp), ("head", stage.model.library.lm_head)]:
 
-    [group] = model.at(params).sample(
-        [PROMPT], [[Stream(g) for g in range(8)]], Sampling(9, MORE_ENDS)
-    )
-    model.gradient(params, PROMPT, [(group, lambda x: (xp.sum(x), {}))], 1.0)
+        def count(_, inputs, output, name=name):
+            seen[name] += inputs[0].shape[:-1].numel()
+
+        layer.register_forward_hook(count)
+
+    streams = [[Stream(g) for g in range(8)]]
+    [group] = model.at(params).sample([PROMPT], streams, Sampling(9, MORE_ENDS))
     tokens = sum(map(len, group))
     assert tokens < 8 * 9
-    assert sum(seen["model.layers.0.mlp"]) == 2 * (len(PROMPT) - 1 + tokens)
-    assert sum(seen["lm_head"]) == 2 * tokens
+    assert seen == {"mlp": len(PROMPT) - 1 + tokens, "head": tokens}
+    our_grads(model, params, as_data(PROMPT, group))
+    padded = tokens if stage.caching is Caching.PACKED else 8 * max(map(len, group))
+    assert seen == {"mlp": 2 * (len(PROMPT) - 1) + tokens + padded, "head": 2 * tokens}
 
 
-def test_a_variant_that_the_fast_path_gets_wrong_takes_the_general_one(tmp_path):
+def test_only_trained_tokens_count_and_the_data_keep_their_order(tiny, xp):
+    model, params = load(folder := tiny("llama"), xp)
+    tokens, mask = [*PROMPT, *COMPLETIONS[2]], [i in (2, 3, 9, 12) for i in range(13)]
+    data = [*as_data(PROMPT, COMPLETIONS[:2]), Datum(tokens, mask), *as_data(PROMPT[1:], [[5]])]
+    reference = with_transformers(folder)
+    expected = [torch_log_probs(reference, d.tokens[:1], [d.tokens[1:]]) for d in data]
+    for found, theirs, datum in zip(model.at(params).log_probs(data), expected, data, strict=True):
+        np.testing.assert_allclose(found, theirs.detach()[datum.loss_mask[1:]], atol=1e-4)
+
+
+def test_attention_is_scaled_as_the_library_scales_it(tmp_path):
     folder = tiny_models.build("gpt2", tmp_path, scale_attn_weights=False)
     model, params = load(folder, load_backend("torch", "cpu"))
     expected = torch_log_probs(with_transformers(folder)).detach()

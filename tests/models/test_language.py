@@ -10,11 +10,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mlxcluster.arrays import load_backend
 from mlxcluster.errors import InputError
-from mlxcluster.lm import find_model
+from mlxcluster.lm import ModelSettings, find_model
+from mlxcluster.lm.datum import Datum, cross_entropy
+from mlxcluster.lm.weight_mapping import canonical
 from mlxcluster.models import byte_tokens
-from mlxcluster.models.decoder import NO_TARGET, LoraShape, TokenBatch
-from mlxcluster.models.language import BUILT_IN, built_in, pretrained
-from tests.support import BACKENDS, needs, needs_mlx, tiny_models
+from mlxcluster.models.decoder import NO_TARGET, TokenBatch
+from mlxcluster.models.language import BUILT_IN, built_in, stored_mixtral
+from mlxcluster.models.pretrained import Pretrained
+from tests.support import BACKENDS, needs, needs_mlx
+from tests.support.language_models import torch_grads, with_transformers
 from tests.support.segments import distance, held_out_means, loss_and_gradients, start
 
 TOKENS = np.random.RandomState(0).randint(0, 256, (3, 25)).astype("int32")
@@ -23,14 +27,10 @@ WHOLE = TokenBatch(TOKENS[:, :-1], TOKENS[:, 1:])
 MASKED = WHOLE._replace(
     targets_bt=np.where(abs(np.arange(24) - 12) < [[4], [8], [12]], TOKENS[:, 1:], NO_TARGET)
 )
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
+MASKED_DATA = [
+    Datum(tokens[:end].tolist(), [False, *(targets[: end - 1] != NO_TARGET)])
+    for tokens, targets, end in zip(TOKENS, MASKED.targets_bt, [17, 21, 25], strict=True)
+]
 
 
 def their_loss(oracle, batch):
@@ -49,26 +49,27 @@ def shaken(model):
     }
 
 
+def pretrained(folder, xp, lora_rank=0, **lora):
+    settings = ModelSettings(lora_rank=lora_rank, **lora)
+    return Pretrained(
+        find_model(str(folder)), settings, cross_entropy, xp, "float32", tokens=24, seed=0
+    )
+
+
 def assert_matches_transformers(folder, xp):
-    model = pretrained(find_model(str(folder)), 24, seed=0).model
-    oracle = AutoModelForCausalLM.from_pretrained(folder).eval()
+    model = pretrained(folder, xp).model
+    oracle = with_transformers(folder)
     (expected := their_loss(oracle, MASKED)).backward()
-    means, grads, _ = loss_and_gradients(model, xp, start(model), MASKED)
+    means, grads, _ = loss_and_gradients(model, xp, start(model), MASKED_DATA)
     assert means["loss"] == pytest.approx(expected.item(), rel=1e-5)
-    assert distance(grads, {name: x.grad.numpy() for name, x in oracle.named_parameters()}) < 1e-4
+    assert (
+        distance(grads, {canonical("", name): x for name, x in torch_grads(oracle).items()}) < 1e-4
+    )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "lfm2", "gemma4"])
 def test_loss_and_gradients_match_transformers(tiny, family, xp):
     assert_matches_transformers(tiny(family), xp)
-
-
-@pytest.mark.parametrize(
-    "rope", [LLAMA3, {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}]
-)
-def test_scaled_rotary_embeddings_and_biases_match_transformers(tmp_path, rope):
-    tiny_models.build("llama", tmp_path, rope_parameters=rope, attention_bias=True, mlp_bias=True)
-    assert_matches_transformers(tmp_path, load_backend("torch", "cpu"))
 
 
 @pytest.fixture(scope="module", params=BUILT_IN)
@@ -86,7 +87,7 @@ def test_a_built_in_model_loads_in_transformers(saved, xp):
     found = held_out_means(language.model, xp, weights, WHOLE)
     assert found == {"loss": pytest.approx(their_loss(oracle, WHOLE).item(), rel=1e-5)}
     assert distance({name: language.load(folder, name) for name in weights}, weights) == 0
-    assert distance(start(pretrained(find_model(str(folder)), 24, seed=0).model), weights) == 0
+    assert distance(start(pretrained(folder, xp).model), weights) == 0
 
 
 @needs_mlx
@@ -144,7 +145,7 @@ def test_lora_on_top_of_an_adapter_loads_in_peft(tiny, family, tmp_path):
 
     xp, folder = load_backend("torch", "cpu"), tiny(family)
     for stage in ("first", "second"):
-        language = pretrained(find_model(str(folder)), 24, 0, LoraShape(2, 6.0))
+        language = pretrained(folder, xp, lora_rank=2, lora_alpha=6.0)
         (folder := tmp_path / stage).mkdir()
         language.save((weights := shaken(language.model)).__getitem__, folder)
     trained = {name: weights[name] for name in language.model.names("trainable")}
@@ -152,7 +153,7 @@ def test_lora_on_top_of_an_adapter_loads_in_peft(tiny, family, tmp_path):
     assert distance({name: language.load(folder, name) for name in trained}, trained) == 0
     base = AutoModelForCausalLM.from_pretrained(tiny(family))
     expected = their_loss(PeftModel.from_pretrained(base, folder / "adapters").eval(), MASKED)
-    found = held_out_means(language.model, xp, weights, MASKED)["loss"]
+    found = held_out_means(language.model, xp, weights, MASKED_DATA)["loss"]
     assert found == pytest.approx(expected.item(), rel=1e-5)
 
 
@@ -173,16 +174,16 @@ def test_bfloat16_stays_near_float32(name, backend):
     ("change", "complaint"),
     [
         ({"model_type": "gemma2"}, "its model_type is gemma2"),
-        ({"hidden_act": "relu"}, "its hidden_act is relu"),
+        ({"hidden_act": "relu"}, "its hidden_act is not silu"),
         ({"quantization": {"bits": 4}}, "it is quantized"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "scaled by yarn"),
-        ({"model_type": "mistral", "sliding_window": 16}, "takes 16 tokens at most"),
-        ({"intermediate_size": 65}, r"no model.layers.0.mlp.gate_proj.weight of shape \[65, 32\]"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rotary embedding is scaled"),
+        ({"sliding_window": 16}, "a window of 16 tokens"),
+        ({"intermediate_size": 65}, r"experts.0.w1.weight of shape \[65, 32\]"),
         ({"num_attention_heads": None}, "lacks a size"),
     ],
 )
-def test_a_model_that_would_compute_something_else_is_refused(tiny, tmp_path, change, complaint):
-    config = shutil.copytree(tiny("llama"), tmp_path / "model") / "config.json"
+def test_ep_refuses_a_model_that_our_mixtral_is_not(tiny, tmp_path, change, complaint):
+    config = shutil.copytree(tiny("mixtral"), tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(InputError, match=complaint):
-        pretrained(find_model(str(config.parent)), 24, seed=0)
+        stored_mixtral(find_model(str(config.parent)), 24)

@@ -62,8 +62,8 @@ def test_a_lost_replica_fails_only_its_own_requests(deep):
 
 def test_the_server_ends_when_the_model_no_longer_fits(deep):
     sizes = measure(find_model(str(deep)), "float32")
-    gb = 0.8e-9 * (sizes.ends_bytes + sum(sizes.block_bytes) + 512 * sum(sizes.token_bytes))
-    with serving(deep, "torch,torch", memory=(gb,), cache_tokens=512) as client:
+    most = 0.8 * (sizes.weight_bytes + 512 * sum(unit.token_bytes for unit in sizes.units))
+    with serving(deep, "torch,torch", memory=(f"{most:.0f}B",), cache_tokens=512) as client:
         client.doomed.add(1)
         until(lambda: 0 in client.errors)
     assert re.search("A node was lost.* does not fit", str(client.errors[0]))

@@ -4,6 +4,7 @@ import numpy as np
 
 from mlxcluster.arrays.random import Stream
 from mlxcluster.lm import LanguageModel, ModelSettings, find_model
+from mlxcluster.lm.datum import Datum
 
 PROMPT = [40, 77, 91, 257, 65, 83, 200]
 COMPLETIONS = [[50, 60, 70, 257], [99], [31, 32, 33, 34, 35, 36], [257]]
@@ -22,8 +23,20 @@ def nudged(xp, params, size=0.1, seed=0):
     return {name: x + noise(name, x) for name, x in params.items()}
 
 
+def as_data(prompt=PROMPT, completions=COMPLETIONS):
+    return [Datum.completing(prompt, completion) for completion in completions]
+
+
+def our_grads(model, params, data=None, loss=lambda x: x.sum(), **options):
+    """Of a function of the trained tokens' log-probabilities."""
+    found = model.forward_backward(
+        params, data or as_data(), lambda log_probs, _: {"loss": loss(log_probs)}, **options
+    )
+    return {name: model.xp.to_host(grad) for name, grad in found.grads.items()}
+
+
 def our_log_probs(model, params, prompt=PROMPT, completions=COMPLETIONS, temperature=1.0):
-    return model.xp.to_host(model.log_probs(params, prompt, [completions], temperature)[0])
+    return np.concatenate(model.at(params).log_probs(as_data(prompt, completions), temperature))
 
 
 def torch_log_probs(reference, prompt=PROMPT, completions=COMPLETIONS, temperature=1.0):
@@ -52,7 +65,9 @@ def with_transformers(folder, adapter=None):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-    model.get_input_embeddings().padding_idx = None  # The pad token is a real token here.
+    for layer in model.modules():
+        if hasattr(layer, "padding_idx"):
+            layer.padding_idx = None  # The pad token is a real token here.
     if adapter:
         from peft import PeftModel
 

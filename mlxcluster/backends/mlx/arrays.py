@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mlxcluster.arrays.protocol import Array, Backend, Host, Params
-from mlxcluster.backends.mlx.attention import sparing
+from mlxcluster.arrays.protocol import CAUSAL, Array, Backend, Host, Params
+from mlxcluster.backends.mlx.attention import Attend, fused, sparing
 from mlxcluster.backends.mlx.setup import mx, nn
 from mlxcluster.errors import InputError
 
@@ -47,7 +47,9 @@ class MlxBackend:
 
     def __init__(self) -> None:
         self.device = "gpu" if mx.default_device() == mx.gpu else "cpu"
-        self._attend_sparingly = sparing(self._attend)
+        self._attend: Attend = fused
+        # Starts to compute some arrays, so that the device need not wait for Python.
+        self.launch: Callable[..., None] | None = mx.async_eval
 
     def fast_bfloat16(self) -> bool:
         return self.device == "gpu"
@@ -148,10 +150,6 @@ class MlxBackend:
     def inference(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    def joint_softmax(self, x: Array, y: Array) -> tuple[Array, Array]:
-        first, second = mx.split(self.softmax(self.concat([x, y], -1)), [x.shape[-1]], -1)
-        return first, second
-
     def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
         return self.take_along(x_nv, indices_n1)[:, 0] - self.logsumexp(x_nv)
 
@@ -187,14 +185,17 @@ class MlxBackend:
     def max_pool(self, x_nhwc: Array, size: int, stride: int, padding: int) -> Array:
         return nn.MaxPool2d(size, stride, padding)(x_nhwc)
 
-    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
-        return self._attend_sparingly(q_bhtd, k_bhtd, v_bhtd)
-
-    def _attend(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
-        scale = q_bhtd.shape[-1] ** -0.5
-        return mx.fast.scaled_dot_product_attention(
-            q_bhtd, k_bhtd, v_bhtd, scale=scale, mask="causal"
-        )
+    def attention(
+        self,
+        q_bhtd: Array,
+        k_bhsd: Array,
+        v_bhsd: Array,
+        mask: Any = CAUSAL,
+        scale: float | None = None,
+        sinks_h: Array | None = None,
+    ) -> Array:
+        scale = scale or q_bhtd.shape[-1] ** -0.5
+        return sparing(self._attend, q_bhtd, k_bhsd, v_bhsd, mask, scale, sinks_h)
 
     def stop_gradient(self, x: Array) -> Array:
         return mx.stop_gradient(x)

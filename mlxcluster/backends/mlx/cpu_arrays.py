@@ -8,8 +8,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from mlxcluster.arrays.protocol import Array
+from mlxcluster.arrays.protocol import CAUSAL, Array
 from mlxcluster.backends.mlx.arrays import MlxBackend
+from mlxcluster.backends.mlx.attention import fused
 from mlxcluster.backends.mlx.setup import mx
 
 Pair = tuple[Array, Array]
@@ -45,19 +46,6 @@ def _softmax(x: Array) -> Array:
 
 def _softmax_vjp(x: Array, cotangent: Array, output: Array) -> Array:
     return output * (cotangent - _row_dots(cotangent, output))
-
-
-def _joint_softmax(x: Array, y: Array) -> tuple[Array, Array]:
-    """Never joined, because MLX copies slices one element at a time."""
-    peak = mx.maximum(x.max(-1, keepdims=True), y.max(-1, keepdims=True)).astype(mx.float32)
-    first, second = (_exp(part - peak) for part in (x, y))
-    scale = 1 / (first.sum(-1, keepdims=True) + second.sum(-1, keepdims=True))
-    return (first * scale).astype(x.dtype), (second * scale).astype(x.dtype)
-
-
-def _joint_softmax_vjp(_: Pair, cotangents: Pair, outputs: Pair) -> Pair:
-    mean = sum(_row_dots(c, p) for c, p in zip(cotangents, outputs, strict=True))
-    return outputs[0] * (cotangents[0] - mean), outputs[1] * (cotangents[1] - mean)
 
 
 def _row_dots(x: Array, y: Array) -> Array:
@@ -123,17 +111,14 @@ class MlxCpuBackend(MlxBackend):
 
     def __init__(self) -> None:
         super().__init__()
+        self._attend, self.launch = self._attend_by_blocks, None
         self._softmax = _differentiable(_softmax, _softmax_vjp)
-        self._joint_softmax = _differentiable(_joint_softmax, _joint_softmax_vjp)
         self._log_softmax_at = _differentiable(_log_softmax_at, _log_softmax_at_vjp)
         self._swiglu = _differentiable(_swiglu, _swiglu_vjp)
         self._gelu = _differentiable(_gelu, _gelu_vjp)
 
     def softmax(self, x: Array) -> Array:
         return self._softmax(x)
-
-    def joint_softmax(self, x: Array, y: Array) -> tuple[Array, Array]:
-        return self._joint_softmax(x, y)
 
     def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
         return self._log_softmax_at(x_nv, indices_n1)[0]
@@ -144,19 +129,23 @@ class MlxCpuBackend(MlxBackend):
     def gelu(self, x: Array) -> Array:
         return self._gelu(x)[0]
 
-    def _attend(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
-        """A block of queries at a time, so that most of the masked half is never computed."""
-        b, h, t, d = q_bhtd.shape
-        if t == 1:  # Nothing to mask, and so little to add up that fewer operations win.
-            q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, d)
-            weights = mx.softmax(q @ k_bhtd.swapaxes(-1, -2), -1, precise=True)
-            return (weights @ v_bhtd).reshape(b, h, t, d)
-        q = (q_bhtd * d**-0.5).reshape(b, k_bhtd.shape[1], -1, t, d)
-        parts, past = [], k_bhtd.shape[2] - t
+    def _attend_by_blocks(
+        self, q_bhtd: Array, k_bhsd: Array, v_bhsd: Array, mask: Any, scale: float, sinks: Any
+    ) -> Array:
+        """A block of queries at a time, so that most of a causal mask's half is never computed."""
+        (b, h, t, d), (_, key_heads, s, _) = q_bhtd.shape, k_bhsd.shape
+        if sinks is not None or t == 1:  # So little to add up that fewer operations win.
+            return fused(q_bhtd, k_bhsd, v_bhsd, mask, scale, sinks)
+        q = (q_bhtd * scale).reshape(b, key_heads, -1, t, d)
+        if mask is not CAUSAL:
+            scores = q.reshape(b, key_heads, -1, d) @ k_bhsd.swapaxes(-1, -2)
+            weights = self.softmax(scores.reshape(b, h, t, s) + mask)
+            return (weights.reshape(b, key_heads, -1, s) @ v_bhsd).reshape(b, h, t, -1)
+        parts, past = [], s - t
         for start in range(0, t, self.QUERIES_AT_ONCE):
             end = min(start + self.QUERIES_AT_ONCE, t)
-            keys, values = k_bhtd[:, :, None, : past + end], v_bhtd[:, :, None, : past + end]
+            keys, values = k_bhsd[:, :, None, : past + end], v_bhsd[:, :, None, : past + end]
             future = mx.triu(mx.full((end - start, past + end), -mx.inf, q.dtype), past + start + 1)
             scores = q[..., start:end, :] @ keys.swapaxes(-1, -2) + future
             parts.append(self.softmax(scores) @ values)
-        return mx.concatenate(parts, -2).reshape(b, h, t, d)
+        return mx.concatenate(parts, -2).reshape(b, h, t, -1)

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from mlxcluster.arrays import spares
 from mlxcluster.arrays.protocol import Array, Backend, Host, Params
+from mlxcluster.backends.torch.attention import attention
 from mlxcluster.errors import InputError, first_line
 
 
@@ -149,10 +150,6 @@ class TorchBackend:
     def inference(self) -> AbstractContextManager[object]:
         return torch.inference_mode()
 
-    def joint_softmax(self, x: Array, y: Array) -> tuple[Array, Array]:
-        first, second = torch.cat([x, y], -1).softmax(-1).split([x.shape[-1], y.shape[-1]], -1)
-        return first, second
-
     def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
         return self.take_along(x_nv.log_softmax(-1), indices_n1)[:, 0]
 
@@ -187,10 +184,7 @@ class TorchBackend:
     def max_pool(self, x_nhwc: Array, size: int, stride: int, padding: int) -> Array:
         return _nhwc(functional.max_pool2d(_nchw(x_nhwc), size, stride, padding))
 
-    def causal_attention(self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array) -> Array:
-        if (sharing := q_bhtd.shape[1] // k_bhtd.shape[1]) > 1:  # enable_gqa needs torch 2.5.
-            k_bhtd, v_bhtd = (x.repeat_interleave(sharing, 1) for x in (k_bhtd, v_bhtd))
-        return functional.scaled_dot_product_attention(q_bhtd, k_bhtd, v_bhtd, is_causal=True)
+    attention = staticmethod(attention)
 
     def fused_adamw(
         self, old: Sequence[Array], grad: Array, step: int, **constants: float

@@ -64,16 +64,8 @@ def _lora_linear(layer: Any, base: Callable[[Array], Array], gate: LoraGate, x: 
     """On rows, so that the product is added in place to a tensor that is no view."""
     down_ir, up_ro = layer.lora
     x_ni = x.reshape(-1, x.shape[-1])
-    y_no = base(x_ni).addmm_(gate(x_ni.mm(down_ir), _tokens_of(x, gate)), up_ro)
+    y_no = base(x_ni).addmm_(gate(x_ni.mm(down_ir)), up_ro)
     return y_no.view(*x.shape[:-1], up_ro.shape[1])
-
-
-def _tokens_of(x: Array, gate: LoraGate) -> Array | None:
-    """MLA's kv_b_proj takes each row's whole cache, which gets the gate of its first new token."""
-    if gate.weights_n1 is None or x.ndim != 4:
-        return None
-    firsts_b = torch.arange(len(gate.weights_n1), device=x.device).view(len(x), -1)[:, 0]
-    return firsts_b.repeat_interleave(x.shape[1] * x.shape[2])
 
 
 def _lora_experts(

@@ -32,6 +32,7 @@ for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 class _Packed(Protocol):
     def forward(self, x: Array) -> Array: ...
     def backward(self, grad: Array) -> Array: ...
+    def unpacked(self) -> Array: ...
 
 
 def pack(layer: torch.nn.Linear, *, tied: bool = False) -> None:
@@ -43,17 +44,28 @@ def pack(layer: torch.nn.Linear, *, tied: bool = False) -> None:
     is_float32 = weight.dtype == torch.float32
     if is_float32 and fits_bfloat16(weight.numpy()) and (kernels := load_kernels()):
         packed = _Compiled(panels := Panels(kernels, weight.numpy()), bias)
-        vars(layer)["panels"] = panels  # For the twin.
+        vars(layer)["panels"] = panels  # For the CPU decoder.
     elif is_float32 and _works(_Halved, weight.dtype) and _fits_float16(weight):
         packed = _Halved(weight, bias)
     elif _works(_Reordered, weight.dtype):
         packed = _Reordered(weight, bias, keep=tied)
     else:
         return
-    layer.register_parameter("weight", None)
+    if not tied:
+        del layer.weight
+        layer.__class__ = _Unpacking
+        vars(layer)["packed"] = packed
     layer.forward = lambda x: (  # type: ignore[method-assign,assignment]
         _differentiable(x, packed) if x.requires_grad else packed.forward(x)
     )
+
+
+class _Unpacking(torch.nn.Linear):
+    """Some architectures read a layer's weight instead of calling the layer."""
+
+    @functools.cached_property
+    def weight(self) -> Array:  # type: ignore[override]
+        return vars(self)["packed"].unpacked()
 
 
 class _Compiled:
@@ -67,10 +79,13 @@ class _Compiled:
     def backward(self, grad: Array) -> Array:
         return self._transposed.forward(grad)
 
+    def unpacked(self) -> Array:
+        return torch.from_numpy(self._panels.weight_io()).T
+
     @functools.cached_property
     def _transposed(self) -> "_Compiled":
         """Only training needs it. The two together take the heap that the float32 weight left."""
-        return _Compiled(self._panels.transposed(), None)
+        return _Compiled(Panels(self._panels.kernels, self._panels.weight_io()), None)
 
 
 class _Halved:
@@ -83,9 +98,12 @@ class _Halved:
     def backward(self, grad: Array) -> Array:
         return self._transposed.forward(grad)
 
+    def unpacked(self) -> Array:
+        return torch.ops.quantized.linear_unpack_fp16(self._weight)[0].float()
+
     @functools.cached_property
     def _transposed(self) -> "_Halved":
-        return _Halved(torch.ops.quantized.linear_unpack_fp16(self._weight)[0].float().T, None)
+        return _Halved(self.unpacked().T, None)
 
 
 class _Reordered:
@@ -98,7 +116,10 @@ class _Reordered:
         return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
 
     def backward(self, grad: Array) -> Array:
-        return _Reordered(self._weight.to_dense().T, None, keep=True).forward(grad.contiguous())
+        return _Reordered(self.unpacked().T, None, keep=True).forward(grad.contiguous())
+
+    def unpacked(self) -> Array:
+        return self._weight.to_dense()
 
 
 class _Product(torch.autograd.Function):

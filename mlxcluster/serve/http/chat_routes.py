@@ -147,7 +147,7 @@ def routes(service: Service) -> APIRouter:
             "layers": [share.blocks[0], share.blocks[-1]] if share.blocks else None,
             "embedding": share.ends,
             "weight_bytes": share.weight_bytes,
-            "requests": dispatcher.jobs_on(rank),
+            "requests": dispatcher.requests_on(rank),
         }
 
     return router

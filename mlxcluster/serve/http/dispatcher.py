@@ -1,7 +1,7 @@
-"""Which replica works on which job, and what becomes of a job when the fleet changes.
+"""Which replica works on which request, and what becomes of a request when the fleet changes.
 
-Everything here runs on the event loop. Each job's tokens are kept, so one whose replica outlives
-a change goes on from where it was, on whichever replica is then the least busy.
+Everything here runs on the event loop. Each request's tokens are kept, so one whose replica
+outlives a change goes on from where it was, on whichever replica is then the least busy.
 """
 
 import itertools
@@ -10,15 +10,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from mlxcluster.arrays import Host
 from mlxcluster.errors import PeerLost
-from mlxcluster.serve.engine import Order
+from mlxcluster.inference.prefix_cache import common_prefix
+from mlxcluster.inference.requests import Request, Token
 from mlxcluster.serve.http.refusal import Refusal
-from mlxcluster.serve.jobs import Job, Token
-from mlxcluster.serve.ledger import common_prefix
 from mlxcluster.serve.plan import Plan
+from mlxcluster.serve.replica import Order
 
 REMEMBERED_PROMPTS = 32
 # It takes this many clients, each at its limit, to keep another out.
@@ -29,18 +26,18 @@ FULL_QUEUES = 8
 class _Replica:
     ranks: list[int]
     tell: Callable[[Order], None]
-    jobs: int = 0
+    requests: int = 0
     # Each with its scope.
-    prompts: deque[tuple[str, Host]] = field(
+    prompts: deque[tuple[str, list[int]]] = field(
         default_factory=lambda: deque(maxlen=REMEMBERED_PROMPTS)
     )
 
 
 @dataclass(eq=False)
 class InFlight:
-    """A job, and who waits for it."""
+    """A request, and who waits for it."""
 
-    job: Job
+    request: Request
     listen: Callable[[Token | Refusal], None]
     written: list[int] = field(default_factory=list)
     replica: _Replica | None = None
@@ -49,10 +46,10 @@ class InFlight:
 
 class Dispatcher:
     def __init__(self, max_batch: int, max_queue: int) -> None:
-        self.plan: Plan | None = None  # None while the ranks regroup and load. Jobs then wait.
+        self.plan: Plan | None = None  # None while the ranks regroup and load. Requests then wait.
         self.dtype = ""
         self.tokens_written = 0
-        self.first_token_s: float | None = None  # How long the latest job waited for it.
+        self.first_token_s: float | None = None  # How long the latest request waited for it.
         self._max_batch, self._max_queue = max_batch, max_queue
         self._replicas: list[_Replica] = []
         self._in_flight: dict[int, InFlight] = {}
@@ -61,7 +58,7 @@ class Dispatcher:
 
     @property
     def running(self) -> int:
-        return sum(min(replica.jobs, self._max_batch) for replica in self._replicas)
+        return sum(min(replica.requests, self._max_batch) for replica in self._replicas)
 
     @property
     def queued(self) -> int:
@@ -69,18 +66,18 @@ class Dispatcher:
 
     @property
     def client_limit(self) -> int:
-        """How many jobs one client may have, running or waiting."""
+        """How many requests one client may have, running or waiting."""
         return self._max_batch * max(1, len(self._replicas)) + self._max_queue
 
-    def jobs_on(self, rank: int) -> int:
-        return sum(replica.jobs for replica in self._replicas if rank in replica.ranks)
+    def requests_on(self, rank: int) -> int:
+        return sum(replica.requests for replica in self._replicas if rank in replica.ranks)
 
     def submit(self, batch: Sequence[InFlight]) -> None:
         """All of them, or none. They are one client's."""
         if self._closed:
             raise Refusal(503, self._closed, code="server_stopping")
-        client, limit = batch[0].job.client, self.client_limit
-        own = sum(in_flight.job.client == client for in_flight in self._in_flight.values())
+        client, limit = batch[0].request.client, self.client_limit
+        own = sum(in_flight.request.client == client for in_flight in self._in_flight.values())
         if own + len(batch) > limit:
             message = f"A client may have {limit} requests running and waiting. Try again soon."
             raise Refusal(429, message, code="queue_full")
@@ -90,14 +87,14 @@ class Dispatcher:
             self._send(in_flight)
 
     def cancel(self, in_flight: InFlight) -> None:
-        if self._in_flight.get(in_flight.job.id) is in_flight:
+        if self._in_flight.get(in_flight.request.id) is in_flight:
             self._end(in_flight)
             if in_flight.replica:
-                in_flight.replica.tell(in_flight.job.id)
+                in_flight.replica.tell(in_flight.request.id)
 
     def hear(self, tokens: Sequence[Token]) -> None:
         for token in tokens:
-            if in_flight := self._in_flight.get(token.job):
+            if in_flight := self._in_flight.get(token.request):
                 self.tokens_written += 1
                 if not in_flight.written:
                     self.first_token_s = time.monotonic() - in_flight.since
@@ -128,34 +125,33 @@ class Dispatcher:
 
     def _send(self, in_flight: InFlight) -> None:
         """Under a new id each time, so that what an earlier engine still says is passed over."""
-        job = in_flight.job
-        tokens = job.tokens[: job.prompt_tokens] + in_flight.written
-        in_flight.job = job = job._replace(id=next(self._ids), tokens=tokens)
-        self._in_flight[job.id] = in_flight
-        prompt = np.array(tokens)
-        in_flight.replica = replica = self._least_busy(job.scope, prompt)
+        request = in_flight.request
+        tokens = request.tokens[: request.prompt_tokens] + in_flight.written
+        in_flight.request = request = request._replace(id=next(self._ids), tokens=tokens)
+        self._in_flight[request.id] = in_flight
+        in_flight.replica = replica = self._least_busy(request.scope, tokens)
         if replica:
-            replica.jobs += 1
-            replica.prompts.append((job.scope, prompt))
-            replica.tell(job)
+            replica.requests += 1
+            replica.prompts.append((request.scope, tokens))
+            replica.tell(request)
 
     def _send_again(self) -> None:
         batch, self._in_flight = self._in_flight, {}
         for in_flight in batch.values():
             self._send(in_flight)
 
-    def _least_busy(self, scope: str, prompt: Host) -> _Replica | None:
+    def _least_busy(self, scope: str, prompt: list[int]) -> _Replica | None:
         """Among equals, the one most likely to have this conversation in its cache."""
 
         def known(replica: _Replica) -> int:
             own = (earlier for its, earlier in replica.prompts if its == scope)
             return max((common_prefix(prompt, earlier) for earlier in own), default=0)
 
-        fewest = min((replica.jobs for replica in self._replicas), default=0)
-        equals = [replica for replica in self._replicas if replica.jobs == fewest]
+        fewest = min((replica.requests for replica in self._replicas), default=0)
+        equals = [replica for replica in self._replicas if replica.requests == fewest]
         return max(equals, key=known) if equals[1:] else next(iter(equals), None)
 
     def _end(self, in_flight: InFlight) -> None:
-        del self._in_flight[in_flight.job.id]
+        del self._in_flight[in_flight.request.id]
         if in_flight.replica:
-            in_flight.replica.jobs -= 1
+            in_flight.replica.requests -= 1

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from fastapi.responses import StreamingResponse
 
+from mlxcluster.inference.requests import Request, Token
 from mlxcluster.serve.http.clients import Client
 from mlxcluster.serve.http.dispatcher import Dispatcher, InFlight
 from mlxcluster.serve.http.refusal import Refusal
 from mlxcluster.serve.http.transcript import Transcript
-from mlxcluster.serve.jobs import Job, Token
 
 
 class Delta(NamedTuple):
@@ -39,7 +39,7 @@ class Choice:
 class Completions(NamedTuple):
     """What a request asks for, ready to be begun."""
 
-    jobs: Sequence[Job]
+    requests: Sequence[Request]
     transcripts: Sequence[Transcript]
     model: str
     prompt_tokens: int
@@ -47,16 +47,17 @@ class Completions(NamedTuple):
 
 class Reply:
     def __init__(self, dispatcher: Dispatcher, client: Client, completions: Completions) -> None:
-        jobs, transcripts, self.model, self.prompt_tokens = completions
+        requests, transcripts, self.model, self.prompt_tokens = completions
         self.choices = [Choice(transcript) for transcript in transcripts]
         self.began_at = self.first_at = self.last_at = time.perf_counter()
         self._dispatcher = dispatcher
         self._news: asyncio.Queue[Delta | Refusal] = asyncio.Queue()
         self._in_flight = [
             InFlight(
-                job._replace(client=client.id, scope=client.scope), functools.partial(self._hear, i)
+                request._replace(client=client.id, scope=client.scope),
+                functools.partial(self._hear, i),
             )
-            for i, job in enumerate(jobs)
+            for i, request in enumerate(requests)
         ]
         dispatcher.submit(self._in_flight)
 

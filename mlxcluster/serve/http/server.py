@@ -11,13 +11,13 @@ from typing import Any, cast
 import uvicorn
 
 from mlxcluster.errors import InputError, PeerLost
-from mlxcluster.serve.engine import Order
+from mlxcluster.inference.requests import Token
 from mlxcluster.serve.http.app import create_app
 from mlxcluster.serve.http.connections import Connections
 from mlxcluster.serve.http.service import Service
-from mlxcluster.serve.jobs import Token
 from mlxcluster.serve.model import Served
 from mlxcluster.serve.plan import Plan
+from mlxcluster.serve.replica import Order
 from mlxcluster.serve.settings import ServeSettings
 
 GRACE_S = 2

@@ -1,4 +1,4 @@
-"""From what a client asks for to jobs, within the server's limits.
+"""From what a client asks for to requests, within the server's limits.
 
 The event loop carries every client's tokens, so it does nothing whose cost a client chooses.
 Parsing, templates and tokenizing run on threads, and for each client one request at a time.
@@ -13,6 +13,7 @@ from typing import TypeVar
 from fastapi import Request
 
 from mlxcluster.errors import InputError
+from mlxcluster.inference import requests
 from mlxcluster.lm import ChatEncoder
 from mlxcluster.lm.template import Chat
 from mlxcluster.lm.tokenizer import LONGEST_TOKEN_CHARS
@@ -22,7 +23,6 @@ from mlxcluster.serve.http.dispatcher import Dispatcher
 from mlxcluster.serve.http.refusal import Refusal
 from mlxcluster.serve.http.reply import Completions, Reply
 from mlxcluster.serve.http.transcript import Transcript
-from mlxcluster.serve.jobs import Job
 from mlxcluster.serve.model import BASE, Served
 from mlxcluster.serve.settings import ServeSettings
 
@@ -96,9 +96,9 @@ class Service:
         seed = secrets.randbits(63) if options.seed is None else options.seed
         model, stops = self.model_named(options.model), [stop for stop in options.stop if stop]
         self._check_tokens(list(options.logit_bias), "logit_bias")
-        jobs, transcripts = [], []
+        asked, transcripts = [], []
         for prompt in prompts:
-            job = Job(
+            request = requests.Request(
                 id=-1,
                 tokens=prompt,
                 prompt_tokens=len(prompt),
@@ -113,10 +113,10 @@ class Service:
                 frequency_penalty=options.frequency_penalty,
                 logit_bias=list(options.logit_bias.items()),
             )
-            jobs += [job._replace(seed=(seed, i)) for i in range(each)]
+            asked += [request._replace(seed=(seed, i)) for i in range(each)]
             before = prompt[-_LEAD_IN_TOKENS:] if continues else ()
             transcripts += [Transcript(self.tokenizer, stops, before) for _ in range(each)]
-        return Completions(jobs, transcripts, model, sum(map(len, prompts)))
+        return Completions(asked, transcripts, model, sum(map(len, prompts)))
 
     def begin(self, request: Request, completions: Completions) -> Reply:
         reply = Reply(self.dispatcher, self.client_of(request), completions)

@@ -82,9 +82,7 @@ def test_a_host_that_is_not_there_or_lacks_mlxcluster_is_named(jobs, launcher):
         1, "did not start on rank"
     )
     Path("hosts").write_text("studio\ngone\n")
-    launcher(f"run {script} --hostfile hosts").finish().fails(
-        1, "SSH cannot reach rank 1 (gone)"
-    )
+    launcher(f"run {script} --hostfile hosts").finish().fails(1, "SSH cannot reach rank 1 (gone)")
 
 
 def test_train_over_ssh_saves_on_ctrl_c_and_equals_one_process(launcher, cli):

@@ -2,11 +2,10 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "vectors.h"
-
-enum { KEYS_AT_ONCE = 128 };
 
 // To about 1e-6, as 2^n times a series for 2^r, with r within 1/2. libm's is a call for each value.
 static inline float exponential(float x) {
@@ -46,57 +45,52 @@ void rotate(
             }
 }
 
-// A softmax that is under way (Milakov and Gimelshein, 2018), and its weighted sum of values.
-typedef struct {
-    float peak, total, *mixed;
-} Softmax;
+// Turns scores into the softmax's terms, and gives their sum.
+static inline float exponentiate(float *scores, int64_t count) {
+    float peak = scores[0], total = 0;
+    for (int64_t j = 0; j < count; j++) peak = scores[j] > peak ? scores[j] : peak;
+    for (int64_t j = 0; j < count; j++) total += scores[j] = exponential(scores[j] - peak);
+    return total;
+}
 
-static inline __attribute__((always_inline)) void absorb_keys(
-    Softmax *s, const float *query, const float *keys, const float *values, int64_t count, int64_t d
+// One query. The keys and values of its head are `stride` floats apart from slot to slot.
+static inline __attribute__((always_inline)) void attend_once(
+    const float *query, const float *keys, const float *values, const int32_t *slots, int64_t count,
+    int64_t stride, int64_t d, float *restrict scores, float *restrict out
 ) {
     const float scale = 1 / sqrtf(d);
-    for (; count > 0; count -= KEYS_AT_ONCE, keys += KEYS_AT_ONCE * d, values += KEYS_AT_ONCE * d) {
-        const int64_t some = least(count, KEYS_AT_ONCE);
-        float weights[KEYS_AT_ONCE], peak = s->peak, total = 0;
-        for (int64_t j = 0; j < some; j++) {
-            weights[j] = scale * dot(query, keys + j * d, d);
-            peak = weights[j] > peak ? weights[j] : peak;
-        }
-        for (int64_t j = 0; j < some; j++) total += weights[j] = exponential(weights[j] - peak);
-        const float fade = exponential(s->peak - peak);
-        for (int64_t i = 0; i < d; i++) s->mixed[i] *= fade;
-        add_rows(s->mixed, weights, values, some, d);
-        s->peak = peak, s->total = s->total * fade + total;
-    }
+    for (int64_t j = 0; j < count; j++) scores[j] = scale * dot(query, keys + slots[j] * stride, d);
+    const float total = exponentiate(scores, count);
+    float mixed[d];
+    memset(mixed, 0, sizeof mixed);
+    for (int64_t j = 0; j < count; j++)
+        for (int64_t i = 0; i < d; i++) mixed[i] += scores[j] * values[slots[j] * stride + i];
+    for (int64_t i = 0; i < d; i++) out[i] = mixed[i] / total;
 }
 
-// With the usual sizes of a head as constants, its loops unroll into a few vector instructions.
-static void absorb(
-    Softmax *s, const float *query, const float *keys, const float *values, int64_t count, int64_t d
-) {
-    if (d == 64) absorb_keys(s, query, keys, values, count, 64);
-    else if (d == 128) absorb_keys(s, query, keys, values, count, 128);
-    else absorb_keys(s, query, keys, values, count, d);
-}
-
-// Each of n tokens attends to its prompt's keys, and to the first `own` of its row's. Cell
-// p * g + i is row i of prompt p. Axes are as in lm/mixers.py, with c for a row's capacity.
+// Token t attends to `counts[t]` slots, which are listed in `slots` from `firsts[t]` on. Axes: n
+// token, h head of keys, r query heads for each, d feature, s slot.
 void attend(
-    const float *q_nhrd, const float *keys_phld, const float *values_phld,
-    const float *keys_pghcd, const float *values_pghcd, const int32_t *cells_n,
-    const int32_t *lengths_p, float *out_nhrd,
-    int64_t n, int64_t g, int64_t h, int64_t r, int64_t d, int64_t l, int64_t c, int64_t own
+    const float *q_nhrd, const float *keys_shd, const float *values_shd, const int32_t *slots,
+    const int32_t *firsts_n, const int32_t *counts_n, float *out_nhrd,
+    int64_t n, int64_t h, int64_t r, int64_t d, int64_t longest
 ) {
-#pragma omp parallel for collapse(3) if (n * h * r * (l + own) * d > WORTH_THREADS)
-    for (int64_t head = 0; head < h; head++)
-        for (int64_t token = 0; token < n; token++)
-            for (int64_t j = 0; j < r; j++) {
-                const int64_t p = cells_n[token] / g, at = ((token * h + head) * r + j) * d;
-                const int64_t shared = (p * h + head) * l * d;
-                const int64_t row = (cells_n[token] * h + head) * c * d;
-                Softmax s = {-INFINITY, 0, memset(out_nhrd + at, 0, d * sizeof(float))};
-                absorb(&s, q_nhrd + at, keys_phld + shared, values_phld + shared, lengths_p[p], d);
-                absorb(&s, q_nhrd + at, keys_pghcd + row, values_pghcd + row, own, d);
-                for (int64_t i = 0; i < d; i++) s.mixed[i] /= s.total;
-            }
+#pragma omp parallel if (n * h * r * longest * d > WORTH_THREADS)
+    {
+        float *scores = malloc(longest * sizeof(float));
+#pragma omp for collapse(3) schedule(dynamic, 4)
+        for (int64_t head = 0; head < h; head++)
+            for (int64_t t = 0; t < n; t++)
+                for (int64_t j = 0; j < r; j++) {
+                    const int64_t at = ((t * h + head) * r + j) * d, count = counts_n[t];
+                    const float *q = q_nhrd + at, *k = keys_shd + head * d, *v = values_shd + head * d;
+                    const int32_t *own = slots + firsts_n[t];
+                    float *out = out_nhrd + at;
+                    // With the usual sizes as constants, the loops unroll into vector instructions.
+                    if (d == 64) attend_once(q, k, v, own, count, h * d, 64, scores, out);
+                    else if (d == 128) attend_once(q, k, v, own, count, h * d, 128, scores, out);
+                    else attend_once(q, k, v, own, count, h * d, d, scores, out);
+                }
+        free(scores);
+    }
 }

@@ -36,13 +36,12 @@ class Panels:
             low, high = bits.reshape(-1, 2, lanes, self.inputs).transpose(1, 0, 3, 2)
             self.words[first : first + at_once] = low >> 16 | high
 
-    def transposed(self) -> "Panels":
+    def weight_io(self) -> Host:
         words = self.words.transpose(1, 0, 2)
         bits = np.empty((*words.shape[:2], 2, words.shape[2]), np.uint32)
         np.left_shift(words, 16, out=bits[:, :, 0])
         np.bitwise_and(words, np.uint32(0xFFFF0000), out=bits[:, :, 1])
-        weight_io = bits.reshape(self.inputs, -1).view(np.float32)[:, : self.outputs]
-        return Panels(self.kernels, weight_io)
+        return bits.reshape(self.inputs, -1).view(np.float32)[:, : self.outputs]
 
 
 class Dense:

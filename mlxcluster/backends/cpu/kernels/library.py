@@ -1,9 +1,8 @@
 """Calling the kernels, and only on arrays that they will not overrun."""
 
 import ctypes
-import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,18 @@ _SIGNATURES: dict[str, list[Any]] = {
     "rotate": 4 * [_ARRAY] + 3 * [_SIZE],
     "rms_norm": 3 * [_ARRAY] + 2 * [_SIZE] + [ctypes.c_float],
     "swiglu": 3 * [_ARRAY] + [_SIZE],
-    "attend": 8 * [_ARRAY] + 8 * [_SIZE],
+    "attend": 7 * [_ARRAY] + 5 * [_SIZE],
 }
+
+
+class Visible(NamedTuple):
+    """The slots that each query sees, as `attend` in decoding.c takes them."""
+
+    slots: Host
+    firsts_n: Host
+    counts_n: Host
+    last_slot: int
+    longest: int
 
 
 class Kernels:
@@ -46,30 +55,28 @@ class Kernels:
         self.library.rotate(*inputs, address(y), n, h, d)
         return y
 
-    def attend(
-        self,
-        q_nhrd: Host,
-        shared_phld: tuple[Host, Host],
-        own_pghcd: tuple[Host, Host],
-        cells: Sequence[int],
-        prompt_lengths: Sequence[int],
-        own_length: int,
-    ) -> Host:
-        """See decoding.c. The pairs are of keys and values."""
-        q, length = floats(q_nhrd), shared_phld[0].shape[2]
-        (n, h, r, d), (p, g, _, c, _) = q.shape, own_pghcd[0].shape
-        if min(cells) < 0 or max(cells) >= p * g or max(prompt_lengths) > length or own_length > c:
-            raise IndexError("attention would read beyond its keys")
-        y = np.empty(q.shape, np.float32)
-        self.library.attend(
-            address(q),
-            *(at(x, p, h, length, d) for x in shared_phld),
-            *(at(x, p, g, h, c, d) for x in own_pghcd),
-            struct.pack(f"{n}i", *cells),
-            struct.pack(f"{p}i", *prompt_lengths),
-            address(y),
-            *(n, g, h, r, d, length, c, own_length),
+    def visible(self, spans: Sequence[tuple[Host, int]]) -> Visible:
+        """From each sequence's slots, and how many of its last tokens are queries."""
+        firsts = np.cumsum([0, *(len(slots) for slots, _ in spans)])[:-1]
+        counts = [np.arange(len(slots) - queries, len(slots)) + 1 for slots, queries in spans]
+        parts = (
+            np.concatenate([slots for slots, _ in spans]),
+            np.repeat(firsts, [queries for _, queries in spans]),
+            np.concatenate(counts),
         )
+        slots, firsts, counts_n = (part.astype(np.int32) for part in parts)
+        if slots.min() < 0 or counts_n.min() < 1:
+            raise IndexError("attention would read before its keys")
+        return Visible(slots, firsts, counts_n, int(slots.max()), int(counts_n.max()))
+
+    def attend(self, q_nhd: Host, keys_shd: Host, values_shd: Host, visible: Visible) -> Host:
+        (s, h, d), n, y = keys_shd.shape, len(visible.counts_n), np.empty(q_nhd.shape, np.float32)
+        if visible.last_slot >= s:
+            raise IndexError("attention would read beyond its keys")
+        r = q_nhd.shape[1] // h
+        inputs = at(q_nhd, n, h * r, d), at(keys_shd, s, h, d), at(values_shd, s, h, d)
+        lists = map(address, (visible.slots, visible.firsts_n, visible.counts_n))
+        self.library.attend(*inputs, *lists, address(y), n, h, r, d, visible.longest)
         return y
 
 

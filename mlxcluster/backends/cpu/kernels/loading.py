@@ -49,8 +49,7 @@ def _trials(kernels: Kernels) -> Iterator[tuple[str, Host, Host]]:
 
     q, (cos, sin) = normal(2, 3, 64), normal(2, 2, 1, 64)
     yield "rotate", kernels.rotate(cos, sin, q), q * cos + np.roll(q, 32, -1) * sin
-    shared, own = normal(2, 1, 1, 150, 64), normal(2, 1, 2, 1, 4, 64)
-    found = kernels.attend(q[:, None], (shared[0], shared[1]), (own[0], own[1]), [0, 1], [150], 4)
-    keys, values = np.concatenate([shared[:, 0].repeat(2, 1), own[:, 0, :, 0]], 2)
-    odds = np.exp(q @ keys.swapaxes(1, 2) / 8)
-    yield "attend", found[:, 0], odds / odds.sum(-1, keepdims=True) @ values
+    (keys, values), slots = normal(2, 160, 1, 64), generator.permutation(160)[:150]
+    found = kernels.attend(q, keys, values, kernels.visible([(slots, 1), (slots, 1)]))
+    odds = np.exp(q @ keys[slots, 0].T / 8)
+    yield "attend", found, odds / odds.sum(-1, keepdims=True) @ values[slots, 0]

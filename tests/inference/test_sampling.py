@@ -5,7 +5,7 @@ from transformers import TopPLogitsWarper
 
 from mlxcluster.arrays import NUMPY
 from mlxcluster.arrays.random import Stream
-from mlxcluster.lm.sampling import Sampling, draw_on_device
+from mlxcluster.inference.sampling import Filter, draw
 
 ROWS = 6000
 # Likely tokens in three blocks, the last of which is short.
@@ -16,9 +16,7 @@ LOGITS[LIKELY] = [2.0, 1.0, 0.0, 1.5, 0.5]
 
 def draws(xp, logits, **options):
     rows = xp.asarray(np.broadcast_to(logits, (ROWS, logits.shape[-1])).copy())
-    return draw_on_device(
-        xp, rows, [Stream(row) for row in range(ROWS)], Sampling(1, (), **options)
-    )
+    return xp.to_host(draw(xp, rows, [Stream(row) for row in range(ROWS)], Filter(**options)))
 
 
 @pytest.mark.parametrize(

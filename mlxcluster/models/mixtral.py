@@ -1,8 +1,8 @@
-"""Llama (Touvron et al., 2023) and its near kin, under the names in their checkpoints.
+"""Mixtral (Jiang et al., 2024), with each expert as a function of its own.
 
-Qwen2 adds biases, Qwen3 normalizes queries and keys, and Mixtral routes each token to a few of
-its MLPs. Its balancing loss is taken per sequence, as in DeepSeek-V2, so that it does not depend
-on how a batch is divided.
+A library runs a block's experts as one module, so `ep`, which puts them on different ranks, needs
+this definition. Its balancing loss is taken per sequence, as in DeepSeek-V2, so that it does not
+depend on how a batch is divided.
 """
 
 import functools
@@ -12,35 +12,36 @@ from typing import Any
 import numpy as np
 
 from mlxcluster.arrays import Array, Host, Params
-from mlxcluster.errors import InputError
-from mlxcluster.lm.families import head_features
+from mlxcluster.lm.sizes import head_features
 from mlxcluster.models.blueprint import Layer, Scope, chain, residual
 from mlxcluster.models.decoder import Decoder, attend
 from mlxcluster.models.segments import Context, Cost, Expert, Mixture, Routing
 
-MODEL_TYPES = ("llama", "mistral", "mixtral", "qwen2", "qwen3")
-# Other values of these would need another forward pass.
-ASSUMED = {"hidden_act": ("silu",), "partial_rotary_factor": (1.0,)}
+
+def unsupported(config: Mapping[str, Any], tokens: int) -> str | None:
+    """Why this definition is not that of a config, on sequences of up to `tokens`."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if config["model_type"] != "mixtral":
+        return f"its model_type is {config['model_type']}"
+    if "quantization" in config or "quantization_config" in config:
+        return "it is quantized"
+    if tokens > (window := config.get("sliding_window") or tokens):
+        return f"it attends through a window of {window} tokens"
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        return "its rotary embedding is scaled"
+    return None if config.get("hidden_act", "silu") == "silu" else "its hidden_act is not silu"
 
 
 def declare(net: Decoder) -> None:
     config, width = net.config, net.config["hidden_size"]
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    if window and config["model_type"] != "llama" and net.positions > window:
-        raise InputError(f"it attends through a window, so it takes {window} tokens at most")
     rotate = _rotation(config)
     net.segment("embedding", net.embedding("model.embed_tokens", width))
     for i in range(config["num_hidden_layers"]):
         path = f"model.layers.{i}"
         norm = _norm(net, f"{path}.input_layernorm", width)
-        mixer = residual(chain(norm, _attention(net, f"{path}.self_attn", rotate)))
-        if config["model_type"] == "mixtral":
-            net.segment(f"{path}.self_attn", mixer)
-            _mixture(net, path)
-        else:
-            norm = _norm(net, f"{path}.post_attention_layernorm", width)
-            mlp = _mlp(net, f"{path}.mlp", ("gate_proj", "up_proj", "down_proj"))
-            net.segment(path, mixer, residual(chain(norm, mlp)))
+        attention = _attention(net, f"{path}.self_attn", rotate)
+        net.segment(f"{path}.self_attn", residual(chain(norm, attention)))
+        _mixture(net, path)
     tied_to = "model.embed_tokens" if config.get("tie_word_embeddings") else None
     net.head(_norm(net, "model.norm", width), width, tied_to)
 
@@ -50,31 +51,26 @@ def _norm(net: Decoder, path: str, width: int) -> Layer:
 
 
 def _attention(net: Decoder, path: str, rotate: Layer) -> Layer:
-    config, width, features = net.config, net.config["hidden_size"], head_features({**net.config})
-    heads, bias = config["num_attention_heads"], bool(config.get("attention_bias"))
+    config, width, features = net.config, net.config["hidden_size"], head_features(net.config)
+    heads = config["num_attention_heads"]
     key_heads = config.get("num_key_value_heads") or heads
 
     def project(letter: str, count: int) -> Layer:
-        has_bias = bias or config["model_type"] == "qwen2"
-        layers = [net.projection(f"{path}.{letter}_proj", width, count * features, bias=has_bias)]
-        layers.append(lambda _, x: x.reshape(*x.shape[:2], count, features))
-        if letter != "v" and config["model_type"] == "qwen3":
-            layers.append(_norm(net, f"{path}.{letter}_norm", features))
-        return chain(*layers)
+        linear = net.projection(f"{path}.{letter}_proj", width, count * features)
+        return chain(linear, lambda _, x: x.reshape(*x.shape[:2], count, features))
 
     q, k, v = project("q", heads), project("k", key_heads), project("v", key_heads)
     net.spend_on_attention(heads * features)
     return chain(
         lambda s, x: attend(s, rotate(s, q(s, x)), rotate(s, k(s, x)), v(s, x)),
-        net.projection(f"{path}.o_proj", heads * features, width, bias=bias),
+        net.projection(f"{path}.o_proj", heads * features, width),
     )
 
 
-def _mlp(net: Decoder, path: str, names: tuple[str, str, str]) -> Layer:
+def _expert(net: Decoder, path: str) -> Layer:
     width, inner = net.config["hidden_size"], net.config["intermediate_size"]
-    bias = bool(net.config.get("mlp_bias"))
-    gate, up = (net.projection(f"{path}.{name}", width, inner, bias=bias) for name in names[:2])
-    down = net.projection(f"{path}.{names[2]}", inner, width, bias=bias)
+    gate, up = (net.projection(f"{path}.{name}", width, inner) for name in ("w1", "w3"))
+    down = net.projection(f"{path}.w2", inner, width)
     return lambda s, x: down(s, s.xp.swiglu(gate(s, x), up(s, x)))
 
 
@@ -107,7 +103,7 @@ def _mixture(net: Decoder, block: str) -> None:
 
     experts, each = [], Cost()
     for i in range(count):
-        mlp = _mlp(net, f"{path}.experts.{i}", ("w1", "w3", "w2"))
+        mlp = _expert(net, f"{path}.experts.{i}")
         names, each = net.take()
         experts.append(Expert(names, functools.partial(answer, mlp)))
     cost = Cost(top_k * each.flops, top_k * each.activations, each.output)
@@ -116,7 +112,9 @@ def _mixture(net: Decoder, block: str) -> None:
 
 def _rotation(config: Mapping[str, Any]) -> Layer:
     """The rotary embedding (Su et al., 2021), for arrays of (example, token, head, feature)."""
-    frequencies = _frequencies(config)
+    theta = (config.get("rope_parameters") or config).get("rope_theta") or 1e6
+    features = head_features(config)
+    frequencies = theta ** -(np.arange(0, features, 2) / features)
 
     @functools.lru_cache(maxsize=4)
     def tables(tokens: int) -> tuple[Host, Host]:
@@ -130,21 +128,3 @@ def _rotation(config: Mapping[str, Any]) -> Layer:
         return x * cos + xp.concat([x[..., half:], x[..., :half]], -1) * signed_sin
 
     return forward
-
-
-def _frequencies(config: Mapping[str, Any]) -> Host:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    usual = 1e6 if config["model_type"] == "mixtral" else 1e4
-    theta, features = rope.get("rope_theta") or config.get("rope_theta"), head_features({**config})
-    plain = (theta or usual) ** -(np.arange(0, features, 2) / features)
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return plain
-    if kind == "linear":
-        return plain / rope["factor"]
-    if kind != "llama3":
-        raise InputError(f"its rotary embedding is scaled by {kind}")
-    # Slow rotations are stretched, fast ones are kept, and those between are blended.
-    turns = rope["original_max_position_embeddings"] * plain / (2 * np.pi)
-    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-    return plain * (kept + (1 - kept) / rope["factor"])

@@ -1,0 +1,114 @@
+"""Calling an mlx-lm model, with its blocks cut and perhaps with our attention."""
+
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from mlxcluster.arrays import Array, Backend, Host, indices
+from mlxcluster.backends.mlx.setup import mx, nn
+
+# isort: split
+from mlx_lm.models import base, cache
+
+from mlxcluster.inference.attention import Attention
+from mlxcluster.inference.states import State, with_stand_ins
+from mlxcluster.lm.backend import ModelBackend
+from mlxcluster.lm.cut import Cut
+
+
+@dataclass
+class _Mask:
+    """Takes a mask's way to mlx-lm's attention helper. A model that looks into it fails."""
+
+    attention: Attention
+    window: int | None
+
+
+@dataclass
+class _NoCache:
+    """In place of a layer's KV cache, since our attention keeps the keys."""
+
+    attention: Attention
+    window: int | None
+    offset: Array
+
+    def update_and_fetch(self, keys: Array, values: Array) -> tuple[Array, Array]:
+        return keys, values
+
+    def make_mask(self, _: int, return_array: bool = False, window_size: int | None = None) -> Any:
+        return _Mask(self.attention, window_size or self.window)
+
+
+class Library:
+    rope_switch = None
+
+    def __init__(self, model: ModelBackend, xp: Backend, cut: Cut) -> None:
+        self._model, self._xp, self._is_training = model.library, xp, False
+        self.launch = getattr(xp, "launch", None)
+        for number, layer in enumerate(model.layers):
+            kind = type(layer)
+            layer.__class__ = type(
+                kind.__name__, (kind,), {"__call__": _wrapped(cut, number, kind)}
+            )
+        for name in {kind.__module__ for m in self._model.modules() for kind in type(m).__mro__}:
+            names = vars(sys.modules[name])
+            if names.get("scaled_dot_product_attention") is base.scaled_dot_product_attention:
+                names["scaled_dot_product_attention"] = _attend
+
+    def new_state(self, *, our_attention: bool) -> State:
+        return cache.make_prompt_cache(self._model)
+
+    def __call__(
+        self,
+        tokens_bt: Array,
+        starts_b: Host | None = None,
+        attention: Attention | None = None,
+        state: State = None,
+        *,
+        training: bool = False,
+    ) -> Array:
+        self._set_training(training)
+        if state is None or starts_b is None:
+            return self._model(tokens_bt)
+        caches = with_stand_ins(state) if starts_b.any() else list(state)
+        offset = indices(self._xp, starts_b)
+        for i, layer in enumerate(caches):
+            is_plain = type(layer) is cache.KVCache or (
+                type(layer) is cache.RotatingKVCache and not layer.keep
+            )
+            if attention and is_plain:
+                caches[i] = _NoCache(attention, getattr(layer, "max_size", None), offset)
+            elif is_plain and layer.empty() and starts_b.any():  # Another stage's. GPT-2 reads it.
+                layer.offset = int(starts_b[0])
+        return self._model(tokens_bt, cache=caches)
+
+    def _set_training(self, training: bool) -> None:
+        """Outside training mode, some models pick Metal kernels that have no gradient."""
+        if training != self._is_training:
+            self._is_training = training
+            self._model.train(training)
+            for layer in self._model.modules():
+                if isinstance(layer, nn.Dropout):
+                    layer.eval()
+
+
+def _wrapped(cut: Cut, number: int, kind: Any) -> Any:
+    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        return cut.call(number, functools.partial(kind.__call__, layer), *args, **kwargs)
+
+    return call
+
+
+def _attend(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    cache: Any,
+    scale: float,
+    mask: Any,
+    sinks: Array | None = None,
+) -> Array:
+    if not isinstance(mask, _Mask):
+        return base.scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
+    return mx.swapaxes(mask.attention(queries, keys, values, scale, mask.window, sinks), 1, 2)

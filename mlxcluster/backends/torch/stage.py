@@ -1,0 +1,143 @@
+"""Calling a transformers model, with its blocks cut and perhaps with our attention."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers import cache_utils
+
+from mlxcluster.arrays import Array, Backend, Host, indices
+from mlxcluster.inference.attention import Attention
+from mlxcluster.inference.states import State, arrays_in, with_stand_ins
+from mlxcluster.lm.backend import ModelBackend
+from mlxcluster.lm.cut import Cut
+
+_OURS = "mlxcluster"
+# The name depends on the architecture and on the release of transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_PLAIN_CACHES = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+# What some models ask of attention beyond a scale and sinks.
+_UNSUPPORTED = ("softcap", "position_bias", "alibi", "indices", "block_indices")
+
+_current: ContextVar[tuple[Attention, Cut]] = ContextVar("attention")
+
+
+@dataclass
+class _Mask:
+    """Takes a mask's way to `_attend`. A model that looks into it fails."""
+
+    window: int | None
+
+
+class _NoCache(cache_utils.DynamicLayer):  # type: ignore[misc]
+    """In place of a layer's KV cache, since our attention keeps the keys."""
+
+    def update(self, keys: Array, values: Array, *_: Any, **__: Any) -> tuple[Array, Array]:
+        return keys, values
+
+    def get_seq_length(self) -> int:
+        if _current.get()[1].is_in_block:
+            raise NotImplementedError("a layer takes its position from the cache")
+        return 0
+
+
+class Library:
+    launch: Callable[..., None] | None = None
+
+    def __init__(self, model: ModelBackend, xp: Backend, cut: Cut) -> None:
+        self._model, self._xp, self._cut = model.library, xp, cut
+        self._config = self._model.config
+        for number, layer in enumerate(model.layers):
+            layer.forward = functools.partial(cut.call, number, layer.forward)
+        self._arguments = inspect.signature(self._model.forward).parameters
+        self._cache_name = next((x for x in _CACHE_NAMES if x in self._arguments), "cache")
+        rope = getattr(self._config.get_text_config(), "rope_parameters", None) or {}
+        is_long = rope.get("rope_type") == "longrope"
+        self.rope_switch = rope["original_max_position_embeddings"] if is_long else None
+
+    def new_state(self, *, our_attention: bool) -> State:
+        if our_attention and self.rope_switch:
+            raise NotImplementedError("the longest row would choose the others' rotary embedding")
+        cache = transformers.DynamicCache(config=self._config)
+        if our_attention:
+            cache.layers = [_NoCache() if type(x) in _PLAIN_CACHES else x for x in cache.layers]
+        return cache
+
+    def __call__(
+        self,
+        tokens_bt: Array,
+        starts_b: Host | None = None,
+        attention: Attention | None = None,
+        state: State = None,
+        *,
+        training: bool = False,
+    ) -> Array:
+        if state is None or starts_b is None:
+            return self._model(tokens_bt.long(), use_cache=False).logits
+        given = {self._cache_name: state}
+        if "position_ids" in self._arguments:
+            steps_t = torch.arange(tokens_bt.shape[1], device=tokens_bt.device)
+            given["position_ids"] = indices(self._xp, starts_b)[:, None] + steps_t
+        layers = state.layers
+        state.layers = with_stand_ins(layers) if starts_b.any() else layers
+        try:
+            with self._attending(attention), _keeping_for_backward(arrays_in(layers)):
+                return self._model(tokens_bt.long(), use_cache=True, **given).logits
+        finally:
+            state.layers = layers
+
+    @contextlib.contextmanager
+    def _attending(self, attention: Attention | None) -> Iterator[None]:
+        if attention is None:
+            yield
+            return
+        usual, token = self._config._attn_implementation, _current.set((attention, self._cut))
+        self._config._attn_implementation = _OURS
+        try:
+            yield
+        finally:
+            self._config._attn_implementation = usual
+            _current.reset(token)
+
+
+def _keeping_for_backward(arrays: list[Array]) -> contextlib.AbstractContextManager[Any]:
+    """Recurrent layers overwrite their state, whose old value the backward pass needs."""
+    if not (arrays and torch.is_grad_enabled()):
+        return contextlib.nullcontext()
+    overwritten = {x.untyped_storage().data_ptr() for x in arrays}
+
+    def keep(x: Array) -> Array:
+        return x.detach().clone() if x.untyped_storage().data_ptr() in overwritten else x.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x)
+
+
+def _mask(mask_function: Callable[..., Array], local_size: int | None = None, **_: Any) -> _Mask:
+    """Only for a mask that is causal, and perhaps slides."""
+    size = local_size or 2
+    queries, keys = torch.tensor([[size], [size + 1]]), torch.arange(size + 3)
+    zero, age = torch.tensor(0), queries - keys
+    expected = (age >= 0) & (age < (local_size or len(keys)))
+    if not torch.equal(mask_function(zero, zero, queries, keys), expected):
+        raise NotImplementedError("the mask is of another kind")
+    return _Mask(local_size)
+
+
+def _attend(
+    module: Any, query: Array, key: Array, value: Array, attention_mask: _Mask, **given: Any
+) -> tuple[Array, None]:
+    if any(given.get(name) is not None for name in _UNSUPPORTED):
+        raise NotImplementedError("attention is of another kind")
+    scale = given.get("scaling") or query.shape[-1] ** -0.5
+    attention, _ = _current.get()
+    return attention(query, key, value, scale, attention_mask.window, given.get("s_aux")), None
+
+
+transformers.AttentionInterface.register(_OURS, _attend)
+transformers.AttentionMaskInterface.register(_OURS, _mask)

@@ -1,0 +1,81 @@
+"""From a batch's logits to each sequence's next token, by that sequence's own settings."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mlxcluster.arrays import NUMPY, Array, Arrays, Host, indices
+from mlxcluster.arrays.random import Stream
+from mlxcluster.inference.requests import Token
+from mlxcluster.inference.sampling import Filter, draw
+from mlxcluster.inference.scheduler import Running
+
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+
+
+class Choice:
+    """The tokens lie on the device, and nothing waits for them until `read`."""
+
+    def __init__(self, xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> None:
+        self.rows, self._xp = rows, xp
+        self.positions = [len(running.tokens) for running in rows]
+        self._logits_rv = logits_rv = xp.astype(logits_rv, "float32")
+        self.tokens_r = _draw(xp, _biased(xp, logits_rv, rows), rows)
+        self.log_probs_r: Array = []
+        if any(running.request.scored for running in rows):
+            temperatures_r1 = np.array([[running.request.temperature or 1.0] for running in rows])
+            logits_rv = logits_rv / xp.asarray(temperatures_r1)
+            chosen_r = xp.take_along(logits_rv, self.tokens_r[:, None])[:, 0]
+            self.log_probs_r = chosen_r - xp.logsumexp(logits_rv)
+
+    def read(self) -> Iterator[Token]:
+        log_probs = self.log_probs_r.tolist() if len(self.log_probs_r) else [0.0] * len(self.rows)
+        for i, (running, drawn) in enumerate(zip(self.rows, self.tokens_r.tolist(), strict=True)):
+            request = running.request
+            is_last = self.positions[i] + 1 == request.prompt_tokens + request.max_tokens
+            finish = "stop" if drawn in request.end_tokens else "length" if is_last else None
+            token = Token(request.id, drawn, finish, running.cached_tokens, log_probs[i])
+            if request.logprobs is not None:
+                token = _with_logprobs(
+                    token, self._xp.to_host(self._logits_rv[i]), request.logprobs
+                )
+            yield token
+
+
+def _draw(xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> Array:
+    """The noise belongs to the request and the position, so no batch or rank changes a reply."""
+    alike: dict[Filter, list[int]] = defaultdict(list)
+    for i, running in enumerate(rows):
+        request = running.request
+        alike[Filter(request.temperature, request.top_p, request.top_k)].append(i)
+    streams = [r.request.noise or Stream(*r.request.seed, r.written) for r in rows]
+    if len(alike) == 1:
+        return draw(xp, logits_rv, streams, *alike)
+    parts = [
+        draw(xp, xp.take(logits_rv, indices(xp, some)), [streams[i] for i in some], sampling)
+        for sampling, some in alike.items()
+    ]
+    order = np.concatenate(list(alike.values()))
+    return xp.take(xp.concat(parts), indices(xp, np.argsort(order)))
+
+
+def _biased(xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> Array:
+    if not any(r.request.logit_bias or r.request.reads_its_tokens for r in rows):
+        return logits_rv
+    bias_rv = np.zeros(logits_rv.shape, np.float32)
+    for bias, running in zip(bias_rv, rows, strict=True):
+        request = running.request
+        for token, times in Counter(running.tokens[request.prompt_tokens :]).items():
+            bias[token] -= request.presence_penalty + request.frequency_penalty * times
+        for token, amount in request.logit_bias:
+            bias[token] += amount
+    return logits_rv + xp.asarray(bias_rv)
+
+
+def _with_logprobs(token: Token, logits_v: Host, count: int) -> Token:
+    """The model's own, before any temperature, filter or bias."""
+    logprobs = np.fmax(logits_v - NUMPY.logsumexp(logits_v), _LEAST_LOGPROB)
+    best = np.argpartition(-logprobs, min(count, len(logprobs) - 1))[:count]
+    likeliest = [(int(i), float(logprobs[i])) for i in best[np.argsort(-logprobs[best])]]
+    return token._replace(logprob=float(logprobs[token.token]), likeliest=likeliest)

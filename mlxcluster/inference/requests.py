@@ -1,0 +1,43 @@
+"""What an engine is asked for, and what it answers. Both travel between ranks as JSON."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from mlxcluster.arrays.random import Stream
+
+
+class Request(NamedTuple):
+    """For one completion."""
+
+    id: int  # Not negative.
+    tokens: list[int]
+    prompt_tokens: int  # Any after these were written before the request moved to this engine.
+    max_tokens: int
+    end_tokens: Collection[int]
+    adapted: bool = True
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: Sequence[int] = (0,)
+    logprobs: int | None = None  # How many of the likeliest tokens to report.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Sequence[tuple[int, float]] = ()
+    client: str = ""  # Clients get equal shares of the batch.
+    scope: str = ""  # Only requests of one scope share a prefix.
+    scored: bool = False  # Give each token's log-probability by the full softmax at `temperature`.
+    noise: Stream | None = None  # In place of `seed`, for a request that never leaves its process.
+
+    @property
+    def reads_its_tokens(self) -> bool:
+        """Whether choosing a token depends on which were chosen before."""
+        return bool(self.presence_penalty or self.frequency_penalty)
+
+
+class Token(NamedTuple):
+    request: int
+    token: int
+    finish: str | None  # On a request's last: "stop" for an end token, or else "length".
+    cached_tokens: int  # How much of the prompt did not have to be read.
+    logprob: float = 0.0
+    likeliest: Sequence[tuple[int, float]] = ()

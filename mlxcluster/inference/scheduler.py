@@ -1,0 +1,151 @@
+"""Continuous batching: each batch is made afresh from the sequences that are ready for one.
+
+After Orca (Yu et al., 2022), with prompts prefilled in chunks beside the others' next tokens, so
+that a long prompt holds up nobody's reply. Nothing here touches an array or a socket.
+
+Clients get equal shares of the batch and of each chunk. One that is alone may take everything,
+and is preempted when another comes. Its requests go on later from their last token.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from mlxcluster.inference.prefix_cache import PrefixCache
+from mlxcluster.inference.requests import Request
+from mlxcluster.inference.runner import Batch, Piece
+
+PROMPT_CHUNK_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int
+    cache_tokens: int
+    stages: int = 1  # So many batches can be under way, and each takes that share of sequences.
+    forks_anywhere: bool = True  # As every stage's `Runner` does.
+    chunk_tokens: int = PROMPT_CHUNK_TOKENS
+
+
+@dataclass
+class Running:
+    request: Request
+    tokens: list[int]
+    cached_tokens: int
+    sent: int  # How many of the tokens have been in a batch.
+
+    @property
+    def unsent(self) -> int:
+        return len(self.tokens) - self.sent
+
+    @property
+    def written(self) -> int:
+        return len(self.tokens) - self.request.prompt_tokens
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.running: dict[int, Running] = {}  # Who has waited longest comes first.
+        self.waiting: dict[int, Request] = {}
+        self._limits = limits
+        self._cache = PrefixCache(
+            limits.cache_tokens, forks_anywhere=limits.forks_anywhere, most_idle=limits.max_batch
+        )
+
+    def add(self, request: Request) -> None:
+        self.waiting[request.id] = request
+
+    def remove(self, request: int) -> None:
+        self.waiting.pop(request, None)
+        if self.running.pop(request, None):
+            self._cache.close(request)
+
+    def next_batch(self) -> Batch | None:
+        self._admit()
+        ready = [running for running in self.running.values() if running.unsent]
+        chosen = ready[: math.ceil(len(self.running) / self._limits.stages)]
+        prefilling = {running.request.client for running in chosen if running.unsent > 1}
+        room = Counter(
+            dict.fromkeys(prefilling, self._limits.chunk_tokens // (len(prefilling) or 1))
+        )
+        tokens: list[int] = []
+        pieces = []
+        for running in chosen:
+            request, start = running.request, running.sent
+            count = self._take(running, 1 + room[request.client])
+            room[request.client] -= count - 1
+            tokens += running.tokens[start : running.sent]
+            pieces.append(Piece(request.id, start, count, not running.unsent, request.adapted))
+            self.running[request.id] = self.running.pop(request.id)
+        return Batch(tokens, pieces, self._cache.take_changes()) if pieces else None
+
+    def _take(self, running: Running, most: int) -> int:
+        """A recurrent state is kept from just before its prompt's last token, which is where
+        another completion of that prompt starts."""
+        count = min(running.unsent, most)
+        to_fork = running.request.prompt_tokens - 1 - running.sent
+        if not self._limits.forks_anywhere:
+            if to_fork > 0:
+                count = min(count, to_fork)
+            elif to_fork == 0 and running.sent:
+                self._cache.snapshot(running.request.id)
+        running.sent += count
+        self._cache.extend(running.request.id, count)
+        return count
+
+    def _admit(self) -> None:
+        while request := self._next_in_line():
+            most_tokens = request.prompt_tokens + request.max_tokens
+            if len(self.running) < self._limits.max_batch and self._cache.has_room(most_tokens):
+                self._start(request, most_tokens)
+            elif not self._preempt_for(request.client):
+                return
+
+    def _next_in_line(self) -> Request | None:
+        """Of the client with the fewest running. A request that starts later may find its prefix
+        cached. So a client starts no more than its next chunk can begin, and a prompt that is
+        being prefilled is not started a second time."""
+        if not self.waiting:
+            return None
+        shares, unread, prefilling = self._shares(), Counter[str](), []
+        for running in (running for running in self.running.values() if running.unsent > 1):
+            unread[running.request.client] += running.unsent - 1
+            prefilling.append((_scope(running.request), running.tokens))
+        due = (
+            request
+            for request in self.waiting.values()
+            if unread[request.client] < self._limits.chunk_tokens
+            and (_scope(request), request.tokens) not in prefilling
+        )
+        return min(due, key=lambda request: shares[request.client], default=None)
+
+    def _start(self, request: Request, most_tokens: int) -> None:
+        tokens = list(request.tokens)
+        cached = self._cache.open(request.id, tokens, _scope(request), most_tokens)
+        self.running[request.id] = Running(self.waiting.pop(request.id), tokens, cached, cached)
+        # Clients with equal shares take turns.
+        for later in [other for other in self.waiting.values() if other.client == request.client]:
+            self.waiting[later.id] = self.waiting.pop(later.id)
+
+    def _preempt_for(self, client: str) -> bool:
+        """Put a request back in line, if its client would still run as many as this one."""
+        shares = self._shares()
+        spare = [
+            running
+            for running in self.running.values()
+            if running.unsent and shares[running.request.client] >= shares[client] + 2
+        ]
+        if not spare:
+            return False
+        victim = min(spare, key=lambda running: (-shares[running.request.client], running.sent))
+        request = victim.request._replace(tokens=victim.tokens)
+        self.remove(request.id)
+        self.waiting = {request.id: request, **self.waiting}
+        return True
+
+    def _shares(self) -> Counter[str]:
+        return Counter(running.request.client for running in self.running.values())
+
+
+def _scope(request: Request) -> tuple[str, bool]:
+    return request.scope, request.adapted

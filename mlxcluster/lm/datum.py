@@ -1,0 +1,96 @@
+"""`Datum`: what every way of training a language model comes down to, together with a `Loss`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from mlxcluster.arrays import Array, Host, Params
+
+
+class Datum(NamedTuple):
+    """One sequence to learn from."""
+
+    tokens: list[int]
+    loss_mask: list[bool]
+    # Neighbours that agree in so many first tokens, none of them trained, compute those once.
+    shared_prefix: int = 0
+    extras: Mapping[str, Any] = MappingProxyType({})  # For the loss, such as an advantage.
+
+    @classmethod
+    def completing(cls, prompt: Sequence[int], completion: Sequence[int], **extras: Any) -> "Datum":
+        mask = [False] * len(prompt) + [True] * len(completion)
+        return cls([*prompt, *completion], mask, len(prompt), extras)
+
+    @property
+    def start(self) -> int:
+        """Of the first token that is trained."""
+        return self.loss_mask.index(True)
+
+    @property
+    def trained(self) -> int:
+        return sum(self.loss_mask[1:])
+
+
+# From the log-probabilities of some data's trained tokens, end to end: sums over those tokens.
+# The one named "loss" is differentiated.
+Loss: TypeAlias = Callable[[Array, Sequence[Datum]], Params]
+
+
+def count_trained(data: Sequence[Datum]) -> int:
+    return sum(datum.trained for datum in data)
+
+
+def count_inputs(data: Sequence[Datum]) -> int:
+    return sum(len(datum.tokens) - 1 for datum in data)
+
+
+def cross_entropy(log_probs: Array, data: Sequence[Datum]) -> Params:
+    return {"loss": -log_probs.sum()}
+
+
+class Rows(NamedTuple):
+    """Data that go through the model together, from position `first` on."""
+
+    data: Sequence[Datum]
+    first: int = 0
+
+    @property
+    def inputs(self) -> list[list[int]]:
+        return [datum.tokens[self.first : -1] for datum in self.data]
+
+    @property
+    def predicting(self) -> Host:
+        """Which of the inputs, end to end, are followed by a trained token."""
+        return np.flatnonzero(np.concatenate([d.loss_mask[self.first + 1 :] for d in self.data]))
+
+    @property
+    def targets(self) -> Host:
+        return np.concatenate([d.tokens[self.first + 1 :] for d in self.data])[self.predicting]
+
+
+class PrefixGroup(NamedTuple):
+    prefix: list[int]  # Perhaps empty. It stops short of the last shared token, which predicts.
+    micro_batches: list[Rows]
+
+
+def by_prefix(data: Sequence[Datum], most_rows: int, most_tokens: float) -> Iterator[PrefixGroup]:
+    """In order. A micro-batch has at least one row, and is counted with its padding."""
+    group = None
+    for datum in data:
+        prefix = datum.tokens[: max(datum.shared_prefix - 1, 0)]
+        if group is None or group.prefix != prefix:
+            yield from [group] if group else []
+            group = PrefixGroup(prefix, [])
+        joined = [*group.micro_batches[-1].data, datum] if group.micro_batches else []
+        width = max((len(each.tokens) - len(prefix) for each in joined), default=0)
+        if joined and len(joined) <= most_rows and len(joined) * width <= most_tokens:
+            group.micro_batches[-1] = Rows(joined, len(prefix))
+        else:
+            group.micro_batches.append(Rows([datum], len(prefix)))
+    yield from [group] if group else []
+
+
+def per_datum(values_n: Host, data: Sequence[Datum]) -> list[Host]:
+    return np.split(values_n, np.cumsum([datum.trained for datum in data])[:-1])

@@ -1,0 +1,163 @@
+"""Checking a stage against its library's plain forward pass, when it loads.
+
+Nothing is assumed of an architecture. Each shortcut is tried on a few tokens, and kept only if it
+gives what the library gives: cutting off the head, cutting between blocks, and each way of caching.
+"""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+
+from mlxcluster.arrays import Array, Backend, Host, indices
+from mlxcluster.arrays.random import Stream
+from mlxcluster.collectives import Group
+from mlxcluster.errors import InputError
+from mlxcluster.inference.runner import Batch, Caching, Change, Decoder, Piece, Runner
+from mlxcluster.lm.stage import Stage, unless_unsupported
+
+log = logging.getLogger(__name__)
+
+# How far two ways to compute one result may differ, relative to its spread.
+TOLERANCE = {"float32": 2e-3, "bfloat16": 0.2}
+_SHARED, _LENGTH = 5, 9
+# Two sequences that begin alike.
+_TOKENS = np.array([[21, 34, 27, 48, 55, 42, 29, 63, 36], [21, 34, 27, 48, 55, 70, 23, 51, 44]])
+# Each piece as its sequence, its start and its end.
+_BATCHES = [[(0, 0, 2)], [(0, 2, 5)], [(0, 5, 6), (1, 5, 7)], [(0, 6, 7), (1, 7, 8)]]
+
+
+class Probe:
+    def __init__(self, stage: Stage, *, ends: bool) -> None:
+        self._stage, self._xp, self._tolerance = stage, stage.xp, TOLERANCE[stage.dtype]
+        self._tokens_bt = indices(stage.xp, _TOKENS)
+        self._x_btd: Host | None = None
+        self._dtype = stage.dtype
+        self._is_whole = ends and len(stage.blocks) == len(stage.model.layers)
+        if not self._is_whole:
+            stage.require_cuts()
+        if not ends:
+            noise = Stream("probe").uniform(_TOKENS.max() + 1, int(np.prod(stage.hidden_shape)))
+            self._x_btd = (2 * noise - 1).astype(np.float32)[_TOKENS]
+
+    def settle(self) -> None:
+        """Leave the stage with the cuts and the fastest caching that are right."""
+        stage = self._stage
+        self._settle_cuts()
+        for stage.caching in (Caching.PACKED, Caching.HYBRID, Caching.LIBRARY):
+            with unless_unsupported():
+                if self._shares_a_prompt() and self.decodes(stage):
+                    return
+        stage.caching = Caching.NONE
+        log.warning(
+            f"{stage.source.name}'s cache does not work on {stage.xp.name}. It reads a sequence "
+            "again for each new token, which is right but slow."
+        )
+
+    def decodes(self, decoder: Decoder) -> bool:
+        """A prefill in two parts, a fork, and then tokens at different positions in one batch."""
+        runner, found = Runner(decoder), np.zeros_like(self._expected_btd)
+        for parts in _BATCHES:
+            changes = [Change(1, 0, _SHARED)] if parts[0][1] == _SHARED else []
+            pieces = [Piece(row, start, end - start, True) for row, start, end in parts]
+            cells = tuple(np.array([(r, t) for r, a, b in parts for t in range(a, b)]).T)
+            hidden = runner.run(Batch(_TOKENS[cells], pieces, changes), self._x(decoder.xp, cells))
+            found[cells] = _host(decoder.xp, hidden)
+        ran = np.nonzero(found.any(-1))
+        return self._is_close(found[ran], self._expected_btd[ran], self._x(None, ran))
+
+    def has_logits_of(self, decoder: Decoder) -> bool:
+        xp, hidden_nd = self._xp, self._expected_btd[0]
+        expected = _host(xp, self._stage.logits(xp.asarray(hidden_nd)))
+        return self._is_close(decoder.logits(hidden_nd), expected)
+
+    def _settle_cuts(self) -> None:
+        stage, xp, tokens_bt = self._stage, self._xp, self._tokens_bt
+        x_nd = self._x(xp, np.ones(_TOKENS.shape, bool))
+
+        def by_unit() -> Array:
+            hidden_nd = stage.embed(tokens_bt) if x_nd is None else x_nd
+            for unit in (unit for unit in stage.units if unit.start in stage.blocks):
+                hidden_nd = stage.plain(tokens_bt, hidden_nd, unit)
+            return hidden_nd
+
+        def at_once() -> Array:
+            return stage.plain(tokens_bt, x_nd, stage.blocks)
+
+        if not self._is_whole:
+            if not self._agree(by_unit, at_once):
+                stage.keep_whole(can_cut=True)
+                stage.require_cuts()
+        elif stage.can_cut:
+            logits_nv = stage.plain(tokens_bt, None, None)
+            if not self._agree(lambda: stage.logits(by_unit()), lambda: logits_nv):
+                can_cut = self._agree(lambda: stage.logits(at_once()), lambda: logits_nv)
+                stage.keep_whole(can_cut=can_cut)
+        self._expected_btd = _host(xp, at_once()).reshape(*_TOKENS.shape, -1)
+        if not np.isfinite(self._expected_btd).all():
+            raise InputError(
+                f"{stage.source.name} gives numbers that are not finite on {xp.name}. Check its "
+                "files, or try --dtype fp32 or the other --backend."
+            )
+
+    def _shares_a_prompt(self) -> bool:
+        stage, is_prefix = self._stage, np.zeros(_TOKENS.shape, bool)
+        is_prefix[0, :_SHARED] = True
+        is_own = np.zeros(_TOKENS.shape, bool)
+        is_own[0, _SHARED : _SHARED + 2] = is_own[1, _SHARED:] = True
+        _, past = stage.forward([_TOKENS[is_prefix].tolist()], self._x(self._xp, is_prefix))
+        rows = [tokens[own].tolist() for tokens, own in zip(_TOKENS, is_own, strict=True)]
+        hidden_nd, _ = stage.forward(rows, self._x(self._xp, is_own), past)
+        found, expected = _host(self._xp, hidden_nd), self._expected_btd[is_own]
+        return self._is_close(found, expected, self._x(None, is_own))
+
+    def _agree(self, ours: Callable[[], Array], theirs: Callable[[], Array]) -> bool:
+        with unless_unsupported():
+            return self._is_close(_host(self._xp, ours()), _host(self._xp, theirs()))
+        return False
+
+    def _x(self, xp: Backend | None, cells: tuple[Host, ...] | Host) -> Array | None:
+        if self._x_btd is None or xp is None:
+            return None if self._x_btd is None else self._x_btd[cells]
+        return xp.astype(xp.asarray(self._x_btd[cells]), self._dtype)
+
+    def _is_close(self, found: Host, expected: Host, given: Host | None = None) -> bool:
+        """What the blocks added is compared, since the input would hide an error in it."""
+        given = np.zeros(1) if given is None or self._dtype != "float32" else given
+        return gap(found - given, expected - given) <= self._tolerance
+
+
+def check_fleet(stage: Stage, group: Group, longest_tokens: int = 0) -> None:
+    """Refuse a job whose ranks do not compute the same model, up to that many tokens."""
+    if group.size == 1:
+        return
+    hidden_nd, _ = stage.forward([long_probe(longest_tokens)])
+    compare_logits(stage, group, stage.logits(hidden_nd[-_LENGTH:]))
+
+
+def long_probe(tokens: int) -> list[int]:
+    """A window or a change of RoPE shows only on long inputs."""
+    return [20 + i * 7 % 61 for i in range(max(tokens, _LENGTH))]
+
+
+def compare_logits(stage: Stage, group: Group, logits_nv: Array) -> None:
+    xp, source, mine = stage.xp, stage.source, _host(stage.xp, logits_nv)
+    gaps = group.gather_json((gap(mine, group.broadcast(mine)), xp.name))
+    for rank, (found, backend) in enumerate(gaps):
+        if not found <= TOLERANCE[stage.dtype]:
+            advice = " Pass --backend torch, since transformers defines the model."
+            raise InputError(
+                f"{source.name} gives other logits on {group.name(rank)} with {backend} than on "
+                f"{group.name(0)} with {gaps[0][1]}: they differ by {found:.1%} of their spread."
+                + (advice if backend != gaps[0][1] else " Check that their libraries are alike.")
+            )
+
+
+def gap(found_nd: Host, expected_nd: Host) -> float:
+    """The mean over rows of the difference, as a part of the row's spread."""
+    spread_n = np.maximum(expected_nd.std(-1), 1e-12)
+    return float(((found_nd - expected_nd).std(-1) / spread_n).mean())
+
+
+def _host(xp: Backend, x: Array) -> Host:
+    return xp.to_host(xp.astype(x, "float32"))

@@ -1,0 +1,183 @@
+"""A library's language model as a chain of segments, so that any algorithm can split it.
+
+Each segment calls a `Stage` for its own blocks, with the weights that the algorithm hands it. All
+other weights are NaN. Batches are lists of `Datum`, which are padded to one length.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mlxcluster.arrays import Array, Backend, Host, Params
+from mlxcluster.collectives import Group
+from mlxcluster.lm.all_weights import fused_weights
+from mlxcluster.lm.backend import load_model, lora_layers
+from mlxcluster.lm.datum import Datum, Loss, Rows, count_inputs, count_trained
+from mlxcluster.lm.grid import Grid
+from mlxcluster.lm.head import Head
+from mlxcluster.lm.probe import compare_logits, long_probe
+from mlxcluster.lm.settings import ModelSettings
+from mlxcluster.lm.sizes import Sizes, measure
+from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.stage import Stage
+from mlxcluster.lm.tuning import check_tunable, make_tuning
+from mlxcluster.lm.weight_mapping import block_of
+from mlxcluster.models.segments import Context, Cost, Fetch, Output, Segment, SegmentedModel, Tensor
+
+Forward = Callable[[range | None, Context, Params, Array | None], Output]
+
+
+class Pretrained:
+    """For sequences of about so many `tokens`. With LoRA, the model's own weights are frozen."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        settings: ModelSettings,
+        loss: Loss,
+        xp: Backend,
+        dtype: str,
+        *,
+        tokens: int,
+        seed: int,
+    ) -> None:
+        self._xp, self._dtype, self._loss, self._tokens = xp, dtype, loss, tokens
+        check_tunable(source, settings)
+        self._backend = backend = load_model(source, xp, dtype, frozen=False, only=lambda _: False)
+        self._stage = Stage(backend, source, xp, dtype)
+        self._stage.require_cuts()
+        self._lora = (
+            make_tuning(backend, source, settings, xp, dtype) if settings.lora_rank else None
+        )
+        start = self._lora.initial(seed) if self._lora else {}
+        self._start = {name: xp.to_host(x) for name, x in start.items()}
+        self._read = (
+            backend.read if self._lora else fused_weights(backend.files, lora_layers(backend))
+        )
+        role: Any = "frozen" if self._lora else "trainable"
+        tensors = {name: Tensor(shape, role) for name, shape in backend.shapes.items()}
+        tensors |= {name: Tensor(x.shape) for name, x in self._start.items()}
+        segments = _segments(
+            tensors, measure(source, dtype), tokens, self._forward, self._stage.blocks_read_ends
+        )
+        self.model = SegmentedModel(tensors, segments, self._initial, count_trained)
+        self._saved = functools.lru_cache(maxsize=1)(self._open)
+
+    def batch(self, data: Sequence[Datum]) -> Sequence[Datum]:
+        return data
+
+    def tokens(self, batch: Sequence[Datum]) -> int:
+        return count_inputs(batch)
+
+    def save(self, fetch: Fetch, folder: Path) -> None:
+        if self._lora:
+            self._lora.save({name: self._xp.asarray(fetch(name)) for name in self._start}, folder)
+        else:
+            self._backend.files.save(self._backend.shapes, fetch, folder)
+
+    def load(self, folder: Path, name: str) -> Host:
+        return self._saved(folder, folder.stat().st_mtime_ns)(name)
+
+    def check_fleet(self, group: Group) -> None:
+        """Where the libraries differ, each rank runs the whole model, a segment at a time."""
+        if len(set(group.gather_json(self._xp.name))) == 1:
+            return
+        xp, tokens = self._xp, long_probe(self._tokens + 1)
+        x: Array = None
+        context = Context(xp, [Datum(tokens, [False] * len(tokens))], False)
+        for segment in self.model.segments:
+            weights = {
+                n: xp.astype(xp.asarray(self._initial(n)), self._dtype) for n in segment.tensors
+            }
+            if segment is not self.model.segments[-1]:
+                xp.eval(x := segment.forward(context, weights, x).x)
+        self._bind(weights)
+        compare_logits(self._stage, group, self._stage.logits(x[-8:]))
+        self._backend.unset_weights(self._own(weights))
+
+    def _initial(self, name: str) -> Host:
+        return self._start[name] if name in self._start else self._read(name)
+
+    def _open(self, folder: Path, _modified_ns: int) -> Fetch:
+        if not self._lora:
+            return self._backend.read_checkpoint(folder)
+        return {
+            name: self._xp.to_host(x) for name, x in self._lora.load(folder).items()
+        }.__getitem__
+
+    def _forward(
+        self, blocks: range | None, context: Context, tensors: Params, x_nd: Array | None
+    ) -> Output:
+        """With no `blocks` the head, and with an empty range the embedding."""
+        stage, rows = self._stage, Rows(context.batch)
+        grid = Grid(self._xp, rows.inputs, padded=True)
+        self._bind(tensors)
+        try:
+            if blocks is not None:
+                return Output(stage.plain(grid.tokens_bt, x_nd, blocks))
+            head = Head(stage, trains=not self._lora)
+            log_probs = head.differentiable if context.training else head.score
+            return Output(None, self._loss(log_probs(grid.unpad(x_nd), rows), rows.data))
+        finally:
+            self._backend.unset_weights(self._own(tensors))
+
+    def _bind(self, tensors: Params) -> None:
+        self._backend.set_weights({name: tensors[name] for name in self._own(tensors)})
+        if self._lora:
+            self._lora.bind({name: x for name, x in tensors.items() if name in self._start})
+
+    def _own(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if name not in self._start]
+
+
+def outline(source: ModelSource, lora_rank: int, tokens: int) -> SegmentedModel:
+    """The same chain from the files' headers alone, to forecast with. It cannot be run.
+
+    A word of quantized weights counts as two weights in half precision.
+    """
+    sizes, tensors = measure(source, "bfloat16"), {}
+    bits = (source.config.get("quantization") or {}).get("bits", 32)
+    for part in (sizes.ends, *sizes.units):
+        for name, shape in part.shapes.items():
+            module, _, kind = name.rpartition(".")
+            is_packed = kind == "weight" and f"{module}.scales" in part.shapes
+            tensors[name] = Tensor((1 + is_packed, *shape), "frozen" if lora_rank else "trainable")
+            is_linear = kind == "weight" and len(shape) == 2 and ".experts." not in name
+            if lora_rank and part.blocks and is_linear:
+                inputs = shape[1] * 32 // bits if is_packed else shape[1]
+                tensors[f"{module}.lora"] = Tensor((lora_rank, shape[0] + inputs))
+    return SegmentedModel(tensors, _segments(tensors, sizes, tokens, _never, False), _never, _never)
+
+
+def _segments(
+    tensors: Mapping[str, Tensor], sizes: Sizes, tokens: int, forward: Forward, read_ends: bool
+) -> list[Segment]:
+    """Small tensors outside the blocks go to both ends, so that nothing hangs on their names."""
+    ends = [name for name in tensors if block_of(name) is None]
+    heads = [name for name in ends if re.search(r"(^|\.)(lm_head|embed_out|output)\.", name)]
+    largest = max(tensors[name].size for name in heads or ends)
+    inputs = [n for n in ends if heads and n not in heads and tensors[n].size >= largest]
+
+    def segment(name: str, names: list[str], blocks: range | None, *each: float) -> Segment:
+        cost = Cost(2 * tokens * each[0], math.ceil(tokens * each[1]), tokens * sizes.width)
+        return Segment(name, tuple(names), functools.partial(forward, blocks), cost)
+
+    chain = [segment("embedding", [n for n in ends if n not in heads], range(0), 0, sizes.width)]
+    for unit in sizes.units:
+        names = [name for name in tensors if block_of(name) in unit.blocks]
+        label = re.sub(r"(\.\d+)\..*", r"\1", min(names, key=lambda name: block_of(name) or 0))
+        label += f"-{unit.blocks[-1]}" * (len(unit.blocks) > 1)
+        names += chain[0].tensors if read_ends else []
+        attended = len(unit.blocks) * tokens * sizes.width
+        chain.append(
+            segment(label, names, unit.blocks, unit.multiplied + attended, unit.activations)
+        )
+    logits = 3 * largest / (sizes.width or 1)
+    return [*chain, segment("lm_head", [n for n in ends if n not in inputs], None, largest, logits)]
+
+
+def _never(*_: object) -> NoReturn:
+    raise AssertionError("an outline has only sizes")
