@@ -27,7 +27,9 @@ from mlxcluster.lm import (
     load_predictor,
 )
 from mlxcluster.lm.all_weights import fused_weights
-from mlxcluster.lm.backend import load_model, lora_layers
+from mlxcluster.lm.backend import load_errors, load_model, lora_layers
+from mlxcluster.lm.export_folder import export_folder
+from mlxcluster.lm.ollama import modelfile
 from mlxcluster.paths import expanded
 from mlxcluster.settings import setting
 from mlxcluster.training.answers import AnswerEncoder
@@ -71,6 +73,41 @@ def run(settings: ExportSettings, session: Session) -> None:
     if settings.quantize and settings.format != "gguf":
         raise InputError("--quantize is for GGUF. Add --format gguf.")
     source, trained = find_model(settings.model), trained_with(Path(settings.model))
+    if settings.format == "gguf":
+        from mlxcluster.lm.gguf_file import unsupported_part
+
+        if part := unsupported_part(source):
+            log.warning(
+                f"Because of its {part}, this model becomes a GGUF file in two steps. This one "
+                "writes a folder. Run the next in a clone of github.com/ggml-org/llama.cpp."
+            )
+            return _export_for_converter(settings, source, trained, session)
+    report, saved = _export(settings, source, trained, session)
+    command = "llama-cli -m" if settings.format == "gguf" else "mlxcluster generate --model"
+    session.display.summary(report | {"Next": f"{command} {shlex.quote(str(saved))}"})
+
+
+def _export_for_converter(
+    settings: ExportSettings, source: ModelSource, trained: dict[str, Any], session: Session
+) -> None:
+    kind = settings.quantize or settings.dtype.replace("fp", "f")
+    out = _out(settings, source, trained)
+    is_file = out.suffix.lower() == ".gguf"
+    folder = out.with_suffix("") if is_file else out
+    file = out if is_file else out / f"{_name(source, trained)}-{kind}.gguf"
+    _check_unused(file.parent, [file.name])
+    settings = replace(settings, format="safetensors", out=str(folder), quantize=None)
+    report, _ = _export(settings, source, trained, session)
+    arguments = [str(folder.absolute()), "--outfile", str(file.absolute()), "--outtype", kind]
+    session.display.summary(
+        report | {"Next": f"python convert_hf_to_gguf.py {shlex.join(arguments)}"}
+    )
+
+
+def _export(
+    settings: ExportSettings, source: ModelSource, trained: dict[str, Any], session: Session
+) -> tuple[dict[str, str], Path]:
+    """Gives the report, and the path of the model."""
     folder, names = _destination(settings, source, trained)
     chats = ChatEncoder(source, settings.inheriting(trained))
     xp, probes = session.xp, _probes(chats, trained)
@@ -88,7 +125,8 @@ def run(settings: ExportSettings, session: Session) -> None:
             disk.clear_drafts(folder)
             with disk.draft_in(folder) as draft:
                 draft.mkdir(parents=True)
-                written = _write(settings, source, trained, xp, draft, names)
+                written = _write(settings, source, chats, trained, xp, draft, names)
+                checked = {} if names else _check(draft)
                 losses["exported"] = _loss(written, probes)
                 del written  # Windows cannot move a file that is mapped.
                 made = sorted(path.name for path in draft.iterdir())
@@ -101,29 +139,29 @@ def run(settings: ExportSettings, session: Session) -> None:
             ) from error
 
     saved = folder / names[0] if names else folder
-    command = "llama-cli -m" if names else "mlxcluster generate --model"
-    report = _compare(losses, len(probes))
-    session.display.summary(
-        report | {"Saved": str(saved), "Next": f"{command} {shlex.quote(str(saved))}"}
-    )
+    return _compare(losses, len(probes)) | checked | {"Saved": str(saved)}, saved
+
+
+def _name(source: ModelSource, trained: dict[str, Any]) -> str:
+    path = Path(source.reference)
+    return re.sub(r"[^\w.-]+", "-", f"{path.parent.name}-{path.name}" if trained else path.name)
+
+
+def _out(settings: ExportSettings, source: ModelSource, trained: dict[str, Any]) -> Path:
+    return expanded(settings.out) if settings.out else Path("exports", _name(source, trained))
 
 
 def _destination(
     settings: ExportSettings, source: ModelSource, trained: dict[str, Any]
 ) -> tuple[Path, list[str]]:
     """The folder, and for GGUF the names of the file and of its Modelfile."""
-    path = Path(source.reference)
-    name = re.sub(r"[^\w.-]+", "-", f"{path.parent.name}-{path.name}" if trained else path.name)
-    out = expanded(settings.out) if settings.out else Path("exports", name)
+    name, out = _name(source, trained), _out(settings, source, trained)
     if settings.format != "gguf":
         if out.suffix.lower() == ".gguf":
             raise InputError(f"--out {out} is a GGUF file's name. Add --format gguf.")
         if out.exists() and (out.is_file() or not all(map(disk.is_draft, out.iterdir()))):
             raise InputError(f"{out} is not empty. Pass a new --out.")
         return out, []
-    from mlxcluster.lm.gguf_file import check_supported
-
-    check_supported(source)
     file = (
         out
         if out.suffix.lower() == ".gguf"
@@ -144,6 +182,7 @@ def _check_unused(folder: Path, names: list[str]) -> None:
 def _write(
     settings: ExportSettings,
     source: ModelSource,
+    chats: ChatEncoder,
     trained: dict[str, Any],
     xp: Backend,
     folder: Path,
@@ -153,18 +192,34 @@ def _write(
     network = load_model(source, xp, "float32", frozen=False, only=lambda name: False)
     fused = fused_weights(network.files, lora_layers(network))
     if not names:
-        network.files.save(network.shapes, fused, folder, DTYPES[settings.dtype])
+        export_folder(network.files, network.shapes, fused, folder, DTYPES[settings.dtype])
         return load_predictor(find_model(str(folder)), xp, "float32")
-    from mlxcluster.lm.gguf_file import modelfile, write_gguf
+    from mlxcluster.lm.gguf_file import write_gguf
 
     weights = {name: fused(name) for name in network.shapes}
     source = network.files.source
-    rounded = write_gguf(folder / names[0], weights, source, settings.quantize or settings.dtype)
-    text = modelfile(names[0], source, trained.get("system_prompt", ""))
+    rounded = write_gguf(
+        folder / names[0], weights, source, chats, settings.quantize or settings.dtype
+    )
+    text = modelfile(names[0], chats, trained.get("system_prompt", ""))
     (folder / names[1]).write_text(text, encoding="utf-8")
     written = Predictor(source, xp, "float32", frozen=False)
     written.stage.model.set_weights({name: xp.asarray(weight) for name, weight in rounded.items()})
     return written
+
+
+def _check(folder: Path) -> dict[str, str]:
+    """Each installed library loads the folder by itself, with no tensor missing."""
+    errors = load_errors(folder)
+    loading = [library for library, error in errors.items() if error is None]
+    problems = [
+        f"{library} does not load it: {error}." for library, error in errors.items() if error
+    ]
+    if not loading:
+        raise InputError(f"The export failed. {' '.join(problems)} Use the checkpoint as it is.")
+    for problem in problems:
+        log.warning(f"{problem} Use {loading[0]}.")
+    return {"Loads in": " and ".join(loading)}
 
 
 def _probes(chats: ChatEncoder, trained: dict[str, Any]) -> list[Probe]:

@@ -1,6 +1,6 @@
 """What a framework supplies of a language model. All else in this package is written once."""
 
-import importlib
+import importlib.util
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +14,8 @@ from mlxcluster.lm.lora_targets import Layers, can_take_lora, is_default_target
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weights import Wanted
+
+_LIBRARIES = {"mlx": ("mlx-lm", "mlx_lm"), "torch": ("transformers", "transformers")}
 
 
 class LoraGate:
@@ -83,6 +85,23 @@ def load_model(
             f"The model {source.name} does not load on {xp.name}: {first_line(error)}. "
             "Check its files, or try the other --backend."
         ) from error
+
+
+def load_errors(folder: Path) -> dict[str, str | None]:
+    """For each installed library, why it does not load a model folder by itself, or None."""
+    errors: dict[str, str | None] = {}
+    for backend, (library, package) in _LIBRARIES.items():
+        if not (importlib.util.find_spec(backend) and importlib.util.find_spec(package)):
+            continue
+        side = importlib.import_module(f"mlxcluster.backends.{backend}.weights")
+        try:
+            side.check_loads(folder)
+            errors[library] = None
+        except (Exception, SystemExit) as error:
+            if is_out_of_memory(error):
+                raise
+            errors[library] = first_line(error)
+    return errors
 
 
 def free_bytes(xp: Backend) -> int:

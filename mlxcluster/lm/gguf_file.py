@@ -15,25 +15,41 @@ import numpy as np
 
 from mlxcluster.arrays import Host
 from mlxcluster.errors import InputError
-from mlxcluster.lm.model_config import config_for_both
-from mlxcluster.lm.sizes import head_features
+from mlxcluster.lm.chat import ChatEncoder
+from mlxcluster.lm.model_config import config_for_both, windowed_layers
 from mlxcluster.lm.source import ModelSource, read_json
 from mlxcluster.lm.weight_mapping import is_transposed
 
 KINDS = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0"}
 _MODEL_TYPES = ("gpt2", "lfm2", "llama", "qwen2", "qwen3")
-_OTHER_WAY = "Export a model folder, and pass it to llama.cpp's convert_hf_to_gguf.py."
+# llama.cpp takes these for granted.
+_ASSUMED = {
+    "hidden_act": "silu",
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "partial_rotary_factor": 1,
+    "rope_traditional": False,
+    "conv_bias": False,
+}
 
 
-def check_supported(source: ModelSource) -> None:
-    is_known = source.model_type in _MODEL_TYPES and not source.has_sliding_window
-    if not is_known or _rope(source)["rope_type"] not in ("default", "llama3"):
-        raise InputError(f"There is no GGUF export for {source.name}'s architecture. {_OTHER_WAY}")
-    _pre_tokenizer(source)
+def unsupported_part(source: ModelSource) -> str | None:
+    """What keeps `write_gguf` from writing this model, if anything."""
+    config = config_for_both(source.config)
+    if source.model_type not in _MODEL_TYPES:
+        return "architecture"
+    if windowed_layers(config):
+        return "sliding_window"
+    if _rope(source)["rope_type"] not in ("default", "llama3"):
+        return "rope_scaling"
+    if not _pre_tokenizer(source):
+        return "tokenizer"
+    return next((key for key, x in _ASSUMED.items() if config.get(key, x) != x), None)
 
 
 def write_gguf(
-    path: Path, weights: Mapping[str, Host], source: ModelSource, kind: str
+    path: Path, weights: Mapping[str, Host], source: ModelSource, chats: ChatEncoder, kind: str
 ) -> dict[str, Host]:
     """Returns the weights as llama.cpp will read them, so that their rounding can be measured."""
     architecture = gguf.MODEL_ARCH[source.model_type.upper()]
@@ -44,7 +60,7 @@ def write_gguf(
     )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     blocks = _add_hyperparameters(writer, source, weights)
-    _add_tokenizer(writer, source)
+    _add_tokenizer(writer, source, chats)
 
     names, rounded = gguf.get_tensor_name_map(architecture, blocks), {}
     for name, weight in weights.items():
@@ -52,10 +68,8 @@ def write_gguf(
         stored_as = _precision(name, into, kind)
         data = gguf.quants.quantize(np.ascontiguousarray(into), stored_as)
         theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        if theirs is None or (
-            source.model_type == "lfm2" and ".conv." in name and name.endswith("bias")
-        ):
-            raise InputError(f"llama.cpp has no place for {name}. {_OTHER_WAY}")
+        if theirs is None:
+            raise InputError(f"llama.cpp has no place for {name}. Drop --format gguf.")
         writer.add_tensor(theirs, data, raw_dtype=stored_as)
         rounded[name] = back(gguf.quants.dequantize(data, stored_as))
     for name, tensor in _rope_factors(source):
@@ -67,23 +81,11 @@ def write_gguf(
     return rounded
 
 
-def modelfile(gguf_name: str, source: ModelSource, system_prompt: str) -> str:
-    """For Ollama, whose templates are Go's. It recognizes the common others by itself."""
-    lines = [f"FROM ./{gguf_name}"]
-    if "<|im_start|>" in str(_special_vocabulary(source).chat_template):
-        turns = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
-        lines += [f'TEMPLATE """{turns}<|im_start|>assistant\n"""', 'PARAMETER stop "<|im_end|>"']
-    if system_prompt:  # The format has no escape for a quote that would end the string.
-        text = system_prompt.replace('"""', "'''")
-        lines.append(f'SYSTEM """{text + " " * text.endswith(chr(34))}"""')
-    return "\n".join(lines) + "\n"
-
-
 def _layouts(source: ModelSource, name: str, weight: Host) -> tuple[Host, Any]:
     """The tensor in llama.cpp's layout, and the way back."""
     if source.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):
         # llama.cpp rotates neighbouring features, and transformers the two halves of a head.
-        features = head_features(source.config)
+        features = config_for_both(source.config)["head_dim"]
         order = np.arange(len(weight)).reshape(-1, 2, features // 2).swapaxes(1, 2).ravel()
         return weight[order], lambda x: x[np.argsort(order)]
     if is_transposed(source.model_type, name):
@@ -100,15 +102,15 @@ def _precision(name: str, tensor: Host, kind: str) -> Any:
 
 
 def _add_hyperparameters(writer: Any, source: ModelSource, weights: Mapping[str, Host]) -> int:
-    config = source.config
-    blocks = config.get("num_hidden_layers") or config["n_layer"]
-    heads = config.get("num_attention_heads") or config["n_head"]
+    config = config_for_both(source.config)
+    blocks = config["num_hidden_layers"]
+    heads = config["num_attention_heads"]
     first_mlp = next(
         w for n, w in weights.items() if n.endswith(("up_proj.weight", "w1.weight", "c_fc.bias"))
     )
     writer.add_block_count(blocks)
     writer.add_context_length(source.context_tokens)
-    writer.add_embedding_length(config.get("hidden_size") or config["n_embd"])
+    writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(len(first_mlp))
     writer.add_head_count(heads)
     if source.model_type == "gpt2":
@@ -126,7 +128,7 @@ def _add_hyperparameters(writer: Any, source: ModelSource, weights: Mapping[str,
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps") or config["norm_eps"])
     writer.add_rope_freq_base(_rope(source)["rope_theta"])
     for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
-        add(head_features(config))
+        add(config["head_dim"])
     return blocks
 
 
@@ -140,14 +142,14 @@ def _rope(source: ModelSource) -> dict[str, Any]:
 def _rope_factors(source: ModelSource) -> Iterator[tuple[str, Host]]:
     """Llama 3 slows its long wavelengths down. llama.cpp takes that as a divisor for each."""
     if (rope := _rope(source))["rope_type"] == "llama3":
-        features = head_features(source.config)
+        features = config_for_both(source.config)["head_dim"]
         wavelengths = 2 * math.pi * rope["rope_theta"] ** (np.arange(0, features, 2) / features)
         turns = rope["original_max_position_embeddings"] / wavelengths
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
         yield "rope_freqs.weight", (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)
 
 
-def _pre_tokenizer(source: ModelSource) -> str:
+def _pre_tokenizer(source: ModelSource) -> str | None:
     """llama.cpp's name for the way that this tokenizer splits text before its merges."""
     path = source.tokenizer_folder / "tokenizer.json"
     tokenizer = read_json(path) if path.exists() else {}
@@ -158,10 +160,10 @@ def _pre_tokenizer(source: ModelSource) -> str:
         for digits, name in ((r"\\p{N}{1,3}", "llama-bpe"), (r"\\p{N}", "qwen2")):
             if steps.count('"Split"') == 1 and rf"\\p{{L}}+|{digits}| ?" in steps:
                 return "lfm2" if source.model_type == "lfm2" else name
-    raise InputError(f"There is no GGUF export for {source.name}'s tokenizer. {_OTHER_WAY}")
+    return None
 
 
-def _add_tokenizer(writer: Any, source: ModelSource) -> None:
+def _add_tokenizer(writer: Any, source: ModelSource, chats: ChatEncoder) -> None:
     tokenizer, types = read_json(source.tokenizer_folder / "tokenizer.json"), gguf.TokenType
     known = {id_: (text, types.NORMAL) for text, id_ in tokenizer["model"]["vocab"].items()}
     for token in tokenizer["added_tokens"]:
@@ -174,13 +176,22 @@ def _add_tokenizer(writer: Any, source: ModelSource) -> None:
     writer.add_tokenizer_pre(_pre_tokenizer(source))
     writer.add_token_list([text for text, _ in tokens])
     writer.add_token_types([kind for _, kind in tokens])
-    _special_vocabulary(source).add_to_gguf(writer, quiet=True)
-
-
-def _special_vocabulary(source: ModelSource) -> Any:
     vocabulary = gguf.SpecialVocab(source.tokenizer_folder, load_merges=True)
     base = gguf.SpecialVocab(source.folder)  # An adapter has no config.json to name them in.
     vocabulary.special_token_ids = base.special_token_ids | vocabulary.special_token_ids
     own = base.chat_template if source.chat_template is None else source.chat_template
     vocabulary.chat_template = own or None
-    return vocabulary
+    # llama.cpp stops at three tokens: the end of the text, of a turn and of a message.
+    ends = zip(("eos", "eot", "eom"), _end_tokens(chats), strict=False)
+    vocabulary.special_token_ids |= dict(ends)
+    vocabulary.add_to_gguf(writer, quiet=True)
+
+
+def _end_tokens(chats: ChatEncoder) -> list[int]:
+    """The tokenizer's own, then those that the template writes after a turn, then the others."""
+    tokenizer = chats.tokenizer
+    after = "".join(chats.template.after_turn(has_calls=calls) for calls in (False, True))
+    own = [tokenizer.eos_token] if tokenizer.end_tokens else []
+    likely = [*own, *tokenizer.encode_escaped(after), *sorted(tokenizer.stop_tokens)]
+    ends = dict.fromkeys([*likely, *sorted(tokenizer.end_tokens)])
+    return [token for token in ends if token in tokenizer.end_tokens]

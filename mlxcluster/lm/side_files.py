@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from mlxcluster.lm.model_config import config_for_both
+from mlxcluster.lm.model_config import Config, config_for_both
 from mlxcluster.lm.source import (
     SIDE_FILES,
     TEMPLATE_FILE,
@@ -33,13 +33,19 @@ def save_side_files(source: ModelSource, folder: Path, dtype: str) -> None:
     for path in {path for pattern in SIDE_FILES for path in source.folder.glob(pattern)}:
         if is_of_a_model(path) and not path.name.endswith((".index.json", "manifest.json")):
             shutil.copyfile(path, folder / path.name)
-    stale = ("torch_dtype", "quantization", "quantization_config")
-    config = {k: v for k, v in config_for_both(source.config).items() if k not in stale}
-    config["dtype"] = dtype
+    config = _with_dtype(config_for_both(source.config), dtype)
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     save_overrides(source, folder)
     if source.chat_template == "":  # To an adapter, the empty file says "not the base model's".
         (folder / TEMPLATE_FILE).unlink()
+
+
+def _with_dtype(config: Config, dtype: str) -> Config:
+    stale = ("torch_dtype", "quantization", "quantization_config")
+    config = {key: value for key, value in config.items() if key not in stale} | {"dtype": dtype}
+    if config.get("text_config"):
+        config["text_config"] = _with_dtype(config["text_config"], dtype)
+    return config
 
 
 def save_overrides(source: ModelSource, folder: Path) -> None:

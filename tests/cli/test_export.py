@@ -1,5 +1,6 @@
 """Exports are loaded by the programs that they are for."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -74,10 +75,47 @@ def test_mlx_lm_loads_the_fused_model(cli, tiny, quantized):
     import mlx_lm
 
     cli.command(f"export {tiny('llama')} --out plain").ok()
-    mlx_lm.convert("plain", "base", quantize=quantized, q_group_size=32, dtype="float32")
+    mlx_lm.convert("plain", "base", quantize=quantized, q_group_size=32, dtype="bfloat16")
     expected = adapter("base", "mlx")
     cli.command("export --model tuned --out fused --backend mlx").ok()
     np.testing.assert_allclose(mlx_log_probs(mlx_lm.load("fused")[0]), expected, atol=2e-4)
+
+
+@needs_mlx
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [("qwen3_moe", "mlx"), ("deepseek_v3", "torch"), ("qwen3_5_moe", "mlx"), ("gpt_oss", "torch")],
+)
+def test_both_libraries_load_an_exported_mixture(cli, tmp_path, family, backend):
+    import mlx_lm
+
+    plain_rope = {"rope_scaling": None, "rope_parameters": LLAMA_3} if family == "gpt_oss" else {}
+    expected = adapter(tiny_models.build(family, tmp_path / "base", **plain_rope))
+    result = cli.command(f"export tuned --out fused --backend {backend}").ok()
+    assert "mlx-lm and transformers" in result.out
+    found = torch_log_probs(with_transformers("fused")).detach()
+    np.testing.assert_allclose(found, expected, atol=2e-4)
+    np.testing.assert_allclose(mlx_log_probs(mlx_lm.load("fused")[0]), expected, atol=2e-4)
+
+
+@needs_mlx
+def test_a_multimodal_model_without_its_vision_tower_is_exported_as_text(cli, tmp_path):
+    import mlx_lm
+
+    base = tiny_models.build("gemma4", tmp_path / "hub", style="hub")
+    mlx_lm.convert(str(base), "base")
+    result = cli.command("export base --out fused").ok()
+    assert "mlx-lm and transformers" in result.out
+    found, expected = (torch_log_probs(with_transformers(x)).detach() for x in ("fused", base))
+    np.testing.assert_allclose(found, expected, atol=2e-4)
+
+
+@needs_mlx
+def test_a_library_that_does_not_load_the_export_is_named(cli, tmp_path):
+    tiny_models.build("gpt2", tmp_path / "base", tie_word_embeddings=False)
+    result = cli.command("export base --out fused --backend torch").ok()
+    assert "mlx-lm does not load it" in result.err
+    assert re.search("Loads in.? +transformers", result.out)
 
 
 def test_rounding_that_swamps_the_update_is_reported(cli, tiny):
@@ -151,7 +189,41 @@ def test_an_export_leaves_a_users_draft_alone(cli, tiny):
 
 
 def test_what_cannot_be_exported_is_refused_with_another_way(cli, tiny):
-    cli.command(f"export {tiny('gemma2')} --format gguf").fails(2, "convert_hf_to_gguf.py")
     cli.command(f"export {tiny('llama')} --quantize q8_0").fails(2, "--format gguf")
     cli.command("export").fails(2, "Name what to export")
     assert not Path("exports").exists()
+
+
+@needs_llama_cpp
+def test_llama_cpp_stops_at_an_end_of_turn_that_only_the_generation_config_names(cli, tmp_path):
+    base = tiny_models.build("llama", tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<|over|>"], special_tokens=True)
+    tokenizer.chat_template = tiny_models.CHAT_TEMPLATE.replace("<|im_end|>", "<|over|>")
+    tokenizer.save_pretrained(base)
+    [end] = tokenizer.encode("<|over|>")
+    ends = [*tiny_models.MORE_ENDS, end]
+    (base / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    cli.command("export base --format gguf --out model.gguf").ok()
+    with llama_server("model.gguf") as url:
+        options = {"n_predict": 5, "logit_bias": [[end, 100]]}
+        assert post(f"{url}/completion", {"prompt": "a", **options})["stop_type"] == "eos"
+    assert 'PARAMETER stop """<|over|>"""' in Path("Modelfile").read_text()
+
+
+def test_the_modelfile_has_the_templates_own_system_prompt(cli, tiny):
+    default = "<|im_start|>system\nBe {{ '{{' }}.<|im_end|>\n"
+    opening = "{% if messages[0].role != 'system' %}" + default + "{% endif %}"
+    Path("chat.jinja").write_text(opening + tiny_models.CHAT_TEMPLATE)
+    flags = "--format gguf --out a.gguf --chat-template chat.jinja"
+    cli.command(f"export {tiny('llama')} {flags}").ok()
+    text = Path("Modelfile").read_text()
+    assert text.endswith('SYSTEM """Be {{."""\n')
+    assert '{{ else }}<|im_start|>system\nBe {{ "\\x7b" }}{.<|im_end|>\n<|im_start|>user\n' in text
+
+
+def test_another_architecture_gets_a_folder_and_the_converters_command(cli, tiny):
+    result = cli.command(f"export {tiny('gemma2')} --format gguf --quantize q8_0 --out a.gguf").ok()
+    command = f"convert_hf_to_gguf.py {Path.cwd() / 'a'} --outfile {Path.cwd() / 'a.gguf'}"
+    assert f"{command} --outtype q8_0" in result.out
+    assert with_transformers("a").config.architectures == ["Gemma2ForCausalLM"]

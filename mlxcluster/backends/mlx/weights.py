@@ -7,6 +7,7 @@ import io
 import operator
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from mlxcluster.arrays import Array, Backend, Params
@@ -113,6 +114,11 @@ class MlxWeights(Weights):
             return value.dtype
         is_cast = self._may_cast(native) and not BUFFERS.search(native)
         return self._dtype if is_cast and not native.endswith("global_scale") else mx.float32
+
+
+def check_loads(folder: Path) -> None:
+    """With mlx-lm's own loader, which insists on exactly the model's tensors."""
+    utils.load_model(folder, lazy=True)
 
 
 def _config(files: ModelFiles) -> Config:

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -150,6 +151,20 @@ class _Conversion:
             converter.add_tensor(self._target, name, pattern, weights[name])
         made = converter.convert(self._target, model=self._library, config=self._library.config)
         return {native: x[0] if isinstance(x, list) else x for native, x in made.items()}
+
+
+def check_loads(folder: Path) -> None:
+    """With transformers' own loader, which would fill a missing tensor at random."""
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = (
+        transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    )
+    with _BUILDING:
+        _, info = auto.from_pretrained(folder, config=config, output_loading_info=True)
+    if missing := info["missing_keys"]:
+        raise ValueError(f"it lacks {len(missing)} tensors, such as {min(missing)}")
 
 
 def _differentiable(converter: Any) -> Any:
