@@ -46,6 +46,17 @@ def test_sft_of_format_1_keeps_the_rules_that_it_began_with(cli, backend, passed
         assert [line[name] for line in now if name in line] == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("run", ["moe-mlx", "moe-torch"])
+def test_a_mixture_of_format_1_resumes_on_either_backend(cli, run, backend):
+    """Its weights and moments have the names that its library gave them in memory."""
+    shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
+    assert "differ" not in cli.resume(f"{run} --backend {backend} --device cpu").ok().err
+    for name in ("loss", "grad_norm"):
+        expected = column(steps(FORMAT_1 / run), name)
+        assert column(steps(run), name) == pytest.approx(expected, rel=1e-4)
+
+
 SYSTEM, USER = {"role": "system", "content": "s"}, {"role": "user", "content": "u"}
 NOTE, DRAFT = {"role": "context", "content": "x"}, {"role": "assistant", "content": "draft"}
 
