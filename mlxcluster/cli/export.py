@@ -29,6 +29,7 @@ from mlxcluster.lm import (
 from mlxcluster.lm.all_weights import fused_weights
 from mlxcluster.lm.backend import load_errors, load_model, lora_layers
 from mlxcluster.lm.export_folder import export_folder
+from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.ollama import modelfile
 from mlxcluster.paths import expanded
 from mlxcluster.settings import setting
@@ -99,6 +100,9 @@ def _export_for_converter(
     settings = replace(settings, format="safetensors", out=str(folder), quantize=None)
     report, _ = _export(settings, source, trained, session)
     arguments = [str(folder.absolute()), "--outfile", str(file.absolute()), "--outtype", kind]
+    has_mtp = any(name.startswith("mtp.") for name in ModelFiles(find_model(str(folder))).tensors)
+    if source.model_type.startswith(("qwen3_5", "qwen3_next")) and not has_mtp:
+        arguments.append("--no-mtp")  # It expects their multi-token prediction layer.
     session.display.summary(
         report | {"Next": f"python convert_hf_to_gguf.py {shlex.join(arguments)}"}
     )

@@ -16,6 +16,7 @@ from mlxcluster.lm.source import ModelSource, read_json
 from mlxcluster.lm.weight_mapping import Tensors, canonical, in_hub_layout
 
 WEIGHTS_FILE = "model.safetensors"
+_BEFORE_BLOCK = re.compile(r"^\D+(?=\d+\.)")
 _HEAD = re.compile(r"(lm_head|embed_out)\.weight")
 _EMBEDDING = re.compile(r"\w+\.(embed_tokens|embed_in|wte|embeddings|word_embeddings)\.weight")
 
@@ -95,13 +96,15 @@ class ModelFiles:
             self.source = replace(self.source, config=_with_tying(config, is_tied))
 
 
-def canonical_moments(folder: Path, stored: Tensors) -> Tensors:
+def canonical_moments(folder: Path, stored: Tensors, names: Collection[str]) -> Tensors:
     """Those of a checkpoint whose tensors have one library's own names and layouts."""
-    kind = ""
-    if (folder / "config.json").exists():  # An adapter's differ only in their prefix.
+    if (folder / "config.json").exists():
         kind = read_json(folder / "config.json").get("model_type", "")
-        stored = in_hub_layout(kind, stored, are_weights=False)
-    return {canonical(kind, name): tensor for name, tensor in stored.items()}
+        tensors = in_hub_layout(kind, stored, are_weights=False)
+        return {canonical(kind, name): tensor for name, tensor in tensors.items()}
+    # An adapter's names differ only before the number of the block.
+    by_ending = {_BEFORE_BLOCK.sub("", name): name for name in names}
+    return {by_ending.get(_BEFORE_BLOCK.sub("", name), name): x for name, x in stored.items()}
 
 
 def are_equal(first: LazyTensor, second: LazyTensor) -> bool:

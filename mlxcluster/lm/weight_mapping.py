@@ -44,11 +44,28 @@ _RENAMED = {
     ("granitemoe",): [(r"\.router\.weight", ".router.layer.weight")],
     ("lfm2_moe",): [(rf"(?<=feed_forward\.){a}", b) for a, b in _MIXTRAL_NAMES.items()],
     (*_MIXTRAL_LIKE, "lfm2_moe"): [(rf"(?<=\d\.){a}", b) for a, b in _MIXTRAL_NAMES.items()],
+    ("gpt_neox",): [(r"^(model\.embed_out|lm_head)", "embed_out")],
+    ("nemotron_h",): [
+        (r"^model\.", "backbone."),
+        (r"switch_mlp\.fc1", "switch_mlp.up_proj"),
+        (r"switch_mlp\.fc2", "switch_mlp.down_proj"),
+    ],
+    ("laguna",): [
+        (r"\.shared_experts\.", ".shared_expert."),
+        (r"\.gate\.proj\.", ".gate."),
+        (r"\.gate\.e_score", ".experts.e_score"),
+    ],
     ("gpt2",): [(r"^(model|transformer)\.", "")],
     ("qwen3_5", "gemma4", "gemma3n"): [
         (r"^language_model\.model\.", "model.language_model."),
         (r"^language_model\.lm_head\.", "lm_head."),
     ],
+}
+# Where mlx-lm's paths start otherwise: ours and theirs. The first that matches applies.
+_MLX_PREFIXES = {
+    "gpt2": [("transformer.", "model.")],
+    "gptj": [("transformer.", "model.")],
+    "gpt_neox": [("gpt_neox.layers.", "model.h."), ("gpt_neox.", "model.")],
 }
 # mlx-lm adds 1 to these.
 _ZERO_CENTRED = ("qwen3_next", "qwen3_5")
@@ -62,9 +79,9 @@ BUFFERS = re.compile(r"\.(e_score_correction_bias|expert_bias|layer_scalar|act_f
 def canonical(model_type: str, name: str) -> str:
     """For the name of a tensor or a module in a file, or in either library."""
     name = re.sub(r"^model\.language_model\.", "model.", name).removeprefix("language_model.")
-    if model_type == "gpt2" and not name.startswith("lm_head"):
-        return "transformer." + re.sub(r"^(model|transformer)\.", "", name)
-    return name
+    name = _from_mlx(model_type, name)
+    is_bare = model_type == "gpt2" and not name.startswith(("transformer.", "lm_head"))
+    return f"transformer.{name}" if is_bare else name
 
 
 def block_of(name: str) -> int | None:
@@ -74,8 +91,9 @@ def block_of(name: str) -> int | None:
 
 def to_mlx(model_type: str, path: str) -> str:
     """mlx-lm's path for a module."""
-    if model_type == "gpt2":
-        return re.sub(r"^transformer\.", "model.", path)
+    for ours, theirs in _MLX_PREFIXES.get(model_type, ()):
+        if path.startswith(ours):
+            return theirs + path.removeprefix(ours)
     is_wrapped = model_type in (*_MULTIMODAL, "llama4") or model_type.startswith("qwen3_5")
     return f"language_model.{path}" if is_wrapped else path
 
@@ -102,7 +120,7 @@ def in_hub_layout(model_type: str, stored: Tensors, *, are_weights: bool = True)
     convolutions = [
         name
         for name, tensor in tensors.items()
-        if re.search(r"conv(1d)?\.weight$", name) and tensor.shape[2:] == (1,)
+        if re.search(r"conv(_?1d)?\.weight$", name) and tensor.shape[2:] == (1,)
     ]
     is_mlx_gpt2 = any(name.startswith("model.") for name in stored)
     for name, tensor in tensors.items():
@@ -119,6 +137,13 @@ def in_hub_layout(model_type: str, stored: Tensors, *, are_weights: bool = True)
     return tensors
 
 
+def _from_mlx(model_type: str, name: str) -> str:
+    for ours, theirs in _MLX_PREFIXES.get(model_type, ()):
+        if name.startswith(theirs):
+            return ours + name.removeprefix(theirs)
+    return name
+
+
 def _renamed(model_type: str, name: str) -> str:
     for kinds, rules in _RENAMED.items():
         if model_type.startswith(kinds):
@@ -127,7 +152,7 @@ def _renamed(model_type: str, name: str) -> str:
     if model_type == "gemma3":  # The older form, which alone both libraries read.
         name = re.sub(r"^model\.language_model\.", "model.language_model.model.", name)
         name = re.sub(r"^lm_head\.", "language_model.lm_head.", name).removeprefix("model.")
-    return name
+    return _from_mlx(model_type, name)
 
 
 def _transposed(tensor: LazyTensor) -> LazyTensor:
@@ -158,7 +183,8 @@ def _unstack_experts(tensors: Tensors, *, is_numbered: bool) -> None:
         both, path = tensors.pop(found[0]), found[1]
         tensors[f"{path}.gate_proj.weight"] = both.view(lambda x: np.split(x, 2, 1)[0])
         tensors[f"{path}.up_proj.weight"] = both.view(lambda x: np.split(x, 2, 1)[1])
-        tensors[f"{path}.down_proj.weight"] = tensors.pop(f"{path}.down_proj")
+    for found in _matches(r".+\.experts\.(up|down)_proj", tensors):
+        tensors[f"{found[0]}.weight"] = tensors.pop(found[0])
     for found in _matches(_MLX_EXPERTS, tensors):
         stack, (path, _, projection, leaf) = tensors.pop(found[0]), found.groups()
         projection = _MIXTRAL_NAMES[projection] if is_numbered else projection

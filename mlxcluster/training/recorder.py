@@ -79,7 +79,7 @@ def restore(checkpoint: Checkpoint, workload: Workload) -> Source:
     shapes = {name: tensor.shape for name, tensor in workload.tensors.items()}
     for kind, stored in by_kind.items():
         if any(shapes.get(name) != tensor.shape for name, tensor in stored.items()):
-            by_kind[kind] = canonical_moments(checkpoint.path, stored)
+            by_kind[kind] = canonical_moments(checkpoint.path, stored, shapes)
 
     def moment(kind: str, name: str) -> Host:
         if name not in by_kind[kind]:

@@ -67,11 +67,12 @@ def test_every_way_of_caching_gives_the_same_past_a_window(tiny, xp, caching):
         assert relative_error(ours, torch_grads(reference)) < 1e-3
 
 
-def test_a_rotary_embedding_that_changes_with_the_length_changes_for_the_cached_keys_too(tmp_path):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_rotary_embedding_that_changes_with_the_length_changes_for_cached_keys(tmp_path, backend):
     factors = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 4.0, 8.0, 16.0]}
     rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
     tiny_models.build("phi3", tmp_path, rope_parameters=rope, original_max_position_embeddings=10)
-    model, params = load(tmp_path, load_backend("torch", "cpu"))
+    model, params = load(tmp_path, load_backend(backend, "cpu"))
     reference = with_transformers(tmp_path)
     [[row]] = model.at(params).generate([PROMPT], [[Stream()]], Sampling(8, (), scored=True))
     for i, (token, found) in enumerate(zip(row.tokens, row.log_probs, strict=True)):

@@ -16,6 +16,7 @@ from tests.support.architectures import ARCHITECTURES
 from tests.support.language_models import relative_error, with_transformers
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (1, 24))
+LONG_ROPE = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 4.0, 8.0, 16.0]}
 every_architecture = pytest.mark.parametrize("family", ARCHITECTURES)
 either_backend = pytest.mark.parametrize("backend", [pytest.param("mlx", marks=needs_mlx), "torch"])
 
@@ -192,6 +193,10 @@ def test_a_key_that_one_library_ignores_is_refused_there(family, key, value, ref
         ("gemma2", {"sliding_window": 4}),
         ("gemma2", {"sliding_window": 64}),
         ("gemma3", {"hidden_size": 48}),
+        (
+            "phi3",
+            {"rope_scaling": {"type": "longrope", **LONG_ROPE}, "max_position_embeddings": 4096},
+        ),
         ("mixtral", {"sliding_window": 4, "router_aux_loss_coef": 0.5}),
     ],
 )

@@ -25,6 +25,8 @@ def correct(library: Any, layers: list[Any], args: Any, source_name: str, config
     for module in library.modules():
         if type(module) is rope_utils.YarnRoPE and "rope_theta" in rope:
             _correct_yarn(module, rope)
+        elif type(module) is rope_utils.SuScaledRoPE and "rope_theta" in rope:
+            _correct_long_rope(module, rope)
         elif type(module) is gemma3_text.Gemma3Model:
             _correct_embedding_scale(module.embed_tokens, config["hidden_size"] ** 0.5)
     if config["model_type"] in ("mistral", "ministral3") and not config.get("layer_types"):
@@ -84,6 +86,29 @@ def _correct_yarn(module: Any, rope: Config) -> None:
     high = min(feature_with(rope.get("beta_slow") or 1), dims - 1)
     slowed = mx.clip((mx.arange(dims // 2) - low) / (high - low), 0, 1)
     module._freqs = theta ** (mx.arange(0, dims, 2) / dims) / (1 - slowed + slowed / rope["factor"])
+
+
+def _correct_long_rope(module: Any, rope: Config) -> None:
+    """mlx-lm uses the long factors at any length, and transformers only past the original one."""
+    if rope.get("attention_factor") is not None:
+        module._scale = rope["attention_factor"]
+    if rope["short_factor"] == rope["long_factor"]:
+        return
+    long = module._freqs
+    short = long * mx.array(rope["short_factor"]) / mx.array(rope["long_factor"])
+    module.switch = switch = rope["original_max_position_embeddings"]
+
+    def call(inner: Any, x: Array, offset: Any = 0) -> Array:
+        module._freqs = mx.where(mx.array(offset).max() + x.shape[-2] > switch, long, short)
+        return inner(x, offset)
+
+    _wrap(module, call)
+
+
+def rope_switch(library: Any) -> int | None:
+    """The length beyond which the rotary embedding changes for all positions, if there is one."""
+    ropes = (m for m in library.modules() if isinstance(m, rope_utils.SuScaledRoPE))
+    return next((getattr(rope, "switch", None) for rope in ropes), None)
 
 
 def _correct_embedding_scale(embedding: Any, scale: float) -> None:

@@ -11,6 +11,7 @@ from mlxcluster.backends.mlx.setup import mx, nn
 # isort: split
 from mlx_lm.models import base, cache
 
+from mlxcluster.backends.mlx.corrections import rope_switch
 from mlxcluster.inference.attention import Attention
 from mlxcluster.inference.states import State, with_stand_ins
 from mlxcluster.lm.backend import ModelBackend
@@ -41,10 +42,9 @@ class _NoCache:
 
 
 class Library:
-    rope_switch = None
-
     def __init__(self, model: ModelBackend, xp: Backend, cut: Cut) -> None:
         self._model, self._xp, self._is_training = model.library, xp, False
+        self.rope_switch = rope_switch(self._model)
         self.launch = getattr(xp, "launch", None)
         for number, layer in enumerate(model.layers):
             kind = type(layer)
@@ -57,6 +57,8 @@ class Library:
                 names["scaled_dot_product_attention"] = _attend
 
     def new_state(self, *, our_attention: bool) -> State:
+        if our_attention and self.rope_switch:
+            raise NotImplementedError("the longest row would choose the others' rotary embedding")
         return cache.make_prompt_cache(self._model)
 
     def __call__(
