@@ -3,6 +3,7 @@
     python scripts/bench/grpo.py --data TLDR_FOLDER            speed and memory
     python scripts/bench/grpo.py --data TLDR_FOLDER --learn    time to TRL's held-out reward
     python scripts/bench/grpo.py --data TLDR_FOLDER --phases   each phase against the machine
+    python scripts/bench/grpo.py --data TLDR_FOLDER --gemma3   a model that has no CPU decoder
 
 Each contender runs alone, in a process of its own, on all cores and on the same work: one prompt
 a step, 8 completions of at most 64 tokens, float32, and LoRA of rank 8 on every linear layer.
@@ -87,6 +88,29 @@ def trl(args: argparse.Namespace, contender: str, folder: Path, prompts: list[An
     return Child([sys.executable, __file__, *flags, "--child", contender, str(folder)])
 
 
+def random_gemma3(tokenizer_of: str, folder: Path) -> str:
+    """With the blocks of Gemma 3 270M, and the other model's vocabulary."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_of)
+    ids = {f"{x}_token_id": getattr(tokenizer, f"{x}_token_id") for x in ("bos", "eos", "pad")}
+    config = transformers.Gemma3TextConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=640,
+        intermediate_size=2048,
+        num_hidden_layers=18,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        sliding_window=512,
+        **ids,
+    )
+    torch.manual_seed(0)
+    transformers.Gemma3ForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def compare_speed(args: argparse.Namespace, top: Path) -> None:
     prompt, first = runs.median_prompt(args.data), None
     data = runs.write_prompts(top / "prompt.jsonl", [runs.chat(prompt)])
@@ -155,6 +179,7 @@ def main() -> None:
     parser.add_argument("--learn", action="store_true")
     parser.add_argument("--val-examples", type=int, default=16, help="for --learn")
     parser.add_argument("--phases", action="store_true")
+    parser.add_argument("--gemma3", action="store_true", help="a random one, in place of --model")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
@@ -167,6 +192,8 @@ def main() -> None:
             subprocess.run([sys.executable, script, backend, args.model, args.data], check=True)
         return None
     with tempfile.TemporaryDirectory() as name:
+        if args.gemma3:
+            args.model = random_gemma3(args.model, Path(name, "gemma3"))
         return (compare_learning if args.learn else compare_speed)(args, Path(name))
 
 

@@ -85,10 +85,11 @@ def test_norms_and_gates_over_the_whole_range(kernels):
 @pytest.mark.parametrize("d", [6, 64, 128])
 def test_a_query_attends_to_the_slots_of_its_own_sequence_up_to_itself(kernels, d):
     order = np.random.default_rng(0).permutation(400)
-    spans = [(order[:300], 2), (order[350:351], 1), (np.r_[order[:129], order[390:]], 1)]
-    q, (keys, values) = 4 * normal(4, 6, d), normal(2, 400, 2, d)
+    spans = [(order[:300], 9), (np.r_[order[:129], order[390:]], 2), (order[350:351], 1)]
+    q, (keys, values) = 4 * normal(12, 6, d), normal(2, 400, 2, d)
     found = kernels.attend(q, keys, values, kernels.visible(spans))
-    for token, slots in enumerate([order[:299], *(slots for slots, _ in spans)]):
+    seen = [slots[: len(slots) - i] for slots, queries in spans for i in range(queries)[::-1]]
+    for token, slots in enumerate(seen):
         k, v = (x[slots].astype(float).swapaxes(0, 1) for x in (keys, values))
         expected = softmax(q[token].reshape(2, 3, d) @ k.swapaxes(1, 2) / d**0.5, -1) @ v
         assert_close(found[token], expected.reshape(6, d))

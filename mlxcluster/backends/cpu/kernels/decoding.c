@@ -45,31 +45,94 @@ void rotate(
             }
 }
 
-// Turns scores into the softmax's terms, and gives their sum.
-static inline float exponentiate(float *scores, int64_t count) {
-    float peak = scores[0], total = 0;
-    for (int64_t j = 0; j < count; j++) peak = scores[j] > peak ? scores[j] : peak;
-    for (int64_t j = 0; j < count; j++) total += scores[j] = exponential(scores[j] - peak);
-    return total;
+// Attention takes so many queries at once, one in each lane of a vector.
+enum { QUERIES = 16, HALF = QUERIES / 2, AT_ONCE = 4 };
+typedef float Half __attribute__((vector_size(4 * HALF), aligned(4)));
+
+typedef struct {
+    const float *keys, *values;  // Of one head, `stride` floats apart from slot to slot.
+    int64_t stride, d;
+    int64_t queries, shared, longest;  // All the queries see the same `shared` first slots.
+    const int32_t *slots[QUERIES];
+    int64_t counts[QUERIES], at[QUERIES];  // `at` is the query's place in the input and the output.
+} Tile;
+
+// Fills the first `shared` rows of scores. Each key is read once for all the queries.
+static void score_shared(const Tile *t, const float *q, float (*scores)[QUERIES]) {
+    float by_feature[t->d][QUERIES];
+    for (int64_t i = 0; i < t->d; i++)
+        for (int64_t lane = 0; lane < QUERIES; lane++)
+            by_feature[i][lane] = lane < t->queries ? q[t->at[lane] + i] : 0;
+    for (int64_t j = 0; j < t->shared; j += AT_ONCE) {
+        const float *keys[AT_ONCE];
+        Half sums[AT_ONCE][2] = {};
+        for (int k = 0; k < AT_ONCE; k++) keys[k] = t->keys + t->slots[0][j + k] * t->stride;
+        for (int64_t i = 0; i < t->d; i++)
+            for (int k = 0; k < AT_ONCE; k++)
+                for (int h = 0; h < 2; h++) sums[k][h] += keys[k][i] * ((Half *)by_feature[i])[h];
+        memcpy(scores[j], sums, sizeof sums);
+    }
 }
 
-// One query. The keys and values of its head are `stride` floats apart from slot to slot.
-static inline __attribute__((always_inline)) void attend_once(
-    const float *query, const float *keys, const float *values, const int32_t *slots, int64_t count,
-    int64_t stride, int64_t d, float *restrict scores, float *restrict out
+// Sets the outputs to the weighted sums of the first `shared` values.
+static void mix_shared(const Tile *t, float (*weights)[QUERIES], float *out) {
+    for (int64_t i = 0; i < t->d; i += AT_ONCE) {
+        Half sums[AT_ONCE][2] = {};
+        for (int64_t j = 0; j < t->shared; j++) {
+            const float *value = t->values + t->slots[0][j] * t->stride + i;
+            for (int k = 0; k < AT_ONCE; k++)
+                for (int h = 0; h < 2; h++) sums[k][h] += value[k] * ((Half *)weights[j])[h];
+        }
+        float by_feature[AT_ONCE][QUERIES];
+        memcpy(by_feature, sums, sizeof sums);
+        for (int64_t lane = 0; lane < t->queries; lane++)
+            for (int k = 0; k < AT_ONCE; k++) out[t->at[lane] + i + k] = by_feature[k][lane];
+    }
+}
+
+// With `d` as a constant, the loops over features unroll into a few vector instructions.
+static inline __attribute__((always_inline)) void attend_tile(
+    const Tile *t, int64_t d, const float *q, float (*scores)[QUERIES], float *out
 ) {
+    if (t->shared) score_shared(t, q, scores);
+    for (int64_t j = t->shared; j < t->longest; j++)
+        for (int64_t lane = 0; lane < QUERIES; lane++) scores[j][lane] = -1e30f;
+    for (int64_t lane = 0; lane < t->queries; lane++)
+        for (int64_t j = t->shared; j < t->counts[lane]; j++)
+            scores[j][lane] = dot(q + t->at[lane], t->keys + t->slots[lane][j] * t->stride, d);
+
     const float scale = 1 / sqrtf(d);
-    for (int64_t j = 0; j < count; j++) scores[j] = scale * dot(query, keys + slots[j] * stride, d);
-    const float total = exponentiate(scores, count);
-    float mixed[d];
-    memset(mixed, 0, sizeof mixed);
-    for (int64_t j = 0; j < count; j++)
-        for (int64_t i = 0; i < d; i++) mixed[i] += scores[j] * values[slots[j] * stride + i];
-    for (int64_t i = 0; i < d; i++) out[i] = mixed[i] / total;
+    float peaks[QUERIES], totals[QUERIES] = {};
+    memcpy(peaks, scores[0], sizeof peaks);
+    for (int64_t j = 0; j < t->longest; j++)
+#pragma omp simd
+        for (int64_t lane = 0; lane < QUERIES; lane++)
+            peaks[lane] = scores[j][lane] > peaks[lane] ? scores[j][lane] : peaks[lane];
+    for (int64_t j = 0; j < t->longest; j++)
+#pragma omp simd
+        for (int64_t lane = 0; lane < QUERIES; lane++)
+            totals[lane] += scores[j][lane] = exponential(scale * (scores[j][lane] - peaks[lane]));
+
+    if (t->shared) mix_shared(t, scores, out);
+    for (int64_t lane = 0; lane < t->queries; lane++) {
+        float mixed[d];
+        for (int64_t i = 0; i < d; i++) mixed[i] = t->shared ? out[t->at[lane] + i] : 0;
+        for (int64_t j = t->shared; j < t->counts[lane]; j++) {
+            const float *value = t->values + t->slots[lane][j] * t->stride;
+            for (int64_t i = 0; i < d; i++) mixed[i] += scores[j][lane] * value[i];
+        }
+        for (int64_t i = 0; i < d; i++) out[t->at[lane] + i] = mixed[i] / totals[lane];
+    }
 }
 
-// Token t attends to `counts[t]` slots, which are listed in `slots` from `firsts[t]` on. Axes: n
-// token, h head of keys, r query heads for each, d feature, s slot.
+static int64_t common_prefix(const int32_t *a, const int32_t *b, int64_t most) {
+    int64_t length = a == b ? most : 0;
+    while (length < most && a[length] == b[length]) length++;
+    return length;
+}
+
+// Token i attends to `counts_n[i]` slots, which are listed in `slots` from `firsts_n[i]` on.
+// Axes: n token, h head of keys, r query heads for each, d feature, s slot.
 void attend(
     const float *q_nhrd, const float *keys_shd, const float *values_shd, const int32_t *slots,
     const int32_t *firsts_n, const int32_t *counts_n, float *out_nhrd,
@@ -77,20 +140,25 @@ void attend(
 ) {
 #pragma omp parallel if (n * h * r * longest * d > WORTH_THREADS)
     {
-        float *scores = malloc(longest * sizeof(float));
-#pragma omp for collapse(3) schedule(dynamic, 4)
+        float (*scores)[QUERIES] = malloc(longest * sizeof *scores);
+#pragma omp for collapse(2) schedule(dynamic)
         for (int64_t head = 0; head < h; head++)
-            for (int64_t t = 0; t < n; t++)
-                for (int64_t j = 0; j < r; j++) {
-                    const int64_t at = ((t * h + head) * r + j) * d, count = counts_n[t];
-                    const float *q = q_nhrd + at, *k = keys_shd + head * d, *v = values_shd + head * d;
-                    const int32_t *own = slots + firsts_n[t];
-                    float *out = out_nhrd + at;
-                    // With the usual sizes as constants, the loops unroll into vector instructions.
-                    if (d == 64) attend_once(q, k, v, own, count, h * d, 64, scores, out);
-                    else if (d == 128) attend_once(q, k, v, own, count, h * d, 128, scores, out);
-                    else attend_once(q, k, v, own, count, h * d, d, scores, out);
+            for (int64_t first = 0; first < n * r; first += QUERIES) {
+                Tile t = {keys_shd + head * d, values_shd + head * d, h * d, d};
+                t.queries = least(QUERIES, n * r - first);
+                t.shared = t.queries > 2 && d % AT_ONCE == 0 ? longest : 0;
+                for (int64_t lane = 0; lane < t.queries; lane++) {
+                    const int64_t token = (first + lane) / r, count = counts_n[token];
+                    t.slots[lane] = slots + firsts_n[token], t.counts[lane] = count;
+                    t.at[lane] = ((token * h + head) * r + (first + lane) % r) * d;
+                    t.shared = common_prefix(t.slots[0], t.slots[lane], least(t.shared, count));
+                    t.longest = count > t.longest ? count : t.longest;
                 }
+                t.shared -= t.shared % AT_ONCE;
+                if (d == 64) attend_tile(&t, 64, q_nhrd, scores, out_nhrd);
+                else if (d == 128) attend_tile(&t, 128, q_nhrd, scores, out_nhrd);
+                else attend_tile(&t, d, q_nhrd, scores, out_nhrd);
+            }
         free(scores);
     }
 }
