@@ -85,8 +85,7 @@ class Predictor:
 
     def copy_for_kernels(self, most_bytes: float) -> int:
         """Settle, once, whether the CPU kernels may copy the weights. Gives the bytes they take."""
-        accelerator = self._accelerator if self._has_cpu_decoder else None
-        return accelerator.copy_weights(most_bytes) if accelerator else 0
+        return self._accelerator.copy_weights(most_bytes) if self._accelerator else 0
 
     def use_threads(self, count: int) -> None:
         if self._accelerator:

@@ -45,9 +45,9 @@ class Library(Protocol):
         attention: Attention | None = None,
         state: State = None,
         *,
-        training: bool = False,
+        training: bool | None = None,
     ) -> Array:
-        """The logits. `state` is changed in place."""
+        """The logits. `state` is changed in place. `training` is None where no block runs."""
 
 
 class Past(NamedTuple):

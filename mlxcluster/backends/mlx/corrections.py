@@ -5,7 +5,6 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from mlxcluster.arrays import Array
@@ -14,6 +13,7 @@ from mlxcluster.backends.mlx.setup import mx, nn
 # isort: split
 from mlx_lm.models import base, gemma3_text, rope_utils
 
+from mlxcluster.backends.mlx.patching import wrap
 from mlxcluster.errors import InputError
 from mlxcluster.lm.ignored_keys import WINDOW_KEYS, ignored_by_mlx
 from mlxcluster.lm.model_config import Config, windowed_layers
@@ -67,7 +67,7 @@ def _add_window(block: Any, window: int) -> None:
         as_array = isinstance(mask, mx.array)
         return inner(x, base.create_attention_mask(x, cache, window, as_array), cache)
 
-    _wrap(block, call)
+    wrap(block, call)
 
 
 def _correct_yarn(module: Any, rope: Config) -> None:
@@ -102,7 +102,7 @@ def _correct_long_rope(module: Any, rope: Config) -> None:
         module._freqs = mx.where(mx.array(offset).max() + x.shape[-2] > switch, long, short)
         return inner(x, offset)
 
-    _wrap(module, call)
+    wrap(module, call)
 
 
 def rope_switch(library: Any) -> int | None:
@@ -119,14 +119,4 @@ def _correct_embedding_scale(embedding: Any, scale: float) -> None:
         rows = inner(tokens)
         return rows if rows.dtype == mx.bfloat16 else rows * ratio
 
-    _wrap(embedding, call)
-
-
-def _wrap(module: Any, call: Callable[..., Array]) -> None:
-    """`call` gets the module's own `__call__` first."""
-    kind = type(module)
-
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Array:
-        return call(kind.__call__.__get__(self), *args, **kwargs)
-
-    module.__class__ = type(kind.__name__, (kind,), {"__call__": wrapper})
+    wrap(embedding, call)

@@ -3,9 +3,11 @@
 Here `exp` is a polynomial that the compiler can vectorize, and gradients reuse its results.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from mlxcluster.arrays.protocol import CAUSAL, Array
@@ -14,6 +16,8 @@ from mlxcluster.backends.mlx.attention import fused
 from mlxcluster.backends.mlx.setup import mx
 
 Pair = tuple[Array, Array]
+
+needs_no_gradient = ContextVar("needs_no_gradient", default=False)
 
 
 @functools.partial(mx.compile, shapeless=True)
@@ -116,6 +120,14 @@ class MlxCpuBackend(MlxBackend):
         self._log_softmax_at = _differentiable(_log_softmax_at, _log_softmax_at_vjp)
         self._swiglu = _differentiable(_swiglu, _swiglu_vjp)
         self._gelu = _differentiable(_gelu, _gelu_vjp)
+
+    @contextlib.contextmanager
+    def inference(self) -> Iterator[None]:
+        token = needs_no_gradient.set(True)
+        try:
+            yield
+        finally:
+            needs_no_gradient.reset(token)
 
     def softmax(self, x: Array) -> Array:
         return self._softmax(x)

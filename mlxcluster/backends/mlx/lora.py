@@ -1,7 +1,4 @@
-"""LoRA on mlx-lm's linear layers and routed experts.
-
-A layer is adapted in place, by giving it a subclass. Its path and its weights' names stay.
-"""
+"""LoRA on mlx-lm's linear layers and routed experts."""
 
 import functools
 from collections.abc import Mapping
@@ -13,6 +10,7 @@ from mlxcluster.backends.mlx.setup import mx, nn
 # isort: split
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
+from mlxcluster.backends.mlx.patching import mix_in
 from mlxcluster.lm.adapter_formats import experts_modules
 from mlxcluster.lm.backend import LoraGate
 
@@ -34,10 +32,8 @@ class LoraLayers:
 
     def set(self, path: str, down: Array, up: Array) -> None:
         layer = self._modules[path]
-        mixin = _LoraExperts if path in self.experts else _LoraLinear
-        if not isinstance(layer, mixin):
-            layer.__class__ = _subclass(mixin, layer.__class__)
-            layer._gate = self.gate
+        mix_in(layer, _LoraExperts if path in self.experts else _LoraLinear)
+        layer._gate = self.gate
         name = path.rpartition(".")[2] if path in self.experts else "lora"
         # The underscore keeps them out of the parameters.
         layer[f"_{name}"] = down.swapaxes(-1, -2), up.swapaxes(-1, -2)
@@ -59,8 +55,11 @@ def factors(layer: Any) -> tuple[Array, Array] | None:
 
 class _LoraLinear(nn.Module):  # type: ignore[misc]
     def __call__(self, x: Array) -> Array:
+        """On rows, or the gradient of `up` would be a product for each row, and their sum."""
         down_ir, up_ro = self["_lora"]
-        return mx.addmm(super().__call__(x), self._gate(x @ down_ir), up_ro)
+        x_ni = x.reshape(-1, x.shape[-1])
+        y_no = mx.addmm(super().__call__(x_ni), self._gate(x_ni @ down_ir), up_ro)
+        return y_no.reshape(*x.shape[:-1], up_ro.shape[1])
 
 
 class _LoraExperts(nn.Module):  # type: ignore[misc]
@@ -89,8 +88,3 @@ class _LoraExperts(nn.Module):  # type: ignore[misc]
             [up] = project("up_proj", x_s1d, self.fc1)
             [y_s1d] = project("down_proj", self.activation(up), self.fc2)
         return y_s1d[mx.argsort(order_s)].reshape(*indices.shape, y_s1d.shape[-1])
-
-
-@functools.cache
-def _subclass(mixin: type, base: type) -> type:
-    return type(base.__name__, (mixin, base), {})

@@ -12,6 +12,7 @@ from mlxcluster.backends.mlx.setup import mx, nn
 from mlx_lm.models import base, cache
 
 from mlxcluster.backends.mlx.corrections import rope_switch
+from mlxcluster.backends.mlx.patching import wrap
 from mlxcluster.inference.attention import Attention
 from mlxcluster.inference.states import State, with_stand_ins
 from mlxcluster.lm.backend import ModelBackend
@@ -47,10 +48,7 @@ class Library:
         self.rope_switch = rope_switch(self._model)
         self.launch = getattr(xp, "launch", None)
         for number, layer in enumerate(model.layers):
-            kind = type(layer)
-            layer.__class__ = type(
-                kind.__name__, (kind,), {"__call__": _wrapped(cut, number, kind)}
-            )
+            wrap(layer, functools.partial(cut.call, number))
         for name in {kind.__module__ for m in self._model.modules() for kind in type(m).__mro__}:
             names = vars(sys.modules[name])
             if names.get("scaled_dot_product_attention") is base.scaled_dot_product_attention:
@@ -68,9 +66,10 @@ class Library:
         attention: Attention | None = None,
         state: State = None,
         *,
-        training: bool = False,
+        training: bool | None = None,
     ) -> Array:
-        self._set_training(training)
+        if training is not None:
+            self._set_training(training)
         if state is None or starts_b is None:
             return self._model(tokens_bt)
         caches = with_stand_ins(state) if starts_b.any() else list(state)
@@ -93,13 +92,6 @@ class Library:
             for layer in self._model.modules():
                 if isinstance(layer, nn.Dropout):
                     layer.eval()
-
-
-def _wrapped(cut: Cut, number: int, kind: Any) -> Any:
-    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        return cut.call(number, functools.partial(kind.__call__, layer), *args, **kwargs)
-
-    return call
 
 
 def _attend(

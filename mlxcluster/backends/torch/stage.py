@@ -76,7 +76,7 @@ class Library:
         attention: Attention | None = None,
         state: State = None,
         *,
-        training: bool = False,
+        training: bool | None = None,
     ) -> Array:
         if state is None or starts_b is None:
             return self._model(tokens_bt.long(), use_cache=False).logits

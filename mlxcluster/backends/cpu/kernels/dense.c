@@ -80,11 +80,12 @@ static void block_times_panel(
 
 // A thread takes a range of the panels. Where that leaves each too few, teams divide the rows.
 static void multiply(
-    const float *x, const uint32_t *weights, float *y, int64_t rows, int64_t inputs, int64_t outputs
+    const float *x, const uint32_t *weights, float *y, int64_t rows, int64_t inputs, int64_t outputs,
+    int64_t threaded
 ) {
     const int64_t panels = (outputs + PANEL - 1) / PANEL;
     const int64_t blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
-#pragma omp parallel if (rows * inputs * outputs > WORTH_THREADS)
+#pragma omp parallel if (threaded && rows * inputs * outputs > WORTH_THREADS)
     {
         float block[BLOCK_ROWS * STRIDE] __attribute__((aligned(64)));
         const int64_t me = omp_get_thread_num(), threads = omp_get_num_threads();
@@ -115,14 +116,14 @@ static void multiply(
 typedef struct {
     const uint32_t *panels;
     const float *bias, *down_ri, *up_ro;
-    int64_t inputs, outputs, rank;
+    int64_t inputs, outputs, rank, threaded;
 } Dense;
 
 // y = x @ weight.T + bias + x @ down.T @ up
 void dense(const Dense *layer, const float *x, float *y, int64_t rows) {
     const int64_t inputs = layer->inputs, outputs = layer->outputs, rank = layer->rank;
-    multiply(x, layer->panels, y, rows, inputs, outputs);
-#pragma omp parallel for if (rows * rank * (inputs + outputs) > WORTH_THREADS)
+    multiply(x, layer->panels, y, rows, inputs, outputs, layer->threaded);
+#pragma omp parallel for if (layer->threaded && rows * rank * (inputs + outputs) > WORTH_THREADS)
     for (int64_t r = 0; r < rows; r++) {
         float low[4], one = 1;
         if (layer->bias) add_rows(y + r * outputs, &one, layer->bias, 1, outputs);

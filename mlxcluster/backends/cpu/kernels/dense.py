@@ -48,14 +48,19 @@ class Dense:
     """`x @ weight.T + bias + x @ lora[0] @ lora[1]`."""
 
     def __init__(
-        self, panels: Panels, bias: Host | None = None, lora: tuple[Host, Host] | None = None
+        self,
+        panels: Panels,
+        bias: Host | None = None,
+        lora: tuple[Host, Host] | None = None,
+        *,
+        threaded: bool = True,
     ) -> None:
         i, o = self._inputs, self._outputs = panels.inputs, panels.outputs
         down, up = (floats(lora[0].T), floats(lora[1])) if lora else (None, None)
         r = 0 if up is None else len(up)
         parts = (bias, o), (down, r, i), (up, r, o)
         addresses = [0 if x is None else at(x, *shape) for x, *shape in parts]
-        self._layer = struct.pack("4P3q", address(panels.words), *addresses, i, o, r)
+        self._layer = struct.pack("4P4q", address(panels.words), *addresses, i, o, r, threaded)
         self._pointed_at, self._kernel = (panels, parts), panels.kernels.library.dense
 
     def __call__(self, x_ni: Host) -> Host:
