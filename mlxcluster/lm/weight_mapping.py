@@ -70,8 +70,9 @@ _MLX_PREFIXES = {
 # mlx-lm adds 1 to these.
 _ZERO_CENTRED = ("qwen3_next", "qwen3_5")
 _NORM = re.compile(r"(input_layernorm|post_attention_layernorm|model\.norm|[qk]_norm)\.weight$")
-# Both libraries hold these text models inside a multimodal one, and mlx-lm Qwen3.5's too.
+# Both libraries hold these text models inside a multimodal one, and mlx-lm alone the others.
 _MULTIMODAL = ("gemma3", "gemma3n", "gemma4", "gemma4_unified", "mistral3")
+_MULTIMODAL_IN_MLX = re.compile(r"qwen3_5.*|.*[_-]vl(_moe)?|kimi_k(25|3)|llama4|llava|pixtral")
 # Buffers in transformers. mlx-lm has no such notion, and would train them.
 BUFFERS = re.compile(r"\.(e_score_correction_bias|expert_bias|layer_scalar|act_fn\.(beta|eps))$")
 
@@ -94,7 +95,7 @@ def to_mlx(model_type: str, path: str) -> str:
     for ours, theirs in _MLX_PREFIXES.get(model_type, ()):
         if path.startswith(ours):
             return theirs + path.removeprefix(ours)
-    is_wrapped = model_type in (*_MULTIMODAL, "llama4") or model_type.startswith("qwen3_5")
+    is_wrapped = model_type in _MULTIMODAL or _MULTIMODAL_IN_MLX.fullmatch(model_type)
     return f"language_model.{path}" if is_wrapped else path
 
 

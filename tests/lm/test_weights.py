@@ -203,3 +203,27 @@ def test_a_key_that_one_library_ignores_is_refused_there(family, key, value, ref
 def test_other_keys_that_mlx_lm_ignores_are_harmless_or_made_up_for(family, keys, tmp_path):
     folder = tiny_models.build(family, tmp_path, style="hub", **keys)
     assert_computes(*load(folder, "mlx"), logits_of_transformers(folder))
+
+
+@needs_mlx
+@either_backend
+def test_gpt_oss_loads_in_mxfp4_as_on_the_hub(backend, tmp_path):
+    import mlx.core as mx
+    from safetensors.numpy import load_file, save_file
+
+    folder = tiny_models.build("gpt_oss", tmp_path, style="hub")
+    plain, packed = (load_file(folder / "model.safetensors") for _ in range(2))
+    for name in [name for name in plain if name.endswith("_proj")]:
+        words, scales = mx.quantize(mx.array(packed.pop(name)).swapaxes(1, 2), mode="mxfp4")
+        rounded = mx.dequantize(words, scales, mode="mxfp4", dtype=mx.float32)
+        plain[name] = np.array(rounded).swapaxes(1, 2).copy()
+        packed[f"{name}_blocks"] = np.array(words).view(np.uint8).reshape(*scales.shape, 16)
+        packed[f"{name}_scales"] = np.array(scales)
+    save_file(plain, folder / "model.safetensors", {"format": "pt"})
+    expected = logits_of_transformers(folder)
+    save_file(packed, folder / "model.safetensors", {"format": "pt"})
+    config = find_model(str(folder)).config | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    model, xp = load(folder, backend, frozen=True)
+    assert_computes(model, xp, expected)
+    assert relative_error({name: model.read(name) for name in model.shapes}, plain) == 0

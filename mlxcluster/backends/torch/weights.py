@@ -16,6 +16,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.arrays.streamed import LazyTensor
+from mlxcluster.backends.torch.quantized import unpacked_mxfp4
 from mlxcluster.errors import InputError
 from mlxcluster.lm.ignored_keys import ignored_by_transformers
 from mlxcluster.lm.model_files import ModelFiles, are_equal
@@ -47,10 +48,16 @@ class TorchWeights(Weights):
             )
         self._dtype = getattr(torch, dtype)
         files = ModelFiles(source, as_stored=source.is_quantized)
+        is_mxfp4 = (source.config.get("quantization_config") or {}).get("quant_method") == "mxfp4"
+        if is_mxfp4:
+            files = ModelFiles(files.source, unpacked_mxfp4(files.tensors))
+        # The tensors of a format that only its quantizer reads, and only all at once.
+        self._loaded: Params = {}
         with _BUILDING:
-            if source.is_quantized:
+            if source.is_quantized and not is_mxfp4:
                 library = _load_quantized(files, self._dtype).to(xp.device)
-                files = ModelFiles(files.source, _in_memory(library, xp))
+                self._loaded = library.state_dict(keep_vars=True)
+                files = ModelFiles(files.source, _in_memory(self._loaded, xp))
             else:
                 library = _build(files, self._dtype, xp.device)
         for layer in library.modules():
@@ -116,6 +123,10 @@ class TorchWeights(Weights):
             table[leaf] = value  # As torch.func.functional_call does.
 
     def _load(self, natives: list[str]) -> None:
+        if self._loaded:
+            for native in natives:
+                self._assign(native, self._loaded[native])
+            return
         for native, value in self._read_natives(natives).items():
             self._assign(native, value.to(self._dtype_of(native)).contiguous())
 
@@ -216,7 +227,6 @@ def _build(files: ModelFiles, dtype: torch.dtype, device: str) -> Any:
 
 
 def _load_quantized(files: ModelFiles, dtype: torch.dtype) -> Any:
-    """All of it at once, since its quantizer works only inside `from_pretrained`."""
     kind, config = _text_model(files)
     transformers.logging.disable_progress_bar()
     library, info = kind.from_pretrained(
@@ -231,9 +241,9 @@ def _load_quantized(files: ModelFiles, dtype: torch.dtype) -> Any:
     return library
 
 
-def _in_memory(library: Any, xp: Backend) -> dict[str, LazyTensor]:
+def _in_memory(state: Params, xp: Backend) -> dict[str, LazyTensor]:
     tensors: dict[int, tuple[str, LazyTensor]] = {}
-    for name, x in library.state_dict(keep_vars=True).items():
+    for name, x in state.items():
         lazy = LazyTensor(tuple(x.shape), xp.dtype(x), functools.partial(xp.to_host, x))
         tensors.setdefault(id(x), (name, lazy))
     return dict(tensors.values())
