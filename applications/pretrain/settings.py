@@ -17,8 +17,7 @@ class PretrainSettings(SourceSettings, TrainSettings):
 
     model: str = setting(
         "gpt2-tiny",
-        "gpt2-tiny, moe-tiny, a GPT-2 or Llama-family model by hub name or folder, or "
-        "FILE.py:FUNCTION.",
+        "gpt2-tiny, moe-tiny, a language model by hub name or folder, or FILE.py:FUNCTION.",
         metavar="NAME",
     )
     data: str | None = setting(
