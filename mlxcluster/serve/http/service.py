@@ -134,7 +134,7 @@ class Service:
         return max_tokens or min(room, self.settings.max_tokens)
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
-        size = self.served.source.config["vocab_size"]
+        size = self.served.source.text_config["vocab_size"]
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise Refusal(400, f"{param}: Token ids run from 0 to {size - 1}.", param=param)
 
