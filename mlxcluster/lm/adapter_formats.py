@@ -58,8 +58,9 @@ class PeftFormat:
         self._layers = layers
 
     def config(self, promise: Promise) -> dict[str, Any]:
-        linears = [place(path) for path in promise.paths if not is_experts(path)]
-        experts = [place(path) for path in promise.paths if is_experts(path)]
+        paths = [to_transformers(self._type, path) for path in promise.paths]
+        linears = [place(path) for path in paths if not is_experts(path)]
+        experts = [place(path) for path in paths if is_experts(path)]
         blocks = sorted({block for block, _ in linears})
         config = {
             "peft_type": "LORA",
@@ -73,7 +74,7 @@ class PeftFormat:
         }
         if experts:  # layers_to_transform does not apply to them.
             config["target_parameters"] = [f"{block}.{within}" for block, within in experts]
-        if to_transformers(self._type, promise.paths[0]) != promise.paths[0]:  # It is multimodal.
+        if ".language_model." in paths[0]:
             config["exclude_modules"] = ".*(vision|visual|audio).*"
         return config
 
@@ -127,7 +128,8 @@ class PeftFormat:
         return self._type.startswith(_INTERLEAVED_EXPERTS) and path.endswith("gate_up_proj")
 
     def _matches(self, pattern: Any, path: str) -> bool:
-        spellings = (path, path.replace("model.", "model.language_model.", 1))
+        multimodal = path.replace("model.", "model.language_model.", 1)
+        spellings = (path, to_transformers(self._type, path), multimodal)
         if isinstance(pattern, str):
             return pattern == "all-linear" or any(re.fullmatch(pattern, x) for x in spellings)
         return any(f".{x}".endswith(f".{name}") for name in pattern or () for x in spellings)

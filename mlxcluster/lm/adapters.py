@@ -36,15 +36,15 @@ class Adapter:
     def changes(self, model_type: str) -> Tensors:
         """What fusing adds to the model's weights, by their canonical names."""
         changes: Tensors = {}
+        of_experts: Tensors = {}
         for path, (down, up) in self.pairs.items():
             if is_experts(path):
-                changes |= self._changes_of_experts(path, down, up)
+                of_experts |= self._changes_of_experts(path, down, up)
             elif is_transposed(model_type, f"{path}.weight"):
                 changes[f"{path}.weight"] = self._product(down.T, up.T)
             else:
                 changes[f"{path}.weight"] = self._product(up, down)
-        changes = in_hub_layout(model_type, changes, are_weights=False)
-        return {canonical(model_type, name): change for name, change in changes.items()}
+        return changes | in_hub_layout(model_type, of_experts, are_weights=False)
 
     def _changes_of_experts(self, path: str, down: Host, up: Host) -> Tensors:
         module, _, parameter = path.rpartition(".")

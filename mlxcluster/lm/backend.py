@@ -10,7 +10,7 @@ import psutil
 
 from mlxcluster.arrays import Array, Backend, Host, Params
 from mlxcluster.errors import InputError, first_line, is_out_of_memory
-from mlxcluster.lm.lora_targets import Layers, can_take_lora, is_default_target
+from mlxcluster.lm.lora_targets import Layers, can_take_lora
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weights import Wanted
@@ -55,11 +55,6 @@ class ModelBackend(Protocol):
     def load_weights(self, names: Iterable[str]) -> None: ...
     def set_weights(self, weights: Params) -> None: ...
     def unset_weights(self, names: Iterable[str]) -> None: ...
-
-
-def adaptable(model: ModelBackend) -> dict[str, tuple[int, int]]:
-    """The layers that take LoRA by default."""
-    return {path: shape for path, shape in model.linears.items() if is_default_target(path)}
 
 
 def lora_layers(model: ModelBackend) -> Layers:

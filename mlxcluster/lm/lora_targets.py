@@ -1,4 +1,4 @@
-"""Which layers take LoRA. A layer is named by its path in transformers' text model."""
+"""Which layers take LoRA. A layer is named by its canonical path."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,8 +13,8 @@ _IN_A_BLOCK = re.compile(r"(?!.*(vision|visual|audio)).*\.\d+\.(?!(.*\.)?(gate|r
 _EXPERTS = re.compile(r"\.experts\.\w+_proj$")
 _ATTENTION = re.compile(r"attn|attention|\.[qkvo]_proj$")
 _MLP = re.compile(r"mlp|feed_forward|ffn|shared_expert|\.(up|down)_proj$")
-# Of multi-head latent attention. mlx-lm splits it by head, and has no LoRA for the parts.
-LATENT_PROJECTION = "kv_b_proj"
+# One library has no LoRA for these: mlx-lm for MLA's kv_b_proj, transformers for Mamba's dt_proj.
+NOT_PORTABLE = ("kv_b_proj", "dt_proj")
 _GROUPS = ("attention", "mlp", "experts", "all")
 
 
@@ -32,15 +32,11 @@ def is_experts(path: str) -> bool:
     return bool(_EXPERTS.search(path))
 
 
-def is_default_target(path: str) -> bool:
-    return can_take_lora(path) and _is_target(path, "all") and not is_experts(path)
-
-
 def select_targets(layers: Iterable[str], names: Sequence[str], model: str) -> list[str]:
     """The paths that --lora-targets picks."""
     paths = list(layers)
     if not names:
-        return list(filter(is_default_target, paths))
+        return [path for path in paths if _is_target(path, "all") and not is_experts(path)]
     for name in names:
         if not _picks_any(paths, name):
             groups = [group for group in _GROUPS if _picks_any(paths, group)]
@@ -57,11 +53,11 @@ def _picks_any(paths: Iterable[str], name: str) -> bool:
 
 
 def _is_target(path: str, name: str) -> bool:
-    """Routed experts are large and kv_b_proj is not portable, so no other name implies them."""
+    """Routed experts and layers that are not portable are implied by no other layer's name."""
     within = f".{place(path)[1]}"
     is_named = f".{name}." in f"{within}."
-    if path.endswith(LATENT_PROJECTION):
-        return is_named and name.endswith(LATENT_PROJECTION)
+    if path.endswith(NOT_PORTABLE):
+        return is_named and name.endswith(NOT_PORTABLE)
     if name == "all":
         return True
     if is_experts(path):

@@ -13,10 +13,9 @@ from mlxcluster.arrays.streamed import LazyTensor, lazy_tensors, save_streamed
 from mlxcluster.errors import InputError
 from mlxcluster.lm.side_files import save_side_files
 from mlxcluster.lm.source import ModelSource, read_json
-from mlxcluster.lm.weight_mapping import Tensors, canonical, in_hub_layout
+from mlxcluster.lm.weight_mapping import WITH_RENAMED_LAYERS, Tensors, canonical, in_hub_layout
 
 WEIGHTS_FILE = "model.safetensors"
-_BEFORE_BLOCK = re.compile(r"^\D+(?=\d+\.)")
 _HEAD = re.compile(r"(lm_head|embed_out)\.weight")
 _EMBEDDING = re.compile(r"\w+\.(embed_tokens|embed_in|wte|embeddings|word_embeddings)\.weight")
 
@@ -96,15 +95,14 @@ class ModelFiles:
             self.source = replace(self.source, config=_with_tying(config, is_tied))
 
 
-def canonical_moments(folder: Path, stored: Tensors, names: Collection[str]) -> Tensors:
+def canonical_moments(folder: Path, stored: Tensors, wanted: Collection[str]) -> Tensors:
     """Those of a checkpoint whose tensors have one library's own names and layouts."""
+    kinds = ["", *WITH_RENAMED_LAYERS]  # An adapter does not say which.
     if (folder / "config.json").exists():
-        kind = read_json(folder / "config.json").get("model_type", "")
-        tensors = in_hub_layout(kind, stored, are_weights=False)
-        return {canonical(kind, name): tensor for name, tensor in tensors.items()}
-    # An adapter's names differ only before the number of the block.
-    by_ending = {_BEFORE_BLOCK.sub("", name): name for name in names}
-    return {by_ending.get(_BEFORE_BLOCK.sub("", name), name): x for name, x in stored.items()}
+        kinds = [read_json(folder / "config.json").get("model_type", "")]
+        stored = in_hub_layout(kinds[0], stored, are_weights=False)
+    kind = max(kinds, key=lambda kind: sum(canonical(kind, name) in wanted for name in stored))
+    return {canonical(kind, name): tensor for name, tensor in stored.items()}
 
 
 def are_equal(first: LazyTensor, second: LazyTensor) -> bool:

@@ -42,16 +42,13 @@ _MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _RENAMED = {
     _MIXTRAL_LIKE: [(r"\.mlp\.router\.", ".mlp.gate."), (r"\.mlp\.", ".block_sparse_moe.")],
     ("granitemoe",): [(r"\.router\.weight", ".router.layer.weight")],
-    ("lfm2_moe",): [(rf"(?<=feed_forward\.){a}", b) for a, b in _MIXTRAL_NAMES.items()],
     (*_MIXTRAL_LIKE, "lfm2_moe"): [(rf"(?<=\d\.){a}", b) for a, b in _MIXTRAL_NAMES.items()],
     ("gpt_neox",): [(r"^(model\.embed_out|lm_head)", "embed_out")],
     ("nemotron_h",): [
-        (r"^model\.", "backbone."),
         (r"switch_mlp\.fc1", "switch_mlp.up_proj"),
         (r"switch_mlp\.fc2", "switch_mlp.down_proj"),
     ],
     ("laguna",): [
-        (r"\.shared_experts\.", ".shared_expert."),
         (r"\.gate\.proj\.", ".gate."),
         (r"\.gate\.e_score", ".experts.e_score"),
     ],
@@ -61,18 +58,32 @@ _RENAMED = {
         (r"^language_model\.lm_head\.", "lm_head."),
     ],
 }
-# Where mlx-lm's paths start otherwise: ours and theirs. The first that matches applies.
-_MLX_PREFIXES = {
-    "gpt2": [("transformer.", "model.")],
-    "gptj": [("transformer.", "model.")],
-    "gpt_neox": [("gpt_neox.layers.", "model.h."), ("gpt_neox.", "model.")],
-}
 # mlx-lm adds 1 to these.
 _ZERO_CENTRED = ("qwen3_next", "qwen3_5")
 _NORM = re.compile(r"(input_layernorm|post_attention_layernorm|model\.norm|[qk]_norm)\.weight$")
 # Both libraries hold these text models inside a multimodal one, and mlx-lm alone the others.
 _MULTIMODAL = ("gemma3", "gemma3n", "gemma4", "gemma4_unified", "mistral3")
 _MULTIMODAL_IN_MLX = re.compile(r"qwen3_5.*|.*[_-]vl(_moe)?|kimi_k(25|3)|llama4|llava|pixtral")
+# Where a library names layers otherwise: from the hub's part of a path to its own.
+_IN_MLX = {
+    "gpt2": {"transformer.": "model."},
+    "gptj": {"transformer.": "model."},
+    "gpt_neox": {"gpt_neox.layers.": "model.h.", "gpt_neox.": "model."},
+    "lfm2_moe": {f"feed_forward.{w}": f"feed_forward.{x}" for x, w in _MIXTRAL_NAMES.items()},
+}
+_IN_TRANSFORMERS = {
+    "exaone": {
+        "transformer.h.": "model.layers.",
+        ".attn.attention.": ".self_attn.",
+        ".out_proj": ".o_proj",
+        ".c_fc_0": ".gate_proj",
+        ".c_fc_1": ".up_proj",
+        ".c_proj": ".down_proj",
+    },
+    "laguna": {".shared_expert.": ".shared_experts."},
+    "nemotron_h": {"backbone.": "model."},
+}
+WITH_RENAMED_LAYERS = (*_IN_MLX, *_IN_TRANSFORMERS)
 # Buffers in transformers. mlx-lm has no such notion, and would train them.
 BUFFERS = re.compile(r"\.(e_score_correction_bias|expert_bias|layer_scalar|act_fn\.(beta|eps))$")
 
@@ -80,7 +91,7 @@ BUFFERS = re.compile(r"\.(e_score_correction_bias|expert_bias|layer_scalar|act_f
 def canonical(model_type: str, name: str) -> str:
     """For the name of a tensor or a module in a file, or in either library."""
     name = re.sub(r"^model\.language_model\.", "model.", name).removeprefix("language_model.")
-    name = _from_mlx(model_type, name)
+    name = _from_library(model_type, name)
     is_bare = model_type == "gpt2" and not name.startswith(("transformer.", "lm_head"))
     return f"transformer.{name}" if is_bare else name
 
@@ -92,16 +103,21 @@ def block_of(name: str) -> int | None:
 
 def to_mlx(model_type: str, path: str) -> str:
     """mlx-lm's path for a module."""
-    for ours, theirs in _MLX_PREFIXES.get(model_type, ()):
-        if path.startswith(ours):
-            return theirs + path.removeprefix(ours)
     is_wrapped = model_type in _MULTIMODAL or _MULTIMODAL_IN_MLX.fullmatch(model_type)
+    path = _replaced(path, _IN_MLX.get(model_type, {}))
     return f"language_model.{path}" if is_wrapped else path
 
 
 def to_transformers(model_type: str, path: str) -> str:
     """A module's path in the model that `AutoModelForCausalLM` gives."""
+    path = _replaced(path, _IN_TRANSFORMERS.get(model_type, {}))
     return re.sub(r"^model\.", "model.language_model.", path) if model_type in _MULTIMODAL else path
+
+
+def _replaced(path: str, parts: dict[str, str]) -> str:
+    for old, new in parts.items():
+        path = path.replace(old, new, 1)
+    return path
 
 
 def in_files(model_type: str, name: str) -> str:
@@ -138,10 +154,9 @@ def in_hub_layout(model_type: str, stored: Tensors, *, are_weights: bool = True)
     return tensors
 
 
-def _from_mlx(model_type: str, name: str) -> str:
-    for ours, theirs in _MLX_PREFIXES.get(model_type, ()):
-        if name.startswith(theirs):
-            return ours + name.removeprefix(theirs)
+def _from_library(model_type: str, name: str) -> str:
+    for table in (_IN_MLX, _IN_TRANSFORMERS):
+        name = _replaced(name, {own: hub for hub, own in table.get(model_type, {}).items()})
     return name
 
 
@@ -153,7 +168,7 @@ def _renamed(model_type: str, name: str) -> str:
     if model_type == "gemma3":  # The older form, which alone both libraries read.
         name = re.sub(r"^model\.language_model\.", "model.language_model.model.", name)
         name = re.sub(r"^lm_head\.", "language_model.lm_head.", name).removeprefix("model.")
-    return _from_mlx(model_type, name)
+    return _from_library(model_type, name)
 
 
 def _transposed(tensor: LazyTensor) -> LazyTensor:

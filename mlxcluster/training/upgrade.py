@@ -5,7 +5,7 @@ from typing import Any
 
 from mlxcluster.data.listing import may_be_data
 from mlxcluster.data.naming import split_of
-from mlxcluster.lm.lora_targets import LATENT_PROJECTION
+from mlxcluster.lm.lora_targets import NOT_PORTABLE
 from mlxcluster.lm.source import ADAPTER_CONFIG, read_json
 from mlxcluster.paths import user_path
 
@@ -23,12 +23,12 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def lora_targets(settings: dict[str, Any], checkpoint: Path) -> dict[str, list[str]]:
-    """Release 0.1 had no --lora-targets. On torch, its LoRA also covered MLA's kv_b_proj."""
+    """Release 0.1 had no --lora-targets. Its LoRA also covered layers that are not portable."""
     if not settings.get("lora_rank") or "lora_targets" in settings:
         return {}
     names = read_json(checkpoint / "adapters" / ADAPTER_CONFIG)["target_modules"]
-    has_latent = any(name.endswith(LATENT_PROJECTION) for name in names)
-    return {"lora_targets": sorted(names) if has_latent else []}
+    needs_names = any(name.endswith(NOT_PORTABLE) for name in names)
+    return {"lora_targets": sorted(names) if needs_names else []}
 
 
 def _splits_in(folder: Path) -> dict[str, str]:

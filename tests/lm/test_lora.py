@@ -65,9 +65,23 @@ def with_mlx_lm(folder, adapter):
 @needs_peft
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_both_backends_and_both_libraries_agree_on_an_adapter_of_all_layers(tiny, family, tmp_path):
-    base, adapter = tiny(family), tmp_path / "torch/adapters"
+    check_everywhere(tiny(family), tmp_path)
+
+
+@needs_mlx
+@needs_peft
+@pytest.mark.parametrize("model_type", ["gemma3", "gptj", "exaone", "nemotron_h"])
+def test_so_they_do_where_a_library_names_the_layers_otherwise(model_type, tmp_path):
+    from scripts.tiny_config import save_tiny
+
+    targets = "attention,mlp,experts" if model_type == "nemotron_h" else "all"  # PEFT: no Mamba.
+    check_everywhere(save_tiny(model_type, tmp_path / "base"), tmp_path, targets)
+
+
+def check_everywhere(base, tmp_path, targets="all"):
+    adapter = tmp_path / "torch/adapters"
     on_torch, on_mlx = (
-        trained(base, cpu(backend), tmp_path / backend, lora_targets=("all",))
+        trained(base, cpu(backend), tmp_path / backend, lora_targets=(targets,))
         for backend in ("torch", "mlx")
     )
     for file in (PEFT_FILE, MLX_FILE):
@@ -190,6 +204,19 @@ def test_one_batch_holds_rows_with_and_without_the_adapter(tiny, backend, target
     params = nudged(xp, initial)
     base, adapted = second_step(initial, [True, True]), second_step(params, [True, True])
     close(second_step(params, [False, True]), [base[0], adapted[1]])
+
+
+def test_mambas_dt_proj_is_no_default_target_and_its_lora_is_never_ignored(tmp_path):
+    from transformers import MambaConfig
+
+    tiny_models.save_random(
+        MambaConfig(vocab_size=300, hidden_size=16, num_hidden_layers=1), tmp_path
+    )
+    xp = cpu("torch")
+    assert not any("dt_proj" in name for name in load(tmp_path, xp)[1])
+    model, initial = load(tmp_path, xp, lora_targets=("dt_proj",))
+    with pytest.raises(InputError, match="dt_proj without calling the layer"):
+        model.at(nudged(xp, initial))
 
 
 ATTENTION = "kv_a_proj_with_mqa o_proj q_a_proj q_b_proj"

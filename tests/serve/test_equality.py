@@ -5,14 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mlxcluster.lm import Tokenizer, find_model
 from mlxcluster.tui.progress import harmless
 from tests.support import ROOT, fleets, needs, needs_mlx, tiny_models
 from tests.support.language_models import with_transformers
-from tests.support.serving import ENDLESS, serving
+from tests.support.serving import ENDLESS, check_replies, greedy_reply, serving
 
 LAYERS = {
-    "gpt2": {"n_layer": 5},
     "lfm2": {"num_hidden_layers": 5, "layer_types": ["conv", "full_attention"] * 2 + ["conv"]},
 }
 
@@ -22,36 +20,7 @@ def prompts(*lengths):
     return [[draw.randrange(30, 256) for _ in range(length)] for length in lengths]
 
 
-def expected(reference, prompt, count):
-    """With no cache: the greedy tokens that end nothing, and their log-probabilities."""
-    import torch
-
-    tokens, logprobs = list(prompt), []
-    with torch.no_grad():
-        for _ in range(count):
-            logits = reference(torch.tensor([tokens])).logits[0, -1]
-            allowed = logits.index_fill(0, torch.tensor(list(map(int, ENDLESS))), -torch.inf)
-            tokens.append(int(allowed.argmax()))
-            logprobs.append(float(logits.log_softmax(-1)[tokens[-1]]))
-    return tokens[len(prompt) :], logprobs
-
-
-def check(client, folder, cases, concurrent, **options):
-    def ask(case):
-        (prompt, (tokens, logprobs)) = case
-        reply = client.complete(
-            prompt, max_tokens=len(tokens), logprobs=0, logit_bias=ENDLESS, **options
-        )
-        return reply.choices[0].logprobs, tokens, logprobs
-
-    spell = Tokenizer(find_model(str(folder))).token_bytes
-    with ThreadPoolExecutor(len(cases) if concurrent else 1) as pool:
-        for ours, tokens, logprobs in pool.map(ask, cases):
-            assert ours.tokens == [spell(t).decode(errors="backslashreplace") for t in tokens]
-            assert ours.token_logprobs == pytest.approx(logprobs, abs=2e-4)
-
-
-@pytest.mark.parametrize("family", tiny_models.SHARED_PROMPT_FAMILIES)
+@pytest.mark.parametrize("family", ["qwen3", "lfm2"])
 @pytest.mark.parametrize("fleet", fleets("mlx,torch,mlx-as-on-metal"))
 def test_three_mixed_ranks_write_what_transformers_does(family, fleet, tmp_path):
     tiny_models.build(family, tmp_path, **LAYERS.get(family, {"num_hidden_layers": 5}))
@@ -59,12 +28,12 @@ def test_three_mixed_ranks_write_what_transformers_does(family, fleet, tmp_path)
     # One token; across a growth of the cache; two chunks. Others then share their beginnings.
     alone = prompts(1, 60, 300)
     crowd = [*alone, alone[2][:200] + alone[1], alone[1][:2], *prompts(7, 270, 33)]
-    cases = [(p, expected(reference, p, 6 + i)) for i, p in enumerate(crowd)]
+    cases = [(p, greedy_reply(reference, p, 6 + i)) for i, p in enumerate(crowd)]
     with serving(tmp_path, fleet, max_batch=5, cache_tokens=1024) as client:
         nodes = client.get("/config")["nodes"]
         assert all(node["layers"] for node in nodes[1:]) and nodes[2]["layers"][1] == 4
-        check(client, tmp_path, cases[:3], concurrent=False)
-        check(client, tmp_path, cases[::-1], concurrent=True)
+        check_replies(client, tmp_path, cases[:3], concurrent=False)
+        check_replies(client, tmp_path, cases[::-1], concurrent=True)
 
 
 @pytest.mark.parametrize(
@@ -73,9 +42,9 @@ def test_three_mixed_ranks_write_what_transformers_does(family, fleet, tmp_path)
 )
 def test_replicas_and_spare_ranks_change_nothing(tiny, fleet, parallel):
     reference = with_transformers(tiny("qwen2"))
-    cases = [(p, expected(reference, p, 8)) for p in prompts(5, 90, 17, 280, 2, 40)]
+    cases = [(p, greedy_reply(reference, p, 8)) for p in prompts(5, 90, 17, 280, 2, 40)]
     with serving(tiny("qwen2"), fleet, parallel=parallel) as client:
-        check(client, tiny("qwen2"), cases, concurrent=True)
+        check_replies(client, tiny("qwen2"), cases, concurrent=True)
 
 
 @needs("peft")
@@ -90,13 +59,17 @@ def test_the_base_and_the_adapter_share_batches_but_no_cache(tiny, fleet, tmp_pa
         str(tmp_path): with_transformers(tiny("llama"), tmp_path),
     }
     cases = {
-        name: [(p, expected(reference, p, 10)) for p in prompts(20, 9, 70, 3)]
+        name: [(p, greedy_reply(reference, p, 10)) for p in prompts(20, 9, 70, 3)]
         for name, reference in references.items()
     }
     assert cases["base"] != cases[str(tmp_path)]
     with serving(tmp_path, fleet) as client, ThreadPoolExecutor(2) as pool:
         assert [model.id for model in client.openai.models.list()] == [str(tmp_path), "base"]
-        list(pool.map(lambda name: check(client, tmp_path, cases[name], True, model=name), cases))
+        list(
+            pool.map(
+                lambda name: check_replies(client, tmp_path, cases[name], True, model=name), cases
+            )
+        )
 
 
 @pytest.mark.parametrize("kind", ["full", "lora"])

@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import pytest
 from rich.console import Console
 
 from mlxcluster import cancel
@@ -18,7 +19,7 @@ from mlxcluster.arrays import load_backend
 from mlxcluster.cluster.elastic.fleet import Fleet
 from mlxcluster.cluster.launch.rank_env import BY_HAND, RankEnv
 from mlxcluster.cluster.placement import Placement
-from mlxcluster.lm import find_model
+from mlxcluster.lm import Tokenizer, find_model
 from mlxcluster.serve.node import Node
 from mlxcluster.serve.settings import ServeSettings
 from mlxcluster.tui.progress import Progress
@@ -81,6 +82,35 @@ def events_of(response):
     for line in response:
         if line.startswith(b"data: {"):
             yield json.loads(line.removeprefix(b"data: "))
+
+
+def greedy_reply(reference, prompt, count):
+    """With no cache: the greedy tokens that end nothing, and their log-probabilities."""
+    import torch
+
+    tokens, logprobs = list(prompt), []
+    with torch.no_grad():
+        for _ in range(count):
+            logits = reference(torch.tensor([tokens])).logits[0, -1]
+            allowed = logits.index_fill(0, torch.tensor(list(map(int, ENDLESS))), -torch.inf)
+            tokens.append(int(allowed.argmax()))
+            logprobs.append(float(logits.log_softmax(-1)[tokens[-1]]))
+    return tokens[len(prompt) :], logprobs
+
+
+def check_replies(client, folder, cases, concurrent, **options):
+    def ask(case):
+        (prompt, (tokens, logprobs)) = case
+        reply = client.complete(
+            prompt, max_tokens=len(tokens), logprobs=0, logit_bias=ENDLESS, **options
+        )
+        return reply.choices[0].logprobs, tokens, logprobs
+
+    spell = Tokenizer(find_model(str(folder))).token_bytes
+    with ThreadPoolExecutor(len(cases) if concurrent else 1) as pool:
+        for ours, tokens, logprobs in pool.map(ask, cases):
+            assert ours.tokens == [spell(t).decode(errors="backslashreplace") for t in tokens]
+            assert ours.token_logprobs == pytest.approx(logprobs, abs=2e-4)
 
 
 def reciting(text, folder):

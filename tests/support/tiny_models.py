@@ -22,8 +22,7 @@ TOOL_TEMPLATE = (
 START, END = 256, 257
 # Ends in the generation config alone: enough of them that random completions differ in length.
 MORE_ENDS = list(range(0, 30))
-SHARED_PROMPT_FAMILIES = ["llama", "qwen2", "qwen3", "lfm2", "gpt2"]
-FAMILIES = [*SHARED_PROMPT_FAMILIES, "gemma2"]
+FAMILIES = ["llama", "qwen2", "qwen3", "lfm2", "gpt2", "gemma2"]
 STYLES = ["transformers", "hub"]
 # Keys of the hub's configs that transformers does not know, and would only pass through.
 _HUB_ONLY = ("block_dim", "block_ff_dim", "n_ctx")
@@ -34,8 +33,7 @@ def build(family, folder, saved_as="float32", style="transformers", **overrides)
 
     In a multimodal layout, `overrides` go to the text model.
     """
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers import AutoConfig
 
     keys = {"model_type": family, **copy.deepcopy(CONFIGS[family])}
     text = keys.get("text_config", keys)
@@ -45,8 +43,18 @@ def build(family, folder, saved_as="float32", style="transformers", **overrides)
         text.pop("rope_theta", None)
     known = {key: value for key, value in keys.items() if key not in _HUB_ONLY}
     config = AutoConfig.for_model(**copy.deepcopy(known))
+    model = save_random(config, folder, saved_as, chat=family != "gpt2")
+    if style == "hub":
+        _save_as_on_the_hub(model, keys | {"torch_dtype": saved_as}, folder)
+    return folder
+
+
+def save_random(config, folder, saved_as="float32", chat=True):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
     torch.manual_seed(0)
-    auto = AutoModelForCausalLM if text is keys else AutoModelForImageTextToText
+    auto = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
     model = auto.from_config(config)
     with torch.no_grad():  # Large enough that a wrong position, bias or norm shows in the logits.
         for weight in model.parameters():
@@ -55,11 +63,9 @@ def build(family, folder, saved_as="float32", style="transformers", **overrides)
             if name.endswith(("e_score_correction_bias", "layer_scalar")):
                 buffer.add_(torch.randn_like(buffer) * 0.15)
     model.to(getattr(torch, saved_as)).save_pretrained(folder)
-    if style == "hub":
-        _save_as_on_the_hub(model, keys | {"torch_dtype": saved_as}, folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, *MORE_ENDS]}))
-    _tokenizer(chat=family != "gpt2").save_pretrained(folder)
-    return folder
+    _tokenizer(chat).save_pretrained(folder)
+    return model
 
 
 def _save_as_on_the_hub(model, keys, folder):

@@ -11,12 +11,13 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from mlxcluster.arrays import Array
+from mlxcluster.errors import InputError
 from mlxcluster.lm.backend import LoraGate
 
 
 class LoraLayers:
     def __init__(self, modules: Mapping[str, Any]) -> None:
-        """`modules` are the model's, by their paths."""
+        """`modules` are the model's, by their canonical paths."""
         self._modules = modules
         self.gate = LoraGate()
         self.linears: dict[str, Any] = {}
@@ -33,6 +34,11 @@ class LoraLayers:
         if path in self.experts:
             self._set_experts(path, down, up)
             return
+        if path.endswith(".dt_proj") and up.any():
+            raise InputError(
+                f"transformers reads the weight of {path} without calling the layer, so its LoRA "
+                "would be ignored. Pass --backend mlx."
+            )
         layer = self._modules[path]
         if not hasattr(layer, "lora"):
             layer.forward = functools.partial(_lora_linear, layer, layer.forward, self.gate)

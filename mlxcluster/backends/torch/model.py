@@ -9,6 +9,7 @@ from mlxcluster.backends.torch.lora import LoraLayers
 from mlxcluster.backends.torch.weights import TorchWeights
 from mlxcluster.lm.backend import ModelBackend
 from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.weight_mapping import canonical
 from mlxcluster.lm.weights import Wanted
 
 
@@ -29,6 +30,7 @@ class TorchModel(TorchWeights):
         self, source: ModelSource, xp: Backend, dtype: str, *, only: Wanted | None
     ) -> None:
         super().__init__(source, xp, dtype, only=only)
-        lora = LoraLayers(dict(self.library.named_modules()))
+        modules = self.library.named_modules()
+        lora = LoraLayers({canonical(source.model_type, path): m for path, m in modules})
         self.linears, self.experts, self.lora_gate = lora.linears, lora.experts, lora.gate
         self.set_lora: Callable[[str, Array, Array], None] = lora.set
