@@ -6,9 +6,10 @@ import pytest
 from tests.support import ROOT
 
 
-def test_the_settings_page_is_current():
-    script = runpy.run_path(str(ROOT / "scripts/settings_page.py"))
-    assert script["PAGE"].read_text("utf-8") == script["page"](), "run scripts/settings_page.py"
+@pytest.mark.parametrize("name", ["settings_page", "models_table"])
+def test_what_a_script_writes_is_current(name):
+    script = runpy.run_path(str(ROOT / f"scripts/{name}.py"))
+    assert script["PAGE"].read_text("utf-8") == script["page"](), f"run python -m scripts.{name}"
 
 
 @pytest.mark.parametrize(

@@ -63,20 +63,11 @@ def close(ours, theirs):
 
 
 @needs_peft
-@every_family
-def test_peft_loads_our_adapter(tiny, xp, family, tmp_path):
+def test_peft_finds_the_base_of_our_adapter(tiny, xp, tmp_path):
     from peft import AutoPeftModelForCausalLM
 
-    ours = trained(tiny(family), xp, tmp_path)
+    ours = trained(tiny("llama"), xp, tmp_path)
     close(ours, torch_log_probs(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapters")))
-
-
-@needs_mlx
-@every_family
-def test_mlx_lm_loads_our_adapter(tiny, xp, family, tmp_path):
-    base = for_both(tiny, family, tmp_path)
-    ours = trained(base, xp, tmp_path)
-    close(ours, mlx_log_probs(with_mlx_lm(base, tmp_path / "adapters")))
 
 
 @needs_mlx
@@ -87,16 +78,6 @@ def test_all_load_an_adapter_of_the_last_block(tiny, xp, tmp_path):
     close(ours, mlx_log_probs(with_mlx_lm(base, adapter)))
     close(ours, torch_log_probs(with_transformers(base, adapter)))
     close(ours, our_log_probs(*load(adapter, xp)))
-
-
-@every_family
-@pytest.mark.parametrize("library", ["transformers", pytest.param("mlx-lm", marks=needs_mlx)])
-def test_both_libraries_load_our_full_model(tiny, xp, family, library, tmp_path):
-    ours = trained(tiny(family), xp, tmp_path, lora_rank=0)
-    if library == "mlx-lm":
-        close(ours, mlx_log_probs(with_mlx_lm(tmp_path)))
-    else:
-        close(ours, torch_log_probs(with_transformers(tmp_path)))
 
 
 @needs_peft

@@ -1,6 +1,7 @@
 """Running `mlxcluster train` on a tiny model, in this process or as a user would."""
 
 import contextlib
+import io
 import json
 import logging
 import shlex
@@ -9,12 +10,20 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
+from rich.console import Console
 
+from mlxcluster.arrays import load_backend
 from mlxcluster.cli.main import main
+from mlxcluster.cli.train_arguments import parse_train_arguments
+from mlxcluster.cluster.launch.rank_env import RankEnv
+from mlxcluster.training.driver import train
+from mlxcluster.tui.progress import Progress
 from tests.support import ROOT
 from tests.support.forked_ranks import forked_ranks
+from tests.support.ranks import on_ranks
 
 SMALL = (
     "--steps 3 --group-size 4 --prompts-per-step 3 --max-tokens 12 --target-tokens 5 "
@@ -39,6 +48,19 @@ class Result:
         for phrase in phrases:
             assert phrase in self.err
         return self
+
+
+def train_in_threads(backends, flags):
+    """`mlxcluster train` on ranks that are threads of this process, and so import nothing anew."""
+    given = parse_train_arguments(shlex.split(flags))
+    voice = SimpleNamespace(write_to=lambda path: None, speak=lambda is_on: None)
+
+    def rank(group):
+        rank_env = RankEnv(rank=group.rank, size=group.size, one_host=True)
+        xp, display = load_backend(group.backend, "cpu"), Progress(Console(file=io.StringIO()))
+        train(given.settings, given.plan, xp, rank_env, group, display, voice)
+
+    on_ranks(len(backends), rank, backends=backends)
 
 
 class Cli:
