@@ -1,0 +1,243 @@
+"""Try every architecture that both mlx-lm and transformers have, as a tiny random model.
+
+    python -m scripts.sweep [MODEL_TYPE ...]
+
+First the two libraries are compared. Then each backend is compared with transformers: in
+log-probabilities, sampling, the gradient and an export. Last, the model is split between both.
+The exit code is 1 if anything is wrong in silence. It needs Linux, and takes a quarter of an hour.
+"""
+
+import collections
+import contextlib
+import functools
+import io
+import json
+import logging
+import multiprocessing
+import os
+import pkgutil
+import resource
+import shutil
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx_lm.models
+import numpy as np
+import torch
+import transformers
+from mlx_lm import utils
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from mlxcluster.arrays import load_backend
+from mlxcluster.arrays.random import Stream
+from mlxcluster.cli.main import main as command
+from mlxcluster.errors import InputError, Mismatch, first_line
+from mlxcluster.lm import Sampling
+from mlxcluster.lm.datum import Datum, cross_entropy
+from mlxcluster.lm.model_config import config_for_both
+from mlxcluster.lm.weight_mapping import is_transposed, to_transformers
+from scripts.tiny_config import save_tiny
+from tests.support.language_models import (
+    load,
+    mlx_log_probs,
+    nudged,
+    relative_error,
+    torch_log_probs,
+    with_transformers,
+)
+from tests.support.runs import steps, train_in_threads, write_rows
+
+WORKS, REFUSED, CRASHES, WRONG = "works", "refused", "crashes", "WRONG"
+LIMIT_S, LIMIT_BYTES = 300, 4 << 30
+TOLERANCE = 2e-3
+PROMPT = list(range(40, 56))
+COMPLETIONS = [list(range(90, 102)), [60, 61, 62], [70]]
+DATA = [Datum.completing(PROMPT, completion) for completion in COMPLETIONS]
+MODEL = Path("model")
+
+
+class Wrong(Exception):
+    """A result that differs from transformers'."""
+
+
+def require_close(what: str, ours: Any, theirs: Any) -> None:
+    error = np.abs(np.asarray(ours) - np.asarray(torch.as_tensor(theirs).detach())).max()
+    if not error < TOLERANCE:
+        raise Wrong(f"{what} off by {error:.2g}")
+
+
+def log_probs_of(reference: Any) -> torch.Tensor:
+    return torch_log_probs(reference, PROMPT, COMPLETIONS)
+
+
+def make_model(model_type: str) -> None:
+    log_probs_of(with_transformers(save_tiny(model_type, MODEL)))
+
+
+def compare_libraries() -> None:
+    file = shutil.copytree(MODEL, Path("for-mlx-lm")) / "config.json"
+    file.write_text(json.dumps(config_for_both(json.loads(file.read_text()))))
+    theirs, _ = utils.load_model(file.parent)
+    expected = log_probs_of(with_transformers(MODEL))
+    require_close("mlx-lm", mlx_log_probs(theirs, PROMPT, COMPLETIONS), expected)
+
+
+def check_backend(backend: str) -> None:
+    xp, reference = load_backend(backend, "cpu"), with_transformers(MODEL)
+    model, initial = load(MODEL, xp, lora_rank=2)
+    ours = np.concatenate(model.at(initial).log_probs(DATA))
+    require_close("log-probabilities", ours, log_probs_of(reference))
+
+    prompts = [PROMPT, PROMPT[:3], [*PROMPT[:9], 99]]
+    streams = [[Stream(i, j) for j in range(2)] for i in range(len(prompts))]
+    groups = model.at(initial).generate(prompts, streams, Sampling(10, (), scored=True))
+    for prompt, group in zip(prompts, groups, strict=True):
+        expected = torch_log_probs(reference, prompt, [sampled.tokens for sampled in group])
+        require_close("sampling", [x for sampled in group for x in sampled.log_probs], expected)
+
+    params = nudged(xp, initial, size=0.02)
+    tuned, gradient = with_lora(reference, {name: xp.to_host(x) for name, x in params.items()})
+    for recomputes in (False, True):
+        model, _ = load(MODEL, xp, lora_rank=2, grad_checkpoint=recomputes)
+        found = model.forward_backward(params, DATA, cross_entropy)[0]
+        error = relative_error({name: xp.to_host(x) for name, x in found.items()}, gradient)
+        if not error < TOLERANCE:
+            raise Wrong(f"gradient off by {error:.2g}, with grad_checkpoint={recomputes}")
+
+    Path(backend).mkdir()
+    model.tuning.save(params, Path(backend))
+    run(f"export {backend}/adapters --out {backend}/fused --dtype fp32 --backend {backend}")
+    require_close("export", log_probs_of(with_transformers(f"{backend}/fused")).detach(), tuned)
+
+
+def with_lora(reference: Any, params: dict[str, Any]) -> tuple[torch.Tensor, dict[str, Any]]:
+    """Log-probabilities and their gradient, with LoRA added to transformers' weights."""
+    leaves = {name: torch.tensor(x, requires_grad=True) for name, x in params.items()}
+    model_type, weights = json.loads((MODEL / "config.json").read_text())["model_type"], {}
+    for path in {name.rsplit(".", 2)[0] for name in params}:
+        name = to_transformers(model_type, f"{path}.weight")
+        change = 8 * leaves[f"{path}.lora_B.weight"] @ leaves[f"{path}.lora_A.weight"]
+        change = change.T if is_transposed(model_type, name) else change
+        weights[name] = reference.get_parameter(name) + change
+    forward = functools.partial(torch.func.functional_call, reference, weights)
+    log_probs = log_probs_of(lambda tokens: forward(tokens, {"use_cache": False}))
+    (-log_probs.sum()).backward()
+    grads = {n: torch.zeros_like(x) if x.grad is None else x.grad for n, x in leaves.items()}
+    return log_probs, {name: x.numpy() for name, x in grads.items()}
+
+
+def check_split() -> None:
+    """A step under a pipeline over both backends, against the same step on one torch rank."""
+    write_rows("rows.jsonl", [{"prompt": "Name a river.", "completion": "The Nile, say."}] * 2)
+    flags = f"--algo sft --model {MODEL} --data rows.jsonl --steps 1 --batch-size 2 "
+    flags += "--lora-rank 2 --dtype fp32 --device cpu --val-examples 0"
+    train_in_threads(["mlx", "torch"], f"{flags} --out split --parallel pipeline")
+    train_in_threads(["torch"], f"{flags} --out whole")
+    [split], [whole] = steps("split"), steps("whole")
+    require_close("loss", split["loss"], whole["loss"])
+    require_close("gradient", split["grad_norm"] / whole["grad_norm"], 1.0)
+
+
+def run(line: str) -> None:
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        code = command(line.split())
+    if code:
+        raise (InputError if code == 2 else RuntimeError)(said.getvalue().strip().splitlines()[-1])
+
+
+def outcome_of(check: Callable[[], None]) -> tuple[str, str]:
+    try:
+        check()
+    except Wrong as error:
+        return WRONG, str(error)
+    except (InputError, Mismatch) as error:
+        return REFUSED, str(error)
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return CRASHES, f"{first_line(error)} ({Path(frame.filename).name}:{frame.lineno})"
+    return WORKS, ""
+
+
+CHECKS = {
+    "libraries": compare_libraries,
+    "torch": functools.partial(check_backend, "torch"),
+    "mlx": functools.partial(check_backend, "mlx"),
+    "split": check_split,
+}
+
+
+def try_architecture(model_type: str, folder: str, pipe: Connection) -> None:
+    """In a process of its own."""
+    os.chdir(folder)
+    os.nice(5)
+    resource.setrlimit(resource.RLIMIT_DATA, (LIMIT_BYTES, LIMIT_BYTES))
+    torch.set_num_threads(1)
+    mx.set_default_device(mx.cpu)
+    with contextlib.redirect_stdout(io.StringIO()):
+        pipe.send(made := outcome_of(functools.partial(make_model, model_type)))
+        for check in CHECKS.values() if made[0] == WORKS else ():
+            pipe.send(outcome_of(check))
+
+
+def outcomes_of(model_type: str) -> dict[str, tuple[str, str]]:
+    context, found = multiprocessing.get_context("fork"), {}
+    ours, theirs = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory() as folder:
+        process = context.Process(target=try_architecture, args=(model_type, folder, theirs))
+        process.start()
+        theirs.close()
+        for name in ("model", *CHECKS):
+            found[name] = CRASHES, "it died, or ran out of time"
+            with contextlib.suppress(EOFError):
+                if ours.poll(LIMIT_S):
+                    found[name] = ours.recv()
+            if found["model"][0] != WORKS:
+                break
+        process.kill()
+        process.join()
+    return found
+
+
+def in_both_libraries() -> list[str]:
+    modules = {module.name for module in pkgutil.iter_modules(mlx_lm.models.__path__)}
+    kinds = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return [kind for kind in kinds if utils.MODEL_REMAPPING.get(kind, kind) in modules]
+
+
+def main(model_types: list[str]) -> int:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    # Imported once, and not by each process.
+    transformers.AutoTokenizer, transformers.LlamaForCausalLM  # noqa: B018
+    tally: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+    for model_type in model_types or in_both_libraries():
+        found = outcomes_of(model_type)
+        if found["model"][0] != WORKS:
+            kind, worst = "transformers does not run the tiny model", "not tried"
+        else:
+            libraries = found["libraries"][0]
+            kinds = {WORKS: "the libraries agree", WRONG: "the libraries disagree"}
+            kind = kinds.get(libraries, "mlx-lm does not load what transformers saves")
+            ours = [found[name][0] for name in ("torch", "mlx", "split")]
+            worst = max(ours, key=[WORKS, REFUSED, CRASHES, WRONG].index)
+        tally[kind, worst].append(model_type)
+        print(f"{model_type}: {kind}; {worst}", flush=True)
+        for name, (outcome, why) in found.items():
+            if why and (name != "split" or why != found["mlx"][1]):
+                print(f"    {name}: {outcome}: {why[:250]}", flush=True)
+    print()
+    for (kind, worst), names in sorted(tally.items()):
+        print(f"{kind}; {worst}: {len(names)}\n    {' '.join(names)}")
+    return any(worst == WRONG for _, worst in tally)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
