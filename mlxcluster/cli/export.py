@@ -27,7 +27,7 @@ from mlxcluster.lm import (
     load_predictor,
 )
 from mlxcluster.lm.all_weights import fused_weights
-from mlxcluster.lm.backend import load_errors, load_model, lora_layers
+from mlxcluster.lm.backend import load_errors, load_model
 from mlxcluster.lm.export_folder import export_folder
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.ollama import modelfile
@@ -193,8 +193,8 @@ def _write(
     names: list[str],
 ) -> Predictor:
     """Fuse in float32 and round once. Returns the model as it was written."""
-    network = load_model(source, xp, "float32", frozen=False, only=lambda name: False)
-    fused = fused_weights(network.files, lora_layers(network))
+    network = load_model(source, xp, "float32", frozen=False)
+    fused = fused_weights(network.files, network.lora.layers)
     if not names:
         export_folder(network.files, network.shapes, fused, folder, DTYPES[settings.dtype])
         return load_predictor(find_model(str(folder)), xp, "float32")

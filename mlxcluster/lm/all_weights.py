@@ -6,9 +6,9 @@ from pathlib import Path
 from mlxcluster.arrays import Backend, Host, Params
 from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import load_adapter
-from mlxcluster.lm.backend import ModelBackend, lora_layers
 from mlxcluster.lm.lora_targets import Layers
 from mlxcluster.lm.model_files import ModelFiles
+from mlxcluster.lm.weights import ModelBackend
 
 
 class AllWeights:
@@ -21,7 +21,7 @@ class AllWeights:
 
     def initial(self, seed: int) -> Params:
         self._model.unset_weights(self._model.shapes)  # Or they would be held twice.
-        return self._fetch_all(fused_weights(self._model.files, lora_layers(self._model)))
+        return self._fetch_all(fused_weights(self._model.files, self._model.lora.layers))
 
     def bind(self, params: Params) -> None:
         self._model.set_weights({n: self._xp.astype(w, self._dtype) for n, w in params.items()})

@@ -12,7 +12,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.inference.generate import Sampled, Sampling, generate
 from mlxcluster.inference.runner import Decoder
 from mlxcluster.lm.adapters import load_adapter
-from mlxcluster.lm.backend import free_bytes, load_model, lora_layers, side_of
+from mlxcluster.lm.backend import free_bytes, load_model, side_of
 from mlxcluster.lm.datum import Datum, by_prefix, per_datum
 from mlxcluster.lm.head import Head
 from mlxcluster.lm.probe import Probe, check_fleet
@@ -41,11 +41,11 @@ def load_predictor(
     predictor = Predictor(source, xp, dtype, blocks, ends=ends)
     if source.adapter:
         model = predictor.stage.model
-        adapter = load_adapter(source.adapter, source, lora_layers(model))
+        adapter = load_adapter(source.adapter, source, model.lora.layers)
         for path, (down, up) in adapter.pairs.items():
             if block_of(path) in predictor.stage.blocks:
                 pair = [xp.astype(xp.asarray(x), dtype) for x in (down, up * adapter.scale)]
-                model.set_lora(path, *pair)
+                model.lora.set(path, *pair)
     return predictor
 
 
@@ -63,7 +63,7 @@ class Predictor:
         frozen: bool = True,
     ) -> None:
         self.xp = xp
-        model = load_model(source, xp, dtype, frozen=frozen, only=lambda _: False)
+        model = load_model(source, xp, dtype, frozen=frozen)
         self.stage = stage = Stage(model, source, xp, dtype, blocks)
         wanted = {*stage.blocks, None} if ends or stage.blocks_read_ends else {*stage.blocks}
         model.load_weights([name for name in model.shapes if block_of(name) in wanted])

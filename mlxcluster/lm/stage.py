@@ -18,10 +18,11 @@ from mlxcluster.inference import states
 from mlxcluster.inference.attention import Attention
 from mlxcluster.inference.runner import Caching
 from mlxcluster.inference.states import State
-from mlxcluster.lm.backend import ModelBackend, side_of
+from mlxcluster.lm.backend import side_of
 from mlxcluster.lm.cut import Cut, Exit, units_of
 from mlxcluster.lm.grid import Grid
 from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.weights import ModelBackend
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +97,7 @@ class Stage:
             )
 
     def gate_lora(self, weights_n1: Array | None) -> None:
-        gate = self.model.lora_gate
+        gate = self.model.lora.gate
         gate.weights_n1 = None if weights_n1 is None else self.xp.astype(weights_n1, self.dtype)
 
     def embed(self, tokens_bt: Array) -> Array:

@@ -15,10 +15,10 @@ from mlxcluster.arrays.random import Stream
 from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import Adapter, load_adapter, pair_shapes, save_adapter
 from mlxcluster.lm.all_weights import AllWeights
-from mlxcluster.lm.backend import ModelBackend, lora_layers
 from mlxcluster.lm.lora_targets import Layers, place, select_targets
 from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.weights import ModelBackend
 
 
 class Tuning(Protocol):
@@ -51,7 +51,7 @@ class Lora:
     ) -> None:
         self._model, self._xp, self._source, self._dtype = model, xp, source, dtype
         self._rank, self._scale = settings.lora_rank, settings.lora_alpha / settings.lora_rank
-        self._layers = layers = lora_layers(model)
+        self._layers = layers = model.lora.layers
         self._trained = _trained_layers(
             layers, settings.lora_targets, settings.lora_layers, source.name
         )
@@ -78,7 +78,7 @@ class Lora:
         for path in paths:
             down, up = self._pair(params, path)
             down, up = (self._xp.astype(x, self._dtype) for x in (down, up * self._scale))
-            self._model.set_lora(path, down, up)
+            self._model.lora.set(path, down, up)
 
     def save(self, params: Params, folder: Path) -> None:
         pairs = {}

@@ -17,20 +17,23 @@ import numpy as np
 
 from mlxcluster.arrays import Array, Backend, Host, Params
 from mlxcluster.errors import InputError
+from mlxcluster.lm.lora_layers import LoraLayers
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.weight_mapping import BUFFERS
 
 # For each native tensor, the canonical ones that it is made from.
 Sources = Mapping[str, list[str]]
-# Whether to load the weight of a name.
-Wanted = Callable[[str], bool]
 T = TypeVar("T")
 
 _REMEDY = "Restore its files, or try the other --backend."
 _IN_A_BLOCK = re.compile(r"(.*?)\.(\d+)\.")
 
 
-class Weights(abc.ABC):
+class ModelBackend(abc.ABC):
+    """A model as mlx-lm or transformers built it."""
+
+    lora: LoraLayers
+
     def __init__(
         self,
         library: Any,
@@ -60,10 +63,6 @@ class Weights(abc.ABC):
         self.layers = [self._submodule(native) for native in paths]
         self.blocks = list(paths.values())
 
-    def read(self, name: str) -> Host:
-        """From the files, in float32."""
-        return self.files.read(name)
-
     def load_weights(self, names: Iterable[str]) -> None:
         """From the files. Quantized weights stay packed."""
         groups = collections.defaultdict(list)
@@ -92,9 +91,9 @@ class Weights(abc.ABC):
         self.load_weights(self._buffers)
         return saved.read
 
-    def _start(self, only: Wanted | None) -> None:
+    def _start(self) -> None:
         self.unset_weights(self.shapes)
-        self.load_weights([*self._buffers, *filter(only, self.shapes)])
+        self.load_weights(self._buffers)
 
     def _natives_of(self, names: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(native for name in names for native in self._natives[name]))

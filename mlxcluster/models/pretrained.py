@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from mlxcluster.arrays import Array, Backend, Host, Params
 from mlxcluster.collectives import Group
 from mlxcluster.lm.all_weights import fused_weights
-from mlxcluster.lm.backend import load_model, lora_layers
+from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.datum import Datum, Loss, Rows, count_inputs, count_trained
 from mlxcluster.lm.grid import Grid
 from mlxcluster.lm.head import Head
@@ -46,7 +46,7 @@ class Pretrained:
     ) -> None:
         self._xp, self._dtype, self._loss, self._tokens = xp, dtype, loss, tokens
         check_tunable(source, settings)
-        self._backend = backend = load_model(source, xp, dtype, frozen=False, only=lambda _: False)
+        self._backend = backend = load_model(source, xp, dtype, frozen=False)
         self._stage = Stage(backend, source, xp, dtype)
         self._stage.require_cuts()
         self._lora = (
@@ -55,7 +55,7 @@ class Pretrained:
         start = self._lora.initial(seed) if self._lora else {}
         self._start = {name: xp.to_host(x) for name, x in start.items()}
         self._read = (
-            backend.read if self._lora else fused_weights(backend.files, lora_layers(backend))
+            backend.files.read if self._lora else fused_weights(backend.files, backend.lora.layers)
         )
         role: Any = "frozen" if self._lora else "trainable"
         tensors = {name: Tensor(shape, role) for name, shape in backend.shapes.items()}

@@ -19,7 +19,6 @@ import numpy as np
 from mlxcluster.arrays import Backend, capacity, load_backend
 from mlxcluster.arrays.random import Stream
 from mlxcluster.lm import ChatEncoder, LanguageModel, ModelSettings, Sampling, Tokenizer, find_model
-from mlxcluster.lm.backend import lora_layers
 from mlxcluster.lm.datum import Datum, cross_entropy
 
 
@@ -49,7 +48,7 @@ def main(backend: str, name: str, data: str) -> None:
         model.tuning.initial(0),
         ChatEncoder(source).prompt(runs.chat(runs.median_prompt(data))),
     )
-    blocks = sum(map(math.prod, lora_layers(model.predictor.stage.model).values()))
+    blocks = sum(map(math.prod, model.predictor.stage.model.lora.layers.values()))
     weights = blocks + source.config["vocab_size"] * source.config["hidden_size"]
 
     def sample(max_tokens: int) -> list[list[int]]:

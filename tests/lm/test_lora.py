@@ -11,7 +11,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.inference.runner import Batch, Piece, Runner
 from mlxcluster.lm import ModelSettings, find_model
 from mlxcluster.lm.adapters import MLX_FILE, PEFT_FILE
-from mlxcluster.lm.backend import load_model, lora_layers
+from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.lora_targets import place, select_targets
 from tests.support import BACKENDS, needs, needs_mlx, tiny_models
 from tests.support.language_models import (
@@ -58,6 +58,7 @@ def with_mlx_lm(folder, adapter):
     from mlx_lm.utils import load_adapters
 
     base = load_model(find_model(str(folder)), cpu("mlx"), "float32", frozen=True)
+    base.load_weights(base.shapes)
     return load_adapters(base.library, adapter)
 
 
@@ -236,7 +237,7 @@ ATTENTION = "kv_a_proj_with_mqa o_proj q_a_proj q_b_proj"
 def test_targets_are_groups_or_names(tiny, targets, expected):
     network = load_model(find_model(str(tiny("deepseek_v3"))), cpu("torch"), "float32", frozen=True)
     names = ModelSettings(lora_targets=(targets,) if targets else ()).lora_targets
-    picked = [place(path)[1] for path in select_targets(lora_layers(network), names, "it")]
+    picked = [place(path)[1] for path in select_targets(network.lora.layers, names, "it")]
     found = {name.split(".", 1)[1].removeprefix("shared_experts.") for name in picked}
     assert sorted(found) == expected.split()
 

@@ -30,9 +30,15 @@ def built(tmp_path_factory):
     return folder
 
 
-def load(folder, backend, *, frozen=False, **options):
+def unloaded(folder, backend, *, frozen=False):
     xp = load_backend(backend, "cpu")
-    return load_model(find_model(str(folder)), xp, "float32", frozen=frozen, **options), xp
+    return load_model(find_model(str(folder)), xp, "float32", frozen=frozen), xp
+
+
+def load(folder, backend, *, frozen=False):
+    model, xp = unloaded(folder, backend, frozen=frozen)
+    model.load_weights(model.shapes)
+    return model, xp
 
 
 def logits(model, xp):
@@ -56,7 +62,7 @@ def gradient(model, xp):
         return xp.sum(logits(model, xp) * logits(model, xp)), {}
 
     model.library.train(xp.name == "mlx")  # Or it picks Metal kernels that have no gradient.
-    _, grads = xp.value_and_grad(loss, {n: xp.asarray(model.read(n)) for n in model.shapes})
+    _, grads = xp.value_and_grad(loss, {n: xp.asarray(model.files.read(n)) for n in model.shapes})
     return {name: xp.to_host(grad) for name, grad in grads.items()}
 
 
@@ -83,14 +89,15 @@ def test_backends_agree_on_names_and_gradients(built, family):
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "deepseek_v3", "gpt2"])
 def test_weights_come_and_go_a_block_at_a_time(built, family, backend):
     expected = logits_of_transformers(built(family))
-    model, xp = load(built(family), backend, only=lambda name: ".0." not in name[:18])
+    model, xp = unloaded(built(family), backend)
     block = [name for name in model.shapes if name.startswith(f"{model.blocks[0]}.")]
+    model.load_weights(model.shapes.keys() - block)
     assert np.isnan(xp.to_host(logits(model, xp))).all()
     model.load_weights(block)
     assert_computes(model, xp, expected)
     model.unset_weights(block)
     assert np.isnan(xp.to_host(logits(model, xp))).all()
-    model.set_weights({name: xp.asarray(model.read(name)) for name in block})
+    model.set_weights({name: xp.asarray(model.files.read(name)) for name in block})
     assert_computes(model, xp, expected)
 
 
@@ -118,8 +125,8 @@ def test_a_saved_model_loads_in_both_libraries(built, family, tmp_path):
     """What mlx-lm converts it to has the same canonical tensors again."""
     from transformers import AutoModelForCausalLM
 
-    model, xp = load(built(family), "torch", only=lambda name: False)
-    trained = {name: model.read(name) * 1.25 for name in model.shapes}
+    model, xp = unloaded(built(family), "torch")
+    trained = {name: model.files.read(name) * 1.25 for name in model.shapes}
     model.files.save(trained, trained.get, tmp_path)
     _, info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not info["missing_keys"]
@@ -127,8 +134,8 @@ def test_a_saved_model_loads_in_both_libraries(built, family, tmp_path):
     assert_computes(model, xp, logits_of_transformers(tmp_path))
 
     convert_with_mlx_lm(tmp_path, tmp_path / "mlx")
-    converted, _ = load(tmp_path / "mlx", "torch", only=lambda name: False)
-    assert relative_error({n: converted.read(n) for n in converted.shapes}, trained) < 1e-6
+    converted, _ = unloaded(tmp_path / "mlx", "torch")
+    assert relative_error({n: converted.files.read(n) for n in converted.shapes}, trained) < 1e-6
 
 
 @needs_mlx
@@ -140,7 +147,7 @@ def test_a_quantized_model_stays_packed_and_reads_in_float32(built, family, tmp_
     theirs = convert_with_mlx_lm(built(family, "hub"), tmp_path, bits=4)
     theirs.set_dtype(mx.float32)
     expected = np.array(theirs(mx.array(TOKENS)))
-    model, xp = load(tmp_path, "mlx", frozen=True, only=lambda name: False)
+    model, xp = unloaded(tmp_path, "mlx", frozen=True)
     assert model.shapes == load(built(family), "torch")[0].shapes
     assert np.isnan(xp.to_host(logits(model, xp))).all()
     model.load_weights(model.shapes)
@@ -226,4 +233,4 @@ def test_gpt_oss_loads_in_mxfp4_as_on_the_hub(backend, tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     model, xp = load(folder, backend, frozen=True)
     assert_computes(model, xp, expected)
-    assert relative_error({name: model.read(name) for name in model.shapes}, plain) == 0
+    assert relative_error({name: model.files.read(name) for name in model.shapes}, plain) == 0

@@ -23,7 +23,7 @@ from tests.support import ROOT
 PRELOADED = [
     __name__,
     "mlxcluster.cli.train",
-    "mlxcluster.backends.torch.model",
+    "mlxcluster.backends.torch.weights",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
     "applications.grpo.plan",

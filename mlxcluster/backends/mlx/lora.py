@@ -12,16 +12,14 @@ from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
 from mlxcluster.backends.mlx.patching import mix_in
 from mlxcluster.lm.adapter_formats import experts_modules
-from mlxcluster.lm.backend import LoraGate
+from mlxcluster.lm.lora_layers import LoraLayers
 
 
-class LoraLayers:
+class MlxLoraLayers(LoraLayers):
     def __init__(self, modules: Mapping[str, Any], model_type: str) -> None:
         """`modules` are the model's, by their canonical paths."""
+        super().__init__()
         self._modules = dict(modules)
-        self.gate = LoraGate()
-        self.linears: dict[str, tuple[int, int]] = {}
-        self.experts: dict[str, tuple[int, int, int]] = {}
         ours, theirs = experts_modules(model_type)
         for path, layer in modules.items():
             if isinstance(layer, nn.Linear | nn.QuantizedLinear):

@@ -15,8 +15,8 @@ from mlxcluster.backends.mlx.corrections import rope_switch
 from mlxcluster.backends.mlx.patching import wrap
 from mlxcluster.inference.attention import Attention
 from mlxcluster.inference.states import State, with_stand_ins
-from mlxcluster.lm.backend import ModelBackend
 from mlxcluster.lm.cut import Cut
+from mlxcluster.lm.weights import ModelBackend
 
 
 @dataclass

@@ -18,19 +18,18 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 
 from mlxcluster.backends.mlx.corrections import correct
+from mlxcluster.backends.mlx.lora import MlxLoraLayers
 from mlxcluster.backends.mlx.quantized import QuantizedFiles
 from mlxcluster.errors import InputError
 from mlxcluster.lm.model_config import Config, config_for_both, text_config
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.weight_mapping import BUFFERS
-from mlxcluster.lm.weights import Sources, Wanted, Weights, check_shapes, fitted
+from mlxcluster.lm.weight_mapping import BUFFERS, canonical
+from mlxcluster.lm.weights import ModelBackend, Sources, check_shapes, fitted
 
 
-class MlxWeights(Weights):
-    def __init__(
-        self, source: ModelSource, xp: Backend, dtype: str, *, frozen: bool, only: Wanted | None
-    ) -> None:
+class LibraryModel(ModelBackend):
+    def __init__(self, source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> None:
         files, quantized = ModelFiles(source, as_stored=source.is_quantized), None
         if "model_file" in source.config:
             raise InputError(f"{source.name} brings its own code, which is never run.")
@@ -55,7 +54,9 @@ class MlxWeights(Weights):
         }
         super().__init__(library, files, xp, sources, buffers=())
         correct(library, self.layers, args, source.name, text_config(config))
-        self._start(only)
+        self._start()
+        modules = {canonical(source.model_type, path): m for path, m in library.named_modules()}
+        self.lora = MlxLoraLayers(modules, source.model_type)
 
     def _trace(self, files: ModelFiles) -> tuple[Any, Sources]:
         """A model without weights, and what each of its tensors is made from."""
@@ -114,6 +115,13 @@ class MlxWeights(Weights):
             return value.dtype
         is_cast = self._may_cast(native) and not BUFFERS.search(native)
         return self._dtype if is_cast and not native.endswith("global_scale") else mx.float32
+
+
+def free_device_bytes(xp: Backend) -> int | None:
+    if xp.device == "cpu":
+        return None
+    about = mx.device_info()
+    return about.get("max_recommended_working_set_size") or about.get("free_memory")
 
 
 def check_loads(folder: Path) -> None:

@@ -12,16 +12,14 @@ from transformers.pytorch_utils import Conv1D
 
 from mlxcluster.arrays import Array
 from mlxcluster.errors import InputError
-from mlxcluster.lm.backend import LoraGate
+from mlxcluster.lm.lora_layers import LoraGate, LoraLayers
 
 
-class LoraLayers:
+class TorchLoraLayers(LoraLayers):
     def __init__(self, modules: Mapping[str, Any]) -> None:
         """`modules` are the model's, by their canonical paths."""
+        super().__init__()
         self._modules = modules
-        self.gate = LoraGate()
-        self.linears: dict[str, Any] = {}
-        self.experts: dict[str, tuple[int, int, int]] = {}
         for path, layer in modules.items():
             if isinstance(layer, torch.nn.Linear):
                 self.linears[path] = layer.in_features, layer.out_features

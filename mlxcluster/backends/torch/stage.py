@@ -15,8 +15,8 @@ from transformers import cache_utils
 from mlxcluster.arrays import Array, Backend, Host, indices
 from mlxcluster.inference.attention import Attention
 from mlxcluster.inference.states import State, arrays_in, with_stand_ins
-from mlxcluster.lm.backend import ModelBackend
 from mlxcluster.lm.cut import Cut
+from mlxcluster.lm.weights import ModelBackend
 
 _OURS = "mlxcluster"
 # The name depends on the architecture and on the release of transformers.

@@ -16,13 +16,14 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.arrays.streamed import LazyTensor
+from mlxcluster.backends.torch.lora import TorchLoraLayers
 from mlxcluster.backends.torch.quantized import unpacked_mxfp4
 from mlxcluster.errors import InputError
 from mlxcluster.lm.ignored_keys import ignored_by_transformers
 from mlxcluster.lm.model_files import ModelFiles, are_equal
 from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.weight_mapping import BUFFERS
-from mlxcluster.lm.weights import Sources, Wanted, Weights, check_shapes, fitted
+from mlxcluster.lm.weight_mapping import BUFFERS, canonical
+from mlxcluster.lm.weights import ModelBackend, Sources, check_shapes, fitted
 
 # transformers patches its classes while it builds. Two threads could leave the patches in place.
 _BUILDING = threading.Lock()
@@ -32,10 +33,8 @@ _TEXT_MODEL = {
 }
 
 
-class TorchWeights(Weights):
-    def __init__(
-        self, source: ModelSource, xp: Backend, dtype: str, *, only: Wanted | None
-    ) -> None:
+class LibraryModel(ModelBackend):
+    def __init__(self, source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> None:
         if source.is_mlx_quantized:
             raise InputError(
                 f"{source.name} is quantized for MLX, so a torch rank cannot load it. "
@@ -80,7 +79,9 @@ class TorchWeights(Weights):
         files, sources = fitted(files, self._trace)
         buffers = [n for n in sources if not isinstance(state[n], torch.nn.Parameter)]
         super().__init__(library.eval().requires_grad_(False), files, xp, sources, buffers)
-        self._start(only)
+        self._start()
+        modules = {canonical(source.model_type, path): m for path, m in library.named_modules()}
+        self.lora = TorchLoraLayers(modules)
 
     def _trace(self, files: ModelFiles) -> Sources:
         """Match the tensors as transformers' loader does, and convert them on the meta device."""
@@ -162,6 +163,12 @@ class _Conversion:
             converter.add_tensor(self._target, name, pattern, weights[name])
         made = converter.convert(self._target, model=self._library, config=self._library.config)
         return {native: x[0] if isinstance(x, list) else x for native, x in made.items()}
+
+
+def free_device_bytes(xp: Backend) -> int | None:
+    if xp.device.startswith("cuda"):
+        return torch.cuda.mem_get_info(xp.device)[0]
+    return torch.mps.recommended_max_memory() if xp.device.startswith("mps") else None
 
 
 def check_loads(folder: Path) -> None:

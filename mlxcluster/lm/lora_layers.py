@@ -1,0 +1,40 @@
+"""The layers of a library's model that take LoRA. `backends/*/lora.py` finds and adapts them."""
+
+import abc
+
+from mlxcluster.arrays import Array
+from mlxcluster.lm.lora_targets import Layers, can_take_lora
+
+
+class LoraGate:
+    """Scales LoRA's part token by token, so that one batch can hold the base model's too."""
+
+    weights_n1: Array | None = None
+
+    def __call__(self, x: Array, tokens: Array | None = None) -> Array:
+        """`x` holds the n tokens in order along its leading axes, or else those at `tokens`."""
+        if self.weights_n1 is None:
+            return x
+        if self.weights_n1.shape[0] == 1:  # One for all.
+            return x * self.weights_n1.reshape(())
+        weights = self.weights_n1 if tokens is None else self.weights_n1[tokens]
+        return x * weights.reshape(*x.shape[:-1], 1)
+
+
+class LoraLayers(abc.ABC):
+    def __init__(self) -> None:
+        self.gate = LoraGate()
+        # Inputs and outputs of every linear layer, by path.
+        self.linears: dict[str, tuple[int, int]] = {}
+        # The number, inputs and outputs of each projection of routed experts, by path.
+        self.experts: dict[str, tuple[int, int, int]] = {}
+
+    @property
+    def layers(self) -> Layers:
+        """All those that can take LoRA."""
+        layers: Layers = {**self.linears, **self.experts}
+        return {path: shape for path, shape in layers.items() if can_take_lora(path)}
+
+    @abc.abstractmethod
+    def set(self, path: str, down: Array, up: Array) -> None:
+        """From now on that layer adds `x @ down.T @ up.T`, differentiably."""
