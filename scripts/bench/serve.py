@@ -1,6 +1,6 @@
 """Serving: against mlx_lm.server, split over two ranks, and under a crowd.
 
-    python scripts/bench/serve.py [--only peer split crowd]
+    python scripts/bench/serve.py [--only peer split crowd] [--also CHECKOUT]
 
 Every server gets the same float32 copy of the model, the same greedy requests and all cores, and
 mlx_lm.server gets the same OpenBLAS as ours. Servers that are compared take turns, round by round.
@@ -118,6 +118,9 @@ def race(servers: dict[str, Server], clients: int, rounds: int, tokens: int, ski
 def peer(args: argparse.Namespace) -> None:
     commands = {"mlx_lm.server": PEER}
     commands |= {f"ours on {name}": [*OURS, "--backend", name] for name in args.backends}
+    for name in args.backends if args.also else ():
+        there = ["env", "-C", args.also, "PYTHONPATH=.", *OURS, "--backend", name]
+        commands[f"the other on {name}"] = there
     with contextlib.ExitStack() as held:
         servers = {name: held.enter_context(running(c, args.model)) for name, c in commands.items()}
         race(servers, 1, args.rounds, args.tokens)
@@ -182,6 +185,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--model", default=ModelSettings.model)
     parser.add_argument("--backends", nargs="+", choices=["mlx", "torch"], default=["mlx", "torch"])
+    parser.add_argument("--also", help="another checkout of mlxcluster, to race beside the peer")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--requests", type=int, default=200)
