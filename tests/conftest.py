@@ -24,7 +24,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Or every full collection would walk all of torch and transformers."""
+    """Or garbage collections would keep walking all of torch and transformers."""
+    gc.set_threshold(20_000, 10, 200)
     gc.freeze()
 
 

@@ -1,9 +1,12 @@
-"""Hides optional packages from transformers, in the processes that tests start.
+"""Makes the processes that tests start quicker to start and end.
 
-transformers imports each one that it finds, which takes seconds. So a process that has loaded MLX
-and not torch runs as on a Mac, which has no torch. pytest's own process has all of them.
+transformers imports each optional package that it finds, which takes seconds, so some are hidden
+from it. A process that has loaded MLX and not torch runs as on a Mac, which has no torch. pytest's
+own process sees them all.
 """
 
+import atexit
+import gc
 import importlib.util
 import sys
 
@@ -19,3 +22,13 @@ def find_spec(name, package=None):
 
 
 importlib.util.find_spec = find_spec
+
+# Garbage collection during imports and at exit takes a third of a short torch process's time.
+gc.set_threshold(20_000, 10, 200)
+
+
+@atexit.register
+def skip_the_last_collection():
+    """Not after a communicator, whose destructors could crash the process on a user's machine."""
+    if not any(f"mlxcluster.backends.{x}.communicator" in sys.modules for x in ("mlx", "torch")):
+        gc.freeze()
