@@ -14,6 +14,7 @@ from evaluation.judges.settings import JudgeSettings
 from mlxcluster.cli.inputs import pack
 from mlxcluster.cluster.shipping.redact import redact_files
 from mlxcluster.passwords import VARIABLE, masked, masked_url
+from tests.support import LIGHT_BACKEND
 from tests.support.jobs import TOKEN, finish, free_port
 from tests.support.judge_server import error
 from tests.support.leaks import files_holding
@@ -160,7 +161,7 @@ def test_a_run_stores_no_password_and_goes_on_once_it_is_given_again(cli, server
     assert files_holding(PASSWORD.encode(), ".") == []
 
 
-def test_a_joiner_evaluates_a_first_release_checkpoint_without_its_password(cli, server, jobs):
+def test_a_joined_node_evaluates_a_first_release_checkpoint_without_its_password(cli, server, jobs):
     cli.train(f"--reward geval --judge-base-url {server.url} {ONE_STEP}").ok()
     manifest = read("run/latest/manifest.json")
     manifest["settings"]["judge_base_url"] = logging_in(server.url)
@@ -174,31 +175,31 @@ def test_a_joiner_evaluates_a_first_release_checkpoint_without_its_password(cli,
     assert files_holding(PASSWORD.encode(), "sent") == []
 
     copies = json.dumps({typed: f"sent/{place}" for typed, place in bundle.copies.items()})
-    line = "eval reward --checkpoint-dir run --num-examples 1 --backend torch --out e"
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "MLXCLUSTER_TOKEN": TOKEN}
+    line = f"eval reward --checkpoint-dir run --num-examples 1 --backend {LIGHT_BACKEND} --out e"
+    rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "MLXCLUSTER_TOKEN": TOKEN}
     ranks = [
-        jobs.mlxcluster(line, RANK=0, WORLD_SIZE=2, **meeting),
-        jobs.mlxcluster(line, RANK=1, WORLD_SIZE=2, **meeting, MLXCLUSTER_COPIES=copies),
+        jobs.mlxcluster(line, RANK=0, WORLD_SIZE=2, **rendezvous),
+        jobs.mlxcluster(line, RANK=1, WORLD_SIZE=2, **rendezvous, MLXCLUSTER_COPIES=copies),
     ]
     for result in finish(ranks):
         result.ok()
     assert authorizations(server) == {BASIC}
 
 
-def test_a_joiner_has_the_password_in_no_file_and_no_command_line(on, monkeypatch):
+def test_a_joined_node_has_the_password_in_no_file_and_no_command_line(on, monkeypatch):
     url, stored = (logging_in("http://127.0.0.1:1/v1", x) for x in (f"me:{PASSWORD}", "me:***"))
     Path("given.yaml").write_text(f"judge_base_url: {url}\ncode: orange kettle\n")
     write_rows("given.jsonl", [{"prompt": "A document", "generated": "A summary"}])
     flags = f"--summaries given.jsonl --no-judge --config given.yaml --judge-base-url={url}"
     code = {"MLXCLUSTER_CODE": "orange kettle"}
     first = on(0, f"eval summarization {flags} -n 2 --out e", **code)
-    joiner, words = on(1, "join", **code).wait_for("Working as rank"), []
-    while "eval" not in words and joiner.process.poll() is None:
+    agent, words = on(1, "join", **code).wait_for("Working as rank"), []
+    while "eval" not in words and agent.process.poll() is None:
         with contextlib.suppress(psutil.Error):
-            for child in joiner.process.children():
+            for child in agent.process.children():
                 words, environment = child.cmdline(), child.environ()
     first.finish().ok()
-    joiner.finish().ok()
+    agent.finish().ok()
     assert f"--judge-base-url={stored}" in words
     assert files_holding(f"judge_base_url: {stored}".encode(), "home-1/cache")
     for secret in (PASSWORD, "orange kettle"):

@@ -10,7 +10,7 @@ import pytest
 from mlxcluster.cluster import keys
 from mlxcluster.cluster.launch.rank_env import first_slurm_host
 from mlxcluster.errors import InputError
-from tests.support import ROOT, needs_mlx, needs_posix, needs_program
+from tests.support import LIGHT_BACKEND, ROOT, needs_mlx, needs_posix, needs_program
 from tests.support.jobs import MLXCLUSTER, finish, said
 from tests.support.runs import column, steps
 
@@ -46,8 +46,8 @@ def test_two_jobs_under_mpirun_at_once_do_not_mix(jobs, lab):
 @needs_program("mpirun")
 def test_train_under_mpirun_equals_one_process(jobs, lab, cli):
     [host] = lab.hosts(1)
-    cli.train("--backend torch --out alone").ok()
-    again = ["train", "--config", "alone/config.yaml", "--out", "mpi"]
+    cli.train(f"--backend {LIGHT_BACKEND} --out alone").ok()
+    again = ["train", "--config", "alone/config.yaml", "--backend", LIGHT_BACKEND, "--out", "mpi"]
     jobs.start([*host.prefix, *MPIRUN, *MLXCLUSTER, *again]).finish().ok()
     assert column(steps("mpi"), "world_size") == [2, 2, 2]
     expected = column(steps("alone"), "grad_norm")

@@ -44,10 +44,10 @@ def test_three_hosts_find_each_other_and_train_as_one_process_would(on, cli, tin
     assert code not in Path("run/config.yaml").read_text()
 
     # They are paired now, and have the model. A checkpoint travels too.
-    first = on(0, "eval reward --checkpoint-dir run -n 2 --out shared")
+    first = on(0, "eval reward --checkpoint-dir run --backend mlx -n 2 --out shared")
     assert "Fetching" in on(1, "join --backend mlx", hiding=hidden).finish(400).ok().err
     first.finish().ok()
-    cli.command("eval reward --checkpoint-dir run --backend torch --out single").ok()
+    cli.command("eval reward --checkpoint-dir run --backend mlx --out single").ok()
     assert read("shared/rollouts.json") == read("single/rollouts.json")
 
 

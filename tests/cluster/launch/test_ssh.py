@@ -10,6 +10,7 @@ import pytest
 
 from mlxcluster.cluster.launch.hostfile import RemoteHost, read_hostfile
 from mlxcluster.errors import InputError
+from tests.support import LIGHT_BACKEND
 from tests.support.jobs import MLXCLUSTER, said, until
 from tests.support.runs import all_gone, column, steps
 from tests.support.sshd import start_sshd
@@ -86,9 +87,10 @@ def test_a_host_that_is_not_there_or_lacks_mlxcluster_is_named(jobs, launcher):
 
 
 def test_train_over_ssh_saves_on_ctrl_c_and_equals_one_process(launcher, cli):
-    cli.train("--backend torch --out alone").ok()
+    cli.train(f"--backend {LIGHT_BACKEND} --out alone").ok()
     Path("hosts").write_text("studio\njetson\n")
-    job = launcher("train --config alone/config.yaml --hostfile hosts --out far --steps 100000")
+    flags = f"--backend {LIGHT_BACKEND} --hostfile hosts --out far --steps 100000"
+    job = launcher(f"train --config alone/config.yaml {flags}")
     until(lambda: len(steps("far")) >= 3 or job.process.poll() is not None, 200)
     os.killpg(job.process.pid, signal.SIGINT)
     job.finish().fails(130, "is saved")
