@@ -1,4 +1,6 @@
 # ruff: noqa: RUF001
+import subprocess
+import sys
 import tracemalloc
 import unicodedata
 from fractions import Fraction
@@ -248,3 +250,12 @@ def test_guesses_and_unfinished_work_are_no_answer(text):
 )
 def test_which_references_are_numeric_answers(reference, is_numeric):
     assert is_numeric_answer(reference) is is_numeric
+
+
+def test_the_rouge_l_reward_does_not_load_scipy_and_leaves_it_importable():
+    code = (
+        "import sys; from evaluation.overlap import rouge_l\n"
+        "print(rouge_l('running dogs', 'runs dog'), 'scipy' in sys.modules)\n"
+        "import scipy"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1.0 False\n"

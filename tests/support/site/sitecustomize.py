@@ -1,21 +1,29 @@
 """Makes the processes that tests start quicker to start and end.
 
 transformers imports each optional package that it finds, which takes seconds, so some are hidden
-from it. A process that has loaded MLX and not torch runs as on a Mac, which has no torch. pytest's
-own process sees them all.
+from it. An MLX process that has not loaded torch runs as on a Mac, which has none. pytest's own
+process sees them all.
 """
 
 import atexit
 import gc
 import importlib.util
+import itertools
+import json
+import os
 import sys
 
 _find_spec = importlib.util.find_spec
+# A command may load its tokenizer before its framework.
+_flags = dict(itertools.pairwise(sys.orig_argv))
+_spec = json.loads(os.environ.get("MLXCLUSTER_LAUNCH_SPEC", "{}"))
+_backend = _spec.get("entry") or _flags.get("--backend", "")
 
 
 def find_spec(name, package=None):
-    is_on_mlx = "mlx.core" in sys.modules and "torch" not in sys.modules
-    is_hidden = name in ("accelerate", "scipy") or (name == "torch" and is_on_mlx)
+    is_on_mlx = _backend.startswith("mlx") or "mlx.core" in sys.modules
+    is_like_a_mac = is_on_mlx and "torch" not in sys.modules
+    is_hidden = name in ("accelerate", "scipy") or (name == "torch" and is_like_a_mac)
     if is_hidden and sys._getframe(1).f_globals["__name__"].startswith("transformers."):
         return None
     return _find_spec(name, package)
