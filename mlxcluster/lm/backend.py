@@ -1,13 +1,15 @@
 """What a framework supplies of a language model. All else in this package is written once."""
 
+import contextlib
 import importlib.util
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 import psutil
 
 from mlxcluster.arrays import Backend
-from mlxcluster.errors import InputError, first_line, is_out_of_memory
+from mlxcluster.errors import ClusterError, InputError, first_line, is_out_of_memory
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weights import ModelBackend
 
@@ -20,10 +22,17 @@ def load_model(source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) ->
     A `frozen` model takes LoRA, but may keep its own weights where they cannot be set.
     """
     module = side_of(xp, "weights")
-    try:
+    with loading(source, xp):
         return module.LibraryModel(source, xp, dtype, frozen=frozen)
-    except (Exception, SystemExit) as error:  # The libraries raise anything for a bad folder.
-        if isinstance(error, InputError) or is_out_of_memory(error):
+
+
+@contextlib.contextmanager
+def loading(source: ModelSource, xp: Backend) -> Iterator[None]:
+    """The libraries raise anything for a model that they cannot build or run."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, InputError | ClusterError) or is_out_of_memory(error):
             raise
         raise InputError(
             f"The model {source.name} does not load on {xp.name}: {first_line(error)}. "

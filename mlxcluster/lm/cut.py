@@ -53,8 +53,9 @@ class Cut:
             hidden = self._x if number == blocks.start - 1 else self._unknown()
             extras = self.extra_outputs
             return hidden if extras is None else (hidden, *[_SKIPPED] * extras)
-        if not args:
-            args = (kwargs.pop("hidden_states"),)
+        if not args:  # Then the hidden state is the first keyword, if it lacks the usual name.
+            name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+            args = (kwargs.pop(name),)
         if number >= blocks.stop:
             raise Exit(*args, kwargs)
         if number == 0 and self._x is not None:

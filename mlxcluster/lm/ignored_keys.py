@@ -13,6 +13,7 @@ from typing import Any
 from mlxcluster.lm.model_config import ALIASES, Config, parsed_by_transformers, windowed_layers
 
 WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers", "layer_types"}
+_MAKE_LAYER_TYPES = {"global_attn_every_n_layers", "sliding_window_pattern", "max_window_layers"}
 _HARMLESS = re.compile(
     r"""
     # They serve initialization, training or generation, or parts that are not loaded.
@@ -50,6 +51,8 @@ def ignored_by_mlx(config: Config, read: Collection[str]) -> list[str]:
     is_plain = set(config.get("layer_types") or ()) <= {"full_attention", "sliding_attention"}
     if not (windowed := windowed_layers(config)) and is_plain:
         read |= WINDOW_KEYS
+    if "layer_types" in read:
+        read |= _MAKE_LAYER_TYPES
     own_keys = set(dir(type(whole))).intersection(vars(whole)).difference(dir(PreTrainedConfig()))
     unread = {key for key in own_keys - read if not _HARMLESS.fullmatch(key)}
     hidden = unread | {alias for alias, key in whole.attribute_map.items() if key in unread}
@@ -59,6 +62,8 @@ def ignored_by_mlx(config: Config, read: Collection[str]) -> list[str]:
         keys.append("sliding_window")
     if kind in _OTHER_ROUTING and config[_OTHER_ROUTING[kind]] > 1:
         keys.append(_OTHER_ROUTING[kind])
+    if kind == "minicpm3" and config["tie_word_embeddings"]:  # It scales only an untied head.
+        keys.append("dim_model_base")
     return keys + _ignored_rope_keys(config, read)
 
 

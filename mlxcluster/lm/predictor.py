@@ -12,7 +12,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.inference.generate import Sampled, Sampling, generate
 from mlxcluster.inference.runner import Decoder
 from mlxcluster.lm.adapters import load_adapter
-from mlxcluster.lm.backend import free_bytes, load_model, side_of
+from mlxcluster.lm.backend import free_bytes, load_model, loading, side_of
 from mlxcluster.lm.datum import Datum, by_prefix, per_datum
 from mlxcluster.lm.head import Head
 from mlxcluster.lm.probe import Probe, check_fleet
@@ -71,7 +71,8 @@ class Predictor:
         if xp.device == "cpu":
             self._accelerator = side_of(xp, "cpu").Accelerator(stage, frozen=frozen, ends=ends)
         probe = Probe(stage, ends=ends)
-        probe.settle()
+        with loading(source, xp):
+            probe.settle()
         self._has_cpu_decoder = False
         with unless_unsupported():
             if decoder := self._accelerator and self._accelerator.decoder():

@@ -1,5 +1,7 @@
 """Sampling and gradients under LoRA, in 16 bits and on the CPU decoder, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -232,3 +234,31 @@ def test_a_mixed_fleet_refuses_a_model_that_its_frameworks_disagree_on(tiny, tmp
     for error in check(tiny("gpt2"), unscaled):
         assert isinstance(error, InputError)
         assert "other logits on rank 1" in str(error)
+
+
+@needs_mlx
+def test_blocks_that_are_called_by_keyword_can_be_cut_apart(tmp_path):
+    from scripts.tiny_config import save_tiny
+
+    model, _ = load(save_tiny("gptj", tmp_path), load_backend("mlx", "cpu"))
+    assert len(model.predictor.stage.units) == 4
+
+
+@needs_mlx
+def test_a_model_that_mlx_lm_builds_but_cannot_run_is_refused(tmp_path):
+    tiny_models.build("lfm2", tmp_path, layer_types=["full_attention"] * 3)  # No convolution.
+    with pytest.raises(InputError, match="does not load on mlx: list index"):
+        load(tmp_path, load_backend("mlx", "cpu"))
+
+
+@needs_mlx
+def test_a_tied_head_that_mlx_lm_would_not_scale_is_refused(tmp_path):
+    from scripts.tiny_config import save_tiny
+
+    file = save_tiny("minicpm3", tmp_path) / "config.json"
+    config = json.loads(file.read_text())
+    factors = dict.fromkeys(("short_factor", "long_factor"), [1.0] * 4)
+    config["rope_parameters"] |= {"rope_type": "longrope", **factors}  # As its hub repo has.
+    file.write_text(json.dumps(config))
+    with pytest.raises(InputError, match="does not follow dim_model_base"):
+        load(tmp_path, load_backend("mlx", "cpu"))
