@@ -108,7 +108,7 @@ class Inputs(Generic[S, T]):
             validation_examples=len(self.held_out),
             fingerprints={"the model": source.fingerprint, "the data": self.fingerprint},
             summary=self.summary | summary,
-            outline=outline(source, self.settings.lora_rank, tokens=0),
+            outline=outline(source, self.settings.lora_rank, 0, self.settings.lora_targets),
             **about_a_step,
         )
 

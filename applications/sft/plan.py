@@ -55,7 +55,11 @@ def plan(given: SftSettings) -> Plan:
         train, held_out = (partial(examples_data, x) for x in (inputs.train, inputs.held_out))
         return LanguageWorkload(language, train, held_out)
 
-    segments = mixtral.model if mixtral else outline(source, settings.lora_rank, longest)
+    segments = (
+        mixtral.model
+        if mixtral
+        else outline(source, settings.lora_rank, longest, settings.lora_targets)
+    )
     return inputs.plan(
         {},
         preview=preview.of_answered(inputs.train[0], chats.tokenizer),

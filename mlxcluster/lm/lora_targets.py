@@ -32,6 +32,10 @@ def is_experts(path: str) -> bool:
     return bool(_EXPERTS.search(path))
 
 
+def picks_experts(names: Iterable[str]) -> bool:
+    return any(name == "all" or "experts" in name.split(".") for name in names)
+
+
 def select_targets(layers: Iterable[str], names: Sequence[str], model: str) -> list[str]:
     """The paths that --lora-targets picks."""
     paths = list(layers)
@@ -61,7 +65,7 @@ def _is_target(path: str, name: str) -> bool:
     if name == "all":
         return True
     if is_experts(path):
-        return is_named and "experts" in name.split(".")
+        return is_named and picks_experts([name])
     if name == "attention":
         return bool(_ATTENTION.search(within))
     if name == "mlp":

@@ -18,6 +18,7 @@ from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.datum import Datum, Loss, Rows, count_inputs, count_trained
 from mlxcluster.lm.grid import Grid
 from mlxcluster.lm.head import Head
+from mlxcluster.lm.lora_targets import picks_experts
 from mlxcluster.lm.probe import compare_logits, long_probe
 from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.sizes import Sizes, measure
@@ -133,7 +134,9 @@ class Pretrained:
         return [name for name in names if name not in self._start]
 
 
-def outline(source: ModelSource, lora_rank: int, tokens: int) -> SegmentedModel:
+def outline(
+    source: ModelSource, lora_rank: int, tokens: int, lora_targets: Sequence[str] = ()
+) -> SegmentedModel:
     """The same chain from the files' headers alone, to forecast with. It cannot be run.
 
     A word of quantized weights counts as two weights in half precision.
@@ -145,10 +148,13 @@ def outline(source: ModelSource, lora_rank: int, tokens: int) -> SegmentedModel:
             module, _, kind = name.rpartition(".")
             is_packed = kind == "weight" and f"{module}.scales" in part.shapes
             tensors[name] = Tensor((1 + is_packed, *shape), "frozen" if lora_rank else "trainable")
-            is_linear = kind == "weight" and len(shape) == 2 and ".experts." not in name
-            if lora_rank and part.blocks and is_linear:
-                inputs = shape[1] * 32 // bits if is_packed else shape[1]
-                tensors[f"{module}.lora"] = Tensor((lora_rank, shape[0] + inputs))
+            is_matrix = len(shape) > 1 and not kind.endswith(("scales", "bias", "biases"))
+            is_routed = bool(re.search(r"\.(experts|switch_mlp)\.", name))
+            is_adapted = picks_experts(lora_targets) if is_routed else len(shape) == 2
+            if lora_rank and part.blocks and is_matrix and is_adapted:
+                *experts, outputs, words = shape
+                inputs = words * 32 // bits if is_packed else words
+                tensors[f"{name}.lora"] = Tensor((*experts, lora_rank, outputs + inputs))
     return SegmentedModel(tensors, _segments(tensors, sizes, tokens, _never, False), _never, _never)
 
 

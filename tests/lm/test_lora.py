@@ -13,6 +13,7 @@ from mlxcluster.lm import ModelSettings, find_model
 from mlxcluster.lm.adapters import MLX_FILE, PEFT_FILE
 from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.lora_targets import place, select_targets
+from mlxcluster.models.pretrained import outline
 from tests.support import BACKENDS, needs, needs_mlx, tiny_models
 from tests.support.language_models import (
     PROMPT,
@@ -218,6 +219,15 @@ def test_mambas_dt_proj_is_no_default_target_and_its_lora_is_never_ignored(tmp_p
     model, initial = load(tmp_path, xp, lora_targets=("dt_proj",))
     with pytest.raises(InputError, match="dt_proj without calling the layer"):
         model.at(nudged(xp, initial))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("targets", [(), ("all",)])
+def test_a_forecast_counts_the_experts_lora(tiny, family, targets):
+    tensors = outline(find_model(str(tiny(family))), 8, 0, targets).tensors.values()
+    params = load(tiny(family), cpu("torch"), lora_targets=targets)[1].values()
+    expected = sum(x.numel() for x in params)
+    assert sum(x.size for x in tensors if x.role == "trainable") == pytest.approx(expected, rel=0.2)
 
 
 ATTENTION = "kv_a_proj_with_mqa o_proj q_a_proj q_b_proj"
