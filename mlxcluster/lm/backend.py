@@ -32,7 +32,7 @@ def loading(source: ModelSource, xp: Backend) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        if isinstance(error, InputError | ClusterError) or is_out_of_memory(error):
+        if isinstance(error, ClusterError) or is_out_of_memory(error):
             raise
         raise InputError(
             f"The model {source.name} does not load on {xp.name}: {first_line(error)}. "

@@ -13,7 +13,7 @@ from typing import Any
 from mlxcluster.lm.model_config import ALIASES, Config, parsed_by_transformers, windowed_layers
 
 WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers", "layer_types"}
-_MAKE_LAYER_TYPES = {"global_attn_every_n_layers", "sliding_window_pattern", "max_window_layers"}
+_MAKE_LAYER_TYPES = {"global_attn_every_n_layers", "max_window_layers"}
 _HARMLESS = re.compile(
     r"""
     # They serve initialization, training or generation, or parts that are not loaded.
