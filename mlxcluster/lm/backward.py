@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from mlxcluster.arrays import Array, Host, Params
 from mlxcluster.inference import states
-from mlxcluster.lm.datum import Loss, PrefixGroup, Rows, per_datum
+from mlxcluster.lm.datum import Datum, Loss, PrefixGroup, Rows, per_datum
 from mlxcluster.lm.head import Head
 from mlxcluster.lm.stage import Past, Stage
 from mlxcluster.lm.weight_mapping import block_of
@@ -55,10 +55,11 @@ class Backward:
         self._sums: dict[str, float] = {}
         self._log_probs: list[Host] = []
 
-    def result(self) -> Gradient:
+    def result(self, data: Sequence[Datum]) -> Gradient:
+        """`data` are those that the groups were made from."""
         totals, zeros = self._totals, self._xp.zeros
         grads = {n: totals[n] if n in totals else zeros(x.shape) for n, x in self._params.items()}
-        return Gradient(grads, self._sums, self._log_probs)
+        return Gradient(grads, self._sums, per_datum(self._log_probs, data))
 
     def add(self, group: PrefixGroup) -> None:
         if len(group.micro_batches) == len(self._trained) == 1:
@@ -69,7 +70,7 @@ class Backward:
             prefix_inputs, pasts = self._forward([group.prefix], units, nothing)
         for rows in group.micro_batches:
             inputs, _ = self._forward(rows.inputs, units[:-1], pasts)
-            self._report(rows, self._backward(rows.inputs, inputs, pasts, partial(self._top, rows)))
+            self._report(self._backward(rows.inputs, inputs, pasts, partial(self._top, rows)))
         if group.prefix:
             self._backward([group.prefix], prefix_inputs[:-1], nothing, None)
 
@@ -80,7 +81,7 @@ class Backward:
             past = self._stage.forward([prefix])[1] if prefix else Past()
             return self._top(rows, *self._stage.forward(rows.inputs, None, past))
 
-        self._report(rows, self._pull(loss, self._params, {}))
+        self._report(self._pull(loss, self._params, {}))
 
     def _forward(
         self, rows: list[list[int]], units: Sequence[range], pasts: Sequence[Past]
@@ -163,7 +164,7 @@ class Backward:
         self._xp.eval([self._totals[name] for name in grads], reported)
         return reported
 
-    def _report(self, rows: Rows, reported: Params) -> None:
-        self._log_probs += per_datum(self._xp.to_host(reported.pop(_LOG_PROBS)), rows.data)
+    def _report(self, reported: Params) -> None:
+        self._log_probs.append(self._xp.to_host(reported.pop(_LOG_PROBS)))
         for name, total in reported.items():
             self._sums[name] = self._sums.get(name, 0.0) + float(total)

@@ -76,9 +76,12 @@ class PrefixGroup(NamedTuple):
 
 
 def by_prefix(data: Sequence[Datum], most_rows: int, most_tokens: float) -> Iterator[PrefixGroup]:
-    """In order. A micro-batch has at least one row, and is counted with its padding."""
+    """The data that train a token, in order.
+
+    A micro-batch has at least one row, and is counted with its padding.
+    """
     group = None
-    for datum in data:
+    for datum in (datum for datum in data if datum.trained):
         prefix = datum.tokens[: max(datum.shared_prefix - 1, 0)]
         if group is None or group.prefix != prefix:
             yield from [group] if group else []
@@ -92,5 +95,7 @@ def by_prefix(data: Sequence[Datum], most_rows: int, most_tokens: float) -> Iter
     yield from [group] if group else []
 
 
-def per_datum(values_n: Host, data: Sequence[Datum]) -> list[Host]:
-    return np.split(values_n, np.cumsum([datum.trained for datum in data])[:-1])
+def per_datum(parts: Sequence[Host], data: Sequence[Datum]) -> list[Host]:
+    """From the micro-batches' values for each trained token."""
+    values_n = np.concatenate(parts) if parts else np.zeros(0, np.float32)
+    return np.split(values_n, np.cumsum([datum.trained for datum in data]))[:-1]

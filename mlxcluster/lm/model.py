@@ -41,7 +41,7 @@ class LanguageModel:
         backward = Backward(stage, bind, params, loss, temperature, recomputes=self.recomputes)
         for group in by_prefix(data, *micro_batch_limits(data, micro_batch)):
             backward.add(group)
-        return backward.result()
+        return backward.result(data)
 
 
 @functools.cache

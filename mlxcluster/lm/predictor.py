@@ -121,8 +121,8 @@ class Predictor:
                 past = stage.forward([prefix])[1] if prefix else Past()
                 for rows in micro_batches:
                     log_probs = head.score(stage.forward(rows.inputs, None, past)[0], rows)
-                    found += per_datum(self.xp.to_host(log_probs), rows.data)
-        return found
+                    found.append(self.xp.to_host(log_probs))
+        return per_datum(found, data)
 
     def score(self, prompt: Sequence[int], completions: Sequence[Sequence[int]]) -> Host:
         """The log-probability of each of the completions' tokens, end to end."""

@@ -203,6 +203,16 @@ def test_only_trained_tokens_count_and_the_data_keep_their_order(tiny, xp):
         np.testing.assert_allclose(found, theirs.detach()[datum.loss_mask[1:]], atol=1e-4)
 
 
+def test_data_with_no_trained_token_add_nothing(tiny, xp):
+    model, params = load(tiny("llama"), xp)
+    empty = [Datum.completing(PROMPT, []), Datum(PROMPT, [False] * 7), Datum([5], [False])]
+    data = [empty[0], *as_data(), *empty[1:]]
+    lengths = [len(x) for x in model.at(params).log_probs(data, micro_batch=1)]
+    assert lengths == [0, *map(len, COMPLETIONS), 0, 0]
+    assert relative_error(our_grads(model, params, data), our_grads(model, params)) < 1e-6
+    assert not any(grad.any() for grad in our_grads(model, params, empty).values())
+
+
 def test_attention_is_scaled_as_the_library_scales_it(tmp_path):
     folder = tiny_models.build("gpt2", tmp_path, scale_attn_weights=False)
     model, params = load(folder, load_backend("torch", "cpu"))
