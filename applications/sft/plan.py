@@ -40,9 +40,8 @@ def plan(given: SftSettings) -> Plan:
     inputs = prepare(settings, given.model, chats, data, encoder)
     source, longest = chats.source, inputs.longest
     mixtral = _mixtral(inputs) if given.parallel == "ep" else None
-    if (
-        given.grad_checkpoint and given.splits_model and given.parallel != "fsdp"
-    ):  # Which always does.
+    always_recomputes = given.parallel == "fsdp"
+    if given.grad_checkpoint and given.splits_model and not always_recomputes:
         log.warning(f"{given.parallel} ignores --grad-checkpoint. Raise --grad-accum instead.")
 
     def build(xp: Backend, dtype: str) -> SftWorkload | LanguageWorkload:

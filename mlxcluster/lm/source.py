@@ -10,6 +10,7 @@ from typing import Any
 from mlxcluster.arrays.files import sha256_of
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.hub import download
+from mlxcluster.lm.model_config import config_for_both, text_config
 from mlxcluster.paths import user_path
 from mlxcluster.text import read_text
 
@@ -39,7 +40,7 @@ class ModelSource:
     @property
     def text_config(self) -> dict[str, Any]:
         """A multimodal model's config holds its language model's."""
-        return self.config.get("text_config") or self.config
+        return text_config(self.config)
 
     @property
     def is_mlx_quantized(self) -> bool:
@@ -58,6 +59,16 @@ class ModelSource:
     def context_tokens(self) -> int | None:
         config = self.text_config
         return config.get("max_position_embeddings") or config.get("n_positions")
+
+    @property
+    def rope_switch(self) -> int | None:
+        """With LongRoPE, the length beyond which the rotary embedding changes for all positions."""
+        config = self.text_config
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        if "long_factor" not in rope:
+            return None
+        completed = text_config(config_for_both(self.config))  # With transformers' defaults.
+        return completed["rope_scaling"].get("original_max_position_embeddings")
 
     @property
     def has_sliding_window(self) -> bool:

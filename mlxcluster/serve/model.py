@@ -21,11 +21,18 @@ class Served:
     cache_tokens: int
 
 
-def describe(settings: ServeSettings) -> Served:
+def describe(settings: ServeSettings, *, has_peers: bool = False) -> Served:
     source, system = find_model(settings.model), settings.system_prompt
     most = source.context_tokens
     if most and (settings.context or 0) > most:
         raise InputError(f"--context must be at most {most}, which is all that {source.name} has.")
+    if has_peers and settings.parallel == "mp" and source.rope_switch:
+        most = source.rope_switch
+        if (settings.context or 0) > most:
+            raise InputError(
+                f"{source.name} changes its rotary embedding after {most} tokens, and beyond that "
+                f"runs only as a whole. Pass a --context of at most {most}, or --parallel dp."
+            )
     context = settings.context or min(most or USUAL_CONTEXT, USUAL_CONTEXT)
     trained = trained_with(Path(settings.model))
     if system is None:

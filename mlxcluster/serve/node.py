@@ -44,15 +44,14 @@ class Node:
         self, settings: ServeSettings, xp: Backend, rank_env: RankEnv, display: Progress
     ) -> None:
         self._settings, self._xp, self._display = settings, xp, display
-        self._served = served = describe(settings)
+        has_peers = rank_env.size > 1 or rank_env.is_nearby
+        self._served = served = describe(settings, has_peers=has_peers)
         self._cores = Cores(rank_env.spec.local_size if rank_env.spec else 1)
         self._facts: dict[str, Any] = {
             "--parallel": settings.parallel,
             "--cache-tokens": served.cache_tokens,
         }
-        if (
-            rank_env.size > 1 or rank_env.is_nearby
-        ):  # Before it knocks, so that nobody waits for the hash.
+        if has_peers:  # Before it joins, so that nobody waits for the hash.
             self._facts["the model"] = served.source.fingerprint
         self._dtype: str = settings.dtype
         # Two machines may have one name, but hardly booted in the same second too.

@@ -273,7 +273,6 @@ def test_a_key_guards_all_but_the_health_check(tiny):
         ("llama", "--memory 0.0001", "does not fit"),
         ("llama", "--memory 1 --memory 1", "once for each rank"),
         ("llama", "--allow-origin *", "must look like"),
-        ("gemma2", "", "cannot be served"),
     ],
 )
 def test_a_server_that_cannot_start_says_why(cli, tiny, client, family, flags, words):

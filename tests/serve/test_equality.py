@@ -3,6 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
 from mlxcluster.tui.progress import harmless
@@ -45,6 +46,18 @@ def test_replicas_and_spare_ranks_change_nothing(tiny, fleet, parallel):
     cases = [(p, greedy_reply(reference, p, 8)) for p in prompts(5, 90, 17, 280, 2, 40)]
     with serving(tiny("qwen2"), fleet, parallel=parallel) as client:
         check_replies(client, tiny("qwen2"), cases, concurrent=True)
+
+
+def test_a_split_model_with_long_rope_refuses_a_longer_request_and_serves_on(tmp_path):
+    factors = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 4.0, 8.0, 16.0]}
+    rope = {"rope_scaling": {"type": "longrope", **factors}, "original_max_position_embeddings": 32}
+    tiny_models.build("phi3", tmp_path, style="hub", **rope)
+    [prompt] = prompts(20)
+    cases = [(prompt, greedy_reply(with_transformers(tmp_path), prompt, 12))]
+    with serving(tmp_path, "torch,torch") as client:
+        with pytest.raises(openai.BadRequestError, match="32"):
+            client.complete(prompt, max_tokens=20, logit_bias=ENDLESS)
+        check_replies(client, tmp_path, cases, concurrent=False)
 
 
 @needs("peft")

@@ -57,9 +57,7 @@ class Library:
             layer.forward = functools.partial(cut.call, number, layer.forward)
         self._arguments = inspect.signature(self._model.forward).parameters
         self._cache_name = next((x for x in _CACHE_NAMES if x in self._arguments), "cache")
-        rope = getattr(self._config.get_text_config(), "rope_parameters", None) or {}
-        is_long = rope.get("rope_type") == "longrope"
-        self.rope_switch = rope["original_max_position_embeddings"] if is_long else None
+        self.rope_switch = model.files.source.rope_switch
 
     def new_state(self, *, our_attention: bool) -> State:
         if our_attention and self.rope_switch:
