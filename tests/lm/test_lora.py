@@ -186,6 +186,8 @@ def test_quantized_experts_take_lora(tmp_path):
     convert(str(published), str(base), quantize=True, q_group_size=32)
     ours = trained(base, cpu("mlx"), tmp_path, lora_targets=EXPERTS)
     close(ours, mlx_log_probs(with_mlx_lm(base, tmp_path / "adapters")))
+    halved = our_log_probs(*load(tmp_path / "adapters", cpu("mlx"), "bfloat16"))
+    assert np.median(abs(halved - ours)) < 0.05  # Rounding may send a token to another expert.
 
 
 @pytest.mark.parametrize(

@@ -73,9 +73,10 @@ class _LoraExperts(nn.Module):  # type: ignore[misc]
             outputs = [part(x_s1i, experts_s, sorted_indices=True) for part in parts]
             if f"_{name}" not in self:
                 return outputs
-            down_eir, up_ero = self[f"_{name}"]
+            # In float32, as in mlx-lm. On a CPU, gather_mm takes nothing else.
+            down_eir, up_ero = (factor.astype(mx.float32) for factor in self[f"_{name}"])
             change_s1o = gather(self._gate(gather(x_s1i, down_eir), tokens_s), up_ero)
-            changes = mx.split(change_s1o, len(parts), -1)
+            changes = mx.split(change_s1o.astype(x_s1i.dtype), len(parts), -1)
             return [output + change for output, change in zip(outputs, changes, strict=True)]
 
         x_s1d = x.reshape(-1, 1, x.shape[-1])[tokens_s]
