@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.arrays import Host
+from mlxcluster.arrays import Backend, Host, Params
 from mlxcluster.arrays.files import sha256_of
 from mlxcluster.collectives import Group
 from mlxcluster.data.source import path_and_config
 from mlxcluster.lm.datum import Datum
 from mlxcluster.models.factory import Factory
 from mlxcluster.models.language import Language
-from mlxcluster.models.segments import Fetch, SegmentedModel
+from mlxcluster.models.segments import Context, Fetch, SegmentedModel
 from mlxcluster.paths import user_path
-from mlxcluster.training.application import Summary
+from mlxcluster.training.application import Records, Summary
 from mlxcluster.training.run_folder import METRICS, RunFolder
 from mlxcluster.training.sampler import Draw
 from mlxcluster.training.segmented import SegmentedWorkload
@@ -28,28 +28,39 @@ DataOf = Callable[[Sequence[int]], list[Datum]]
 class LanguageWorkload(SegmentedWorkload):
     """A segmented language model, and the data of some training or held-out examples."""
 
-    def __init__(self, language: Language, train: DataOf, held_out: DataOf) -> None:
-        self.model = language.model
+    def __init__(
+        self,
+        language: Language,
+        xp: Backend,
+        dtype: str,
+        seed: int,
+        train: DataOf,
+        held_out: DataOf,
+    ) -> None:
+        super().__init__(language.model, xp, dtype, seed)
         self._language, self._train, self._held_out = language, train, held_out
 
-    def batch(self, step: int, draws: Sequence[Draw]) -> Any:
+    def batch(self, draws: Sequence[Draw]) -> Any:
         data = self._train([draw.example for draw in draws])
         return self._language.batch(data)
 
-    def tokens(self, batch: Any) -> int:
-        return self._language.tokens(batch)
+    def tokens(self, batch: Context, records: Records) -> int:
+        return self._language.tokens(batch.batch)
 
     def held_out(self, examples: Sequence[int]) -> Any:
         return self._language.batch(self._held_out(examples))
 
-    def check_fleet(self, group: Group) -> None:
+    def check_fleet(self, weights: Params, group: Group) -> None:
         self._language.check_fleet(group)
 
     def save(self, fetch: Fetch, folder: Path) -> None:
-        self._language.save(fetch, folder)
+        def any_tensor(name: str) -> Host:
+            return (self.model.initial if self.tensors[name].role == "frozen" else fetch)(name)
 
-    def load(self, folder: Path, name: str) -> Host:
-        return self._language.load(folder, name)
+        self._language.save(any_tensor, folder)
+
+    def saved(self, folder: Path) -> Fetch:
+        return self._language.saved(folder)
 
 
 def redeclare(name: str, default: Any, help: str | None = None) -> Any:

@@ -1,5 +1,6 @@
 """What the applications that tune a language model on prompts have in common."""
 
+import abc
 import datetime
 import hashlib
 import logging
@@ -11,6 +12,7 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 from applications import first_rules
 from applications.common import absolute
 from evaluation.tasks import TASKS
+from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
 from mlxcluster.data import Dataset, DataSettings, Example, arithmetic
@@ -18,8 +20,9 @@ from mlxcluster.errors import InputError
 from mlxcluster.lm import ChatEncoder, ChatSettings, LanguageModel, ModelSettings, find_model
 from mlxcluster.lm.settings import NO_TEMPLATE
 from mlxcluster.models.pretrained import outline
+from mlxcluster.models.segments import Fetch, Tensor
 from mlxcluster.settings import setting
-from mlxcluster.training.application import Plan, Summary
+from mlxcluster.training.application import Plan, Summary, Workload
 from mlxcluster.training.checkpoints import pin, trained_with
 from mlxcluster.training.encoded import Encoded, Tally, Tokenized, worth_checking
 from mlxcluster.training.prompts import PromptEncoder, prompt_limit
@@ -113,27 +116,42 @@ class Inputs(Generic[S, T]):
         )
 
 
-class TextWorkload:
-    """The part of a `UnsplitWorkload` that loads and saves the model."""
+class TextWorkload(Workload):
+    """Holds the whole model on each rank, and is its own objective."""
+
+    keeps_records = True
 
     def __init__(self, inputs: Inputs[Any, Any], xp: Backend, dtype: str, longest: int) -> None:
-        self._longest = longest
+        self._xp, self._longest = xp, longest
         pin(Path(inputs.chats.source.reference))
         self._model = LanguageModel(inputs.chats.source, inputs.settings, xp, dtype)
-        self._initial = self._model.tuning.initial(inputs.settings.seed)
+        self.initial_params = self._model.tuning.initial(inputs.settings.seed)
+        self.tensors = {name: Tensor(tuple(x.shape)) for name, x in self.initial_params.items()}
+        self.objective = self
 
-    def check_fleet(self, params: Params, group: Group) -> None:
-        self._model.at(params).check_fleet(group, self._longest)
+    @abc.abstractmethod
+    def gradient_sums(self, params: Params, batch: Any) -> Sums: ...
 
-    def initial_params(self) -> Params:
-        params, self._initial = self._initial, {}  # Too large to keep for nothing.
-        return params
+    def initial(self) -> Fetch:
+        start = self.initial_params
+        self.drop_initial()
+        return self._emptying(start)
 
-    def save(self, params: Params, folder: Path) -> None:
+    def drop_initial(self) -> None:
+        self.initial_params, self.has_initial = {}, False
+
+    def check_fleet(self, weights: Params, group: Group) -> None:
+        self._model.at(weights).check_fleet(group, self._longest)
+
+    def save(self, fetch: Fetch, folder: Path) -> None:
+        params = {name: self._xp.asarray(fetch(name)) for name in self.tensors}
         self._model.tuning.save(params, folder)
 
-    def load(self, folder: Path) -> Params:
-        return self._model.tuning.load(folder)
+    def saved(self, folder: Path) -> Fetch:
+        return self._emptying(self._model.tuning.load(folder))
+
+    def _emptying(self, params: Params) -> Fetch:
+        return lambda name: self._xp.to_host(params.pop(name))
 
 
 def choose_task(settings: TextSettings, *, has_own_reward: bool = False) -> str:

@@ -83,7 +83,7 @@ def plan(given: ClassifySettings) -> Plan:
             pin(start)
         if isinstance(made := model, Factory):
             made = made.classifier(xp, settings.seed, shape, len(classes))
-        return ClassifyWorkload(made, settings, data, held_out, card)
+        return ClassifyWorkload(made, xp, dtype, settings, data, held_out, card)
 
     counts, colour = Counter(data.train.labels.tolist()), "grey" if shape[2] == 1 else "colour"
     listed = [f"{label} ({counts[i]})" for i, label in enumerate(classes[:20])]

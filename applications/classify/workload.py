@@ -1,14 +1,13 @@
 """Image classification: the mean cross-entropy of the labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from applications.classify.card import Card
 from applications.classify.settings import ClassifySettings
-from mlxcluster.arrays import Host
+from mlxcluster.arrays import Backend, Host
 from mlxcluster.arrays.random import Stream
 from mlxcluster.data.images import ImageSet
 from mlxcluster.data.pixels import jitter
@@ -18,15 +17,26 @@ from mlxcluster.training.sampler import Draw
 from mlxcluster.training.segmented import SegmentedWorkload
 
 
-@dataclass
 class ClassifyWorkload(SegmentedWorkload):
-    model: SegmentedModel
-    settings: ClassifySettings
-    data: ImageSet
-    held_out_rows: Sequence[int]
-    card: Card
+    def __init__(
+        self,
+        model: SegmentedModel,
+        xp: Backend,
+        dtype: str,
+        settings: ClassifySettings,
+        data: ImageSet,
+        held_out_rows: Sequence[int],
+        card: Card,
+    ) -> None:
+        super().__init__(model, xp, dtype, settings.seed)
+        self.settings, self.data, self.held_out_rows, self.card = (
+            settings,
+            data,
+            held_out_rows,
+            card,
+        )
 
-    def batch(self, step: int, draws: Sequence[Draw]) -> ImageBatch:
+    def batch(self, draws: Sequence[Draw]) -> ImageBatch:
         rows, seed, augment = [d.example for d in draws], self.settings.seed, self.settings.augment
         pixels = self.data.train.pixels(rows)
         if augment != "none":

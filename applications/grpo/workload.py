@@ -16,6 +16,7 @@ from applications.grpo.settings import GrpoSettings
 from applications.inputs import Inputs, TextWorkload
 from evaluation.intervals import mean
 from evaluation.rewards import Reward
+from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.nodes import gather_nodes
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
@@ -23,12 +24,13 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError, OutOfMemory
 from mlxcluster.lm import Sampling
 from mlxcluster.lm.footprint import Footprint
+from mlxcluster.optim import State
 from mlxcluster.rl.coordinator import RolloutCoordinator
 from mlxcluster.rl.rollouts import VALIDATION, RolloutOptions, RolloutRequest, Rollouts
 from mlxcluster.rl.worker import RolloutWorker
 from mlxcluster.settings import options
 from mlxcluster.training import sampler
-from mlxcluster.training.application import Record
+from mlxcluster.training.application import Record, Records
 from mlxcluster.training.prompts import Prompt
 from mlxcluster.training.sampler import Draw
 
@@ -54,9 +56,9 @@ class GrpoWorkload(TextWorkload):
         self._settings = settings = inputs.settings
         for reward in rewards:
             reward.start(xp, dtype)
-        footprint = Footprint(self._model.predictor.stage, self._initial)
+        footprint = Footprint(self._model.predictor.stage, self.initial_params)
         self._memory = memory = Memory(self._model, footprint, settings.micro_batch)
-        reference = dict(self._initial) if settings.kl_beta else None
+        reference = dict(self.initial_params) if settings.kl_beta else None
         self._objective = GrpoObjective(self._model, settings, max_tokens, reference, memory)
         tokenizer = inputs.chats.tokenizer
         sampling = Sampling(
@@ -73,9 +75,9 @@ class GrpoWorkload(TextWorkload):
         self._tied_steps = 0
         self._coverage = Coverage(settings, len(inputs.train))
 
-    def check_fleet(self, params: Params, group: Group) -> None:
+    def check_fleet(self, weights: Params, group: Group) -> None:
         group.agree({options(GrpoSettings)[x].flag: getattr(self._settings, x) for x in SHARED})
-        super().check_fleet(params, group)
+        super().check_fleet(weights, group)
         own_bytes = gather_nodes(group, self._model.xp, timed=False)[group.rank].memory_bytes
         some_fit = any(group.gather_json(self._memory.held_bytes <= self._allowed_bytes))
         try:
@@ -86,8 +88,8 @@ class GrpoWorkload(TextWorkload):
             raise
 
     def collect(
-        self, params: Params, step: int, draws: Sequence[Draw], group: Group | None = None
-    ) -> tuple[list[Rollouts], list[list[Record]]]:
+        self, weights: Params, step: int, draws: Sequence[Draw], group: Group | None = None
+    ) -> tuple[list[Rollouts], Records]:
         def requests_of(wanted: int) -> list[RolloutRequest]:
             settings, train, found = self._settings, self._inputs.train, draws
             if wanted > step:
@@ -98,7 +100,7 @@ class GrpoWorkload(TextWorkload):
                 found = sampler.draws(settings.seed, len(train), start, len(draws))
             return [RolloutRequest(wanted, at, train[i], settings.group_size) for at, i in found]
 
-        batch, scored = self._coordinator_of(group).step(params, step, requests_of)
+        batch, scored = self._coordinator_of(group).step(weights, step, requests_of)
         return batch, [each.lines for each in scored]
 
     def gradient_sums(self, params: Params, batch: list[Rollouts]) -> Sums:
@@ -107,31 +109,28 @@ class GrpoWorkload(TextWorkload):
         self._coordinator.record_learning(batch, time.perf_counter() - began)
         return sums
 
-    def tokens(self, batch: list[Rollouts], records: Sequence[Sequence[Record]]) -> int:
+    def tokens(self, batch: list[Rollouts], records: Records) -> int:
         """The tokens that this rank sampled."""
         return sum(line["tokens"] for group in records for line in group)
 
-    def validate(
-        self, params: Params, examples: Sequence[int], group: Group | None = None
-    ) -> list[list[Record]]:
+    def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
+        group, weights = algorithm.group, algorithm.weights(state)
+        if algorithm.setup.joint:
+            records = self.score(weights, range(examples), group)
+        else:
+            records = sampler.in_turn(group, examples, lambda mine: self.score(weights, mine))
+        self._coverage.note(records)
+        return {f"val_{name}": value for name, value in _means(records).items()}, records
+
+    def score(self, params: Params, examples: Sequence[int], group: Group | None = None) -> Records:
         requests = [RolloutRequest(VALIDATION, i, self._inputs.held_out[i], 1) for i in examples]
         scored = (
             self._coordinator_of(group).roll_out(params, requests, VALIDATION) if requests else []
         )
         return [each.lines for each in scored]
 
-    def measure(self, records: Sequence[Sequence[Record]], *, validation: bool) -> Record:
-        lines = [line for group in records for line in group]
-        metrics = {
-            "reward": mean(line["reward"] for line in lines),
-            "completion_tokens": mean(line["tokens"] for line in lines),
-            "truncated": mean(line["truncated"] for line in lines),
-        }
-        for name in lines[0]["rewards"]:
-            metrics[f"reward_{name}"] = mean(line["rewards"][name] for line in lines)
-        if validation:
-            self._coverage.note(records)
-            return {f"val_{name}": value for name, value in metrics.items()}
+    def measure(self, records: Records) -> Record:
+        metrics, lines = _means(records), [line for group in records for line in group]
         metrics["tied_groups"] = mean(not any(x["advantage"] for x in group) for group in records)
         for name in ("lag", "resampled"):
             if name in lines[0]:
@@ -157,6 +156,18 @@ class GrpoWorkload(TextWorkload):
                 f"For {WARN_AFTER_TIED_STEPS} steps, all rewards within each group were equal, "
                 f"so nothing is being learned. {advice}"
             )
+
+
+def _means(records: Records) -> Record:
+    lines = [line for group in records for line in group]
+    metrics = {
+        "reward": mean(line["reward"] for line in lines),
+        "completion_tokens": mean(line["tokens"] for line in lines),
+        "truncated": mean(line["truncated"] for line in lines),
+    }
+    for name in lines[0]["rewards"]:
+        metrics[f"reward_{name}"] = mean(line["rewards"][name] for line in lines)
+    return metrics
 
 
 def _options(settings: GrpoSettings) -> RolloutOptions:

@@ -81,6 +81,9 @@ def plan(given: PretrainSettings) -> Plan:
         assert language
         return LanguageWorkload(
             language,
+            xp,
+            dtype,
+            given.seed,
             lambda examples: _data(train, examples),
             lambda examples: _data(held_out, [rows[i] for i in examples]),
         )

@@ -52,7 +52,7 @@ def plan(given: SftSettings) -> Plan:
             source, settings, cross_entropy, xp, dtype, tokens=longest, seed=settings.seed
         )
         train, held_out = (partial(examples_data, x) for x in (inputs.train, inputs.held_out))
-        return LanguageWorkload(language, train, held_out)
+        return LanguageWorkload(language, xp, dtype, settings.seed, train, held_out)
 
     segments = (
         mixtral.model

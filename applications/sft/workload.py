@@ -5,6 +5,7 @@ data and loss to the model's segments, where it is split.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -12,14 +13,17 @@ import numpy as np
 from applications.common import before_and_after
 from applications.inputs import Inputs, TextWorkload
 from applications.sft.settings import SftSettings
+from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
+from mlxcluster.collectives import Group
 from mlxcluster.lm.datum import Datum, count_inputs, count_trained, cross_entropy
+from mlxcluster.optim import State
 from mlxcluster.training.answers import Answered
-from mlxcluster.training.application import Record, Summary
+from mlxcluster.training.application import Record, Records, Summary
 from mlxcluster.training.encoded import Encoded
 from mlxcluster.training.run_folder import RunFolder
-from mlxcluster.training.sampler import Draw
+from mlxcluster.training.sampler import Draw, in_turn
 
 SftInputs: TypeAlias = Inputs[SftSettings, Answered]
 
@@ -30,8 +34,8 @@ class SftWorkload(TextWorkload):
         self._inputs = inputs
 
     def collect(
-        self, params: Params, step: int, draws: Sequence[Draw]
-    ) -> tuple[list[Datum], list[list[Record]]]:
+        self, weights: Params, step: int, draws: Sequence[Draw], group: Group | None = None
+    ) -> tuple[list[Datum], Records]:
         data = examples_data(self._inputs.train, [draw.example for draw in draws])
         return data, [[] for _ in draws]
 
@@ -39,22 +43,21 @@ class SftWorkload(TextWorkload):
         found = self._model.forward_backward(params, batch, cross_entropy)
         return Sums(found.grads, found.sums, count_trained(batch))
 
-    def tokens(self, batch: list[Datum], records: Sequence[Sequence[Record]]) -> int:
+    def tokens(self, batch: list[Datum], records: Records) -> int:
         return count_inputs(batch)
 
-    def validate(self, params: Params, examples: Sequence[int]) -> list[list[Record]]:
+    def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
+        records = in_turn(algorithm.group, examples, partial(self._score, algorithm.weights(state)))
+        total = sum(line["loss"] * line["tokens"] for [line] in records)
+        return {"val_loss": total / sum(line["tokens"] for [line] in records)}, records
+
+    def _score(self, params: Params, examples: Sequence[int]) -> Records:
         predictor, records = self._model.at(params), []
         for answered in (self._inputs.held_out[i] for i in examples):
             log_probs = np.concatenate(predictor.log_probs(answered.data))
             line = {"loss": -float(log_probs.mean()), "tokens": len(log_probs)}
             records.append([{"prompt": answered.example.prompt, **line}])
         return records
-
-    def measure(self, records: Sequence[Sequence[Record]], *, validation: bool) -> Record:
-        if not validation:
-            return {}
-        total = sum(line["loss"] * line["tokens"] for [line] in records)
-        return {"val_loss": total / sum(line["tokens"] for [line] in records)}
 
 
 def outcome(folder: RunFolder) -> Summary:

@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mlxcluster.arrays import Host
 from mlxcluster.arrays.streamed import load_tensor, save_streamed
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
@@ -71,7 +70,7 @@ class Language(Protocol):
     def batch(self, data: Sequence[Datum]) -> Any: ...
     def tokens(self, batch: Any) -> int: ...
     def save(self, fetch: Fetch, folder: Path) -> None: ...
-    def load(self, folder: Path, name: str) -> Host: ...
+    def saved(self, folder: Path) -> Fetch: ...
     def check_fleet(self, group: Group) -> None: ...
 
 
@@ -97,8 +96,8 @@ class Defined:
         shapes = {key: self.model.tensors[name].shape for key, name in names.items()}
         save_streamed(folder / WEIGHTS, shapes, lambda key: fetch(names[key]))
 
-    def load(self, folder: Path, name: str) -> Host:
-        return load_tensor(folder / WEIGHTS, in_files(self.model_type, name))
+    def saved(self, folder: Path) -> Fetch:
+        return lambda name: load_tensor(folder / WEIGHTS, in_files(self.model_type, name))
 
     def check_fleet(self, group: Group) -> None:
         """Nothing to check, since it is written once for all backends."""

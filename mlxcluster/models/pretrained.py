@@ -65,7 +65,6 @@ class Pretrained:
             tensors, measure(source, dtype), tokens, self._forward, self._stage.blocks_read_ends
         )
         self.model = SegmentedModel(tensors, segments, self._initial, count_trained)
-        self._saved = functools.lru_cache(maxsize=1)(self._open)
 
     def batch(self, data: Sequence[Datum]) -> Sequence[Datum]:
         return data
@@ -79,8 +78,11 @@ class Pretrained:
         else:
             self._backend.files.save(self._backend.shapes, fetch, folder)
 
-    def load(self, folder: Path, name: str) -> Host:
-        return self._saved(folder, folder.stat().st_mtime_ns)(name)
+    def saved(self, folder: Path) -> Fetch:
+        if not self._lora:
+            return self._backend.read_checkpoint(folder)
+        params = self._lora.load(folder)
+        return lambda name: self._xp.to_host(params[name])
 
     def check_fleet(self, group: Group) -> None:
         """Where the libraries differ, each rank runs the whole model, a segment at a time."""
@@ -101,13 +103,6 @@ class Pretrained:
 
     def _initial(self, name: str) -> Host:
         return self._start[name] if name in self._start else self._read(name)
-
-    def _open(self, folder: Path, _modified_ns: int) -> Fetch:
-        if not self._lora:
-            return self._backend.read_checkpoint(folder)
-        return {
-            name: self._xp.to_host(x) for name, x in self._lora.load(folder).items()
-        }.__getitem__
 
     def _forward(
         self, blocks: range | None, context: Context, tensors: Params, x_nd: Array | None

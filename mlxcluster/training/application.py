@@ -1,55 +1,74 @@
 """What an application gives the loop. It is found by the `mlxcluster.applications` entry point."""
 
+import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
+from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.objective import Objective
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
 from mlxcluster.data.locate import table_files
 from mlxcluster.data.source import SourceSettings
-from mlxcluster.models.segments import SegmentedModel
+from mlxcluster.models.segments import Fetch, SegmentedModel, Tensor
+from mlxcluster.optim import State
 from mlxcluster.training.checkpoints import Checkpoint
 from mlxcluster.training.run_folder import RunFolder
 from mlxcluster.training.sampler import Draw
-from mlxcluster.training.segmented import SegmentedWorkload
 from mlxcluster.training.settings import TrainSettings
 
-Batch = TypeVar("Batch")
 Record: TypeAlias = dict[str, Any]
+Records: TypeAlias = list[list[Record]]  # For each example, what the run folder keeps of it.
 # Text to show the user: plain paragraphs, by heading.
 Summary: TypeAlias = dict[str, str]
 
 
-class UnsplitWorkload(Objective[Batch], Protocol[Batch]):
-    """A workload that holds the whole model on each rank, unlike a `SegmentedWorkload`.
+class Workload(abc.ABC):
+    """A loaded model and its data. It outlives groups, and no result may depend on the rank."""
 
-    No result may depend on which rank did which example.
-    """
+    objective: Objective[Any]
+    tensors: Mapping[str, Tensor]
+    keeps_records = False
+    has_initial = True
 
-    def initial_params(self) -> Params: ...
+    @abc.abstractmethod
+    def initial(self) -> Fetch:
+        """The tensors at step 0."""
 
-    def check_fleet(self, params: Params, group: Group) -> None:
-        """Raise on every rank unless all compute the same model."""
+    def drop_initial(self) -> None:  # noqa: B027
+        """Free those, if they are held: for a large model they are too big to keep."""
 
+    def check_fleet(self, weights: Params, group: Group) -> None:  # noqa: B027
+        """Raise on every rank unless all compute the same model, as our own segments do."""
+
+    @abc.abstractmethod
     def collect(
-        self, params: Params, step: int, draws: Sequence[Draw]
-    ) -> tuple[Batch, list[list[Record]]]:
-        """This rank's batch, and for each draw what the run folder should keep of it."""
+        self, weights: Params, step: int, draws: Sequence[Draw], group: Group | None = None
+    ) -> tuple[Any, Records]:
+        """A micro-batch of at least one example, and the records of each draw."""
 
-    def tokens(self, batch: Batch, records: Sequence[Sequence[Record]]) -> int:
-        """How many tokens this rank processed, for its tokens per second."""
+    def tokens(self, batch: Any, records: Records) -> int:
+        """A batch's tokens without padding, for tokens per second. 0 if it is not text."""
+        return 0
 
-    def validate(self, params: Params, examples: Sequence[int]) -> list[list[Record]]: ...
+    def measure(self, records: Records) -> Record:
+        """A step's metrics, from all ranks' records."""
+        return {}
 
-    def measure(self, records: Sequence[Sequence[Record]], *, validation: bool) -> Record:
-        """Metrics from all ranks' records."""
+    @abc.abstractmethod
+    def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
+        """Every rank takes part, and gets the same answer."""
 
-    def save(self, params: Params, folder: Path) -> None: ...
-    def load(self, folder: Path) -> Params: ...
+    @abc.abstractmethod
+    def save(self, fetch: Fetch, folder: Path) -> None:
+        """`fetch` gives any trainable tensor or buffer, perhaps from other ranks."""
+
+    @abc.abstractmethod
+    def saved(self, folder: Path) -> Fetch:
+        """The tensors that `save` wrote there."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +88,9 @@ class Plan:
     step_summary: str
     preview: Summary
     # The string is the dtype.
-    build: Callable[[Backend, str], UnsplitWorkload[Any] | SegmentedWorkload]
-    # Whether the workload divides a step among the ranks itself. Then every rank's `collect` and
-    # `validate` get all the examples and `group=`, and give the records of all.
+    build: Callable[[Backend, str], Workload]
+    # Whether the workload divides a step among the ranks itself. Then every rank's `collect` gets
+    # all the examples and the group, and gives the records of all.
     joint: bool = False
     # For the forecast of memory and traffic, if it is known before loading.
     model: SegmentedModel | None = None

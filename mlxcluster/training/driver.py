@@ -21,7 +21,7 @@ from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.cluster.placement import Placement
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError, Leaving, Mismatch, OutOfMemory, PeerLost, is_out_of_memory
-from mlxcluster.training.application import Plan
+from mlxcluster.training.application import Plan, Workload
 from mlxcluster.training.copies import Copies
 from mlxcluster.training.loop import Loop, Track
 from mlxcluster.training.recorder import CannotWrite, Display, Recorder
@@ -30,7 +30,6 @@ from mlxcluster.training.run_folder import METRICS, RunFolder
 from mlxcluster.training.settings import TrainSettings
 from mlxcluster.training.start import Place
 from mlxcluster.training.tracking import tracking
-from mlxcluster.training.workload import Workload, as_workload
 
 log = logging.getLogger(__name__)
 
@@ -206,10 +205,7 @@ class _Driver:
 
     def _build(self) -> Workload:
         _phase(self.display, "loading the model")
-        settings, dtype = self.plan.settings, DTYPES[self.plan.settings.dtype]
-        return as_workload(
-            self.plan.build(self.xp, dtype), self.xp, dtype, settings.seed, joint=self.plan.joint
-        )
+        return self.plan.build(self.xp, DTYPES[self.plan.settings.dtype])
 
     def _elect(self, group: Group) -> Copies:
         if self._place.is_origin:

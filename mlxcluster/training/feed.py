@@ -10,8 +10,7 @@ from mlxcluster.cluster import telemetry
 from mlxcluster.collectives import Group
 from mlxcluster.optim import learning_rate
 from mlxcluster.training import sampler
-from mlxcluster.training.application import Plan, Record
-from mlxcluster.training.workload import Records, Workload
+from mlxcluster.training.application import Plan, Record, Records, Workload
 
 
 @dataclass
@@ -33,7 +32,7 @@ class RoundFeed:
         draws = sampler.draws(plan.settings.seed, plan.examples, start, len(examples))
         if self.workload.keeps_records:
             self.phase("sampling")
-        batch, records = self.workload.batch(step, draws, weights, group)
+        batch, records = self.workload.collect(weights, step, draws, group)
         if not (group and group.rank):
             self._records += enumerate(records, start)
         if group:

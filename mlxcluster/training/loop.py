@@ -19,11 +19,10 @@ from mlxcluster.cluster.elastic.fleet import Fleet
 from mlxcluster.cluster.launch.interrupts import Deferral
 from mlxcluster.errors import ClusterError
 from mlxcluster.training import best, replicas
-from mlxcluster.training.application import Plan, Record
+from mlxcluster.training.application import Plan, Record, Workload
 from mlxcluster.training.copies import Copies
 from mlxcluster.training.feed import RoundFeed
 from mlxcluster.training.recorder import CannotWrite, Commit, Display, JournalEntry
-from mlxcluster.training.workload import Workload
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from mlxcluster.algorithms.own_loop import adopt_leader
-from mlxcluster.arrays import DTYPES, Array, Host, Params, arrays_of, load_backend
+from mlxcluster.arrays import DTYPES, Array, Backend, Host, Params, arrays_of, load_backend
+from mlxcluster.arrays.streamed import load_tensor
 from mlxcluster.cluster import program
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.collectives import Group
@@ -28,7 +29,7 @@ from mlxcluster.training.driver import train
 from mlxcluster.training.resuming import FIT
 from mlxcluster.training.run_folder import METRICS
 from mlxcluster.training.sampler import Draw
-from mlxcluster.training.segmented import SegmentedWorkload
+from mlxcluster.training.segmented import MODEL_FILE, SegmentedWorkload
 from mlxcluster.training.settings import TrainSettings
 
 LR = {"adamw": 1e-3, "sgd": 0.1}
@@ -73,7 +74,6 @@ def fit(
     chain = _with_loss(from_module(model), loss)
     if not chain.names("trainable"):
         raise Misuse("The model has no weights to train.")
-    workload = _OwnWorkload(chain, examples, held_out or examples)
     shapes = json.dumps(sorted(chain.tensors.items())).encode()
     checkpoint = _checkpoint(group, chosen, resume)
     group.agree({f"the tensor {name}": list(t.shape) for name, t in chain.tensors.items()})
@@ -93,7 +93,7 @@ def fit(
         summary={},
         step_summary=f"{chosen.batch_size} examples",
         preview={},
-        build=lambda *_: workload,
+        build=lambda xp, dtype: _OwnWorkload(chain, xp, dtype, chosen.seed, examples, held_out),
         model=chain,
         resume=checkpoint,
     )
@@ -102,9 +102,9 @@ def fit(
     program.go_on_with(group)
 
     if group.rank == 0:
-        last = folder.checkpoint_path(step)
+        last = folder.checkpoint_path(step) / MODEL_FILE
         for name in chain.names("trainable", "buffer"):
-            module.write(name, workload.load(last, name))
+            module.write(name, load_tensor(last, name))
     adopt_leader(module, chain.names("trainable", "buffer"), group)
     return group.gather_json(group.rank == 0 and list(folder.read(METRICS)))[0]
 
@@ -138,13 +138,20 @@ class _Examples:
         return np.stack(inputs), np.stack(targets)
 
 
-@dataclass
 class _OwnWorkload(SegmentedWorkload):
-    model: SegmentedModel
-    train: _Examples
-    validation: _Examples
+    def __init__(
+        self,
+        model: SegmentedModel,
+        xp: Backend,
+        dtype: str,
+        seed: int,
+        train: _Examples,
+        validation: _Examples | None,
+    ) -> None:
+        super().__init__(model, xp, dtype, seed)
+        self.train, self.validation = train, validation or train
 
-    def batch(self, step: int, draws: Sequence[Draw]) -> Pair:
+    def batch(self, draws: Sequence[Draw]) -> Pair:
         return self.train.take([draw.example for draw in draws])
 
     def held_out(self, examples: Sequence[int]) -> Pair:

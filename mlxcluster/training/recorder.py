@@ -19,7 +19,7 @@ from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.lm.model_files import canonical_moments
 from mlxcluster.optim import State
 from mlxcluster.training import best
-from mlxcluster.training.application import Record, Summary
+from mlxcluster.training.application import Record, Records, Summary, Workload
 from mlxcluster.training.base_model import name_base
 from mlxcluster.training.checkpoints import (
     BEST,
@@ -35,7 +35,6 @@ from mlxcluster.training.checkpoints import (
 )
 from mlxcluster.training.lease import WriterLease, lease_lock
 from mlxcluster.training.run_folder import METRICS, ROLLOUTS, VALIDATION, RunFolder
-from mlxcluster.training.workload import Records, Workload
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.elastic.fleet import Fleet, Newest
 from mlxcluster.collectives import messages
 from mlxcluster.optim import State
+from mlxcluster.training.application import Workload
 from mlxcluster.training.checkpoints import Checkpoint, find_checkpoint
 from mlxcluster.training.copies import Copies
 from mlxcluster.training.loop import Loop
 from mlxcluster.training.recorder import Commit, JournalEntry, restore
-from mlxcluster.training.workload import Workload
 from mlxcluster.transport.mailbox import Message
 
 log = logging.getLogger(__name__)

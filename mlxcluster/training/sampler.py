@@ -1,11 +1,12 @@
 """Which examples a step takes. That depends on the seed and the position, never on the fleet."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.random import Stream
+from mlxcluster.collectives import Group
 
 T = TypeVar("T")
 
@@ -22,13 +23,10 @@ def draws(seed: int, examples: int, start: int, count: int) -> list[Draw]:
     ]
 
 
-def round_robin(items: Sequence[T], rank: int, size: int) -> Sequence[T]:
-    return items[rank::size]
-
-
-def reassemble(by_rank: Sequence[Sequence[T]]) -> list[T]:
-    """The inverse of `round_robin`."""
-    return [by_rank[i % len(by_rank)][i // len(by_rank)] for i in range(sum(map(len, by_rank)))]
+def in_turn(group: Group, examples: int, work: Callable[[range], list[T]]) -> list[T]:
+    """Each rank works on its examples of a round robin. All get every result, in order."""
+    by_rank = group.gather_json(work(range(group.rank, examples, group.size)))
+    return [by_rank[i % group.size][i // group.size] for i in range(examples)]
 
 
 @functools.lru_cache(maxsize=2)

@@ -1,48 +1,62 @@
 """A workload whose model is a chain of segments, and so runs under every algorithm."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.arrays import Host
+from mlxcluster.algorithms import Algorithm
+from mlxcluster.algorithms.segment_runner import SegmentRunner
+from mlxcluster.arrays import Backend, Params
 from mlxcluster.arrays.streamed import load_tensor, save_streamed
 from mlxcluster.collectives import Group
-from mlxcluster.models.segments import Fetch, SegmentedModel
+from mlxcluster.models.segments import Context, Fetch, SegmentedModel
+from mlxcluster.optim import State
+from mlxcluster.training.application import Record, Records, Workload
 from mlxcluster.training.sampler import Draw
 
 MODEL_FILE = "model.safetensors"
 
 
-class SegmentedWorkload(abc.ABC):
+class SegmentedWorkload(Workload):
     """Supplies batches, and saves and loads. The algorithm takes gradients and validates.
 
     The mean of each of the model's sums is a metric: "loss" and "val_loss", "accuracy" and
     "val_accuracy". Batches should be host data, which the segments that need it put on the device.
     """
 
-    model: SegmentedModel
+    def __init__(self, model: SegmentedModel, xp: Backend, dtype: str, seed: int) -> None:
+        self.model, self.tensors = model, model.tensors
+        self.objective = SegmentRunner(model, xp, dtype)
+        self._xp, self._seed = xp, seed
 
     @abc.abstractmethod
-    def batch(self, step: int, draws: Sequence[Draw]) -> Any:
-        """A micro-batch of at least one example. It may not depend on the rank that asks."""
+    def batch(self, draws: Sequence[Draw]) -> Any:
+        """A batch of these training examples."""
 
     @abc.abstractmethod
     def held_out(self, examples: Sequence[int]) -> Any:
         """A batch of these validation examples."""
 
-    def tokens(self, batch: Any) -> int:
-        """A batch's tokens without padding, for tokens per second. 0 if it is not text."""
-        return 0
+    def initial(self) -> Fetch:
+        return self.model.initial
 
-    def check_fleet(self, group: Group) -> None:  # noqa: B027
-        """Raise on every rank unless all compute the same model, as our own segments do."""
+    def collect(
+        self, weights: Params, step: int, draws: Sequence[Draw], group: Group | None = None
+    ) -> tuple[Context, Records]:
+        seed = hash((self._seed, draws[0].position)) % 2**32
+        return Context(self._xp, self.batch(draws), True, seed), []
+
+    def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
+        means = algorithm.evaluate(
+            state, examples, lambda some: Context(self._xp, self.held_out(some), False)
+        )
+        return {f"val_{name}": mean for name, mean in means.items()}, []
 
     def save(self, fetch: Fetch, folder: Path) -> None:
-        """`fetch` gives any of the model's tensors, perhaps from other ranks. Keep few at once."""
         names = self.model.names("trainable", "buffer")
-        save_streamed(folder / MODEL_FILE, {n: self.model.tensors[n].shape for n in names}, fetch)
+        save_streamed(folder / MODEL_FILE, {n: self.tensors[n].shape for n in names}, fetch)
 
-    def load(self, folder: Path, name: str) -> Host:
-        """A trainable tensor or a buffer that `save` wrote, as a host array."""
-        return load_tensor(folder / MODEL_FILE, name)
+    def saved(self, folder: Path) -> Fetch:
+        return functools.partial(load_tensor, folder / MODEL_FILE)

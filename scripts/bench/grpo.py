@@ -153,8 +153,8 @@ def compare_learning(args: argparse.Namespace, top: Path) -> None:
     given = shared | {"model": str(folder / "adapter"), "reward": ("length",)}
     planned = plan(GrpoSettings(max_tokens=MAX_TOKENS, **given))
     judge = planned.build(load_backend("torch", "cpu"), "float32")
-    records = judge.validate(judge.initial_params(), range(planned.validation_examples))
-    goal = judge.measure(records, validation=True)["val_reward"]
+    records = judge.score(judge.initial_params, range(planned.validation_examples))
+    goal = statistics.fmean(line["reward"] for [line] in records)
     print(
         f"trl: held-out reward {goal:+.3f} after {args.steps} steps and {trl_s:.0f} s", flush=True
     )

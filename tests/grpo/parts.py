@@ -19,4 +19,4 @@ def plan_of(folder, **given):
 
 def workload_of(folder, xp, **given):
     workload = plan_of(folder, **given).build(xp, "float32")
-    return workload, workload.initial_params()
+    return workload, workload.initial_params

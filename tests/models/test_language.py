@@ -86,7 +86,7 @@ def test_a_built_in_model_loads_in_transformers(saved, xp):
     assert not any(report.values())
     found = held_out_means(language.model, xp, weights, WHOLE)
     assert found == {"loss": pytest.approx(their_loss(oracle, WHOLE).item(), rel=1e-5)}
-    assert distance({name: language.load(folder, name) for name in weights}, weights) == 0
+    assert distance({name: language.saved(folder)(name) for name in weights}, weights) == 0
     assert distance(start(pretrained(folder, xp).model), weights) == 0
 
 
@@ -150,7 +150,7 @@ def test_lora_on_top_of_an_adapter_loads_in_peft(tiny, family, tmp_path):
         language.save((weights := shaken(language.model)).__getitem__, folder)
     trained = {name: weights[name] for name in language.model.names("trainable")}
     assert all(".lora_" in name for name in trained)
-    assert distance({name: language.load(folder, name) for name in trained}, trained) == 0
+    assert distance({name: language.saved(folder)(name) for name in trained}, trained) == 0
     base = AutoModelForCausalLM.from_pretrained(tiny(family))
     expected = their_loss(PeftModel.from_pretrained(base, folder / "adapters").eval(), MASKED)
     found = held_out_means(language.model, xp, weights, MASKED_DATA)["loss"]

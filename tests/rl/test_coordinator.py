@@ -37,7 +37,7 @@ def steps(plan, backend, group=None, count=3):
     """Each step's gradient over all ranks, its weight, its lines, and this rank's rows."""
     xp = load_backend(backend, "cpu")
     workload, found, each = plan.build(xp, "float32"), [], plan.examples_per_step
-    params = workload.initial_params()
+    params = workload.initial_params
     for step in range(1, count + 1):
         params = nudged(xp, params, 0.02, seed=step)
         draws = sampler.draws(0, plan.examples, (step - 1) * each, each)
@@ -47,7 +47,7 @@ def steps(plan, backend, group=None, count=3):
         totals = group.all_reduce(totals) if group else totals
         lines = [line for lines in records for line in lines]
         found.append((*totals, lines, sum(len(part.completions) for part in batch)))
-    return found, workload.validate(params, range(3), group)
+    return found, workload.score(params, range(3), group)
 
 
 def ranks_of(lines):
@@ -139,9 +139,9 @@ def test_a_lagged_batch_was_sampled_by_the_older_policy_and_remembers_it(tiny, x
         [group], records = lagged.collect(policies[step], step, draws)
         [expected], _ = plain.collect(policies[sampled_in], step, draws)
         assert (group.prompt, group.completions) == (expected.prompt, expected.completions)
-        assert lagged.measure(records, validation=False)["lag"] == step - sampled_in
+        assert lagged.measure(records)["lag"] == step - sampled_in
 
-    lagged.save(policies[2], tmp_path)
+    lagged.save(lambda name: xp.to_host(policies[2][name]), tmp_path)
     then = torch_log_probs(with_transformers(tmp_path), group.prompt, group.completions, 0.7)
     np.testing.assert_allclose(np.concatenate(group.old_log_probs), then.detach(), atol=1e-4)
 
@@ -152,7 +152,7 @@ def test_nothing_is_sampled_for_steps_past_the_end(tiny, monkeypatch, length):
     workload, sampled = plan.build(load_backend("torch", "cpu"), "float32"), []
     sample = RolloutWorker.sample
     monkeypatch.setattr(RolloutWorker, "sample", lambda *x: sampled.extend(x[2]) or sample(*x))
-    workload.collect(workload.initial_params(), 1, sampler.draws(0, plan.examples, 0, 1))
+    workload.collect(workload.initial_params, 1, sampler.draws(0, plan.examples, 0, 1))
     assert [request.step for request, _ in sampled] == [*range(1, plan.total_steps + 1)]
 
 
@@ -161,7 +161,7 @@ def test_ranks_that_would_assign_work_differently_are_refused(tiny):
 
     def check(group):
         workload = plans[group.rank].build(load_backend("torch", "cpu"), "float32")
-        workload.check_fleet(workload.initial_params(), group)
+        workload.check_fleet(workload.initial_params, group)
 
     for error in on_ranks(2, check, raises=True):
         assert "Ranks differ in --group-size" in str(error)

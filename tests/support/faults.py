@@ -13,10 +13,11 @@ import subprocess
 import time
 from pathlib import Path
 
+from applications.grpo.workload import GrpoWorkload
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.cluster.elastic.fleet import Fleet
 from mlxcluster.cluster.elastic.view_change import ViewChange
-from mlxcluster.training import recorder, workload
+from mlxcluster.training import recorder
 from mlxcluster.training.feed import RoundFeed
 from mlxcluster.training.loop import Loop
 
@@ -72,4 +73,4 @@ wrap(Loop, "_report", lambda *_: strike("committed"))
 wrap(recorder, "save_streamed", lambda *_: strike("saving"))  # Half of a checkpoint is written.
 wrap(Loop, "_checkpoint", after="saving")
 wrap(Algorithm, "score", after="validating")
-wrap(workload._Joint, "validate", after="validating")
+wrap(GrpoWorkload, "validate", after="validating")

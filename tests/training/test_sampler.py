@@ -1,6 +1,7 @@
 import pytest
 
-from mlxcluster.training.sampler import draws, reassemble, round_robin
+from mlxcluster.training.sampler import draws, in_turn
+from tests.support.ranks import on_ranks
 
 
 def test_each_epoch_takes_every_example_once_in_a_new_order():
@@ -11,11 +12,8 @@ def test_each_epoch_takes_every_example_once_in_a_new_order():
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
-def test_round_robin_can_be_undone(size):
-    assert reassemble([round_robin(range(5), rank, size) for rank in range(size)]) == [
-        0,
-        1,
-        2,
-        3,
-        4,
-    ]
+def test_work_that_ranks_take_in_turn_comes_back_in_order(size):
+    def work(group):
+        return in_turn(group, 5, lambda mine: [[i, group.rank] for i in mine])
+
+    assert on_ranks(size, work) == [[[i, i % size] for i in range(5)]] * size
