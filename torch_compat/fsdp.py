@@ -72,7 +72,9 @@ class FullyShardedDataParallel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if dtype := self._sharder.compute_dtype:
-            args, kwargs = _narrowed((args, kwargs), getattr(torch, dtype))
+            args, kwargs = pytree.map_leaves(
+                lambda x: _narrowed(x, getattr(torch, dtype)), (args, kwargs)
+            )
         with self._sharder.forgetting_weights():
             return self.module(*args, **kwargs)
 
@@ -308,10 +310,8 @@ def _locations_by_unit(
     return found
 
 
-def _narrowed(inputs: Any, dtype: torch.dtype) -> Any:
-    leaves = pytree.flatten(inputs)
-    floats = {p: x for p, x in leaves.items() if torch.is_tensor(x) and x.is_floating_point()}
-    return pytree.rebuild(inputs, leaves | {path: x.to(dtype) for path, x in floats.items()})
+def _narrowed(x: Any, dtype: torch.dtype) -> Any:
+    return x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x
 
 
 def _device_for(x: torch.Tensor, device: Any) -> Any:

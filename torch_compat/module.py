@@ -180,9 +180,7 @@ class TorchLearner(Learner):
     def _on_device(self, batch: Any) -> Any:
         if hasattr(batch, "to"):
             return batch.to(self._device)
-        leaves = pytree.flatten(batch).items()
-        moved = {path: x.to(self._device) if hasattr(x, "to") else x for path, x in leaves}
-        return pytree.rebuild(batch, moved)
+        return pytree.map_leaves(lambda x: x.to(self._device) if hasattr(x, "to") else x, batch)
 
 
 def _unpack(found: Any) -> tuple[torch.optim.Optimizer, list[dict[str, Any]]]:

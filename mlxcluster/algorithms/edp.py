@@ -82,7 +82,7 @@ class AsyncParameterServer(ParameterServer):
             while item := server.item_for(SERVER):
                 weights = {name: xp.asarray(x) for name, x in item["weights"].items()}
                 grads, scalars, weight, shifts = self._work(item | {"weights": weights}, feed)
-                grads, shifts = _mapped((grads, shifts), xp.to_host)
+                grads, shifts = pytree.map_leaves(xp.to_host, (grads, shifts))
                 server.take(SERVER, [grads, scalars, weight, shifts])
         for handle in attending:
             handle.wait()
@@ -173,10 +173,6 @@ class _Server:
         return self._seconds[rank] <= without_it
 
 
-def _mapped(arrays: Any, move: Any) -> Any:
-    return pytree.rebuild(arrays, {path: move(x) for path, x in pytree.flatten(arrays).items()})
-
-
 def _moved(state: State, move: Any) -> State:
-    params, moments, buffers = _mapped((state.params, state.moments, state.buffers), move)
+    params, moments, buffers = pytree.map_leaves(move, (state.params, state.moments, state.buffers))
     return State(params, moments, state.updates, buffers)

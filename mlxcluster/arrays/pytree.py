@@ -28,6 +28,10 @@ def rebuild(like: Any, leaves: Mapping[str, Any]) -> Any:
     return _map(like, lambda path, _: leaves[path], ())
 
 
+def map_leaves(f: Callable[[Any], Any], tree: Any) -> Any:
+    return _map(tree, lambda _, leaf: f(leaf), ())
+
+
 def _map(tree: Any, f: Callable[[str, Any], Any], path: tuple[str, ...]) -> Any:
     if isinstance(tree, Mapping):
         return {key: _map(value, f, (*path, str(key))) for key, value in tree.items()}

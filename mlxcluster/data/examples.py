@@ -47,10 +47,6 @@ class Examples(Sequence[Example]):
             chosen = pool[np.argsort(scramble(pool))[:most]]
         return self.take(np.sort(chosen))
 
-    def without(self, other: "Examples") -> "Examples":
-        """The examples whose prompt `other` does not have."""
-        return self.take(~self.shares_prompt(other))
-
     def shares_prompt(self, other: "Examples") -> Host:
         """For each row, whether its prompt is that of an example of `other`, or of a turn in one.
 

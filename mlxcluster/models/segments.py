@@ -155,10 +155,6 @@ class SegmentedModel:
     def names(self, *roles: Role) -> list[str]:
         return [name for name, tensor in self.tensors.items() if tensor.role in roles]
 
-    def forward(self, context: Context, tensors: Params) -> Output:
-        """All the segments, one after the other."""
-        return run(self.segments, context, tensors, None)
-
 
 def run(
     segments: Sequence[Segment | Mixture], context: Context, tensors: Params, x: Array | None

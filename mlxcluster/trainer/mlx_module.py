@@ -132,6 +132,4 @@ class MlxLearner(Learner):
             is_wide = isinstance(x, mx.array) and x.dtype == mx.float32
             return x.astype(mx.bfloat16) if is_wide and self.settings.precision != "32-true" else x
 
-        return pytree.rebuild(
-            value, {path: convert(x) for path, x in pytree.flatten(value).items()}
-        )
+        return pytree.map_leaves(convert, value)

@@ -51,10 +51,6 @@ def header(kind: Kind, epoch: int, payload_bytes: int) -> bytes:
     return _LAYOUT.pack(MAGIC, VERSION, kind, epoch, payload_bytes)
 
 
-def encode(kind: Kind, epoch: int, payload: bytes = b"") -> bytes:
-    return header(kind, epoch, len(payload)) + payload
-
-
 def parse_header(raw: bytes | memoryview, epoch: int, max_bytes: int) -> tuple[Kind, int]:
     """The kind and payload size, checked before anything is allocated for the payload."""
     magic, version, kind, their_epoch, size = _LAYOUT.unpack(raw)

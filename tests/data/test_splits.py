@@ -84,10 +84,10 @@ def test_system_messages_tell_prompts_apart_only_if_both_have_one(load):
     assert kept.messages == test[1]["messages"]
 
 
-def test_without_works_across_data_sets(load):
+def test_shared_prompts_are_found_across_data_sets(load):
     mine, other = load(asking("a", "b", "c")), load([chat("B", "x", "more", "y"), chat("c")])
-    assert prompts(mine.everything.without(other.everything)) == ["a"]
-    assert prompts(mine.everything.without(other.everything[1:])) == ["a", "b"]
+    assert mine.everything.shares_prompt(other.everything).tolist() == [False, True, True]
+    assert mine.everything.shares_prompt(other.everything[1:]).tolist() == [False, False, True]
 
 
 def test_a_folder_of_test_rows_is_all_test(load):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlxcluster.models.segments import Context
+from mlxcluster.models.segments import Context, run
 
 
 def loss_and_gradients(model, xp, weights, batch, dtype="float32"):
@@ -14,7 +14,7 @@ def loss_and_gradients(model, xp, weights, batch, dtype="float32"):
             name: x if model.tensors[name].role == "buffer" else xp.astype(x, dtype)
             for name, x in (tensors | trained).items()
         }
-        output = model.forward(Context(xp, batch, True), cast)
+        output = run(model.segments, Context(xp, batch, True), cast, None)
         return output.sums["loss"] / model.weight(batch), {**output.sums, **output.buffers}
 
     (_, extras), grads = xp.value_and_grad(loss, {n: tensors[n] for n in model.names("trainable")})
@@ -25,7 +25,7 @@ def loss_and_gradients(model, xp, weights, batch, dtype="float32"):
 
 def held_out_means(model, xp, weights, batch):
     tensors = {name: xp.asarray(x) for name, x in weights.items()}
-    output = model.forward(Context(xp, batch, False), tensors)
+    output = run(model.segments, Context(xp, batch, False), tensors, None)
     assert not output.buffers
     return {name: float(x) / model.weight(batch) for name, x in output.sums.items()}
 

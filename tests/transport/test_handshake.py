@@ -100,7 +100,8 @@ def test_a_silent_peer_is_given_up_on():
 def test_strangers_who_connect_first_do_not_disturb_the_job():
     greetings = [b"GET / HTTP/1.1\r\n\r\n", frames.header(frames.Kind.HELLO, 0, 1 << 60)]
     greetings += [
-        frames.encode(frames.Kind.HELLO, 0, junk) for junk in (b"[" * 1000, b"{}", b"\xff")
+        frames.header(frames.Kind.HELLO, 0, len(junk)) + junk
+        for junk in (b"[" * 1000, b"{}", b"\xff")
     ]
     with contextlib.ExitStack() as strangers:
 
