@@ -29,7 +29,7 @@ class GrpoObjective:
         names += ["capped"] * bool(self.settings.rollout_lag)
         zeros = {name: self.model.xp.zeros(x.shape) for name, x in params.items()}
         weight = sum(self._weigh(len(c))[1] for group in batch for c in group.completions)
-        sums = Sums(zeros, dict.fromkeys(names, 0.0), weight)
+        sums = Sums(zeros, dict.fromkeys(names, 0.0), float(weight))
         for group in batch:
             # Equal rewards teach nothing. Those tokens count, but need no backward pass.
             if group.completions and (self.reference or any(group.advantages)):

@@ -88,8 +88,9 @@ def test_a_slow_rank_is_left_with_little(tiny):
     class Slow(GrpoWorkload):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            for name in ("sample", "gradient"):
-                setattr(self._model, name, self._slowed(getattr(self._model, name)))
+            model = self._model
+            model.predictor.generate = self._slowed(model.predictor.generate)
+            model.forward_backward = self._slowed(model.forward_backward)
 
         def _slowed(self, f):
             def slowed(*arguments):
