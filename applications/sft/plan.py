@@ -57,7 +57,7 @@ def plan(given: SftSettings) -> Plan:
     segments = (
         mixtral.model
         if mixtral
-        else outline(source, settings.lora_rank, longest, settings.lora_targets)
+        else outline(source, settings.lora_rank, longest, settings.lora_targets, is_split=True)
     )
     return inputs.plan(
         {},

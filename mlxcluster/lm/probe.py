@@ -30,7 +30,8 @@ _BATCHES = [[(0, 0, 2)], [(0, 2, 5)], [(0, 5, 6), (1, 5, 7)], [(0, 6, 7), (1, 7,
 class Probe:
     def __init__(self, stage: Stage, *, ends: bool) -> None:
         self._stage, self._xp, self._tolerance = stage, stage.xp, TOLERANCE[stage.dtype]
-        self._tokens_bt = indices(stage.xp, _TOKENS)
+        self._tokens = _in_vocabulary(stage, _TOKENS)
+        self._tokens_bt = indices(stage.xp, self._tokens)
         self._x_btd: Host | None = None
         self._dtype = stage.dtype
         self._is_whole = ends and len(stage.blocks) == len(stage.model.layers)
@@ -61,7 +62,9 @@ class Probe:
             changes = [Change(1, 0, _SHARED)] if parts[0][1] == _SHARED else []
             pieces = [Piece(row, start, end - start, True) for row, start, end in parts]
             cells = tuple(np.array([(r, t) for r, a, b in parts for t in range(a, b)]).T)
-            hidden = runner.run(Batch(_TOKENS[cells], pieces, changes), self._x(decoder.xp, cells))
+            hidden = runner.run(
+                Batch(self._tokens[cells], pieces, changes), self._x(decoder.xp, cells)
+            )
             found[cells] = _host(decoder.xp, hidden)
         ran = np.nonzero(found.any(-1))
         return self._is_close(found[ran], self._expected_btd[ran], self._x(None, ran))
@@ -105,8 +108,9 @@ class Probe:
         is_prefix[0, :_SHARED] = True
         is_own = np.zeros(_TOKENS.shape, bool)
         is_own[0, _SHARED : _SHARED + 2] = is_own[1, _SHARED:] = True
-        _, past = stage.forward([_TOKENS[is_prefix].tolist()], self._x(self._xp, is_prefix))
-        rows = [tokens[own].tolist() for tokens, own in zip(_TOKENS, is_own, strict=True)]
+        prefix = self._tokens[is_prefix].tolist()
+        _, past = stage.forward([prefix], self._x(self._xp, is_prefix))
+        rows = [tokens[own].tolist() for tokens, own in zip(self._tokens, is_own, strict=True)]
         hidden_nd, _ = stage.forward(rows, self._x(self._xp, is_own), past)
         found, expected = _host(self._xp, hidden_nd), self._expected_btd[is_own]
         return self._is_close(found, expected, self._x(None, is_own))
@@ -131,13 +135,18 @@ def check_fleet(stage: Stage, group: Group, longest_tokens: int = 0) -> None:
     """Refuse a job whose ranks do not compute the same model, up to that many tokens."""
     if group.size == 1:
         return
-    hidden_nd, _ = stage.forward([long_probe(longest_tokens)])
+    hidden_nd, _ = stage.forward([long_probe(stage, longest_tokens)])
     compare_logits(stage, group, stage.logits(hidden_nd[-_LENGTH:]))
 
 
-def long_probe(tokens: int) -> list[int]:
+def long_probe(stage: Stage, tokens: int) -> list[int]:
     """A window or a change of RoPE shows only on long inputs."""
-    return [20 + i * 7 % 61 for i in range(max(tokens, _LENGTH))]
+    return _in_vocabulary(stage, 20 + np.arange(max(tokens, _LENGTH)) * 7 % 61).tolist()
+
+
+def _in_vocabulary(stage: Stage, tokens: Host) -> Host:
+    """A model of DNA or of chess moves may have only a few dozen tokens."""
+    return tokens % (stage.source.vocabulary_size or tokens.max() + 1)
 
 
 def compare_logits(stage: Stage, group: Group, logits_nv: Array) -> None:

@@ -88,7 +88,7 @@ class Pretrained:
         """Where the libraries differ, each rank runs the whole model, a segment at a time."""
         if len(set(group.gather_json(self._xp.name))) == 1:
             return
-        xp, tokens = self._xp, long_probe(self._tokens + 1)
+        xp, tokens = self._xp, long_probe(self._stage, self._tokens + 1)
         x: Array = None
         context = Context(xp, [Datum(tokens, [False] * len(tokens))], False)
         for segment in self.model.segments:
@@ -130,11 +130,17 @@ class Pretrained:
 
 
 def outline(
-    source: ModelSource, lora_rank: int, tokens: int, lora_targets: Sequence[str] = ()
+    source: ModelSource,
+    lora_rank: int,
+    tokens: int,
+    lora_targets: Sequence[str] = (),
+    *,
+    is_split: bool = False,
 ) -> SegmentedModel:
     """The same chain from the files' headers alone, to forecast with. It cannot be run.
 
-    A word of quantized weights counts as two weights in half precision.
+    Quantized weights are unpacked in a model that `is_split`. In a whole one, a packed word counts
+    as two weights in half precision.
     """
     sizes, tensors = measure(source, "bfloat16"), {}
     bits = (source.config.get("quantization") or {}).get("bits", 32)
@@ -142,7 +148,10 @@ def outline(
         for name, shape in part.shapes.items():
             module, _, kind = name.rpartition(".")
             is_packed = kind == "weight" and f"{module}.scales" in part.shapes
-            tensors[name] = Tensor((1 + is_packed, *shape), "frozen" if lora_rank else "trainable")
+            held = shape
+            if is_packed:
+                held = (*shape[:-1], shape[-1] * 32 // bits if is_split else shape[-1] * 2)
+            tensors[name] = Tensor(held, "frozen" if lora_rank else "trainable")
             is_matrix = len(shape) > 1 and not kind.endswith(("scales", "bias", "biases"))
             is_routed = bool(re.search(r"\.(experts|switch_mlp)\.", name))
             is_adapted = picks_experts(lora_targets) if is_routed else len(shape) == 2

@@ -10,8 +10,10 @@ import torch
 from mlxcluster.arrays import load_backend
 from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.errors import InputError
-from mlxcluster.lm import find_model
+from mlxcluster.lm import ModelSettings, find_model
 from mlxcluster.lm.adapters import MLX_FILE, PEFT_FILE
+from mlxcluster.lm.datum import cross_entropy
+from mlxcluster.models.pretrained import Pretrained, outline
 from tests.support import needs, needs_mlx
 from tests.support.language_models import (
     load,
@@ -171,6 +173,12 @@ def test_a_quantized_base_takes_lora_on_mlx_only(tiny, tmp_path):
     after = our_log_probs(model, {name: x + 1e-4 * grads[name] for name, x in params.items()}).sum()
     squared_norm = sum(float(xp.sum(g * g)) for g in grads.values())
     assert after - before == pytest.approx(1e-4 * squared_norm, rel=0.05)
+
+    source, settings = find_model(str(base)), ModelSettings()
+    split = Pretrained(source, settings, cross_entropy, xp, "float32", tokens=8, seed=0).model
+    forecast = outline(source, settings.lora_rank, 8, is_split=True)
+    held, expected = (sum(x.size for x in m.tensors.values()) for m in (split, forecast))
+    assert expected == pytest.approx(held, rel=0.1)
 
     with pytest.raises(InputError, match="quantized for MLX, so a torch rank"):
         load(base, load_backend("torch", "cpu"))

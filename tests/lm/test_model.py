@@ -213,6 +213,14 @@ def test_data_with_no_trained_token_add_nothing(tiny, xp):
     assert not any(grad.any() for grad in our_grads(model, params, empty).values())
 
 
+def test_a_model_with_few_tokens_is_probed_within_them(tmp_path, xp):
+    special = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0)
+    tiny_models.build("llama", tmp_path, vocab_size=12, **special)
+    model, params = load(tmp_path, xp)
+    assert model.predictor.stage.caching is Caching.PACKED
+    assert_samples_as_transformers(model, params, with_transformers(tmp_path), [3, 11, 5])
+
+
 def test_attention_is_scaled_as_the_library_scales_it(tmp_path):
     folder = tiny_models.build("gpt2", tmp_path, scale_attn_weights=False)
     model, params = load(folder, load_backend("torch", "cpu"))
