@@ -21,11 +21,17 @@ class Caching(enum.Enum):
     PACKED = "our attention"  # Any tokens side by side, each as a row of its own.
     HYBRID = "our attention, and the library's recurrent states"  # A row for each sequence.
     LIBRARY = "the library's cache"  # Only sequences of one length share a batch.
+    # For a cache that continues a sequence only by one token. Training does without it.
+    STEPWISE = "the library's cache, a token at a time"
     NONE = "no cache"  # Each call reads its sequences again from the start.
 
     @property
     def uses_slots(self) -> bool:
         return self in (Caching.PACKED, Caching.HYBRID)
+
+    @property
+    def rereads_to_train(self) -> bool:
+        return self in (Caching.STEPWISE, Caching.NONE)
 
 
 class Decoder(Protocol):

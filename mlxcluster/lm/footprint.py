@@ -5,7 +5,6 @@ import math
 from mlxcluster.arrays import Params
 from mlxcluster.inference.attention import MOST_QUERIES
 from mlxcluster.inference.generate import PREFILL_TOKENS
-from mlxcluster.inference.runner import Caching
 from mlxcluster.lm.head import CHUNK_TOKENS
 from mlxcluster.lm.sizes import measure
 from mlxcluster.lm.stage import Stage
@@ -36,7 +35,7 @@ class Footprint:
     def learning(self, prompt: int, rows: int, length: int, recomputes: bool) -> float:
         """For so many completions of up to that length."""
         whole, copies = prompt + length, 1 if self._caching.uses_slots else rows
-        tokens = rows * whole if self._caching is Caching.NONE else prompt + rows * length
+        tokens = rows * whole if self._caching.rereads_to_train else prompt + rows * length
         queries = min(prompt, MOST_QUERIES) / 2 if self._caching.uses_slots else prompt
         scores = _PER_SCORE * self._sizes.heads * (prompt * queries + rows * length * whole)
         each = [unit.activations * tokens + len(unit.blocks) * scores for unit in self._trained]

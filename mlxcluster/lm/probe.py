@@ -4,6 +4,7 @@ Nothing is assumed of an architecture. Each shortcut is tried on a few tokens, a
 gives what the library gives: cutting off the head, cutting between blocks, and each way of caching.
 """
 
+import functools
 import logging
 from collections.abc import Callable
 
@@ -13,8 +14,9 @@ from mlxcluster.arrays import Array, Backend, Host, indices
 from mlxcluster.arrays.random import Stream
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
+from mlxcluster.inference import states
 from mlxcluster.inference.runner import Batch, Caching, Change, Decoder, Piece, Runner
-from mlxcluster.lm.stage import Stage, unless_unsupported
+from mlxcluster.lm.stage import Past, Stage, unless_unsupported
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ class Probe:
         """Leave the stage with the cuts and the fastest caching that are right."""
         stage = self._stage
         self._settle_cuts()
-        for stage.caching in (Caching.PACKED, Caching.HYBRID, Caching.LIBRARY):
+        for stage.caching in (Caching.PACKED, Caching.HYBRID, Caching.LIBRARY, Caching.STEPWISE):
             with unless_unsupported():
                 if self._shares_a_prompt() and self.decodes(stage):
                     return
@@ -113,7 +115,31 @@ class Probe:
         rows = [tokens[own].tolist() for tokens, own in zip(self._tokens, is_own, strict=True)]
         hidden_nd, _ = stage.forward(rows, self._x(self._xp, is_own), past)
         found, expected = _host(self._xp, hidden_nd), self._expected_btd[is_own]
-        return self._is_close(found, expected, self._x(None, is_own))
+        is_close = self._is_close(found, expected, self._x(None, is_own))
+        return is_close and not self._drops_a_state(past)
+
+    def _drops_a_state(self, past: Past) -> bool:
+        """Whether some of the state counts for one more token, but not for several.
+
+        So it is with transformers' Mamba layers, and bfloat16's tolerance can hide the error. This
+        needs no tolerance: an array is unread if changing it changes nothing at all.
+        """
+        xp, arrays = self._xp, states.arrays_in(past.state)
+
+        @functools.cache
+        def output(tokens: int, changed: tuple[int, ...] | None) -> Host:
+            """With the arrays of that shape changed."""
+            given = [x + 1 if tuple(x.shape) == changed else x for x in arrays]
+            start = past._replace(state=states.with_arrays(past.state, given))
+            cells = np.zeros(tokens, int), _SHARED + np.arange(tokens)
+            rows = [self._tokens[cells].tolist()]
+            return _host(xp, self._stage.forward(rows, self._x(xp, cells), start)[0])
+
+        def is_read(shape: tuple[int, ...], tokens: int) -> bool:
+            return not np.array_equal(output(tokens, shape), output(tokens, None))
+
+        shapes = {tuple(x.shape) for x in arrays if "float" in xp.dtype(x)}
+        return any(not is_read(shape, 2) and is_read(shape, 1) for shape in shapes)
 
     def _agree(self, ours: Callable[[], Array], theirs: Callable[[], Array]) -> bool:
         with unless_unsupported():

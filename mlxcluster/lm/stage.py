@@ -130,8 +130,10 @@ class Stage:
     ) -> tuple[Array, State]:
         """The output for each token, and the state after them. The one given is used up."""
         blocks = self.blocks if blocks is None else blocks
-        if self.caching is Caching.NONE:
+        if self.caching is Caching.NONE or (training and self.caching.rereads_to_train):
             return self._reread(tokens_bt, x_nd, state, blocks)
+        if self.caching is Caching.STEPWISE and state is not None and tokens_bt.shape[1] > 1:
+            return self._step_through(tokens_bt, starts_b, x_nd, state, blocks)
         if switch := self._library.rope_switch:
             if starts_b[0] + tokens_bt.shape[1] > switch and starts_b[0] <= switch:
                 return self._restart(tokens_bt, x_nd, state, blocks, training)
@@ -203,6 +205,17 @@ class Stage:
             inputs = [self.xp.concat(pair, 1) for pair in zip(state, inputs, strict=True)]
         hidden = self.plain(inputs[0], None if x_nd is None else inputs[1], blocks)
         return hidden.reshape(b, -1, hidden.shape[1])[:, -t:].reshape(b * t, -1), inputs
+
+    def _step_through(
+        self, tokens_bt: Array, starts_b: Host, x_nd: Array | None, state: State, blocks: range
+    ) -> tuple[Array, State]:
+        (b, t), outputs = tokens_bt.shape, []
+        for i in range(t):
+            x_bd = None if x_nd is None else x_nd.reshape(b, t, -1)[:, i]
+            tokens_b1 = tokens_bt[:, i : i + 1]
+            hidden_bd, state = self.run(tokens_b1, starts_b + i, x_bd, None, state, blocks)
+            outputs.append(hidden_bd[:, None])
+        return self.xp.concat(outputs, 1).reshape(b * t, -1), state
 
     def _restart(
         self, tokens_bt: Array, x_nd: Array | None, state: State, blocks: range, training: bool

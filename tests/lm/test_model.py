@@ -1,5 +1,6 @@
 """Sampling and gradients under LoRA, in 16 bits and on the CPU decoder, against transformers."""
 
+import itertools
 import json
 
 import numpy as np
@@ -10,7 +11,8 @@ from mlxcluster.arrays import load_backend
 from mlxcluster.arrays.random import Stream
 from mlxcluster.backends.cpu.decoder import CpuDecoder
 from mlxcluster.errors import InputError
-from mlxcluster.inference.runner import Caching
+from mlxcluster.inference import states
+from mlxcluster.inference.runner import Batch, Caching, Piece, Runner
 from mlxcluster.lm import Sampling
 from mlxcluster.lm.datum import Datum
 from tests.support import BACKENDS, needs, needs_kernels, needs_mlx, tiny_models
@@ -219,6 +221,29 @@ def test_a_model_with_few_tokens_is_probed_within_them(tmp_path, xp):
     model, params = load(tmp_path, xp)
     assert model.predictor.stage.caching is Caching.PACKED
     assert_samples_as_transformers(model, params, with_transformers(tmp_path), [3, 11, 5])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cache_that_only_one_token_continues_is_used_for_that_alone(tmp_path, dtype):
+    """The state's part is small here, and within the tolerance of bfloat16."""
+    from transformers import MambaConfig, MambaForCausalLM
+
+    torch.manual_seed(0)
+    config = MambaConfig(vocab_size=300, hidden_size=32, num_hidden_layers=2)
+    MambaForCausalLM(config).save_pretrained(tiny_models.build("llama", tmp_path))
+    model, params = load(tmp_path, load_backend("torch", "cpu"), dtype)
+    runner, reference = Runner(model.at(params).decoder()), with_transformers(tmp_path)
+    assert runner.decoder.caching is not Caching.NONE
+
+    def states_after(*ends):
+        for start, end in itertools.pairwise([0, *ends]):
+            runner.run(Batch(PROMPT[start:end], [Piece(len(ends), start, end - start, True)]))
+        return [x.float() for x in states.arrays_in(runner._states.take([len(ends)]))]
+
+    for in_parts, at_once in zip(states_after(4, 7), states_after(7), strict=True):
+        assert (in_parts - at_once).norm() < 0.05 * at_once.norm()
+    if dtype == "float32":
+        assert_samples_as_transformers(model, params, reference)
 
 
 def test_attention_is_scaled_as_the_library_scales_it(tmp_path):
