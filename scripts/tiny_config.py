@@ -50,9 +50,9 @@ DERIVED = r"qk_head_dim|per_layer_config|moe_layers|moe_layer_end_index"
 SWITCHES = r"sliding_window|top_k_experts|q_lora_rank"
 
 
-def save_tiny(model_type: str, folder: Path) -> Path:
+def save_tiny(model_type: str, folder: Path, **overrides: Any) -> Path:
     default = AutoConfig.for_model(model_type)
-    config, file = type(default)(**_shrunk(default)), folder / "config.json"
+    config, file = type(default)(**_shrunk(default) | overrides), folder / "config.json"
     save_random(config, folder)
     file.write_text(json.dumps(_with_hub_keys(json.loads(file.read_text()), config)))
     return folder

@@ -32,9 +32,9 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
-# GELU's approximations are within 1e-3 of it.
-_SYNONYMS = {"swish": "silu", "vision": None}
-_SYNONYMS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu")
+TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+# The form of GELU is corrected on MLX.
+_SYNONYMS = {"swish": "silu", "vision": None} | dict.fromkeys(TANH_GELUS, "gelu")
 # With more than one expert, mlx-lm routes these otherwise than transformers does.
 _OTHER_ROUTING = {"jamba": "num_experts", "ernie4_5_moe": "moe_num_experts"}
 
@@ -68,7 +68,9 @@ def ignored_by_mlx(config: Config, read: Collection[str]) -> list[str]:
 
 
 def ignored_by_transformers(config: Config) -> list[str]:
-    """Keys of mlx-lm's own, which its Llama and the models derived from it read."""
+    """Mostly keys of mlx-lm's own, which its Llama and the models derived from it read."""
+    if config["model_type"] == "phimoe" and config.get("num_experts_per_tok", 2) != 2:
+        return ["num_experts_per_tok"]
     if config["model_type"] not in ("llama", "mistral", "mixtral", "qwen2", "phi3", "smollm3"):
         return []
     keys = ["rope_traditional"] if config.get("rope_traditional") else []

@@ -99,10 +99,12 @@ class ModelBackend(abc.ABC):
         return list(dict.fromkeys(native for name in names for native in self._natives[name]))
 
     def _read_natives(self, natives: list[str]) -> Params:
-        """In the dtype that they are stored in."""
-        names = {name for native in natives for name in self._sources[native]}
-        tensors = self.files.tensors
-        stored = {n: self._xp.asarray(np.array(tensors[n].read(), order="C")) for n in names}
+        """In their stored dtype, but vectors in float32, since mlx-lm adds 1 to some norms."""
+        stored = {}
+        for name in {name for native in natives for name in self._sources[native]}:
+            tensor = self.files.tensors[name]
+            dtype = "float32" if len(tensor.shape) == 1 and "float" in tensor.dtype else None
+            stored[name] = self._xp.asarray(np.array(tensor.read(), dtype, order="C"))
         return self._convert(stored, natives)
 
     def _block_paths(self) -> dict[str, str]:

@@ -178,7 +178,7 @@ def test_a_stored_head_beats_a_config_that_says_tied(backend, scale, tmp_path):
         pytest.param("gemma3", "final_logit_softcapping", 5.0, "mlx", marks=needs_mlx),
         pytest.param("deepseek_v3", "rope_interleave", False, "mlx", marks=needs_mlx),
         pytest.param(
-            "lfm2", "rope_scaling", {"type": "linear", "factor": 4.0}, "mlx", marks=needs_mlx
+            "lfm2", "rope_scaling", {"type": "dynamic", "factor": 4.0}, "mlx", marks=needs_mlx
         ),
         ("llama", "rope_traditional", True, "torch"),
     ],
@@ -205,10 +205,45 @@ def test_a_key_that_one_library_ignores_is_refused_there(family, key, value, ref
             {"rope_scaling": {"type": "longrope", **LONG_ROPE}, "max_position_embeddings": 4096},
         ),
         ("mixtral", {"sliding_window": 4, "router_aux_loss_coef": 0.5}),
+        ("lfm2", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+        ("qwen3_moe", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}),
+        ("gpt2", {"activation_function": "gelu"}),
     ],
 )
 def test_other_keys_that_mlx_lm_ignores_are_harmless_or_made_up_for(family, keys, tmp_path):
     folder = tiny_models.build(family, tmp_path, style="hub", **keys)
+    assert_computes(*load(folder, "mlx"), logits_of_transformers(folder))
+
+
+@needs_mlx
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("gemma", {"hidden_act": "gelu"}),
+        ("starcoder2", {}),
+        ("glm4_moe_lite", {"rms_norm_eps": 0.1}),
+        ("recurrent_gemma", {"rms_norm_eps": 0.1, "num_key_value_heads": 1}),
+        ("mamba2", {"layer_norm_epsilon": 0.1, "intermediate_size": 128}),
+    ],
+)
+def test_mlx_has_the_gelu_and_the_epsilons_of_transformers(family, keys, tmp_path):
+    from scripts.tiny_config import save_tiny
+
+    save_tiny(family, tmp_path, **keys)
+    assert_computes(*load(tmp_path, "mlx"), logits_of_transformers(tmp_path))
+
+
+def test_torch_refuses_a_phimoe_with_other_than_two_experts_a_token(tmp_path):
+    config = {"model_type": "phimoe", "num_experts_per_tok": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(InputError, match="does not follow num_experts_per_tok"):
+        load(tmp_path, "torch")
+
+
+@needs_mlx
+def test_zero_centred_norms_are_not_rounded_to_the_dtype_of_the_files(tmp_path):
+    folder = tiny_models.build("qwen3_5", tmp_path, saved_as="bfloat16")
     assert_computes(*load(folder, "mlx"), logits_of_transformers(folder))
 
 

@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 import sys
+import types
 from typing import Any
 
 from mlxcluster.arrays import Array
@@ -15,13 +16,26 @@ from mlx_lm.models import base, gemma3_text, rope_utils
 
 from mlxcluster.backends.mlx.patching import wrap
 from mlxcluster.errors import InputError
-from mlxcluster.lm.ignored_keys import WINDOW_KEYS, ignored_by_mlx
-from mlxcluster.lm.model_config import Config, windowed_layers
+from mlxcluster.lm.ignored_keys import TANH_GELUS, WINDOW_KEYS, ignored_by_mlx
+from mlxcluster.lm.model_config import Config, parsed_by_transformers, windowed_layers
+
+_ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function")
+_GELUS = {"gelu": nn.gelu} | dict.fromkeys(TANH_GELUS, nn.gelu_approx)
+# mlx-lm leaves the epsilon of some of their norms at its default.
+_EPSILON_KEYS = {
+    "recurrent_gemma": "rms_norm_eps",
+    "mamba": "layer_norm_epsilon",
+    "mamba2": "layer_norm_epsilon",
+}
 
 
 def correct(library: Any, layers: list[Any], args: Any, source_name: str, config: Config) -> None:
     """Or refuse the model. `config` is the text model's, and `args` what mlx-lm made of it."""
-    read, rope = _keys_read(library, args), config.get("rope_scaling") or {}
+    rope = config.get("rope_scaling") or {}
+    read = _keys_read(library, args) | _add_rope_scaling(library, config)
+    if parsed := parsed_by_transformers(config):
+        read |= _correct_epsilons(library, config)
+        _correct_gelu(library, parsed)
     for module in library.modules():
         if type(module) is rope_utils.YarnRoPE and "rope_theta" in rope:
             _correct_yarn(module, rope)
@@ -56,10 +70,52 @@ def _keys_read(library: Any, args: Any) -> set[str]:
     if "rope_parameters" in read:
         read |= {"rope_theta", "rope_scaling", "partial_rotary_factor"}
     # Some models check rope_scaling, and then leave it out.
-    ropes = [m for m in modules if re.search("RoPE|Rope|Rotary", type(m).__name__)]
-    if ropes and all(type(rope) is nn.RoPE and rope.scale == 1 for rope in ropes):
-        return read - {"rope_scaling"}
-    return read
+    return read - {"rope_scaling"} if _has_unscaled_rope(library) else read
+
+
+def _has_unscaled_rope(library: Any) -> bool:
+    ropes = [m for m in library.modules() if re.search("RoPE|Rope|Rotary", type(m).__name__)]
+    return bool(ropes) and all(type(rope) is nn.RoPE and rope.scale == 1 for rope in ropes)
+
+
+def _add_rope_scaling(library: Any, config: Config) -> set[str]:
+    """Qwen3's mixtures, for one, leave it out. Gives the keys that are now followed."""
+    rope = config.get("rope_parameters") or {}
+    is_static = rope.get("rope_type") in ("linear", "llama3", "yarn")
+    # Latent attention would also have to scale its scores.
+    if not is_static or "kv_lora_rank" in config or not _has_unscaled_rope(library):
+        return set()
+    for module in library.modules():
+        if (old := module.get("rope")) is not None:
+            module.rope = rope_utils.initialize_rope(old.dims, old.base, old.traditional, rope)
+    return set() if _has_unscaled_rope(library) else {"rope_scaling"}
+
+
+def _correct_epsilons(library: Any, config: Config) -> set[str]:
+    """Gives the keys that are now followed."""
+    key = _EPSILON_KEYS.get(config["model_type"])
+    for path, module in library.named_modules():
+        if path.endswith(("q_a_layernorm", "kv_a_layernorm")):
+            module.eps = 1e-6  # As in DeepSeek's latent attention, whatever the config says.
+        elif key and hasattr(module, "eps"):
+            module.eps = config[key]
+    return {key} if key else set()
+
+
+def _correct_gelu(library: Any, parsed: Any) -> None:
+    """mlx-lm calls the exact GELU or its approximation, whichever the config names."""
+    name = next((getattr(parsed, k) for k in _ACTIVATION_KEYS if hasattr(type(parsed), k)), None)
+    if not (gelu := _GELUS.get(str(name))):
+        return
+    other = "gelu_approx" if gelu is nn.gelu else "gelu"
+    for module in library.modules():
+        call = inspect.getattr_static(module, "__call__", None)
+        if inspect.isfunction(call) and {"nn", other} <= set(call.__code__.co_names):
+            names = call.__globals__ | {"nn": types.SimpleNamespace(**vars(nn) | {other: gelu})}
+            call = types.FunctionType(
+                call.__code__, names, None, call.__defaults__, call.__closure__
+            )
+            module.__class__ = type(type(module).__name__, (type(module),), {"__call__": call})
 
 
 def _add_window(block: Any, window: int) -> None:
