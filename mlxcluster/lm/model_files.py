@@ -12,8 +12,8 @@ from mlxcluster.arrays import Host
 from mlxcluster.arrays.streamed import LazyTensor, lazy_tensors, save_streamed
 from mlxcluster.errors import InputError
 from mlxcluster.lm.side_files import save_side_files
-from mlxcluster.lm.source import ModelSource, read_json
-from mlxcluster.lm.weight_mapping import WITH_RENAMED_LAYERS, Tensors, canonical, in_hub_layout
+from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.weight_mapping import Tensors, canonical, in_hub_layout
 
 WEIGHTS_FILE = "model.safetensors"
 _HEAD = re.compile(r"(lm_head|embed_out)\.weight")
@@ -93,16 +93,6 @@ class ModelFiles:
                 self.head = None
         if is_tied is not None:
             self.source = replace(self.source, config=_with_tying(config, is_tied))
-
-
-def canonical_moments(folder: Path, stored: Tensors, wanted: Collection[str]) -> Tensors:
-    """Those of a checkpoint whose tensors have one library's own names and layouts."""
-    kinds = ["", *WITH_RENAMED_LAYERS]  # An adapter does not say which.
-    if (folder / "config.json").exists():
-        kinds = [read_json(folder / "config.json").get("model_type", "")]
-        stored = in_hub_layout(kinds[0], stored, are_weights=False)
-    kind = max(kinds, key=lambda kind: sum(canonical(kind, name) in wanted for name in stored))
-    return {canonical(kind, name): tensor for name, tensor in stored.items()}
 
 
 def are_equal(first: LazyTensor, second: LazyTensor) -> bool:

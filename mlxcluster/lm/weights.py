@@ -6,6 +6,7 @@ some canonical ones, which the library supplies. Loading and training both go th
 
 import abc
 import collections
+import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -16,10 +17,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mlxcluster.arrays import Array, Backend, Host, Params
+from mlxcluster.arrays.streamed import LazyTensor, lazy_tensors
 from mlxcluster.errors import InputError
 from mlxcluster.lm.lora_layers import LoraLayers
-from mlxcluster.lm.model_files import ModelFiles
-from mlxcluster.lm.weight_mapping import BUFFERS
+from mlxcluster.lm.model_files import WEIGHTS_FILE, ModelFiles
+from mlxcluster.lm.weight_mapping import BUFFERS, Tensors
 
 # For each native tensor, the canonical ones that it is made from.
 Sources = Mapping[str, list[str]]
@@ -85,11 +87,35 @@ class ModelBackend(abc.ABC):
     def read_checkpoint(self, folder: Path) -> Callable[[str], Host]:
         """A reader for the weights that `files.save` wrote there. Its buffers are loaded now."""
         saved = self.files.saved_in(folder)
+        if self.shapes.keys() - saved.tensors.keys():
+            saved.tensors = self.from_native(lazy_tensors(folder / WEIGHTS_FILE)) | saved.tensors
         for name in self._buffers & saved.tensors.keys():
             stored = saved.tensors[name]  # In memory, since old checkpoints are deleted.
             self.files.tensors[name] = replace(stored, read=np.array(stored.read()).copy)
         self.load_weights(self._buffers)
         return saved.read
+
+    def from_native(self, stored: Tensors) -> Tensors:
+        """The canonical tensors in native ones, which checkpoints of format 1 hold."""
+        return {
+            name: LazyTensor(shape, "float32", functools.partial(self._unconverted, stored, name))
+            for name, shape in self.shapes.items()
+            if all(native in stored for native in self._natives[name])
+        }
+
+    def _unconverted(self, stored: Tensors, name: str) -> Host:
+        """A conversion that only moves numbers about has its transpose as its inverse."""
+        xp, natives = self._xp, self._natives[name]
+        values = {n: xp.asarray(np.array(stored[n].read(), np.float32)) for n in natives}
+
+        def product(weights: Params) -> tuple[Array, Params]:
+            made = self._convert(weights, natives)
+            return sum(xp.sum(made[native] * x) for native, x in values.items()), {}
+
+        zeros = {n: xp.zeros(self.shapes[n]) for native in natives for n in self._sources[native]}
+        if any(xp.to_host(x).any() for x in self._convert(zeros, natives).values()):
+            raise InputError(f"The checkpoint's {natives[0]} cannot be converted to {name}.")
+        return xp.to_host(xp.value_and_grad(product, zeros)[1][name])
 
     def _start(self) -> None:
         self.unset_weights(self.shapes)

@@ -167,7 +167,7 @@ class _Driver:
         plan, fleet, before, workload = self.plan, self.fleet, self._loop, self._load()
         copies, algorithm = self._elect(group), algorithm_for(plan, workload, self.xp, group)
         recovery = Recovery(
-            fleet, algorithm, copies, workload, plan.resume, before, self._untouched
+            fleet, self.xp, algorithm, copies, workload, plan.resume, before, self._untouched
         )
         self._loop = loop = Loop(
             plan=plan,

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mlxcluster.algorithms import Source
-from mlxcluster.arrays import Host
+from mlxcluster.arrays import Backend, Host
 from mlxcluster.arrays.streamed import LazyTensor, lazy_tensors, save_streamed
 from mlxcluster.cluster.elastic.quorum import Term
 from mlxcluster.errors import ClusterError, InputError
-from mlxcluster.lm.model_files import canonical_moments
+from mlxcluster.lm.moments import canonical_moments
 from mlxcluster.optim import State
 from mlxcluster.training import best
 from mlxcluster.training.application import Record, Records, Summary, Workload
@@ -70,7 +70,7 @@ class CannotWrite(ClusterError):
     pass
 
 
-def restore(checkpoint: Checkpoint, workload: Workload) -> Source:
+def restore(checkpoint: Checkpoint, workload: Workload, model: str | None, xp: Backend) -> Source:
     by_kind: dict[str, dict[str, LazyTensor]] = collections.defaultdict(dict)
     for key, tensor in lazy_tensors(checkpoint.path / MOMENTS_FILE).items():
         kind, _, name = key.partition("/")
@@ -78,7 +78,7 @@ def restore(checkpoint: Checkpoint, workload: Workload) -> Source:
     shapes = {name: tensor.shape for name, tensor in workload.tensors.items()}
     for kind, stored in by_kind.items():
         if any(shapes.get(name) != tensor.shape for name, tensor in stored.items()):
-            by_kind[kind] = canonical_moments(checkpoint.path, stored, shapes)
+            by_kind[kind] = canonical_moments(checkpoint.path, stored, shapes, model, xp)
 
     def moment(kind: str, name: str) -> Host:
         if name not in by_kind[kind]:

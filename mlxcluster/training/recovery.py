@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlxcluster.algorithms import Algorithm, Source
+from mlxcluster.arrays import Backend
 from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.elastic.fleet import Fleet, Newest
 from mlxcluster.collectives import messages
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Recovery:
     fleet: Fleet
+    xp: Backend
     algorithm: Algorithm  # For the new group.
     copies: Copies
     workload: Workload
@@ -92,7 +94,8 @@ class Recovery:
         """Restore a checkpoint or the start. One rank reads and scatters a tensor at a time."""
         group, source, facts = self.algorithm.group, None, None
         if group.rank == root and (checkpoint := self._checkpoint(saved)):
-            source = restore(checkpoint, self.workload)
+            model = self.copies.recorder.settings.get("model")
+            source = restore(checkpoint, self.workload, model, self.xp)
             facts = checkpoint.manifest.step, checkpoint.manifest.data_position
         elif group.rank == root:
             source, facts = Source(self.untouched_workload().initial(), {}, 0), (0, 0)

@@ -2,15 +2,18 @@
 
 import functools
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
 from mlxcluster.arrays import load_backend
+from mlxcluster.arrays.streamed import lazy_tensors
 from mlxcluster.errors import InputError
-from mlxcluster.lm import find_model
+from mlxcluster.lm import find_model, load_predictor
 from mlxcluster.lm.backend import load_model
+from mlxcluster.lm.moments import canonical_moments
 from tests.support import needs_mlx, tiny_models
 from tests.support.architectures import ARCHITECTURES
 from tests.support.language_models import relative_error, with_transformers
@@ -231,6 +234,63 @@ def test_mlx_has_the_gelu_and_the_epsilons_of_transformers(family, keys, tmp_pat
 
     save_tiny(family, tmp_path, **keys)
     assert_computes(*load(tmp_path, "mlx"), logits_of_transformers(tmp_path))
+
+
+@needs_mlx
+@pytest.mark.parametrize("family", ["exaone", "olmo_hybrid", "mimo_v2_flash"])
+def test_weights_and_moments_under_transformers_own_names_are_read(family, tmp_path):
+    """Checkpoints of format 1 hold them so."""
+    from safetensors.torch import save_file
+
+    from scripts.tiny_config import save_tiny
+
+    base = save_tiny(family, tmp_path / "base")
+    saved = shutil.copytree(base, tmp_path / "saved")
+    in_memory = {name: 2 * x.detach() for name, x in with_transformers(base).named_parameters()}
+    save_file(in_memory, saved / "model.safetensors")
+    model, xp = load(base, "torch")
+    stored = lazy_tensors(saved / "model.safetensors")
+    moments = canonical_moments(saved, stored, model.shapes, str(base), xp)
+    read = model.read_checkpoint(saved)
+    assert model.shapes.keys() - stored.keys()
+    for name in model.shapes:
+        np.testing.assert_array_equal(read(name), 2 * model.files.read(name))
+        np.testing.assert_array_equal(moments[name].read(), 2 * model.files.read(name))
+
+
+@pytest.mark.parametrize("blocks", [None, range(1)])
+def test_a_model_in_fp8_loads_on_torch(blocks, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    file = tiny_models.build("qwen3", tmp_path) / "model.safetensors"
+    plain, packed = load_file(file), load_file(file)
+    for name in [name for name in plain if name.endswith("_proj.weight")]:
+        packed[name] = (plain[name] * 4).to(torch.float8_e4m3fn)
+        packed[f"{name}_scale_inv"] = torch.full([n // 8 for n in plain[name].shape], 0.25)
+        plain[name] = packed[name].float() / 4
+    save_file(plain, file, {"format": "pt"})
+    expected = logits_of_transformers(tmp_path)
+    save_file(packed, file, {"format": "pt"})
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 8]}
+    config = find_model(str(tmp_path)).config | {"quantization_config": fp8}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    xp = load_backend("torch", "cpu")
+    model = load_predictor(find_model(str(tmp_path)), xp, "float32", blocks).stage.model
+    model.load_weights(model.shapes)
+    assert_computes(model, xp, expected)
+
+
+def test_a_model_that_bitsandbytes_quantized_stays_packed_on_torch(built, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    theirs = AutoModelForCausalLM.from_pretrained(built("qwen3"), quantization_config=nf4)
+    theirs.save_pretrained(tmp_path)
+    model, xp = load(tmp_path, "torch", frozen=True)
+    assert_computes(model, xp, logits_of_transformers(tmp_path))
+    with pytest.raises(InputError, match="stays quantized"):
+        load(tmp_path, "torch")
 
 
 def test_torch_refuses_a_phimoe_with_other_than_two_experts_a_token(tmp_path):

@@ -55,14 +55,19 @@ class LibraryModel(ModelBackend):
         with _BUILDING:
             if source.is_quantized and not is_mxfp4:
                 library = _load_quantized(files, self._dtype).to(xp.device)
-                self._loaded = library.state_dict(keep_vars=True)
+                self._loaded = _state(library)
+                if not frozen and any(map(_is_packed, self._loaded.values())):
+                    raise InputError(
+                        f"{source.name} stays quantized on torch, so it cannot be trained in full, "
+                        "split for training or exported. Use an unquantized model."
+                    )
                 files = ModelFiles(files.source, _in_memory(self._loaded, xp))
             else:
                 library = _build(files, self._dtype, xp.device)
         for layer in library.modules():
             if isinstance(layer, torch.nn.Embedding):
                 layer.padding_idx = None  # Or that row gets no gradient, though it may end a turn.
-        state = library.state_dict(keep_vars=True)
+        state = _state(library)
         # Every place where a tensor is used, under the first of its names.
         self._uses: dict[str, list[tuple[dict[str, Any], str]]] = collections.defaultdict(list)
         first_names: dict[int, str] = {}
@@ -246,6 +251,17 @@ def _load_quantized(files: ModelFiles, dtype: torch.dtype) -> Any:
     )
     check_shapes(files, dict.fromkeys(info["missing_keys"]), {})
     return library
+
+
+def _state(library: Any) -> Params:
+    """Without the entries that bitsandbytes adds to describe a weight."""
+    held = dict(library.named_parameters(remove_duplicate=False))
+    held |= dict(library.named_buffers(remove_duplicate=False))
+    return {name: held[name] for name in library.state_dict() if name in held}
+
+
+def _is_packed(tensor: Array) -> bool:
+    return tensor.ndim > 1 and (tensor.element_size() == 1 or not tensor.is_floating_point())
 
 
 def _in_memory(state: Params, xp: Backend) -> dict[str, LazyTensor]:
