@@ -229,7 +229,9 @@ def test_ranks_in_two_time_zones_are_told_one_date(cli, tiny, tmp_path):
     Path("zone").mkdir()
     Path("zone/sitecustomize.py").write_text(
         "import os, time\n"
-        "os.environ['TZ'] = 'W+12' if os.environ.get('RANK') == '1' else 'E-14'\n"
+        "from mlxcluster.cluster.launch.rank_env import read_rank_env\n"
+        "os.environ['TZ'] = 'W+12' if read_rank_env().rank == 1 else 'E-14'\n"
+        "open(f'zone/{os.environ[\"TZ\"]}', 'w').close()\n"
         "time.tzset()\n"
     )
     path = os.pathsep.join(filter(None, [str(tmp_path / "zone"), os.environ.get("PYTHONPATH")]))
@@ -239,6 +241,7 @@ def test_ranks_in_two_time_zones_are_told_one_date(cli, tiny, tmp_path):
     days = {str(datetime.datetime.now(east).date())}
     process = cli.spawn([*arguments.split(), '{"dated": 1}'], env=os.environ | {"PYTHONPATH": path})
     cli.finish(process).ok()
+    assert Path("zone/W+12").exists()
     days.add(str(datetime.datetime.now(east).date()))
     assert read("run/latest/manifest.json")["settings"]["chat_template_date"] in days
 
