@@ -135,7 +135,8 @@ class Runner:
             return [list(range(len(pieces)))]
         for i, (sequence, start, tokens, _, adapted) in enumerate(pieces):
             layout = self._states.layout(sequence)
-            groups[tokens, layout, adapted, caching.uses_slots or start].append(i)
+            position = None if caching.uses_slots else start  # A library's cache has one for all.
+            groups[tokens, layout, adapted, position].append(i)
         return list(groups.values())
 
     def _run_group(self, pieces: Sequence[Piece], tokens_n: Array, x_nd: Array | None) -> Array:

@@ -152,7 +152,10 @@ class Probe:
         return xp.astype(xp.asarray(self._x_btd[cells]), self._dtype)
 
     def _is_close(self, found: Host, expected: Host, given: Host | None = None) -> bool:
-        """What the blocks added is compared, since the input would hide an error in it."""
+        """In float32, what the blocks added is compared, since the input would hide an error in it.
+
+        In bfloat16 the sum is rounded too coarsely for that.
+        """
         given = np.zeros(1) if given is None or self._dtype != "float32" else given
         return gap(found - given, expected - given) <= self._tolerance
 

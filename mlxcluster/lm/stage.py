@@ -134,7 +134,7 @@ class Stage:
             return self._reread(tokens_bt, x_nd, state, blocks)
         if self.caching is Caching.STEPWISE and state is not None and tokens_bt.shape[1] > 1:
             return self._step_through(tokens_bt, starts_b, x_nd, state, blocks)
-        if switch := self._library.rope_switch:
+        if switch := self._library.rope_switch:  # The state then also holds the tokens so far.
             if starts_b[0] + tokens_bt.shape[1] > switch and starts_b[0] <= switch:
                 return self._restart(tokens_bt, x_nd, state, blocks, training)
             seen, state = state or (tokens_bt[:, :0], None)
@@ -247,6 +247,7 @@ class Stage:
                 return cut.args
             raise NotImplementedError("the model does not call its blocks")
 
+        # Try blocks that return the hidden state alone, and then tuples of each length.
         for self._cut.extra_outputs in (None, *range(_MOST_EXTRA_OUTPUTS + 1)):
             with unless_unsupported():
                 first = arguments_of(0, None)[0]
@@ -255,7 +256,8 @@ class Stage:
                 if last.shape == first.shape and tuple(first.shape[:2]) == tokens_bt.shape:
                     self.hidden_shape = tuple(first.shape[2:])
                     given = [x for x in pytree.flatten(others).values() if hasattr(x, "reshape")]
-                    self.blocks_read_ends = any(xp.to_host(x != x).any() for x in given)
+                    has_nan = (xp.to_host(x != x).any() for x in given)  # From unloaded weights.
+                    self.blocks_read_ends = any(has_nan)
                     return
         self.keep_whole(can_cut=False)
 
