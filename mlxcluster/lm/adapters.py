@@ -88,6 +88,8 @@ def load_adapter(folder: Path, source: ModelSource, layers: Layers) -> Adapter:
         raise InputError(f"{folder} holds neither {PEFT_FILE} nor {MLX_FILE}.")
     try:
         rank, scale, paths = format.promise(config)
+        if not np.isfinite(scale):
+            raise ValueError(f"its scale is {scale}")
     except (KeyError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
         raise InputError(
             f"{folder / ADAPTER_CONFIG} is not that of a plain LoRA ({error})."

@@ -146,6 +146,8 @@ def in_hub_layout(model_type: str, stored: Tensors, *, are_weights: bool = True)
         elif convolutions and are_weights and model_type.startswith(_ZERO_CENTRED):
             tensors[name] = _minus_one(tensor) if _NORM.search(name) else tensor
     _join_latent_attention(tensors)
+    if model_type == "granitemoehybrid":
+        _join_granite_mlp(tensors)
     stacked = next((x for kind, x in _STACKED_EXPERTS.items() if model_type.startswith(kind)), None)
     if stacked:
         _stack_experts(tensors, stacked)
@@ -191,6 +193,15 @@ def _join_latent_attention(tensors: Tensors) -> None:
         tensors[f"{path}.kv_b_proj.weight"] = by_head.view(lambda x: x.reshape(-1, x.shape[-1]))
 
 
+def _join_granite_mlp(tensors: Tensors) -> None:
+    """mlx-lm gives Granite 4's dense models the MLP of Llama."""
+    for path in (found[1] for found in _matches(r"(.+)\.mlp\.gate_proj\.weight", tensors)):
+        gate, up, down = (tensors.pop(f"{path}.mlp.{x}_proj.weight") for x in _GATE_UP_DOWN)
+        tensors[f"{path}.shared_mlp.input_linear.weight"] = concatenate([gate, up], 0)
+        tensors[f"{path}.shared_mlp.output_linear.weight"] = down
+
+
+_GATE_UP_DOWN = ("gate", "up", "down")
 _MLX_EXPERTS = r"(.+?)\.(switch_mlp|experts\.switch_glu|experts)\.(\w+_proj)\.(weight|bias)"
 
 
@@ -223,7 +234,7 @@ def _stack_experts(tensors: Tensors, hub: _Stacked) -> None:
         if projection != "gate_proj":
             continue
         gate, up, down = (
-            tensors.pop(f"{path}.{module}.{part}_proj.{leaf}") for part in ("gate", "up", "down")
+            tensors.pop(f"{path}.{module}.{part}_proj.{leaf}") for part in _GATE_UP_DOWN
         )
         both = _interleaved(gate, up) if hub.interleaved else concatenate([gate, up], 1)
         for name, tensor in ((hub.gate_up, both), (hub.down, down)):

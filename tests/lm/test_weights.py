@@ -12,7 +12,9 @@ from mlxcluster.arrays import load_backend
 from mlxcluster.arrays.streamed import lazy_tensors
 from mlxcluster.errors import InputError
 from mlxcluster.lm import find_model, load_predictor
+from mlxcluster.lm.adapters import load_adapter
 from mlxcluster.lm.backend import load_model
+from mlxcluster.lm.model_config import config_for_both
 from mlxcluster.lm.moments import canonical_moments
 from tests.support import needs_mlx, tiny_models
 from tests.support.architectures import ARCHITECTURES
@@ -291,6 +293,25 @@ def test_a_model_that_bitsandbytes_quantized_stays_packed_on_torch(built, tmp_pa
     assert_computes(model, xp, logits_of_transformers(tmp_path))
     with pytest.raises(InputError, match="stays quantized"):
         load(tmp_path, "torch")
+
+
+@needs_mlx
+def test_a_dense_granite_4_that_mlx_lm_converted_loads_on_torch(tmp_path):
+    from scripts.tiny_config import save_tiny
+
+    keys = {"num_local_experts": 0, "num_experts_per_tok": 0, "layer_types": ["attention"] * 4}
+    folder = save_tiny("granitemoehybrid", tmp_path / "hub", intermediate_size=64, **keys)
+    (folder / "config.json").write_text(json.dumps(config_for_both(find_model(str(folder)).config)))
+    convert_with_mlx_lm(folder, tmp_path / "mlx")
+    assert_computes(*load(tmp_path / "mlx", "torch"), logits_of_transformers(folder))
+
+
+def test_an_adapter_whose_scale_is_no_number_is_refused(built, tmp_path):
+    config = {"r": 2, "lora_alpha": float("nan"), "target_modules": ["q_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(InputError, match="its scale is nan"):
+        load_adapter(tmp_path, find_model(str(built("llama"))), {})
 
 
 def test_torch_refuses_a_phimoe_with_other_than_two_experts_a_token(tmp_path):
