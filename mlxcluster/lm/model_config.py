@@ -5,8 +5,13 @@ under other names. What transformers makes of a config counts as its meaning.
 """
 
 import copy
+import logging
 import math
 from typing import Any
+
+from mlxcluster.errors import first_line, warn_once
+
+log = logging.getLogger(__name__)
 
 Config = dict[str, Any]
 
@@ -48,7 +53,13 @@ def parsed_by_transformers(config: Config) -> Any:
 
     try:
         return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
-    except Exception:  # Its configs raise every kind of error.
+    except Exception as error:  # Its configs raise every kind of error.
+        if config.get("model_type") in CONFIG_MAPPING:
+            warn_once(
+                log,
+                f"transformers cannot read this {config['model_type']} config ({first_line(error)}), "
+                "so what mlx-lm makes of it is not checked.",
+            )
         return None
 
 
