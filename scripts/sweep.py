@@ -41,6 +41,7 @@ from mlxcluster.cli.main import main as command
 from mlxcluster.errors import InputError, Mismatch, first_line
 from mlxcluster.lm import Sampling
 from mlxcluster.lm.datum import Datum, cross_entropy
+from mlxcluster.lm.lora_targets import is_experts
 from mlxcluster.lm.model_config import config_for_both
 from mlxcluster.lm.weight_mapping import is_transposed, to_transformers
 from scripts.tiny_config import save_tiny
@@ -111,10 +112,21 @@ def check_backend(backend: str) -> None:
         if not error < TOLERANCE:
             raise Wrong(f"gradient off by {error:.2g}, with grad_checkpoint={recomputes}")
 
-    Path(backend).mkdir()
-    model.tuning.save(params, Path(backend))
-    run(f"export {backend}/adapters --out {backend}/fused --dtype fp32 --backend {backend}")
-    require_close("export", log_probs_of(with_transformers(f"{backend}/fused")).detach(), tuned)
+    require_close("export", exported(model, params, backend).detach(), tuned)
+
+    if any(map(is_experts, model.predictor.stage.model.lora.layers)):
+        model, initial = load(MODEL, xp, lora_rank=2, lora_targets=("experts",))
+        params = nudged(xp, initial, size=0.05)
+        ours = np.concatenate(model.at(params).log_probs(DATA))
+        require_close("LoRA on experts", ours, exported(model, params, backend))
+
+
+def exported(model: Any, params: dict[str, Any], backend: str) -> torch.Tensor:
+    """The log-probabilities that transformers gives, once the adapter is fused."""
+    folder = Path(tempfile.mkdtemp(dir="."))
+    model.tuning.save(params, folder)
+    run(f"export {folder}/adapters --out {folder}/fused --dtype fp32 --backend {backend}")
+    return log_probs_of(with_transformers(folder / "fused"))
 
 
 def with_lora(reference: Any, params: dict[str, Any]) -> tuple[torch.Tensor, dict[str, Any]]:

@@ -45,7 +45,7 @@ SIZES = {
     r".*max_position_embeddings|n_positions|max_seq_len|model_max_length": 512,
 }
 # Its config works these out from the others.
-DERIVED = r"qk_head_dim|per_layer_config|moe_layers|moe_layer_end_index"
+DERIVED = r"qk_head_dim|per_layer_config|full_attn_idxs|moe_layers|moe_layer_end_index"
 # A default of None leaves these on, with no size.
 SWITCHES = r"sliding_window|top_k_experts|q_lora_rank"
 
@@ -67,10 +67,10 @@ def _shrunk(default: Any) -> Config:
             found[key] = value and _shrunk(getattr(default, key))
         elif re.fullmatch(DERIVED, key) or (value is None and re.fullmatch(SWITCHES, key)):
             continue
-        elif key == "full_attn_idxs":
-            found[key] = [1, 3]
-        elif key == "layer_types" and "full_attn_idxs" in keys:
-            continue
+        elif key == "layer_types" and "conv_L_cache" in keys:  # The default has no convolution.
+            found[key] = ["conv", "full_attention"] * (LAYERS // 2)
+        elif key == "layer_types" and set(value or ()) == {"linear_attention"}:
+            found[key] = ["linear_attention", "full_attention"] * (LAYERS // 2)
         elif isinstance(value, list) and len(value) == layers:
             found[key] = [4] * LAYERS if "heads" in key else _per_layer(value, size)
         elif size is not None and value != 0 and not isinstance(value, bool | str):
@@ -104,7 +104,7 @@ def _with_hub_keys(saved: Config, config: Any) -> Config:
         found["head_dim"] = 16
     for name in _mlx_keys(saved):
         is_computed = isinstance(getattr(type(config), name, None), property)
-        if hasattr(config, name) and not is_computed:
+        if name not in saved and hasattr(config, name) and not is_computed:
             found[name] = getattr(config, name)
     return found | saved
 
