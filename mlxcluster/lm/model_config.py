@@ -54,12 +54,9 @@ def parsed_by_transformers(config: Config) -> Any:
     try:
         return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
     except Exception as error:  # Its configs raise every kind of error.
-        if config.get("model_type") in CONFIG_MAPPING:
-            warn_once(
-                log,
-                f"transformers cannot read this {config['model_type']} config ({first_line(error)}), "
-                "so what mlx-lm makes of it is not checked.",
-            )
+        if (kind := config.get("model_type")) in CONFIG_MAPPING:
+            why = f"transformers cannot read this {kind} config ({first_line(error)})"
+            warn_once(log, f"{why}, so what mlx-lm makes of it is not checked.")
         return None
 
 
