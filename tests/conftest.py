@@ -15,7 +15,6 @@ from tests.support.runs import Cli
 
 for variable in [name for name in os.environ if name.startswith("MLXCLUSTER_")]:
     del os.environ[variable]
-os.environ["PYTHONPATH"] = PYTHONPATH
 
 
 def pytest_collection_modifyitems(items):
@@ -24,7 +23,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Or garbage collections would keep walking all of torch and transformers."""
+    os.environ["PYTHONPATH"] = PYTHONPATH  # No sooner, or xdist's workers would inherit it.
+    # Or garbage collections would keep walking all of torch and transformers.
     gc.set_threshold(20_000, 10, 200)
     gc.freeze()
 

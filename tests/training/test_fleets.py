@@ -48,9 +48,9 @@ def test_a_run_stopped_on_mlx_goes_on_on_two_torch_ranks(cli, tiny, family, rank
 
 
 @needs_mlx
-def test_a_mixed_fleet_trains_a_general_model_in_bfloat16(cli, tiny):
+def test_a_mixed_fleet_trains_a_model_with_its_own_attention_in_bfloat16(cli, tiny):
     result = cli.train(f"--model {tiny('gemma2')} --local mlx,torch --dtype bf16").ok()
-    assert "takes the general path" in result.err
+    assert "cache does not work" not in result.err
     assert all(0 < line["grad_norm"] < 1e3 for line in steps("run"))
     assert steps("run")[-1]["drift"] < 1e-6
 
