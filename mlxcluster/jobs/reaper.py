@@ -22,6 +22,9 @@ _PR_SET_CHILD_SUBREAPER = 36
 def main(folder: Path) -> None:
     plan = json.loads((folder / "plan.json").read_bytes())
     (folder / "plan.json").unlink()  # It holds the job's secret.
+    reserved = folder / "exit.reserved"  # The disk may be full by the time the job ends.
+    with contextlib.suppress(OSError):
+        reserved.write_text("1", "utf-8")
     signal.signal(signal.SIGTERM, lambda number, frame: (folder / "stop").touch())
     if sys.platform == "linux":
         import ctypes
@@ -50,7 +53,10 @@ def main(folder: Path) -> None:
             with contextlib.suppress(OSError):
                 os.killpg(child.pid, signal.SIGKILL)
     with contextlib.suppress(OSError):
-        (folder / "exit").write_text(str(code), "utf-8")
+        with reserved.open("r+", encoding="utf-8") as file:
+            file.write(str(code))
+            file.truncate()
+        reserved.replace(folder / "exit")
 
 
 def _watch(
