@@ -135,6 +135,8 @@ class Stage:
         if self.caching is Caching.STEPWISE and state is not None and tokens_bt.shape[1] > 1:
             return self._step_through(tokens_bt, starts_b, x_nd, state, blocks)
         if switch := self._library.rope_switch:  # The state then also holds the tokens so far.
+            if attention is not None:
+                raise NotImplementedError("the longest row would choose the others' RoPE")
             if starts_b[0] + tokens_bt.shape[1] > switch and starts_b[0] <= switch:
                 return self._restart(tokens_bt, x_nd, state, blocks, training)
             seen, state = state or (tokens_bt[:, :0], None)
@@ -204,7 +206,7 @@ class Stage:
         if state:
             inputs = [self.xp.concat(pair, 1) for pair in zip(state, inputs, strict=True)]
         hidden = self.plain(inputs[0], None if x_nd is None else inputs[1], blocks)
-        return hidden.reshape(b, -1, hidden.shape[1])[:, -t:].reshape(b * t, -1), inputs
+        return _last_tokens(hidden, b, t), inputs
 
     def _step_through(
         self, tokens_bt: Array, starts_b: Host, x_nd: Array | None, state: State, blocks: range
@@ -234,7 +236,7 @@ class Stage:
             self._library, all_bt, np.zeros(b, int), None, cache, training=training
         )
         hidden = self._hidden(forward, blocks, all_bt, x_nd)
-        return hidden.reshape(b, -1, hidden.shape[1])[:, -t:].reshape(b * t, -1), (all_bt, cache)
+        return _last_tokens(hidden, b, t), (all_bt, cache)
 
     def _discover(self) -> None:
         """What blocks take and return, found without running one."""
@@ -260,6 +262,11 @@ class Stage:
                     self.blocks_read_ends = any(has_nan)
                     return
         self.keep_whole(can_cut=False)
+
+
+def _last_tokens(hidden_nd: Array, rows: int, tokens: int) -> Array:
+    """So many of each row, laid end to end again."""
+    return hidden_nd.reshape(rows, -1, hidden_nd.shape[1])[:, -tokens:].reshape(rows * tokens, -1)
 
 
 @contextlib.contextmanager

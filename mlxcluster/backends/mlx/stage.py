@@ -55,8 +55,6 @@ class Library:
                 names["scaled_dot_product_attention"] = _attend
 
     def new_state(self, *, our_attention: bool) -> State:
-        if our_attention and self.rope_switch:
-            raise NotImplementedError("the longest row would choose the others' rotary embedding")
         return cache.make_prompt_cache(self._model)
 
     def __call__(

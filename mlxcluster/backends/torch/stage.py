@@ -60,8 +60,6 @@ class Library:
         self.rope_switch = model.files.source.rope_switch
 
     def new_state(self, *, our_attention: bool) -> State:
-        if our_attention and self.rope_switch:
-            raise NotImplementedError("the longest row would choose the others' rotary embedding")
         cache = transformers.DynamicCache(config=self._config)
         if our_attention:
             cache.layers = [_NoCache() if type(x) in _PLAIN_CACHES else x for x in cache.layers]
