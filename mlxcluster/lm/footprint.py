@@ -13,8 +13,8 @@ from mlxcluster.lm.weight_mapping import block_of
 # What the backward pass keeps for each attention score. A little above both backends on a CPU.
 _PER_SCORE = 3
 _COPIES_OF_LOGITS = 5
-# Weights and two moments, before and after an update, and a gradient with its running sum.
-_COPIES_OF_TRAINABLE = 8
+# In float32: weights and two moments before and after an update, a gradient and its running sum.
+BYTES_PER_TRAINABLE = 4 * 8
 
 
 class Footprint:
@@ -30,7 +30,7 @@ class Footprint:
         self._logits = 4 * _COPIES_OF_LOGITS * (stage.source.vocabulary_size or 0)
         self._chunks_logits = stage.can_cut and all(block_of(x) is not None for x in params)
         self.weights = sizes.weight_bytes
-        self.training = 4 * _COPIES_OF_TRAINABLE * sum(math.prod(x.shape) for x in params.values())
+        self.training = BYTES_PER_TRAINABLE * sum(math.prod(x.shape) for x in params.values())
 
     def learning(self, prompt: int, rows: int, length: int, recomputes: bool) -> float:
         """For so many completions of up to that length."""

@@ -8,11 +8,10 @@ from mlxcluster import units
 from mlxcluster.arrays import Backend
 from mlxcluster.errors import InputError
 from mlxcluster.lm.backend import side_of
+from mlxcluster.lm.footprint import BYTES_PER_TRAINABLE
 from mlxcluster.models.segments import SegmentedModel
 
 MAX_MEMORY = "MLXCLUSTER_MAX_MEMORY"
-# In float32: weights and two moments before and after an update, a gradient and its running sum.
-_BYTES_PER_TRAINABLE = 4 * 8
 
 
 def machine_limit_bytes() -> float:
@@ -30,7 +29,7 @@ def least_bytes(model: SegmentedModel, dtype: str, xp: Backend | None) -> float:
         process = psutil.Process().memory_info().rss
     weights = sum(tensor.size for tensor in model.tensors.values())
     trainable = sum(model.tensors[name].size for name in model.names("trainable"))
-    return process + (4 if dtype == "float32" else 2) * weights + _BYTES_PER_TRAINABLE * trainable
+    return process + (4 if dtype == "float32" else 2) * weights + BYTES_PER_TRAINABLE * trainable
 
 
 def over_the_limit(who: str, held_bytes: float) -> InputError:
