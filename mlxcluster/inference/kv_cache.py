@@ -43,7 +43,9 @@ class SlotPool:
         return self._slots[sequence]
 
     def write(self, slots_n: Array, layer: int, *new_nhd: Array) -> tuple[Array, Array]:
-        held = self.layers.setdefault(layer, [new[:0] for new in new_nhd])
+        if layer not in self.layers:
+            self.layers[layer] = [new[:0] for new in new_nhd]
+        held = self.layers[layer]
         for i, new in enumerate(new_nhd):
             if lacking := len(self._users) - held[i].shape[0]:
                 room = self._xp.zeros((lacking, *new.shape[1:]), self._xp.dtype(new))
