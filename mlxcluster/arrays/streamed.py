@@ -4,13 +4,13 @@ The library writes only from a dict that has every tensor in memory, and parses 
 header each time it is opened.
 """
 
-import functools
 import json
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -24,9 +24,26 @@ _DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
+CHUNK_ELEMENTS = 1 << 21
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """The `read` of a tensor whose rows can be read without the others."""
+
+    rows: Callable[[slice], Host]
+
+    def __call__(self) -> Host:
+        return self.rows(slice(None))
+
+
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor that has yet to be read. `read` may give a view of a file."""
+    """A tensor that has yet to be read.
+
+    `read` may give a view of a mapped file, whose touched pages count as the process's memory
+    until the view is dropped. `chunks` and `load` touch a few megabytes at a time.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -36,6 +53,30 @@ class LazyTensor:
         """`select` slices, transposes or reshapes."""
         shape = select(np.broadcast_to(0, self.shape)).shape
         return LazyTensor(shape, self.dtype, lambda: select(self.read()))
+
+    def row_reader(self) -> Callable[[slice], Host]:
+        """Any other tensor than a `RowReader`'s is read now, and held while the result is."""
+        return self.read.rows if isinstance(self.read, RowReader) else self.read().__getitem__
+
+    def chunks(self) -> Iterator[Host]:
+        """Consecutive slices of the first axis."""
+        if not self.shape:
+            return iter([self.read()])
+        return map(self.row_reader(), row_chunks(self.shape))
+
+    def load(self, dtype: str | None = None) -> Host:
+        """A contiguous copy in memory."""
+        if not isinstance(self.read, RowReader):
+            return np.array(self.read(), dtype, order="C")
+        loaded = np.empty(self.shape, dtype or self.dtype)
+        for rows in row_chunks(self.shape):
+            loaded[rows] = self.read.rows(rows)
+        return loaded
+
+
+def row_chunks(shape: Sequence[int]) -> list[slice]:
+    step = max(1, CHUNK_ELEMENTS // max(1, math.prod(shape[1:])))
+    return [slice(start, start + step) for start in range(0, shape[0], step)]
 
 
 def concatenate(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
@@ -56,15 +97,21 @@ def lazy_tensors(path: Path) -> dict[str, LazyTensor]:
     for name, entry in header.items():
         shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
         offset = 8 + length + entry["data_offsets"][0]
-        read = functools.partial(np.memmap, path, dtype, "r", offset, shape)
-        tensors[name] = LazyTensor(shape, dtype, read)
+        tensors[name] = _mapped(path, dtype, offset, shape)
     return tensors
+
+
+def _mapped(path: Path, dtype: str, offset: int, shape: tuple[int, ...]) -> LazyTensor:
+    def whole() -> Host:
+        return np.memmap(path, dtype, "r", offset, shape)
+
+    return LazyTensor(shape, dtype, RowReader(lambda rows: whole()[rows]) if shape else whole)
 
 
 def save_streamed(
     path: Path,
     shapes: Mapping[str, Sequence[int]],
-    fetch: Callable[[str], Host],
+    fetch: Callable[[str], Host | LazyTensor],
     dtype_of: Callable[[str], str] = lambda name: "float32",
 ) -> None:
     """Write tensors, asking `fetch` for each in turn."""
@@ -79,8 +126,12 @@ def save_streamed(
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for name, shape in shapes.items():
-            tensor = np.asarray(fetch(name), dtype_of(name), order="C").reshape(shape)
-            file.write(tensor.reshape(-1).view(np.uint8).data)
+            _write(file, fetch(name), shape, dtype_of(name))
+
+
+def _write(file: BinaryIO, tensor: Host | LazyTensor, shape: Sequence[int], dtype: str) -> None:
+    for chunk in tensor.chunks() if isinstance(tensor, LazyTensor) else [np.reshape(tensor, shape)]:
+        file.write(np.asarray(chunk, dtype, order="C").reshape(-1).view(np.uint8).data)
 
 
 def load_tensor(path: Path, name: str) -> Host:

@@ -49,7 +49,7 @@ class ModelFiles:
         """In float32."""
         if name not in self.tensors:
             raise InputError(f"{self.source.folder} has no {name}. Restore its files.")
-        return np.array(self.tensors[name].read(), np.float32, order="C")
+        return self.tensors[name].load("float32")
 
     def save(
         self,
@@ -64,9 +64,9 @@ class ModelFiles:
         """
         name_of = {self.keys[name]: name for name in self.tensors}
 
-        def value(key: str) -> Host:
+        def value(key: str) -> Host | LazyTensor:
             name = name_of[key]
-            return fetch(name) if name in names else self.tensors[name].read()
+            return fetch(name) if name in names else self.tensors[name]
 
         def dtype_of(key: str) -> str:
             return dtype if name_of[key] in names else self.tensors[name_of[key]].dtype
@@ -98,8 +98,7 @@ class ModelFiles:
 def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
     if first.shape != second.shape:
         return False
-    a, b, step = first.read().reshape(-1), second.read().reshape(-1), 1 << 20
-    return all(np.array_equal(a[i : i + step], b[i : i + step]) for i in range(0, a.size, step))
+    return all(map(np.array_equal, first.chunks(), second.chunks()))
 
 
 def _with_tying(config: dict[str, Any], is_tied: bool) -> dict[str, Any]:

@@ -130,7 +130,7 @@ class ModelBackend(abc.ABC):
         for name in {name for native in natives for name in self._sources[native]}:
             tensor = self.files.tensors[name]
             dtype = "float32" if len(tensor.shape) == 1 and "float" in tensor.dtype else None
-            stored[name] = self._xp.asarray(np.array(tensor.read(), dtype, order="C"))
+            stored[name] = self._xp.asarray(tensor.load(dtype))
         return self._convert(stored, natives)
 
     def _block_paths(self) -> dict[str, str]:
