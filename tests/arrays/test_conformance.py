@@ -99,3 +99,16 @@ def test_vjp_by_hand(arrays):
     outputs, pulled = arrays.vjp(lambda a, b: [a * b, a + 1], [a, b], [seed, b])
     assert [arrays.to_host(y).tolist() for y in outputs] == [[3, 8], [2, 3]]
     assert [arrays.to_host(g).tolist() for g in pulled] == [[33, 404], [10, 200]]
+
+
+@differentiable
+def test_gelu_and_its_slope_over_a_wide_range(arrays):
+    def gelu(x):
+        return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+
+    host = np.float32([-1e4, *np.linspace(-12, 12, 97), 1e4])
+    x, exact = arrays.asarray(host), host.astype(float)
+    _, [slope] = arrays.vjp(lambda x: [arrays.gelu(x)], [x], [arrays.asarray(np.ones_like(host))])
+    np.testing.assert_allclose(arrays.to_host(arrays.gelu(x)), gelu(exact), atol=2e-6)
+    expected = (gelu(exact + 1e-4) - gelu(exact - 1e-4)) / 2e-4
+    np.testing.assert_allclose(arrays.to_host(slope), expected, atol=1e-5)

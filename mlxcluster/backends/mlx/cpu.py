@@ -12,7 +12,7 @@ from mlxcluster.arrays import Array, Host
 from mlxcluster.backends.cpu.decoder import CpuDecoder, is_llama_like
 from mlxcluster.backends.cpu.kernels import Dense, Panels, fits_bfloat16, load_kernels
 from mlxcluster.backends.mlx import lora
-from mlxcluster.backends.mlx.cpu_arrays import MlxCpuBackend, needs_no_gradient
+from mlxcluster.backends.mlx.cpu_arrays import MlxCpuBackend, needs_no_gradient, replace_gelu
 from mlxcluster.backends.mlx.patching import mix_in
 from mlxcluster.backends.mlx.setup import mx, nn
 from mlxcluster.lm.stage import Stage
@@ -29,6 +29,8 @@ class Accelerator:
         self._linears = [
             m for block in self._blocks for m in block.modules() if isinstance(m, nn.Linear)
         ]
+        if isinstance(stage.xp, MlxCpuBackend):
+            replace_gelu(stage.model.library)
         if ends:
             outer = dict(stage.model.library.named_modules())
             heads = (m for name in _HEADS for path, m in outer.items() if path.endswith(name))

@@ -6,14 +6,16 @@ Here `exp` is a polynomial that the compiler can vectorize, and gradients reuse 
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 
 from mlxcluster.arrays.protocol import CAUSAL, Array
 from mlxcluster.backends.mlx.arrays import MlxBackend
 from mlxcluster.backends.mlx.attention import fused
-from mlxcluster.backends.mlx.setup import mx
+from mlxcluster.backends.mlx.setup import mx, nn
 
 Pair = tuple[Array, Array]
 
@@ -84,24 +86,35 @@ def _swiglu_vjp(inputs: Pair, cotangents: Pair, outputs: Pair) -> Pair:
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
 
 
-def _gelu(x: Array) -> Pair:
-    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
-    sigmoid = 1 / (1 + _exp(_gelu_exponent(x)))
-    return (x * sigmoid).astype(x.dtype), sigmoid.astype(x.dtype)
-
-
 @functools.partial(mx.compile, shapeless=True)
-def _gelu_exponent(x: Array) -> Array:
-    return -_GELU_SCALE * x * (1 + _GELU_CUBIC * x * x)
+def _gelu(x: Array) -> Array:
+    """As its tangent at `x`, so that the backward pass is one product.
+
+    A model may compile this into a function of its own, which rules out `_exp` and a custom vjp.
+    """
+    at = mx.stop_gradient(x).astype(mx.float32)
+    linear, square = _GELU_SCALE * at, _GELU_CUBIC * at * at
+    sigmoid = 1 / (2 + _expm1(linear * (-1 - square)))  # (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    slope = sigmoid * (1 + (1 - sigmoid) * linear * (1 + 3 * square))
+    return (at * sigmoid + (x - at) * slope).astype(x.dtype)
 
 
-@functools.partial(mx.compile, shapeless=True)
-def _gelu_slope(x: Array, sigmoid: Array) -> Array:
-    return sigmoid * (1 + (1 - sigmoid) * _GELU_SCALE * x * (1 + 3 * _GELU_CUBIC * x * x))
+def _expm1(x: Array) -> Array:
+    """A series at x / 64, doubled six times. To about 1e-6 within 16 of zero."""
+    r, series = mx.clip(x / 64, -1.0, 1.0), 0.0
+    for k in range(6, 0, -1):
+        series = (series + 1 / math.factorial(k)) * r
+    for _ in range(6):
+        series = series * (series + 2)
+    return series
 
 
-def _gelu_vjp(x: Array, cotangents: Pair, outputs: Pair) -> Array:
-    return cotangents[0] * _gelu_slope(x, outputs[1])
+def replace_gelu(model: Any) -> None:
+    """In the files that define an mlx-lm model. MLX's own takes five times as long."""
+    for name in {kind.__module__ for m in model.modules() for kind in type(m).__mro__}:
+        names = vars(sys.modules[name])
+        if name.startswith("mlx_lm.") and names.get("nn") is nn:
+            names["nn"] = SimpleNamespace(**vars(nn) | {"gelu_approx": _gelu})
 
 
 def _differentiable(f: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[..., Any]:
@@ -119,7 +132,6 @@ class MlxCpuBackend(MlxBackend):
         self._softmax = _differentiable(_softmax, _softmax_vjp)
         self._log_softmax_at = _differentiable(_log_softmax_at, _log_softmax_at_vjp)
         self._swiglu = _differentiable(_swiglu, _swiglu_vjp)
-        self._gelu = _differentiable(_gelu, _gelu_vjp)
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
@@ -139,7 +151,7 @@ class MlxCpuBackend(MlxBackend):
         return self._swiglu(gate, x)[0]
 
     def gelu(self, x: Array) -> Array:
-        return self._gelu(x)[0]
+        return _gelu(x)
 
     def _attend_by_blocks(
         self, q_bhtd: Array, k_bhsd: Array, v_bhsd: Array, mask: Any, scale: float, sinks: Any

@@ -23,6 +23,8 @@ def _preload_openblas() -> None:
 # M5 Macs would otherwise round float32 products to TF32, and drift from the other ranks.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 if sys.platform == "linux":
+    # Idle threads spin for 2^16 cycles. For longer, they would take the core of MLX's own thread.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     _preload_openblas()
     if not shutil.which("g++"):  # On a CPU, mx.compile shells out to it.
         os.environ.setdefault("MLX_DISABLE_COMPILE", "1")
