@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 LORA_LR, ALL_WEIGHTS_LR = 5e-4, 1e-5
 # The saved tensors depend on these.
-FIXED = ("lora_rank", "lora_alpha", "lora_layers", "lora_targets")
+FIXED = ("lora_rank", "lora_alpha", "lora_layers", "lora_targets", "quantize")
 
 S = TypeVar("S", bound="TextSettings")
 T = TypeVar("T", bound=Tokenized)
@@ -163,13 +163,14 @@ def choose_task(settings: TextSettings, *, has_own_reward: bool = False) -> str:
 
 def open_model(given: S, task: str) -> tuple[S, ChatEncoder]:
     """The settings, with the defaults that GRPO and SFT share filled in."""
-    source = find_model(given.model)
+    source = given.quantized(find_model(given.model))
     dated = given.on_day(datetime.date.today().isoformat())
     settings = dated.inheriting(trained_with(Path(source.reference)))
     chats = ChatEncoder(source, settings)
     usual_lr = LORA_LR if given.lora_rank else ALL_WEIGHTS_LR
     resolved: dict[str, Any] = {
         "model": source.reference,
+        "quantize": str(source.quantize) if source.quantize else given.quantize,
         "task": task,
         "lr": usual_lr if given.lr is None else given.lr,
         "chat_template": given.chat_template and (chats.source.chat_template or NO_TEMPLATE),

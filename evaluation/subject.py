@@ -27,6 +27,7 @@ from mlxcluster.lm import (
     find_model,
     load_predictor,
 )
+from mlxcluster.lm.settings import QuantizeSettings
 from mlxcluster.paths import user_path
 from mlxcluster.settings import options, setting
 from mlxcluster.training.application import Summary
@@ -48,7 +49,7 @@ class ResultSettings(PlacementSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SubjectSettings(ChatSettings, DataSettings, ResultSettings):
+class SubjectSettings(ChatSettings, QuantizeSettings, DataSettings, ResultSettings):
     """What to evaluate."""
 
     checkpoint_dir: str | None = setting(
@@ -137,7 +138,7 @@ class Subject:
         if settings.split in ("auto", "test"):
             examples = held_out.unseen(examples, self.data, settings, self.trained, group)
         source, self.tag = _find(settings, self.trained)
-        chats = ChatEncoder(source, settings)
+        chats = ChatEncoder(settings.quantized(source), settings)
         self.source, self.tokenizer = chats.source, chats.tokenizer
         usual = TASKS[task].max_tokens
         self._max_tokens = settings.max_tokens or completion_limit(chats, examples, usual)
@@ -217,6 +218,8 @@ def _find(settings: SubjectSettings, trained: dict[str, Any]) -> tuple[ModelSour
             raise InputError(f"{settings.checkpoint_dir} names no base model. Pass --model-name.")
         name = adapted.name
     source = find_model(name or ModelSettings.model)
+    if not source.is_stored_quantized:  # The base that the checkpoint was trained on.
+        source = QuantizeSettings(quantize=trained.get("quantize")).quantized(source)
     path = Path(source.reference)
     is_stage = path.name.startswith("step-")
     return source, f"{path.parent.name}__{path.name}" if is_stage else f"{path.name}__base"

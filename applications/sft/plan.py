@@ -39,6 +39,11 @@ def plan(given: SftSettings) -> Plan:
     )
     inputs = prepare(settings, given.model, chats, data, encoder)
     source, longest = chats.source, inputs.longest
+    if source.quantize and given.strategy in ("fsdp stage 3", "ep"):
+        raise InputError(
+            f"--parallel {given.parallel} shards unpacked weights, so --quantize would save "
+            "nothing. Pass --parallel pipeline, or --quantize none."
+        )
     mixtral = _mixtral(inputs) if given.parallel == "ep" else None
     always_recomputes = given.parallel == "fsdp"
     if given.grad_checkpoint and given.splits_model and not always_recomputes:

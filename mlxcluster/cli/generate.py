@@ -21,6 +21,7 @@ from mlxcluster.lm import (
     find_model,
     load_predictor,
 )
+from mlxcluster.lm.settings import QuantizeSettings
 from mlxcluster.settings import setting
 from mlxcluster.training.checkpoints import trained_with
 from mlxcluster.training.prompts import PromptEncoder, prompt_limit
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateSettings(ChatSettings, DeviceSettings):
+class GenerateSettings(ChatSettings, QuantizeSettings, DeviceSettings):
     """Generation."""
 
     model: str = setting(
@@ -54,7 +55,8 @@ class GenerateSettings(ChatSettings, DeviceSettings):
 
 
 def run(settings: GenerateSettings, session: Session) -> None:
-    source, trained = find_model(settings.model), trained_with(Path(settings.model))
+    source = settings.quantized(find_model(settings.model))
+    trained = trained_with(Path(settings.model))
     text = _ask() if settings.prompt is None else settings.prompt
     if not text.strip():
         raise InputError("The prompt is empty. Pass --prompt TEXT, or pipe it in.")

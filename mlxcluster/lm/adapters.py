@@ -19,7 +19,7 @@ from mlxcluster.lm.adapter_formats import MlxFormat, Pair, PeftFormat, Promise
 from mlxcluster.lm.lora_targets import Layers, is_experts
 from mlxcluster.lm.lora_targets import place as place
 from mlxcluster.lm.side_files import save_overrides
-from mlxcluster.lm.source import ADAPTER_CONFIG, ModelSource, read_json
+from mlxcluster.lm.source import ADAPTER_CONFIG, QUANTIZE_KEY, ModelSource, read_json
 from mlxcluster.lm.weight_mapping import Tensors, canonical, in_hub_layout, is_transposed
 
 PEFT_FILE, MLX_FILE = PeftFormat.FILE, MlxFormat.FILE
@@ -68,7 +68,9 @@ def pair_shapes(layer: tuple[int, ...], rank: int) -> tuple[tuple[int, ...], tup
 def save_adapter(adapter: Adapter, source: ModelSource, layers: Layers, folder: Path) -> None:
     """`layers` are all those of the model that can take LoRA."""
     folder.mkdir()
-    config = {"base_model_name_or_path": source.name}
+    config: dict[str, object] = {"base_model_name_or_path": source.name}
+    if source.quantize:
+        config[QUANTIZE_KEY] = source.quantize
     for format in (PeftFormat(source.model_type, layers), MlxFormat(source.model_type, layers)):
         config |= format.config(Promise(adapter.rank, adapter.scale, list(adapter.pairs)))
         tensors: dict[str, Host] = {}

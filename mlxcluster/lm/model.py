@@ -18,6 +18,7 @@ class LanguageModel:
         self, source: ModelSource, settings: ModelSettings, xp: Backend, dtype: str
     ) -> None:
         self.xp, self.recomputes = xp, settings.grad_checkpoint
+        source = settings.quantized(source)
         check_tunable(source, settings)
         self.predictor = Predictor(source, xp, dtype, frozen=bool(settings.lora_rank))
         self.tuning = make_tuning(self.predictor.stage.model, source, settings, xp, dtype)

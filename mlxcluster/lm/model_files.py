@@ -1,5 +1,6 @@
 """A model folder's weights under their canonical names, read and written a tensor at a time."""
 
+import functools
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -11,6 +12,7 @@ import numpy as np
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.streamed import LazyTensor, lazy_tensors, save_streamed
 from mlxcluster.errors import InputError
+from mlxcluster.lm.quantized_models import quantized_in_files, quantized_on_load
 from mlxcluster.lm.side_files import save_side_files
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weight_mapping import Tensors, canonical, in_hub_layout
@@ -21,7 +23,9 @@ _EMBEDDING = re.compile(r"\w+\.(embed_tokens|embed_in|wte|embeddings|word_embedd
 
 
 class ModelFiles:
-    """`stored` replaces the files' own tensors, for a format that only a library can unpack.
+    """A quantized weight is one `QuantizedTensor`, which reads as its dequantized values.
+
+    `stored` replaces the files' own tensors, for a format that only a library can unpack.
 
     `as_stored` leaves their layout alone, for an architecture that the mapping gets wrong.
     """
@@ -34,13 +38,20 @@ class ModelFiles:
         self._unpacked = stored
         if stored is None:
             stored = {n: x for path in source.weight_files for n, x in lazy_tensors(path).items()}
-        by_key = stored if as_stored else in_hub_layout(source.model_type, stored)
+        lay_out: Any = dict if as_stored else functools.partial(in_hub_layout, source.model_type)
+        is_packed = source.is_stored_quantized and not source.needs_a_quantizer
+        if is_packed and self._unpacked is None:
+            by_key = quantized_in_files(source, stored, lay_out)
+        else:
+            by_key = lay_out(stored)
         # For each canonical name, the one that it has in a file that both libraries read.
         self.keys = {canonical(source.model_type, key): key for key in by_key}
         self.tensors = {name: by_key[key] for name, key in self.keys.items()}
         # The name of the output layer's weight, if it is not the embedding's.
         self.head = next(filter(_HEAD.fullmatch, self.tensors), None)
         self._settle_tying(compare=self._unpacked is None)
+        if source.quantize and self._unpacked is None:
+            self.tensors = quantized_on_load(source.model_type, self.tensors, source.quantize)
 
     def unmapped(self) -> "ModelFiles":
         return ModelFiles(self.source, self._unpacked, as_stored=True)
@@ -77,7 +88,9 @@ class ModelFiles:
 
     def saved_in(self, folder: Path) -> "ModelFiles":
         """The files of this model in a folder that `save` wrote."""
-        return ModelFiles(replace(self.source, folder=folder), as_stored=self.as_stored)
+        return ModelFiles(
+            replace(self.source, folder=folder, quantize=None), as_stored=self.as_stored
+        )
 
     def _settle_tying(self, *, compare: bool) -> None:
         """As in transformers, a stored head that differs from the embedding beats the config."""

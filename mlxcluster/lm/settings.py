@@ -4,7 +4,7 @@ import datetime
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.source import ModelSource
@@ -22,7 +22,28 @@ _NOT_VARIABLES |= {"tokenize", "continue_final_message", "return_assistant_token
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(Settings):
+class QuantizeSettings(Settings):
+    """Quantization."""
+
+    quantize: Literal["4", "8", "none"] | None = setting(
+        None,
+        "Quantize the base model to so many bits as it loads. By default as a checkpoint was "
+        "trained, or else none.",
+    )
+
+    def quantized(self, source: ModelSource) -> ModelSource:
+        if self.quantize is None:
+            return source
+        bits = None if self.quantize == "none" else int(self.quantize)
+        if source.is_stored_quantized and bits:
+            raise InputError(
+                f"{source.name} is already quantized. Drop --quantize, or use an unquantized model."
+            )
+        return replace(source, quantize=bits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(QuantizeSettings):
     """Model."""
 
     model: str = setting(
@@ -49,9 +70,14 @@ class ModelSettings(Settings):
         super().__post_init__()
         names = {name.strip() for names in self.lora_targets for name in names.split(",")}
         object.__setattr__(self, "lora_targets", tuple(sorted(names)))
-        if not self.lora_rank and (self.lora_layers or self.lora_targets):
-            flag = "--lora-layers" if self.lora_layers else "--lora-targets"
-            raise InputError(f"{flag} needs LoRA. Drop it, or pass a --lora-rank above 0.")
+        need_lora = {
+            "--lora-layers": self.lora_layers,
+            "--lora-targets": self.lora_targets,
+            "--quantize": self.quantize not in (None, "none"),
+        }
+        for flag, is_given in need_lora.items():
+            if is_given and not self.lora_rank:
+                raise InputError(f"{flag} needs LoRA. Drop it, or pass a --lora-rank above 0.")
 
 
 @dataclass(frozen=True, kw_only=True)

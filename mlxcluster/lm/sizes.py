@@ -4,18 +4,22 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from mlxcluster.lm.cut import units_of
-from mlxcluster.lm.model_files import ModelFiles
-from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.weight_mapping import block_of
+import numpy as np
 
-# What lies in the files and is never loaded: old GPT-2's causal mask, RoPE's frequencies, towers
-# for other modalities, and layers that predict further tokens.
-_UNUSED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$|vision|visual|audio|multi_modal|^mtp\.")
-_PACKED_BYTES = {"uint8": 1, "uint32": 4}  # Quantized weights keep their size in any dtype.
+from mlxcluster.arrays.streamed import LazyTensor
+from mlxcluster.lm.cut import units_of
+from mlxcluster.lm.lora_targets import Layers, can_take_lora
+from mlxcluster.lm.model_files import ModelFiles
+from mlxcluster.lm.quantized_tensors import QuantizedTensor, swapped
+from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.weight_mapping import UNUSED, block_of, is_transposed
+
+_PACKED_BYTES = {"uint8": 1, "uint32": 4}  # In a format that only its quantizer reads.
+_EXPERTS = re.compile(r"(.+?)\.(?:experts\.(?:\d+\.)?|(?<=moe\.)(?=(?:in|out)put_linear))(\w+)")
+_DOWN = ("w2", "output_linear")
 _WIDTH, _HEADS = ("hidden_size", "n_embd", "d_model"), ("num_attention_heads", "n_head", "n_heads")
 _RECURRENT = ("conv", "linear_attention", "mamba")
 # What a backward pass keeps for each feature that enters or leaves a linear layer. Set a little
@@ -34,6 +38,7 @@ class Part:
     activations: float = 0.0  # The elements that a backward pass holds for a token.
     token_bytes: int = 0  # Of the KV cache.
     sequence_bytes: int = 0  # Of recurrent states.
+    layers: Layers = field(default_factory=dict)  # Those that can take LoRA.
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,10 @@ class Sizes:
 
 
 def measure(source: ModelSource, dtype: str) -> Sizes:
-    config, item_bytes = source.text_config, 4 if dtype == "float32" else 2
+    config, item_bytes = source.text_config, np.dtype(dtype).itemsize
     by_block: dict[int | None, dict[str, Any]] = defaultdict(dict)
     for name, tensor in ModelFiles(source).tensors.items():
-        if not _UNUSED.search(name):
+        if not UNUSED.search(name):
             by_block[block_of(name)][name] = tensor
     stored = max(block or 0 for block in by_block) + 1
     depth = min(stored, _first(config, "num_hidden_layers", "n_layer") or stored)
@@ -60,7 +65,6 @@ def measure(source: ModelSource, dtype: str) -> Sizes:
     kinds = config.get("layer_types") or ()
     experts = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
     routed = (_first(config, "num_experts_per_tok", "top_k_experts") or 1) / (experts or 1)
-    packing = 32 / (source.config.get("quantization") or {}).get("bits", 32)
 
     def part(blocks: range) -> Part:
         tensors = {n: x for block in blocks or [None] for n, x in by_block[block].items()}
@@ -69,24 +73,50 @@ def measure(source: ModelSource, dtype: str) -> Sizes:
             if len(tensor.shape) > 1 and not name.endswith(("scales", "biases", "bias")):
                 *stacked, outputs, inputs = tensor.shape
                 used = math.prod(stacked) * (routed if stacked or ".experts." in name else 1)
-                inputs *= packing if tensor.dtype == "uint32" else 1
                 multiplied += used * inputs * outputs
                 features += used * (inputs + outputs)
         recurrent = sum(kind in _RECURRENT for kind in kinds[blocks.start : blocks.stop])
         return Part(
             blocks,
             {name: tensor.shape for name, tensor in tensors.items()},
-            sum(
-                math.prod(x.shape) * _PACKED_BYTES.get(x.dtype, item_bytes)
-                for x in tensors.values()
-            ),
+            sum(_bytes_of(tensor, item_bytes) for tensor in tensors.values()),
             multiplied,
             _KEPT_PER_FEATURE * features,
             item_bytes * (len(blocks) - recurrent) * _cached_features(config, heads),
             4 * recurrent * _state_features(config, width),
+            _lora_layers(source.model_type, tensors),
         )
 
     return Sizes(part(range(0)), [*map(part, units_of(config, depth))], width, heads)
+
+
+def _bytes_of(tensor: LazyTensor, item_bytes: int) -> int:
+    if isinstance(tensor, QuantizedTensor):
+        return tensor.packed_bytes()
+    return math.prod(tensor.shape) * _PACKED_BYTES.get(tensor.dtype, item_bytes)
+
+
+def _lora_layers(model_type: str, tensors: Mapping[str, LazyTensor]) -> Layers:
+    """As in `LoraLayers.layers`, except that Mixtral's experts keep their name in the files."""
+    layers: dict[str, tuple[int, ...]] = {}
+    # By mixture and projection: the experts, their inputs and their outputs.
+    mixtures: dict[str, dict[str, list[int]]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if len(tensor.shape) < 2 or not name.endswith((".weight", "_proj")):
+            continue
+        *stacked, outputs, inputs = swapped(tensor.shape, is_transposed(model_type, name))
+        if found := _EXPERTS.match(name):
+            projection = "down_proj" if found[2] in _DOWN else found[2]
+            mixtures[found[1]].setdefault(projection, [0, inputs, outputs])[0] += math.prod(stacked)
+        elif not stacked:
+            layers[name.removesuffix(".weight")] = inputs, outputs
+    for path, projections in mixtures.items():
+        if down := projections.pop("down_proj", None):
+            count, inner, width = layers[f"{path}.experts.down_proj"] = tuple(down)
+            outputs = sum(shape[2] for shape in projections.values())
+            first = "up_proj" if outputs == inner else "gate_up_proj"
+            layers[f"{path}.experts.{first}"] = count, width, outputs
+    return {path: shape for path, shape in layers.items() if can_take_lora(path)}
 
 
 def head_features(config: Mapping[str, Any]) -> int:

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from mlxcluster.text import read_text
 SIDE_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
 WEIGHT_FILES = "model*.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+QUANTIZE_KEY = "base_model_bits"  # In an adapter's config, the --quantize that it was trained with.
 TEMPLATE_FILE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
 
 
@@ -32,6 +33,8 @@ class ModelSource:
     adapter: Path | None = None
     # In place of the model's own: an adapter's, or the user's. "" is no template at all.
     chat_template: str | None = None
+    # The bits that its weights are quantized to as they load.
+    quantize: int | None = None
 
     @property
     def model_type(self) -> str:
@@ -47,9 +50,19 @@ class ModelSource:
         return "quantization" in self.config
 
     @property
-    def is_quantized(self) -> bool:
+    def is_stored_quantized(self) -> bool:
         configs = (self.config, self.config.get("text_config", {}))
         return self.is_mlx_quantized or any(c.get("quantization_config") for c in configs)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantize) or self.is_stored_quantized
+
+    @property
+    def needs_a_quantizer(self) -> bool:
+        """Whether its files are in a format other than MLX's or gpt-oss's, such as AWQ."""
+        method = (self.config.get("quantization_config") or {}).get("quant_method")
+        return self.is_stored_quantized and not self.is_mlx_quantized and method != "mxfp4"
 
     @property
     def weight_files(self) -> list[Path]:
@@ -99,7 +112,8 @@ class ModelSource:
     @functools.cached_property
     def fingerprint(self) -> str:
         adapter_files = sorted(self.adapter.glob("adapter*.safetensors")) if self.adapter else []
-        return sha256_of(*self.weight_files, *adapter_files)[:16]
+        digest = sha256_of(*self.weight_files, *adapter_files)[:16]
+        return f"{digest} in {self.quantize} bits" if self.quantize else digest
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -127,7 +141,10 @@ def find_model(name: str, base: str | None = None) -> ModelSource:
             raise InputError(
                 f"{adapter / ADAPTER_CONFIG} names no base model. Add base_model_name_or_path."
             )
-        return _describe(name, *_find_folder(base), adapter)
+        source = _describe(name, *_find_folder(base), adapter)
+        if (bits := config.get(QUANTIZE_KEY)) not in (None, 4, 8):
+            raise InputError(f"{QUANTIZE_KEY} in {adapter / ADAPTER_CONFIG} must be 4 or 8.")
+        return source if source.is_stored_quantized else replace(source, quantize=bits)
     if adapter:
         raise InputError(
             f"{folder} holds both a model and an adapter. Move the adapter to a folder of its "

@@ -134,6 +134,11 @@ def _covering(paths: Sequence[str], layers: Layers) -> list[str]:
 
 
 def check_tunable(source: ModelSource, settings: ModelSettings) -> None:
+    if source.quantize and not settings.lora_rank:
+        raise InputError(
+            f"{source.reference} was trained on a {source.quantize}-bit base, which needs a "
+            "--lora-rank above 0. To train all of the unquantized weights, pass --quantize none."
+        )
     if source.is_mlx_quantized and not settings.lora_rank:
         raise InputError(f"{source.name} is quantized, so it needs a --lora-rank above 0.")
 

@@ -86,6 +86,9 @@ _IN_TRANSFORMERS = {
 WITH_RENAMED_LAYERS = (*_IN_MLX, *_IN_TRANSFORMERS)
 # Buffers in transformers. mlx-lm has no such notion, and would train them.
 BUFFERS = re.compile(r"\.(e_score_correction_bias|expert_bias|layer_scalar|act_fn\.(beta|eps))$")
+# What lies in the files and is never loaded: old GPT-2's causal mask, RoPE's frequencies, towers
+# for other modalities, and layers that predict further tokens.
+UNUSED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$|vision|visual|audio|multi_modal|^mtp\.")
 
 
 def canonical(model_type: str, name: str) -> str:
@@ -126,7 +129,10 @@ def in_files(model_type: str, name: str) -> str:
 
 
 def is_transposed(model_type: str, name: str) -> bool:
-    """Whether a linear layer's canonical weight is (in, out)."""
+    """Whether the canonical weight of a linear layer, or of each expert, is (in, out)."""
+    if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        stacked = _stacked_experts(model_type)
+        return bool(stacked and stacked.transposed)
     return model_type == "gpt2" and bool(re.search(r"\.c_(attn|fc|proj)\.weight$", name))
 
 
@@ -139,7 +145,7 @@ def in_hub_layout(model_type: str, stored: Tensors, *, are_weights: bool = True)
         for name, tensor in tensors.items()
         if re.search(r"conv(_?1d)?\.weight$", name) and tensor.shape[2:] == (1,)
     ]
-    is_mlx_gpt2 = any(name.startswith("model.") for name in stored)
+    is_mlx_gpt2 = model_type == "gpt2" and any(name.startswith("model.") for name in stored)
     for name, tensor in tensors.items():
         if name in convolutions or (is_mlx_gpt2 and is_transposed(model_type, name)):
             tensors[name] = _transposed(tensor)
@@ -148,12 +154,15 @@ def in_hub_layout(model_type: str, stored: Tensors, *, are_weights: bool = True)
     _join_latent_attention(tensors)
     if model_type == "granitemoehybrid":
         _join_granite_mlp(tensors)
-    stacked = next((x for kind, x in _STACKED_EXPERTS.items() if model_type.startswith(kind)), None)
-    if stacked:
+    if stacked := _stacked_experts(model_type):
         _stack_experts(tensors, stacked)
     else:
         _unstack_experts(tensors, is_numbered=model_type.startswith((*_MIXTRAL_LIKE, "lfm2_moe")))
     return tensors
+
+
+def _stacked_experts(model_type: str) -> _Stacked | None:
+    return next((x for kind, x in _STACKED_EXPERTS.items() if model_type.startswith(kind)), None)
 
 
 def _from_library(model_type: str, name: str) -> str:

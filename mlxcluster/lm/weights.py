@@ -9,7 +9,7 @@ import collections
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from mlxcluster.arrays.streamed import LazyTensor, lazy_tensors
 from mlxcluster.errors import InputError
 from mlxcluster.lm.lora_layers import LoraLayers
 from mlxcluster.lm.model_files import WEIGHTS_FILE, ModelFiles
+from mlxcluster.lm.quantized_tensors import QuantizedTensor, RowNumbers
 from mlxcluster.lm.weight_mapping import BUFFERS, Tensors
 
 # For each native tensor, the canonical ones that it is made from.
@@ -123,6 +124,20 @@ class ModelBackend(abc.ABC):
 
     def _natives_of(self, names: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(native for name in names for native in self._natives[name]))
+
+    def _quantized(self, native: str, shape: Sequence[int]) -> QuantizedTensor | None:
+        """That native tensor, if the library makes it of whole rows of quantized ones."""
+        sources = {name: self.files.tensors[name] for name in self._sources[native]}
+        quantized = {name: x for name, x in sources.items() if isinstance(x, QuantizedTensor)}
+        if len(quantized) < len(sources):
+            return None
+        rows, xp = RowNumbers(quantized), self._xp
+        stand_ins = {name: xp.asarray(x.load("float32")) for name, x in rows.stand_ins.items()}
+        try:
+            moved = xp.to_host(self._convert(stand_ins, [native])[native])
+        except (ValueError, RuntimeError, IndexError):  # It splits or reshapes the inputs.
+            return None
+        return rows.moved(tuple(shape), LazyTensor(moved.shape, "float32", lambda: moved))
 
     def _read_natives(self, natives: list[str]) -> Params:
         """In their stored dtype, but vectors in float32, since mlx-lm adds 1 to some norms."""

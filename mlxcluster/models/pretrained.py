@@ -139,26 +139,19 @@ def outline(
 ) -> SegmentedModel:
     """The same chain from the files' headers alone, to forecast with. It cannot be run.
 
-    Quantized weights are unpacked in a model that `is_split`. In a whole one, a packed word counts
-    as two weights in half precision.
+    Quantized weights are unpacked in a model that `is_split`. In a whole one, they count as so
+    many weights in half precision as have their bytes.
     """
     sizes, tensors = measure(source, "bfloat16"), {}
-    bits = (source.config.get("quantization") or {}).get("bits", 32)
     for part in (sizes.ends, *sizes.units):
+        share = part.weight_bytes / (2 * sum(map(math.prod, part.shapes.values())) or 1)
         for name, shape in part.shapes.items():
-            module, _, kind = name.rpartition(".")
-            is_packed = kind == "weight" and f"{module}.scales" in part.shapes
-            held = shape
-            if is_packed:
-                held = (*shape[:-1], shape[-1] * 32 // bits if is_split else shape[-1] * 2)
+            is_packed = source.is_quantized and not is_split
+            held = (round(share * math.prod(shape)),) if is_packed else shape
             tensors[name] = Tensor(held, "frozen" if lora_rank else "trainable")
-            is_matrix = len(shape) > 1 and not kind.endswith(("scales", "bias", "biases"))
-            is_routed = bool(re.search(r"\.(experts|switch_mlp)\.", name))
-            is_adapted = picks_experts(lora_targets) if is_routed else len(shape) == 2
-            if lora_rank and part.blocks and is_matrix and is_adapted:
-                *experts, outputs, words = shape
-                inputs = words * 32 // bits if is_packed else words
-                tensors[f"{name}.lora"] = Tensor((*experts, lora_rank, outputs + inputs))
+        for path, (*experts, inputs, outputs) in part.layers.items():
+            if lora_rank and (picks_experts(lora_targets) or not experts):
+                tensors[f"{path}.lora"] = Tensor((*experts, lora_rank, outputs + inputs))
     return SegmentedModel(tensors, _segments(tensors, sizes, tokens, _never, False), _never, _never)
 
 

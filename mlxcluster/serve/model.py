@@ -22,7 +22,7 @@ class Served:
 
 
 def describe(settings: ServeSettings, *, has_peers: bool = False) -> Served:
-    source, system = find_model(settings.model), settings.system_prompt
+    source, system = settings.quantized(find_model(settings.model)), settings.system_prompt
     most = source.context_tokens
     if most and (settings.context or 0) > most:
         raise InputError(f"--context must be at most {most}, which is all that {source.name} has.")

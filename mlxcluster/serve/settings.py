@@ -8,7 +8,7 @@ from typing import Literal
 from mlxcluster import units
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.errors import InputError
-from mlxcluster.lm.settings import ChatSettings, ModelSettings
+from mlxcluster.lm.settings import ChatSettings, ModelSettings, QuantizeSettings
 from mlxcluster.settings import setting
 from mlxcluster.transport.interfaces import is_loopback
 
@@ -17,7 +17,7 @@ USUAL_CONTEXT = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeSettings(ChatSettings, PlacementSettings):
+class ServeSettings(ChatSettings, QuantizeSettings, PlacementSettings):
     """Serving."""
 
     model: str = setting(

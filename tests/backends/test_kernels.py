@@ -14,12 +14,15 @@ from mlxcluster.backends.cpu.kernels import (
     Kernels,
     NoKernels,
     Panels,
+    QuantizedMatrix,
     fits_bfloat16,
     load_kernels,
     open_kernels,
 )
 from mlxcluster.backends.cpu.kernels.build import build, for_this_cpu
+from mlxcluster.lm.quantization import dequantize
 from tests.support import needs_kernels
+from tests.support.quantized import FORMATS, random_packed
 
 pytestmark = needs_kernels
 
@@ -62,6 +65,29 @@ def test_products_at_every_edge_of_a_tile_a_panel_and_a_block(kernels, threads, 
             x, y = normal(rows, inputs), normal(rows, outputs)
             assert_close(Dense(panels)(x), x @ exact.T)
             assert_close(Dense(Panels(kernels, panels.weight_io()))(y), y @ exact)
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize(
+    ("threads", "scales", "groups", "outputs"),
+    [(1, "float32", 1, 1), (3, "float16", 3, 259), (1, "bfloat16", 25, 6)],
+)
+def test_quantized_products_at_every_edge(kernels, format, threads, scales, groups, outputs):
+    packed = random_packed(format, scales, outputs, groups * format.group_size)
+    exact = dequantize(packed).astype(float)
+    with threadpool_limits(threads, "openmp"):
+        for transposed, matrix in ((False, exact.T), (True, exact)):
+            layer = Dense(QuantizedMatrix(kernels, packed, transposed=transposed))
+            for rows in [*range(8), 97]:
+                x = normal(rows, len(matrix))
+                assert_close(layer(x), x @ matrix)
+
+
+def test_a_quantized_matrix_whose_parts_do_not_fit_is_refused(kernels):
+    packed = random_packed(FORMATS[2], "float32", 4, 128)
+    for part in ({"words": packed.words[:3]}, {"biases": packed.biases[:3]}, {"biases": None}):
+        with pytest.raises(ValueError, match="expected a contiguous matrix"):
+            QuantizedMatrix(kernels, packed._replace(**part))
 
 
 @pytest.mark.parametrize("rank", [1, 4, 11])

@@ -160,7 +160,7 @@ def test_an_mlx_conversion_loads_on_either_backend(tiny, xp, family, tmp_path):
 
 
 @needs_mlx
-def test_a_quantized_base_takes_lora_on_mlx_only(tiny, tmp_path):
+def test_a_quantized_base_takes_lora_that_mlx_lm_loads(tiny, tmp_path):
     from mlx_lm import convert
 
     base, xp = tmp_path / "quantized", load_backend("mlx", "cpu")
@@ -180,7 +180,5 @@ def test_a_quantized_base_takes_lora_on_mlx_only(tiny, tmp_path):
     held, expected = (sum(x.size for x in m.tensors.values()) for m in (split, forecast))
     assert expected == pytest.approx(held, rel=0.1)
 
-    with pytest.raises(InputError, match="quantized for MLX, so a torch rank"):
-        load(base, load_backend("torch", "cpu"))
     with pytest.raises(InputError, match="--lora-rank"):
         load(base, xp, lora_rank=0)

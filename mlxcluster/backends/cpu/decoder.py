@@ -15,9 +15,10 @@ import numpy as np
 from mlxcluster.arrays import Array, Host
 from mlxcluster.arrays.numpy_backend import NumpyArrays
 from mlxcluster.arrays.protocol import CAUSAL
-from mlxcluster.backends.cpu.kernels import Dense, Kernels, Panels
+from mlxcluster.backends.cpu.kernels import Dense, Kernels, Panels, QuantizedMatrix
 from mlxcluster.inference.attention import HIDDEN, Attention
 from mlxcluster.inference.runner import Caching
+from mlxcluster.lm.quantization import Packed, dequantize
 from mlxcluster.lm.stage import Stage
 
 Layer = Callable[[Host], Host]
@@ -33,6 +34,9 @@ class HostWeights(Protocol):
     def matrix(self, linear: Any) -> Host | Panels:
         """(out, in)."""
 
+    def packed(self, layer: Any) -> Packed | None:
+        """In place of its matrix, if that is quantized."""
+
     def factors(self, linear: Any) -> tuple[Array, Array] | None:
         """LoRA's, as (in, rank) and (rank, out)."""
 
@@ -44,7 +48,7 @@ def is_llama_like(stage: Stage) -> bool:
     """The probe is too short to show what depends on the length, so that is ruled out here."""
     source = stage.source
     is_plain = stage.caching is Caching.PACKED and not source.has_sliding_window
-    return is_plain and source.model_type in _MODEL_TYPES and not source.is_quantized
+    return is_plain and source.model_type in _MODEL_TYPES and not source.needs_a_quantizer
 
 
 class _Arrays(NumpyArrays):
@@ -83,7 +87,7 @@ class CpuDecoder:
         self, tokens_bt: Host, starts_b: Host, x_nd: Host | None, attention: Any, state: None
     ) -> tuple[Host, None]:
         if x_nd is None:
-            x_nd = self._host(self._stage.model.library.model.embed_tokens.weight)[tokens_bt[:, 0]]
+            x_nd = self._embed(tokens_bt[:, 0])
         if not self._blocks:
             return x_nd, None
         rotate, attend, n = self._rotation(starts_b), self._attention(attention), len(x_nd)
@@ -102,6 +106,12 @@ class CpuDecoder:
     def logits(self, hidden_nd: Host) -> Host:
         norm, head = self._head
         return head(norm(hidden_nd))
+
+    def _embed(self, tokens_n: Host) -> Host:
+        embedding = self._stage.model.library.model.embed_tokens
+        if packed := self._weights.packed(embedding):
+            return dequantize(packed.select(tokens_n))
+        return self._host(embedding.weight)[tokens_n]
 
     @functools.cached_property
     def _head(self) -> tuple[Layer, Layer]:
@@ -125,12 +135,17 @@ class CpuDecoder:
         return functools.partial(self._ops.rms_norm, self._host(norm.weight), self._eps)
 
     def _linear(self, layer: Any) -> Layer:
-        matrix, gate = self._weights.matrix(layer), self._gate
+        packed, gate = self._weights.packed(layer), self._gate
+        matrix: Host | Panels | QuantizedMatrix
+        if packed and self.kernels:
+            matrix = QuantizedMatrix(self.kernels, packed)
+        else:
+            matrix = self._weights.matrix(layer)
         bias = None if getattr(layer, "bias", None) is None else self._host(layer.bias)
         factors = self._weights.factors(layer)
         lora = factors and (self._host(factors[0]), self._host(factors[1]))
         base: Layer
-        if isinstance(matrix, Panels):
+        if isinstance(matrix, Panels | QuantizedMatrix):
             base, fused = Dense(matrix, bias), lora and Dense(matrix, bias, lora)
         else:
             base, fused = functools.partial(_multiply, matrix, bias), None

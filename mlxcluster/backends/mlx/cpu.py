@@ -14,7 +14,9 @@ from mlxcluster.backends.cpu.kernels import Dense, Panels, fits_bfloat16, load_k
 from mlxcluster.backends.mlx import lora
 from mlxcluster.backends.mlx.cpu_arrays import MlxCpuBackend, needs_no_gradient, replace_gelu
 from mlxcluster.backends.mlx.patching import mix_in
+from mlxcluster.backends.mlx.quantized_cpu import OnHost
 from mlxcluster.backends.mlx.setup import mx, nn
+from mlxcluster.lm.quantization import Packed
 from mlxcluster.lm.stage import Stage
 
 _FEW_ROWS = 16  # For more, OpenBLAS and its threads are faster.
@@ -26,17 +28,16 @@ class Accelerator:
 
     def __init__(self, stage: Stage, *, frozen: bool, ends: bool) -> None:
         self._stage, self._blocks = stage, [stage.model.layers[i] for i in stage.blocks]
-        self._linears = [
-            m for block in self._blocks for m in block.modules() if isinstance(m, nn.Linear)
-        ]
         if isinstance(stage.xp, MlxCpuBackend):
             replace_gelu(stage.model.library)
+        modules = (module for block in self._blocks for module in block.modules())
+        self._layers = [m for m in modules if isinstance(m, nn.Linear | nn.QuantizedLinear)]
         if ends:
             outer = dict(stage.model.library.named_modules())
             heads = (m for name in _HEADS for path, m in outer.items() if path.endswith(name))
-            self._linears += itertools.islice(heads, 1)
-        is_plain = stage.dtype == "float32" and not stage.source.is_quantized
-        self._is_float32 = is_plain and isinstance(stage.xp, MlxCpuBackend)
+            self._layers += itertools.islice(heads, 1)
+        self._linears = [m for m in self._layers if isinstance(m, nn.Linear | nn.Embedding)]
+        self._is_float32 = stage.dtype == "float32" and isinstance(stage.xp, MlxCpuBackend)
         for layer in self._linears if self._is_float32 else ():
             mix_in(layer, _Linear if isinstance(layer, nn.Linear) else _Embedding)
         # A copy of every linear layer's weight for the kernels, or of none. None until settled.
@@ -57,14 +58,21 @@ class Accelerator:
     def decoder(self) -> CpuDecoder | None:
         if not (self._is_float32 and is_llama_like(self._stage)):
             return None
-        mx.eval([lora.factors(layer) or () for layer in self._linears])  # Slow one by one.
-        return CpuDecoder(self._stage, self, load_kernels() if self._panels else None)
+        quantized = [layer for layer in self._layers if "scales" in layer]
+        kernels = load_kernels() if self._panels or quantized else None
+        if quantized and not (kernels and all(map(self.packed, quantized))):
+            return None
+        mx.eval([lora.factors(layer) or () for layer in self._layers])  # Slow one by one.
+        return CpuDecoder(self._stage, self, kernels)
 
     def use_threads(self, count: int) -> None:
         _thread_pools().limit(limits=count, user_api="blas")  # MLX's, and NumPy's own.
 
     def matrix(self, linear: Any) -> Host | Panels:
         return self._panels[id(linear)] if self._panels else np.asarray(linear.weight)
+
+    def packed(self, layer: Any) -> Packed | None:
+        return layer.host.packed if isinstance(layer, OnHost) and layer.host else None
 
     def rotations(self, positions: int) -> tuple[Array, Array]:
         """Read off the rotation of (1, ..., 0, ...)."""

@@ -1,11 +1,12 @@
-"""Quantized models, which mlx-lm alone knows how to read."""
+"""Quantized models in mlx-lm's own layers. Its loader reads the files, in any format it knows."""
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mlxcluster.arrays import Array, Backend, Host, Params
-from mlxcluster.backends.mlx.setup import mx
+from mlxcluster.backends.mlx.setup import mx, nn
 
 # isort: split
 from mlx.utils import tree_flatten
@@ -13,9 +14,25 @@ from mlx_lm import utils
 
 from mlxcluster.arrays.streamed import LazyTensor
 from mlxcluster.errors import InputError
+from mlxcluster.lm.quantized_tensors import QuantizedTensor
 from mlxcluster.lm.weight_mapping import Tensors
 
 _WITH_A_PACKED_WEIGHT = ("scales", "biases", "global_scale")
+
+
+def parts_of(native: str, layer: Any) -> list[str]:
+    """The layer's tensors that stand for one of the unquantized model's."""
+    path, _, leaf = native.rpartition(".")
+    if leaf != "weight" or "scales" not in layer:
+        return [native]
+    return [native, *(f"{path}.{x}" for x in _WITH_A_PACKED_WEIGHT if x in layer)]
+
+
+def quantize_layers(library: Any, weights: Mapping[str, QuantizedTensor]) -> None:
+    """Replace the layers of these weights by quantized ones, whose values are never evaluated."""
+    formats = {name.removesuffix(".weight"): x.format._asdict() for name, x in weights.items()}
+    nn.quantize(library, class_predicate=lambda path, _: formats.get(path, False))
+    library.eval()
 
 
 class QuantizedFiles:
@@ -29,12 +46,7 @@ class QuantizedFiles:
         self._last_stack: tuple[str, Host] | None = None
 
     def parts(self, native: str) -> list[str]:
-        """The tensors that stand for one of the unquantized model's."""
-        path, _, leaf = native.rpartition(".")
-        module = self._modules.get(path, {})
-        if leaf != "weight" or "scales" not in module:
-            return [native]
-        return [native, *(f"{path}.{x}" for x in _WITH_A_PACKED_WEIGHT if x in module)]
+        return parts_of(native, self._modules.get(native.rpartition(".")[0], {}))
 
     def take(self, native: str) -> Params:
         """Its parts, of which nothing is kept here, since an array holds what it has read."""

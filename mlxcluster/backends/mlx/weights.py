@@ -18,11 +18,14 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 
 from mlxcluster.backends.mlx.corrections import correct
+from mlxcluster.backends.mlx.cpu_arrays import MlxCpuBackend
 from mlxcluster.backends.mlx.lora import MlxLoraLayers
-from mlxcluster.backends.mlx.quantized import QuantizedFiles
+from mlxcluster.backends.mlx.quantized import QuantizedFiles, parts_of, quantize_layers
+from mlxcluster.backends.mlx.quantized_cpu import OnHost, run_on_host
 from mlxcluster.errors import InputError
 from mlxcluster.lm.model_config import Config, config_for_both, text_config
 from mlxcluster.lm.model_files import ModelFiles
+from mlxcluster.lm.quantized_tensors import QuantizedTensor
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weight_mapping import BUFFERS, canonical
 from mlxcluster.lm.weights import ModelBackend, Sources, check_shapes, fitted
@@ -30,10 +33,10 @@ from mlxcluster.lm.weights import ModelBackend, Sources, check_shapes, fitted
 
 class LibraryModel(ModelBackend):
     def __init__(self, source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> None:
-        files, quantized = ModelFiles(source, as_stored=source.is_quantized), None
+        files, quantized = ModelFiles(source, as_stored=source.is_stored_quantized), None
         if "model_file" in source.config:
             raise InputError(f"{source.name} brings its own code, which is never run.")
-        if source.is_quantized:
+        if source.is_stored_quantized:
             quantized = QuantizedFiles(source.folder, _config(files), xp)
             files = ModelFiles(files.source, quantized.unpacked())
         self._packed = quantized if frozen else None
@@ -48,11 +51,14 @@ class LibraryModel(ModelBackend):
         library.eval()
         self._converter = self._build()  # Not the library, whose blocks get wrapped.
         self._may_cast = getattr(library, "cast_predicate", lambda native: True)
-        self._owners = {
-            native: _descend(library, native.split(".")[:-1])
-            for native, _ in tree_flatten(library.parameters())
-        }
+        self._owners = _owners(library)
         super().__init__(library, files, xp, sources, buffers=())
+        # The weights that --quantize packs, in layers that can hold them so.
+        self._quantizing: dict[str, QuantizedTensor] = {}
+        if frozen and source.quantize:
+            self._quantize()
+        if frozen and isinstance(xp, MlxCpuBackend):
+            run_on_host(library, xp, self._dtype)
         correct(library, self.layers, args, source.name, text_config(config))
         self._start()
         modules = {canonical(source.model_type, path): m for path, m in library.named_modules()}
@@ -82,6 +88,14 @@ class LibraryModel(ModelBackend):
             )
         return model, sources
 
+    def _quantize(self) -> None:
+        for native, layer in self._owners.items():
+            is_weight = native.endswith(".weight") and hasattr(layer, "to_quantized")
+            if is_weight and (tensor := self._quantized(native, layer.weight.shape)):
+                self._quantizing[native] = tensor
+        quantize_layers(self.library, self._quantizing)
+        self._owners = _owners(self.library)
+
     def _submodule(self, path: str) -> Any:
         return _descend(self.library, path.split("."))
 
@@ -99,19 +113,24 @@ class LibraryModel(ModelBackend):
         if packed := self._packed:
             values = {part: x for native in natives for part, x in packed.take(native).items()}
         else:
-            values = self._read_natives(natives)
+            values = self._read_natives([x for x in natives if x not in self._quantizing])
+            for native in filter(self._quantizing.__contains__, natives):
+                for leaf, part in self._quantizing[native].packed().parts.items():
+                    values[native.removesuffix("weight") + leaf] = self._xp.asarray(part)
         values = {n: x.astype(self._dtype_of(n, x)) for n, x in values.items()}
         mx.eval(values)
         for native, value in values.items():
             self._assign(native, value)
 
     def _clear(self, native: str) -> None:
-        for part in self._packed.parts(native) if self._packed else [native]:
+        for part in parts_of(native, self._owners[native]):
             old = self._owners[part][_key(part.rpartition(".")[2])]
             self._assign(part, _nan(old.shape, self._dtype_of(part, old)))
 
     def _dtype_of(self, native: str, value: Array) -> Any:
         if not mx.issubdtype(value.dtype, mx.floating):
+            return value.dtype
+        if isinstance(self._owners[native], OnHost) and native.endswith((".scales", ".biases")):
             return value.dtype
         is_cast = self._may_cast(native) and not BUFFERS.search(native)
         return self._dtype if is_cast and not native.endswith("global_scale") else mx.float32
@@ -127,6 +146,11 @@ def free_device_bytes(xp: Backend) -> int | None:
 def check_loads(folder: Path) -> None:
     """With mlx-lm's own loader, which insists on exactly the model's tensors."""
     utils.load_model(folder, lazy=True)
+
+
+def _owners(library: Any) -> dict[str, Any]:
+    natives = (native for native, _ in tree_flatten(library.parameters()))
+    return {native: _descend(library, native.split(".")[:-1]) for native in natives}
 
 
 def _config(files: ModelFiles) -> Config:

@@ -11,6 +11,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from mlxcluster.arrays import Array
+from mlxcluster.backends.torch.quantized import PackedWeight
 from mlxcluster.errors import InputError
 from mlxcluster.lm.lora_layers import LoraGate, LoraLayers
 
@@ -42,6 +43,18 @@ class TorchLoraLayers(LoraLayers):
             layer.forward = functools.partial(_lora_linear, layer, layer.forward, self.gate)
         layer.lora = down.T, up.T
 
+    def run_experts(self) -> None:
+        """Our way from now on, even with no LoRA on them."""
+        for path in self.experts:
+            self._taken_over(path.rpartition(".")[0])
+
+    def _taken_over(self, path: str) -> Any:
+        experts = self._modules[path]
+        if not hasattr(experts, "loras"):
+            experts.forward = functools.partial(_lora_experts, experts, self.gate)
+            experts.loras = {}
+        return experts
+
     def _add_experts(self, path: str, experts: Any) -> None:
         for name in (_first_projection(experts), "down_proj"):
             count, inputs, outputs = _weight_eio(experts, name).shape
@@ -49,10 +62,7 @@ class TorchLoraLayers(LoraLayers):
 
     def _set_experts(self, path: str, down_eri: Array, up_eor: Array) -> None:
         module, _, name = path.rpartition(".")
-        experts = self._modules[module]
-        if not hasattr(experts, "loras"):
-            experts.forward = functools.partial(_lora_experts, experts, self.gate)
-            experts.loras = {}
+        experts = self._taken_over(module)
         if name == "gate_up_proj" and not experts.is_concatenated:
             up_eor = torch.stack(up_eor.chunk(2, 1), 2).flatten(1, 2)
         # The gradient of an index would be as large as all experts', once for each.
@@ -88,7 +98,10 @@ def _lora_experts(
         return torch.cat([rows @ weights_io[e] for e, rows in groups])
 
     def project(name: str, x_si: Array) -> Array:
-        y_so = by_expert(x_si, _weight_eio(experts, name))
+        if isinstance(weight := getattr(experts, name), PackedWeight):
+            y_so = weight.times(x_si, list(zip(used, counts, strict=True)))
+        else:
+            y_so = by_expert(x_si, _weight_eio(experts, name))
         if experts.has_bias:
             y_so += getattr(experts, f"{name}_bias")[experts_s]
         if name in experts.loras:

@@ -1,32 +1,90 @@
-"""Quantized weights, unpacked a tensor at a time."""
+"""Frozen weights that stay packed in MLX's format, as tensors that transformers' layers can hold.
+
+A product unpacks a piece at a time, and its backward pass unpacks again. On a CPU our kernels do
+that. On a GPU a few rows go to torch's int4 product, if it proves right there.
+"""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
-from mlxcluster.arrays import Host
-from mlxcluster.arrays.streamed import LazyTensor
-from mlxcluster.lm.weight_mapping import Tensors
-
-_FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
-# The two values in each byte, the low bits first.
-_PAIRS = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], -1)
-
-
-def unpacked_mxfp4(stored: Tensors) -> Tensors:
-    """gpt-oss's experts as its unquantized repo would have them. bfloat16 holds them exactly."""
-    tensors = dict(stored)
-    for name in [key.removesuffix("_blocks") for key in stored if key.endswith("_blocks")]:
-        blocks, scales = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
-        experts, outputs, groups, size = blocks.shape
-        read = functools.partial(_unpack, blocks, scales)
-        tensors[name] = LazyTensor((experts, groups * size * 2, outputs), "bfloat16", read)
-    return tensors
+from mlxcluster.arrays import Array, Backend
+from mlxcluster.backends.cpu.quantized import HostWeight, Runs
+from mlxcluster.backends.torch.device_weight import DeviceWeight
+from mlxcluster.lm.quantized_tensors import QuantizedTensor
 
 
-def _unpack(blocks: LazyTensor, scales: LazyTensor) -> Host:
-    experts = []
-    for packed, exponents in zip(blocks.read(), scales.read(), strict=True):
-        values = np.ldexp(_PAIRS[packed], exponents[..., None, None].astype(np.int32) - 127)
-        experts.append(values.reshape(len(packed), -1).T.astype("bfloat16"))
-    return np.stack(experts)
+class PackedWeight(torch.Tensor):
+    """Linear layers and embeddings use it as it is. Any other operation gets it unpacked."""
+
+    @staticmethod
+    def __new__(cls, tensor: QuantizedTensor, xp: Backend, dtype: torch.dtype) -> "PackedWeight":
+        device = torch.device(xp.device)
+        return cls._make_wrapper_subclass(cls, tensor.shape, dtype=dtype, device=device)
+
+    def __init__(self, tensor: QuantizedTensor, xp: Backend, dtype: torch.dtype) -> None:
+        packed, self._transposed, self._dtype = tensor.packed(), tensor.transposed, dtype
+        self._on_device = DeviceWeight.of(packed, xp)  # On a CPU, the same memory.
+        self.host = HostWeight(packed) if xp.device == "cpu" else None
+
+    def times(self, x: Array, runs: Runs | None = None) -> Array:
+        """What its layer makes of `x`, without a bias. Experts take the `runs` of its rows."""
+        x_ni = x.reshape(-1, x.shape[-1])
+        multiply = functools.partial(self._multiply, runs)
+        y_no = _differentiable(x_ni, multiply) if x.requires_grad else multiply(x_ni, False)
+        return y_no if x.ndim == 2 else y_no.view(*x.shape[:-1], y_no.shape[1])
+
+    def _multiply(self, runs: Runs | None, x_ni: Array, transposed: bool) -> Array:
+        if not self.host:
+            return self._on_device.multiply(x_ni, runs, transposed=transposed)
+        y_no = self.host.multiply(x_ni.detach().float().numpy(), runs, transposed=transposed)
+        return torch.from_numpy(y_no).to(x_ni.dtype)
+
+    def _unpacked(self) -> Array:
+        weight = self._on_device.dequantize(self._dtype)
+        return weight.mT.contiguous() if self._transposed else weight
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is functional.linear and _is_packed(args, 1, transposed=False):
+            y, bias = args[1].times(args[0]), args[2] if args[2:] else (kwargs or {}).get("bias")
+            return y if bias is None else y + bias
+        if func is torch.addmm and _is_packed(args, 2, transposed=True) and not kwargs:  # GPT-2.
+            return args[0] + args[2].times(args[1])
+        if func is functional.embedding and _is_packed(args, 1, transposed=False):
+            tokens, weight = args[:2]
+            return weight._on_device.select(tokens).dequantize(weight._dtype)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls._unpacked, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _is_packed(args: Any, place: int, *, transposed: bool) -> bool:
+    weight = args[place] if place < len(args) else None
+    return isinstance(weight, PackedWeight) and weight._transposed == transposed
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x_ni: Array, multiply: Callable[[Array, bool], Array]) -> Array:
+        ctx.multiply = multiply
+        return multiply(x_ni, False)
+
+    @staticmethod
+    def backward(ctx: Any, grad_no: Array) -> tuple[Array, None]:
+        return ctx.multiply(grad_no, True), None
+
+
+_differentiable: Any = _Product.apply

@@ -17,7 +17,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.arrays.streamed import LazyTensor
 from mlxcluster.backends.torch.lora import TorchLoraLayers
-from mlxcluster.backends.torch.quantized import unpacked_mxfp4
+from mlxcluster.backends.torch.quantized import PackedWeight
 from mlxcluster.errors import InputError
 from mlxcluster.lm.ignored_keys import ignored_by_transformers
 from mlxcluster.lm.model_files import ModelFiles, are_equal
@@ -35,25 +35,17 @@ _TEXT_MODEL = {
 
 class LibraryModel(ModelBackend):
     def __init__(self, source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> None:
-        if source.is_mlx_quantized:
-            raise InputError(
-                f"{source.name} is quantized for MLX, so a torch rank cannot load it. "
-                "Use MLX ranks only, or an unquantized model."
-            )
         if ignored := ignored_by_transformers(source.config):
             raise InputError(
                 f"transformers does not follow {ignored[0]} in {source.name}'s config.json, so "
                 "its results would be wrong. Pass --backend mlx."
             )
-        self._dtype = getattr(torch, dtype)
-        files = ModelFiles(source, as_stored=source.is_quantized)
-        is_mxfp4 = (source.config.get("quantization_config") or {}).get("quant_method") == "mxfp4"
-        if is_mxfp4:
-            files = ModelFiles(files.source, unpacked_mxfp4(files.tensors))
+        self._dtype, self._frozen = getattr(torch, dtype), frozen
+        files = ModelFiles(source, as_stored=source.needs_a_quantizer)
         # The tensors of a format that only its quantizer reads, and only all at once.
         self._loaded: Params = {}
         with _BUILDING:
-            if source.is_quantized and not is_mxfp4:
+            if source.needs_a_quantizer:
                 library = _load_quantized(files, self._dtype).to(xp.device)
                 self._loaded = _state(library)
                 if not frozen and any(map(_is_packed, self._loaded.values())):
@@ -87,6 +79,8 @@ class LibraryModel(ModelBackend):
         self._start()
         modules = {canonical(source.model_type, path): m for path, m in library.named_modules()}
         self.lora = TorchLoraLayers(modules)
+        if frozen and source.is_quantized and not source.needs_a_quantizer:
+            self.lora.run_experts()  # transformers would unpack them all to use one.
 
     def _trace(self, files: ModelFiles) -> Sources:
         """Match the tensors as transformers' loader does, and convert them on the meta device."""
@@ -133,8 +127,16 @@ class LibraryModel(ModelBackend):
             for native in natives:
                 self._assign(native, self._loaded[native])
             return
-        for native, value in self._read_natives(natives).items():
-            self._assign(native, value.to(self._dtype_of(native)).contiguous())
+        plain = []
+        for native in natives:
+            tensor = self._frozen and self._quantized(native, self._blanks[native].shape)
+            if tensor and tensor.format.is_supported:
+                self._assign(native, PackedWeight(tensor, self._xp, self._dtype_of(native)))
+            else:
+                plain.append(native)
+        values = self._read_natives(plain)
+        for native in plain:
+            self._assign(native, values[native].to(self._dtype_of(native)).contiguous())
 
     def _clear(self, native: str) -> None:
         nan = torch.tensor(torch.nan, device=self._xp.device).to(self._dtype_of(native))

@@ -5,7 +5,7 @@ were saved as bfloat16 are read as that, and a layer is one call. The sums are t
 """
 
 from mlxcluster.backends.cpu.kernels.build import NoKernels
-from mlxcluster.backends.cpu.kernels.dense import Dense, Panels, fits_bfloat16
+from mlxcluster.backends.cpu.kernels.dense import Dense, Panels, QuantizedMatrix, fits_bfloat16
 from mlxcluster.backends.cpu.kernels.library import Kernels
 from mlxcluster.backends.cpu.kernels.loading import load_kernels, open_kernels
 
@@ -14,6 +14,7 @@ __all__ = [
     "Kernels",
     "NoKernels",
     "Panels",
+    "QuantizedMatrix",
     "fits_bfloat16",
     "load_kernels",
     "open_kernels",

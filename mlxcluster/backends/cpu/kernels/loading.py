@@ -9,8 +9,9 @@ import numpy as np
 
 from mlxcluster.arrays.protocol import Host
 from mlxcluster.backends.cpu.kernels.build import NoKernels, build, for_this_cpu
-from mlxcluster.backends.cpu.kernels.dense import Dense, Panels
+from mlxcluster.backends.cpu.kernels.dense import Dense, Panels, QuantizedMatrix
 from mlxcluster.backends.cpu.kernels.library import Kernels
+from mlxcluster.lm.quantization import dequantize, quantize
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,11 @@ def _trials(kernels: Kernels) -> Iterator[tuple[str, Host, Host]]:
     down, up = normal(770, 5), normal(5, 37)
     found = Dense(Panels(kernels, weight), bias, (down, up))(x)
     yield "dense", found, x @ (weight.T + down @ up) + bias
+    packed = quantize(normal(37, 832), 4)
+    for transposed, matrix in ((False, dequantize(packed).T), (True, dequantize(packed))):
+        rows = normal(7, len(matrix))
+        found = Dense(QuantizedMatrix(kernels, packed, transposed=transposed))(rows)
+        yield "quantized", found, rows @ matrix
     spread = np.sqrt((x * x).mean(1, keepdims=True) + 1)
     yield "rms_norm", kernels.rms_norm(x[0], 1, x), x / spread * x[0]
     yield "swiglu", kernels.swiglu(x, -x), -x * x / (1 + np.exp(-x))
