@@ -75,6 +75,15 @@ static void unpack(const Quantized *m, int64_t row, int64_t column, int64_t coun
     else switch (m->bits) { WIDTH(2) WIDTH(3) WIDTH(4) WIDTH(5) WIDTH(6) WIDTH(8) }
 }
 
+// On x86 the compiler would read the memory again in each product, and the loads would be the limit.
+static inline floats load_once(const float *address) {
+    floats loaded = *(const floats *)address;
+#ifdef __x86_64__
+    __asm__ volatile("" : "+v"(loaded));
+#endif
+    return loaded;
+}
+
 // The sum of each vector's lanes, with fewer shuffles than one at a time would take.
 static inline __attribute__((always_inline)) Four total_of_each(
     floats a, floats b, floats c, floats d
@@ -96,14 +105,17 @@ static inline __attribute__((always_inline)) void dot_tile(
     const int rows, const float *x, const float *strip, int64_t depth, Sums y
 ) {
     floats sums[DOT_ROWS][STRIP] = {0};
-    for (int64_t k = 0; k < depth; k += LANES)
+    for (int64_t k = 0; k < depth; k += LANES) {
+        floats inputs[DOT_ROWS];
+#pragma GCC unroll 6
+        for (int r = 0; r < rows; r++) inputs[r] = load_once(x + r * STRIDE + k);
 #pragma GCC unroll 4
         for (int c = 0; c < STRIP; c++) {
-            floats weights = *(const floats *)(strip + c * STRIDE + k);
+            const floats weights = load_once(strip + c * STRIDE + k);
 #pragma GCC unroll 6
-            for (int r = 0; r < rows; r++)
-                sums[r][c] += *(const floats *)(x + r * STRIDE + k) * weights;
+            for (int r = 0; r < rows; r++) sums[r][c] += inputs[r] * weights;
         }
+    }
 #pragma GCC unroll 6
     for (int r = 0; r < rows; r++) {
         const Four totals = total_of_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
