@@ -20,6 +20,7 @@ import filelock
 from mlxcluster import disk
 from mlxcluster.command import Session
 from mlxcluster.errors import ClusterError, InputError
+from mlxcluster.lm.fingerprint import matches
 from mlxcluster.lm.source import read_json
 from mlxcluster.paths import expanded
 
@@ -107,7 +108,8 @@ def open_store(
     if session.group.rank > 0:
         yield Store(session, None, [])
         return
-    identity = json.loads(json.dumps({"format": FORMAT, **identity}))
+    texts = {key: value for key, value in identity.items() if isinstance(value, str)}
+    identity = json.loads(json.dumps({"format": FORMAT, **identity})) | texts  # A `Fingerprint`.
     folder = expanded(out) if out else _default_folder(tag, identity)
     with contextlib.ExitStack() as stack:
         try:
@@ -146,7 +148,8 @@ def _difference(folder: Path, identity: dict[str, Any]) -> str | None:
     if not any(isinstance(value, dict) and "score" in value for value in values):
         there["judge"] = None
     known = (key for key in there if key in identity or key in _SUBJECTS)
-    return next((key for key in known if there[key] not in (None, identity.get(key))), None)
+    given = (key for key in known if there[key] is not None)
+    return next((key for key in given if not matches(there[key], identity.get(key))), None)
 
 
 def _holds_an_evaluation(folder: Path) -> bool:

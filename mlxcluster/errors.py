@@ -43,6 +43,10 @@ class Leaving(ClusterError):
     """This node cannot go on, and a run that can outlast it does."""
 
 
+class FileUnavailable(Leaving):
+    """A file that this node has come to need, such as a model's shard, cannot be fetched."""
+
+
 class OutOfMemory(Leaving):
     """There is nothing left to shrink."""
 

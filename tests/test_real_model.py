@@ -21,7 +21,7 @@ pytestmark = pytest.mark.real_model
 
 def downloaded(name):
     try:
-        return find_model(name).folder
+        return find_model(name).fetch_all()
     except InputError as error:
         pytest.skip(str(error))
 

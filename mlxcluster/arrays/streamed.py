@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -23,8 +23,9 @@ _DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 _DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
-
 CHUNK_ELEMENTS = 1 << 21
+
+Header = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -89,16 +90,26 @@ def concatenate(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
 
 def lazy_tensors(path: Path) -> dict[str, LazyTensor]:
     """Each tensor is mapped on its own when it is read, so that the pages do not add up."""
+    start, header = read_header(path)
+    return {
+        name: _mapped(path, entry_dtype(x), start + x["data_offsets"][0], tuple(x["shape"]))
+        for name, x in header.items()
+    }
+
+
+def read_header(path: Path) -> tuple[int, Header]:
+    """Where the tensors start, and an entry for each."""
     with open_tensors(path), path.open("rb") as file:  # The library checks the header.
         [length] = struct.unpack("<Q", file.read(8))
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
-        offset = 8 + length + entry["data_offsets"][0]
-        tensors[name] = _mapped(path, dtype, offset, shape)
-    return tensors
+        return 8 + length, parse_header(file.read(length))
+
+
+def parse_header(text: bytes) -> Header:
+    return {name: entry for name, entry in json.loads(text).items() if name != "__metadata__"}
+
+
+def entry_dtype(entry: dict[str, Any]) -> str:
+    return _DTYPES.get(entry["dtype"], entry["dtype"])
 
 
 def _mapped(path: Path, dtype: str, offset: int, shape: tuple[int, ...]) -> LazyTensor:

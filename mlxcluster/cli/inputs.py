@@ -10,6 +10,7 @@ from mlxcluster.cluster.shipping.bundle import FileBundle
 from mlxcluster.data.locate import table_files
 from mlxcluster.data.source import SourceSettings, path_and_config
 from mlxcluster.errors import InputError
+from mlxcluster.lm.shards import OUTLINES, Shard, outlines_for_peers, shards_in
 from mlxcluster.lm.side_files import is_of_a_model
 from mlxcluster.lm.source import ADAPTER_CONFIG, SIDE_FILES, read_json
 from mlxcluster.paths import expanded, spelling
@@ -96,13 +97,26 @@ def _add_model(bundle: FileBundle, typed: str, path: Path) -> None:
     is_part = path.name == "adapters" and (path.parent / MANIFEST).exists()
     folder = find_checkpoint(path).path if saved_steps(path) else path.parent if is_part else path
     files = _model_files(folder, bundle)
-    bundle.add(typed, folder, files)
+    shards = _shards_to_hold_back(folder)
+    bundle.add(typed, folder, [x for x in files if x not in {shard.path for shard in shards}])
+    if shards:
+        place = bundle.copies[spelling(typed)]
+        model_type = read_json(folder / "config.json").get("model_type", "")
+        bundle.texts[f"{place}/{OUTLINES}"] = outlines_for_peers(shards, model_type)
+        bundle.on_demand |= {f"{place}/{x.path.name}": (x.path, x.sha256) for x in shards}
     bundle.manifests.add(f"{bundle.copies[spelling(typed)]}/{MANIFEST}")
     bundle.copies[spelling(typed)] += "/adapters" * is_part
     bundle.prunable.update(files if (folder / MANIFEST).exists() else ())
     for config in (file for file in files if file.name == ADAPTER_CONFIG):
         about = read_json(config)
         pack({"model": about.get("base_model_name_or_path") or about.get("model")}, bundle)
+
+
+def _shards_to_hold_back(folder: Path) -> list[Shard]:
+    """Every rank needs a model's only shard, and all of a checkpoint, which may also be pruned."""
+    is_model = (folder / "config.json").exists() and not (folder / MANIFEST).exists()
+    shards = shards_in(folder) if is_model else []
+    return shards if len(shards) > 1 else []
 
 
 def _model_files(folder: Path, bundle: FileBundle) -> list[Path]:

@@ -17,6 +17,7 @@ from mlxcluster.cluster.discovery.mdns import (
     parse_endpoint,
 )
 from mlxcluster.cluster.launch import node_agent
+from mlxcluster.cluster.launch.dialing import Unreachable
 from mlxcluster.cluster.placement import DeviceSettings, PlacementSettings
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import ClusterError, InputError
@@ -97,7 +98,7 @@ def run(settings: JoinSettings, session: Session) -> None:
                 if not settings.stay or gives_up or isinstance(error, InputError):
                     raise
                 log.warning(error)
-                if isinstance(error, node_agent.Unreachable):
+                if isinstance(error, Unreachable):
                     tried -= {key}
             if not settings.stay:
                 return
@@ -110,7 +111,7 @@ def _reach(endpoint: Endpoint, settings: JoinSettings, code: str | None) -> pair
     while True:
         try:
             return _pair([endpoint], code, endpoint.addresses[0], _may_ask(settings))
-        except node_agent.Unreachable:
+        except Unreachable:
             if time.monotonic() > deadline and not settings.stay:
                 raise
             time.sleep(0.5)

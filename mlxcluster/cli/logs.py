@@ -13,7 +13,12 @@ from mlxcluster.tui.progress import harmless
 
 _PACKAGES = ("mlxcluster", "applications", "evaluation", "torch_compat")
 # Other messages are the same on every rank, so only the leader shows them.
-_ABOUT_THIS_RANK = ("mlxcluster.arrays", "mlxcluster.cluster.elastic", "applications.grpo.memory")
+_ABOUT_THIS_RANK = (
+    "mlxcluster.arrays",
+    "mlxcluster.cluster.elastic",
+    "mlxcluster.cluster.shipping.progress",
+    "applications.grpo.memory",
+)
 
 
 def open_console(rank: int) -> Console:

@@ -41,6 +41,8 @@ class WrongCode(NeedsCode):
 class Paired(NamedTuple):
     link: Link
     host: str
+    # By a job's file key, which allows nothing but fetching that job's files.
+    for_files: bool = False
 
 
 def new_code() -> str:
@@ -73,12 +75,15 @@ class Guesses:
             self._by_address[address] -= 1
 
 
-def accept(sock: socket.socket, address: str, code: str, guesses: Guesses) -> Paired:
+def accept(
+    sock: socket.socket, address: str, code: str, guesses: Guesses, file_key: str | None = None
+) -> Paired:
     """The listening side. Raises FrameError or OSError unless the caller has the code or a key."""
     link, me = Link(sock, 0), peers.this_node()
     link.send_object({"node": me.node}, TIMEOUT_S)
     offered = _receive(link, keys=list)["keys"]
-    peer = next((peer for peer in (me, *peers.known()) if peer.key_id in offered), None)
+    known = [me, *peers.known(), *_with_key(file_key)]
+    peer = next((peer for peer in known if peer.key_id in offered), None)
     link.send_object({"key": peer.key_id if peer else ""}, TIMEOUT_S)
     if peer:
         secret = bytes.fromhex(peer.key)
@@ -94,14 +99,15 @@ def accept(sock: socket.socket, address: str, code: str, guesses: Guesses) -> Pa
         guesses.give_back(address)
         peers.remember(_receive(caller.link, node=str)["node"], caller.host, _long_term_key(secret))
         caller.link.send_object({"node": me.node}, TIMEOUT_S)
-    return Paired(caller.link, caller.host)
+    return Paired(caller.link, caller.host, for_files=bool(peer and peer.key == file_key))
 
 
-def initiate(sock: socket.socket, code: str | None) -> Paired:
+def initiate(sock: socket.socket, code: str | None, file_key: str | None = None) -> Paired:
     """The dialing side. Raises NeedsCode, ClusterError, FrameError or OSError."""
     link, me = Link(sock, 0), peers.this_node()
     node = _receive(link, node=str)["node"]
-    mine = {peer.key_id: peer for peer in (me, *peers.known()) if peer.node == node}
+    known = _with_key(file_key) or [peer for peer in (me, *peers.known()) if peer.node == node]
+    mine = {peer.key_id: peer for peer in known}
     link.send_object({"keys": list(mine)[-20:]}, TIMEOUT_S)
     if peer := mine.get(_receive(link, key=str)["key"]):
         secret = bytes.fromhex(peer.key)
@@ -125,6 +131,10 @@ def initiate(sock: socket.socket, code: str | None) -> Paired:
         caller.link.send_object({"node": me.node}, TIMEOUT_S)
         peers.remember(_receive(caller.link, node=str)["node"], caller.host, _long_term_key(secret))
     return Paired(caller.link, caller.host)
+
+
+def _with_key(key: str | None) -> list[peers.Peer]:
+    return [peers.Peer("", "", key, 0.0)] if key else []
 
 
 def _finish(pake: Any, theirs: str) -> bytes:

@@ -152,7 +152,7 @@ def _is_alive(pid: int, began: float) -> bool:
 @functools.cache
 def _nearby(name: str | None) -> Contact:
     from mlxcluster.cluster.discovery.mdns import NO_MULTICAST, QUEUE, Browser
-    from mlxcluster.cluster.launch import node_agent
+    from mlxcluster.cluster.launch import dialing
 
     with contextlib.closing(Browser()) as browser:
         for _ in range(round(BROWSE_S)):
@@ -168,7 +168,7 @@ def _nearby(name: str | None) -> Contact:
     if len(found) > 1:
         options = ", ".join(f"{c.name} ({c.addresses[0]}:{c.port})" for c in found)
         raise InputError(f"Several queues are nearby: {options}. Set {ADDRESS} to one.")
-    with node_agent.first_to_answer(*found[0].endpoint) as sock:
+    with dialing.first_to_answer(*found[0].endpoint) as sock:
         return _other_end(sock)
 
 

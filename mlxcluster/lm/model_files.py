@@ -1,7 +1,6 @@
 """A model folder's weights under their canonical names, read and written a tensor at a time."""
 
 import functools
-import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from mlxcluster.arrays import Host
-from mlxcluster.arrays.streamed import LazyTensor, lazy_tensors, save_streamed
+from mlxcluster.arrays.streamed import LazyTensor, RowReader, save_streamed
 from mlxcluster.errors import InputError
 from mlxcluster.lm.quantized_models import quantized_in_files, quantized_on_load
+from mlxcluster.lm.shards import PeerShard, RemoteTensor, shards_in
 from mlxcluster.lm.side_files import save_side_files
 from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.weight_mapping import Tensors, canonical, in_hub_layout
+from mlxcluster.lm.weight_mapping import EMBEDDING, HEAD, Tensors, canonical, in_hub_layout
 
 WEIGHTS_FILE = "model.safetensors"
-_HEAD = re.compile(r"(lm_head|embed_out)\.weight")
-_EMBEDDING = re.compile(r"\w+\.(embed_tokens|embed_in|wte|embeddings|word_embeddings)\.weight")
 
 
 class ModelFiles:
@@ -37,7 +35,7 @@ class ModelFiles:
         self.as_stored = as_stored
         self._unpacked = stored
         if stored is None:
-            stored = {n: x for path in source.weight_files for n, x in lazy_tensors(path).items()}
+            stored = {n: x for shard in source.shards for n, x in shard.tensors().items()}
         lay_out: Any = dict if as_stored else functools.partial(in_hub_layout, source.model_type)
         is_packed = source.is_stored_quantized and not source.needs_a_quantizer
         if is_packed and self._unpacked is None:
@@ -48,13 +46,19 @@ class ModelFiles:
         self.keys = {canonical(source.model_type, key): key for key in by_key}
         self.tensors = {name: by_key[key] for name, key in self.keys.items()}
         # The name of the output layer's weight, if it is not the embedding's.
-        self.head = next(filter(_HEAD.fullmatch, self.tensors), None)
-        self._settle_tying(compare=self._unpacked is None)
+        self.head = next(filter(HEAD.fullmatch, self.tensors), None)
+        self._settle_tying(stored)
         if source.quantize and self._unpacked is None:
             self.tensors = quantized_on_load(source.model_type, self.tensors, source.quantize)
 
     def unmapped(self) -> "ModelFiles":
         return ModelFiles(self.source, self._unpacked, as_stored=True)
+
+    def fetch_from_peers(self) -> None:
+        """All shards that only other nodes hold, those with no weight that is loaded included."""
+        for shard in self.source.shards:
+            if isinstance(shard, PeerShard):
+                shard.fetch()
 
     def read(self, name: str) -> Host:
         """In float32."""
@@ -89,23 +93,48 @@ class ModelFiles:
     def saved_in(self, folder: Path) -> "ModelFiles":
         """The files of this model in a folder that `save` wrote."""
         return ModelFiles(
-            replace(self.source, folder=folder, quantize=None), as_stored=self.as_stored
+            replace(self.source, folder=folder, shards=shards_in(folder), quantize=None),
+            as_stored=self.as_stored,
         )
 
-    def _settle_tying(self, *, compare: bool) -> None:
+    def _settle_tying(self, stored: Tensors) -> None:
         """As in transformers, a stored head that differs from the embedding beats the config."""
         config = self.source.config
-        embedding = next(filter(_EMBEDDING.fullmatch, self.tensors), None)
+        embedding = next(filter(EMBEDDING.fullmatch, self.tensors), None)
         is_tied = config.get("tie_word_embeddings")
         if is_tied is None:
             is_tied = config.get("text_config", {}).get("tie_word_embeddings")
         if self.head and embedding and is_tied is not False:
-            is_tied = compare and are_equal(self.tensors[self.head], self.tensors[embedding])
+            is_tied = self._unpacked is None and self._is_copy(self.head, embedding, stored)
             if is_tied:
                 del self.tensors[self.head]
                 self.head = None
         if is_tied is not None:
             self.source = replace(self.source, config=_with_tying(config, is_tied))
+
+    def _is_copy(self, head: str, embedding: str, stored: Tensors) -> bool:
+        """Of shards that are not here, samples decide. Reading the embedding then checks them."""
+        by_name = {canonical(self.source.model_type, key): x for key, x in stored.items()}
+        remote = [x for x in map(by_name.get, (head, embedding)) if isinstance(x, RemoteTensor)]
+        first, second = self.tensors[head], self.tensors[embedding]
+        if len(remote) < 2 or all(x.shard.path.exists() for x in remote):
+            return are_equal(first, second)
+        if len({x.shard.sample(x.key) for x in remote}) > 1:
+            return False
+        if second is not remote[1]:
+            return are_equal(first, second)
+        are_tied = functools.cache(lambda: are_equal(first, second))
+
+        def checked_rows(rows: slice) -> Host:
+            if not are_tied():
+                raise InputError(
+                    f"{self.source.name}'s {head} differs from its embedding in only some rows. "
+                    f"Run `hf download {self.source.name}` on every node, and start again."
+                )
+            return second.row_reader()(rows)
+
+        self.tensors[embedding] = replace(second, read=RowReader(checked_rows))
+        return True
 
 
 def are_equal(first: LazyTensor, second: LazyTensor) -> bool:

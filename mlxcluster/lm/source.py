@@ -1,22 +1,22 @@
-"""A model's files: found or downloaded, and described without loading a framework."""
+"""A model's files: found, and described without loading a framework or fetching its weights."""
 
 import functools
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.arrays.files import sha256_of
 from mlxcluster.errors import InputError, first_line
-from mlxcluster.lm.hub import download
+from mlxcluster.lm.fingerprint import Fingerprint, fingerprint_of
+from mlxcluster.lm.hub import open_repo
 from mlxcluster.lm.model_config import config_for_both, text_config
+from mlxcluster.lm.shards import WEIGHT_FILES, Shard, shards_in
 from mlxcluster.paths import user_path
 from mlxcluster.text import read_text
 
 # Weights are read from safetensors only, and no code is fetched.
 SIDE_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
-WEIGHT_FILES = "model*.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 QUANTIZE_KEY = "base_model_bits"  # In an adapter's config, the --quantize that it was trained with.
 TEMPLATE_FILE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
@@ -29,6 +29,7 @@ class ModelSource:
     reference: str
     name: str
     folder: Path
+    shards: list[Shard] = field(compare=False)
     config: dict[str, Any]
     adapter: Path | None = None
     # In place of the model's own: an adapter's, or the user's. "" is no template at all.
@@ -63,10 +64,6 @@ class ModelSource:
         """Whether its files are in a format other than MLX's or gpt-oss's, such as AWQ."""
         method = (self.config.get("quantization_config") or {}).get("quant_method")
         return self.is_stored_quantized and not self.is_mlx_quantized and method != "mxfp4"
-
-    @property
-    def weight_files(self) -> list[Path]:
-        return sorted(self.folder.glob(WEIGHT_FILES))
 
     @property
     def context_tokens(self) -> int | None:
@@ -110,10 +107,15 @@ class ModelSource:
         return found
 
     @functools.cached_property
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> Fingerprint:
         adapter_files = sorted(self.adapter.glob("adapter*.safetensors")) if self.adapter else []
-        digest = sha256_of(*self.weight_files, *adapter_files)[:16]
-        return f"{digest} in {self.quantize} bits" if self.quantize else digest
+        return fingerprint_of([*self.shards, *map(Shard, adapter_files)], self.quantize)
+
+    def fetch_all(self) -> Path:
+        """The folder with every shard in it, for a library that reads the model by itself."""
+        for shard in self.shards:
+            shard.fetch()
+        return self.folder
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -128,14 +130,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def find_model(name: str, base: str | None = None) -> ModelSource:
     """A full model, or an adapter together with `base`, or else the model that it names."""
-    name, folder = _find_folder(name)
+    name, folder, shards = _find_folder(name)
     if (folder / "latest").is_dir():  # A run folder stands for its newest checkpoint.
         folder = (folder / "latest").resolve()
-        name = str(folder)
+        name, shards = str(folder), shards_in(folder)
     adapter = next(
         (f for f in (folder, folder / "adapters") if (f / ADAPTER_CONFIG).exists()), None
     )
-    if adapter and not any(folder.glob(WEIGHT_FILES)):
+    if adapter and not shards:
         config = read_json(adapter / ADAPTER_CONFIG)
         if not (base := base or config.get("base_model_name_or_path") or config.get("model")):
             raise InputError(
@@ -150,18 +152,20 @@ def find_model(name: str, base: str | None = None) -> ModelSource:
             f"{folder} holds both a model and an adapter. Move the adapter to a folder of its "
             "own, and pass the one you mean."
         )
-    return _describe(name, name, folder, None)
+    return _describe(name, name, folder, shards, None)
 
 
-def _describe(reference: str, name: str, folder: Path, adapter: Path | None) -> ModelSource:
+def _describe(
+    reference: str, name: str, folder: Path, shards: list[Shard], adapter: Path | None
+) -> ModelSource:
     if not (folder / "config.json").exists():
         raise InputError(f"The model {name} has no config.json. Pass a model or adapter folder.")
     config = read_json(folder / "config.json")
     template = _template_in(adapter) if adapter else None
-    source = ModelSource(reference, name, folder, config, adapter, template)
+    source = ModelSource(reference, name, folder, shards, config, adapter, template)
     if "model_type" not in source.config:
         raise InputError(f"{folder / 'config.json'} has no model_type. Restore the file.")
-    if not source.weight_files:
+    if not shards:
         raise InputError(
             f"The model {name} has no {WEIGHT_FILES}. Pickled weights are never loaded: "
             "convert them with transformers' save_pretrained."
@@ -177,16 +181,16 @@ def _template_in(folder: Path) -> str | None:
     return template if isinstance(template, str) else None
 
 
-def _find_folder(name: str) -> tuple[str, Path]:
+def _find_folder(name: str) -> tuple[str, Path, list[Shard]]:
     path = user_path(name)
     if name and path.is_dir():
-        return str(path.resolve()), path.resolve()
+        return str(path.resolve()), path.resolve(), shards_in(path.resolve())
     if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
         raise InputError(
             f"The model {name!r} is not a folder. Pass one, or a hub name, as --model."
         )
     try:
-        return name, download(name, [*SIDE_FILES, WEIGHT_FILES, "adapter*.safetensors"])
+        return name, *open_repo(name, [*SIDE_FILES, "adapter*.safetensors"])
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         raise InputError(
             f"The model {name} is no folder here, and the hub did not serve it "

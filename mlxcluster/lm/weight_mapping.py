@@ -84,6 +84,8 @@ _IN_TRANSFORMERS = {
     "nemotron_h": {"backbone.": "model."},
 }
 WITH_RENAMED_LAYERS = (*_IN_MLX, *_IN_TRANSFORMERS)
+HEAD = re.compile(r"(lm_head|embed_out)\.weight")
+EMBEDDING = re.compile(r"\w+\.(embed_tokens|embed_in|wte|embeddings|word_embeddings)\.weight")
 # Buffers in transformers. mlx-lm has no such notion, and would train them.
 BUFFERS = re.compile(r"\.(e_score_correction_bias|expert_bias|layer_scalar|act_fn\.(beta|eps))$")
 # What lies in the files and is never loaded: old GPT-2's causal mask, RoPE's frequencies, towers

@@ -22,7 +22,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.lm.lora_layers import LoraLayers
 from mlxcluster.lm.model_files import WEIGHTS_FILE, ModelFiles
 from mlxcluster.lm.quantized_tensors import QuantizedTensor, RowNumbers
-from mlxcluster.lm.weight_mapping import BUFFERS, Tensors
+from mlxcluster.lm.weight_mapping import BUFFERS, Tensors, block_of
 
 # For each native tensor, the canonical ones that it is made from.
 Sources = Mapping[str, list[str]]
@@ -65,10 +65,17 @@ class ModelBackend(abc.ABC):
         # The decoder's blocks in order: the library's modules, and their canonical paths.
         self.layers = [self._submodule(native) for native in paths]
         self.blocks = list(paths.values())
+        # A block's buffers are loaded with its weights, since they lie in its shards.
+        in_blocks = tuple(f"{path}." for path in self.blocks)
+        self._unloaded_buffers = {name for name in self._buffers if name.startswith(in_blocks)}
 
     def load_weights(self, names: Iterable[str]) -> None:
-        """From the files. Quantized weights stay packed."""
+        """From the files, whose shards are fetched as needed. Quantized weights stay packed."""
+        names = list(names)
+        if self.shapes.keys() <= set(names):  # A rank that has it all can outlive the first node.
+            self.files.fetch_from_peers()
         groups = collections.defaultdict(list)
+        names += self._take_buffers(names)
         for native in self._natives_of(names):  # By block, to bound what is held twice.
             block = _IN_A_BLOCK.match(native)
             groups[block[0] if block else native].append(native)
@@ -77,6 +84,8 @@ class ModelBackend(abc.ABC):
 
     def set_weights(self, weights: Params) -> None:
         """Compute with these from now on, differentiably. Give a block's weights together."""
+        if self._unloaded_buffers:
+            self.load_weights(self._take_buffers(weights))
         for native, value in self._convert(weights, self._natives_of(weights)).items():
             self._assign(native, value)
 
@@ -93,7 +102,7 @@ class ModelBackend(abc.ABC):
         for name in self._buffers & saved.tensors.keys():
             stored = saved.tensors[name]  # In memory, since old checkpoints are deleted.
             self.files.tensors[name] = replace(stored, read=np.array(stored.read()).copy)
-        self.load_weights(self._buffers)
+        self.load_weights(self._buffers - self._unloaded_buffers)
         return saved.read
 
     def from_native(self, stored: Tensors) -> Tensors:
@@ -119,8 +128,15 @@ class ModelBackend(abc.ABC):
         return xp.to_host(xp.value_and_grad(product, zeros)[1][name])
 
     def _start(self) -> None:
-        self.unset_weights(self.shapes)
-        self.load_weights(self._buffers)
+        self.unset_weights([*self.shapes, *self._unloaded_buffers])
+        self.load_weights(self._buffers - self._unloaded_buffers)
+
+    def _take_buffers(self, names: Iterable[str]) -> set[str]:
+        """The unloaded buffers of these weights' blocks, which the caller loads."""
+        blocks = set(map(block_of, names))
+        taken = {name for name in self._unloaded_buffers if block_of(name) in blocks}
+        self._unloaded_buffers -= taken
+        return taken
 
     def _natives_of(self, names: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(native for name in names for native in self._natives[name]))

@@ -12,6 +12,7 @@ from mlxcluster.cluster.launch.job_folder import ORIGIN, RUN
 from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
+from mlxcluster.lm import fingerprint
 from mlxcluster.settings import read_yaml
 from mlxcluster.training.application import Plan
 from mlxcluster.training.base_model import local_base, name_base
@@ -45,7 +46,8 @@ def check_start(plan: Plan) -> RunFolder:
         )
     if saved.step == plan.total_steps:
         log.info(f"The run has done its {saved.step} steps. To train on, pass a higher --steps.")
-    if (then := saved.fingerprints["the model"]) != (now := plan.fingerprints["the model"]):
+    then, now = saved.fingerprints["the model"], plan.fingerprints["the model"]
+    if not fingerprint.matches(then, now):
         raise InputError(
             f"{plan.model_name} (weights {now}) is not the model that {resume.path} was trained "
             f"from (weights {then}). Pass that one as --model."

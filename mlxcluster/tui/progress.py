@@ -18,6 +18,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from mlxcluster.cluster.shipping.progress import Download
+
 if TYPE_CHECKING:  # The dashboard starts sooner without the training code.
     from mlxcluster.training.application import Record, Summary
 
@@ -56,11 +58,13 @@ class Progress:
         self._rewards: deque[float] = deque(maxlen=20)
         self._began = time.monotonic()
         self._tenth = "", 0
+        self._is_shown = False
+        self._download: tuple[str, float] | None = None
+        Download.draw = self._draw_download
 
     def __enter__(self) -> "Progress":
-        if self._console.is_interactive:
-            self._live.update(self)
-            self._live.start()
+        self._is_shown = True
+        self._go_live()
         return self
 
     def __exit__(
@@ -69,6 +73,7 @@ class Progress:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._is_shown = False
         self._live.stop()
 
     def summary(self, summary: "Summary") -> None:
@@ -125,7 +130,24 @@ class Progress:
         cells = [form.format(line[k]) for k, form in _COLUMNS.items() if line.get(k) is not None]
         self._print(Text("  ".join([where, *cells])))
 
+    def _go_live(self) -> None:
+        if self._console.is_interactive:
+            self._live.update(self)
+            self._live.start()
+
+    def _draw_download(self, download: tuple[str, float] | None) -> None:
+        self._download = download
+        if download:
+            self._go_live()
+        elif not self._is_shown:
+            self._live.stop()
+
     def __rich__(self) -> RenderableType:
+        row = Table.grid(padding=(0, 1))
+        if download := self._download:
+            bar = ProgressBar(1.0, download[1], width=24, complete_style="cyan")
+            row.add_row(self._spinner, bar, Text(download[0]))
+            return row
         cells: list[RenderableType] = [self._spinner, Text(self._phase.ljust(10))]
         clock = _duration(time.monotonic() - self._began)
         if seconds := list(self._seconds):
@@ -138,7 +160,6 @@ class Progress:
         cells.append(Text(clock))
         if len(rewards := list(self._rewards)) > 1 and not self._console.options.ascii_only:
             cells.append(Text.assemble("reward ", (sparkline(rewards), "green")))
-        row = Table.grid(padding=(0, 1))
         row.add_row(*cells)
         return row
 

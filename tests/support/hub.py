@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.server
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -28,15 +29,20 @@ GATED = object()
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.server.body_at(self.path)
+        asked = self.server.has_ranges and re.fullmatch(
+            r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")
+        )
         if body is GATED:
             self.send_response(401)
             self.send_header("X-Error-Code", "GatedRepo")
             body = b""
         else:
-            self.send_response(200 if body else 404)
             body = body.encode() if isinstance(body, str) else body or b""
+            self.send_response(404 if not body else 206 if asked else 200)
+        is_large = self.path.endswith(".safetensors")
+        self.send_header("ETag", (hashlib.sha256 if is_large else hashlib.sha1)(body).hexdigest())
+        body = body[int(asked[1]) : int(asked[2]) + 1] if asked else body
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("X-Repo-Commit", COMMIT)
         self.end_headers()
         if self.command == "GET":
@@ -55,10 +61,17 @@ def hub(body_at, script, cache):
         done = subprocess.run(command, env=env, capture_output=True, check=False)
         return (done.stdout or done.stderr).decode().strip()
 
+    with serving(body_at) as (_, endpoint):
+        yield fetch
+
+
+@contextlib.contextmanager
+def serving(body_at):
+    """Gives the server and its URL."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.body_at, endpoint = body_at, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.body_at, server.has_ranges = body_at, False
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
-            yield fetch
+            yield server, f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+import shutil
 
 from tests.support.architectures import ARCHITECTURES as ARCHITECTURES
 from tests.support.architectures import CONFIGS, VOCABULARY
@@ -47,6 +49,23 @@ def build(family, folder, saved_as="float32", style="transformers", **overrides)
     if style == "hub":
         _save_as_on_the_hub(model, keys | {"torch_dtype": saved_as}, folder)
     return folder
+
+
+def sharded(folder, out):
+    """A copy with the shards model-N for each block, and model-ends for the rest."""
+    import ml_dtypes  # noqa: F401
+    from safetensors.numpy import load_file, save_file
+
+    shutil.copytree(folder, out, ignore=shutil.ignore_patterns("model*"))
+    tensors = load_file(folder / "model.safetensors")
+    blocks = {name: re.search(r"\.(\d+)\.", name) for name in tensors}
+    index = {name: f"model-{x[1] if x else 'ends'}.safetensors" for name, x in blocks.items()}
+    for file in set(index.values()):
+        own = {name: x for name, x in tensors.items() if index[name] == file}
+        save_file(own, out / file, {"format": "pt"})
+    text = json.dumps({"metadata": {}, "weight_map": index})
+    (out / "model.safetensors.index.json").write_text(text)
+    return out
 
 
 def save_random(config, folder, saved_as="float32", chat=True):

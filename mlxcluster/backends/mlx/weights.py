@@ -33,11 +33,11 @@ from mlxcluster.lm.weights import ModelBackend, Sources, check_shapes, fitted
 
 class LibraryModel(ModelBackend):
     def __init__(self, source: ModelSource, xp: Backend, dtype: str, *, frozen: bool) -> None:
-        files, quantized = ModelFiles(source, as_stored=source.is_stored_quantized), None
+        files, quantized = ModelFiles(source, as_stored=_needs_mlx_lms_loader(source)), None
         if "model_file" in source.config:
             raise InputError(f"{source.name} brings its own code, which is never run.")
-        if source.is_stored_quantized:
-            quantized = QuantizedFiles(source.folder, _config(files), xp)
+        if files.as_stored:
+            quantized = QuantizedFiles(source.fetch_all(), _config(files), xp)
             files = ModelFiles(files.source, quantized.unpacked())
         self._packed = quantized if frozen else None
         self._dtype = getattr(mx, dtype)
@@ -53,9 +53,9 @@ class LibraryModel(ModelBackend):
         self._may_cast = getattr(library, "cast_predicate", lambda native: True)
         self._owners = _owners(library)
         super().__init__(library, files, xp, sources, buffers=())
-        # The weights that --quantize packs, in layers that can hold them so.
+        # The quantized weights, in layers that can hold them packed.
         self._quantizing: dict[str, QuantizedTensor] = {}
-        if frozen and source.quantize:
+        if frozen and source.is_quantized and not quantized:
             self._quantize()
         if frozen and isinstance(xp, MlxCpuBackend):
             run_on_host(library, xp, self._dtype)
@@ -146,6 +146,14 @@ def free_device_bytes(xp: Backend) -> int | None:
 def check_loads(folder: Path) -> None:
     """With mlx-lm's own loader, which insists on exactly the model's tensors."""
     utils.load_model(folder, lazy=True)
+
+
+def _needs_mlx_lms_loader(source: ModelSource) -> bool:
+    """It reads formats that we do not, but only from a folder with every shard."""
+    config = source.config.get("quantization") or {}
+    formats = [config, *(own for own in config.values() if isinstance(own, dict))]
+    is_other = any(x.get("mode", "affine") not in ("affine", "mxfp4") for x in formats)
+    return is_other or source.needs_a_quantizer
 
 
 def _owners(library: Any) -> dict[str, Any]:

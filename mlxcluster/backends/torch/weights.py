@@ -122,6 +122,7 @@ class LibraryModel(ModelBackend):
         for table, leaf in self._uses[native]:
             table[leaf] = value  # As torch.func.functional_call does.
 
+    @torch.inference_mode(False)  # A buffer may be loaded in a pass that takes no gradient.
     def _load(self, natives: list[str]) -> None:
         if self._loaded:
             for native in natives:
@@ -244,7 +245,7 @@ def _load_quantized(files: ModelFiles, dtype: torch.dtype) -> Any:
     kind, config = _text_model(files)
     transformers.logging.disable_progress_bar()
     library, info = kind.from_pretrained(
-        files.source.folder,
+        files.source.fetch_all(),
         config=config,
         dtype=dtype,
         key_mapping=_TEXT_MODEL,

@@ -4,6 +4,7 @@
     nodes            the node ids that this machine has had (elastic/fleet.py)
     run/             its copy of a training run's folder
     origin           instead of that, on the first node: the path of the run folder
+    originals.json   on the first node: the files that others fetch on demand (holders.py)
 
 It is kept after the job if it holds results, or is needed to rejoin a run that continues. Otherwise
 only what the job's own code wrote there is kept.
@@ -14,7 +15,7 @@ import itertools
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,19 +35,21 @@ class JobFolder:
     path: Path
     has_results: bool = False
     _sent: set[tuple[Path, int, int]] = field(default_factory=set)
+    _sent_later: set[Path] = field(default_factory=set)
 
     @contextlib.contextmanager
-    def receiving(self) -> Iterator[None]:
+    def receiving(self, later: Iterable[str] = ()) -> Iterator[None]:
         """Files that appear in this context were sent, and may be removed while they are
-        unchanged."""
-        before = self._files()
+        unchanged. So may those that are fetched `later`."""
+        before, self._sent_later = self._files(), {self.path / place for place in later}
         try:
             yield
         finally:
             self._sent = self._files() - before
 
     def clear(self) -> None:
-        if not (written := self._files() - self._sent):
+        written = {x for x in self._files() - self._sent if x[0] not in self._sent_later}
+        if not written:
             shutil.rmtree(self.path, ignore_errors=True)
             return
         for file, _, _ in self._files() - written:

@@ -17,6 +17,7 @@ from typing import Any
 from mlxcluster.cluster import pairing, telemetry
 from mlxcluster.cluster.discovery.mdns import Announcer, Cluster, printable
 from mlxcluster.cluster.elastic.contacts import Contacts
+from mlxcluster.cluster.launch import holders
 from mlxcluster.cluster.launch.join_barrier import (
     MAX_MESSAGE_BYTES,
     SILENCE_S,
@@ -97,8 +98,14 @@ class JoinServer:
     def _handle(self, sock: socket.socket, address: str, trusted: Callable[[], None]) -> None:
         with contextlib.closing(sock):
             try:
-                link, host = pairing.accept(sock, address, self._code, self._guesses)
+                key = self._job["file_key"]
+                link, host, for_files = pairing.accept(
+                    sock, address, self._code, self._guesses, file_key=key
+                )
                 trusted()
+                if for_files:
+                    holders.send(link, self._job, Path(self._spec.job_folder or ""))
+                    return
                 purpose = link.receive_object(MAX_MESSAGE_BYTES, SILENCE_S).get("for")
                 if purpose == "work":
                     self._admit(AgentLink(link, printable(host)))

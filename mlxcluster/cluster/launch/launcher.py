@@ -13,7 +13,7 @@ from typing import Any
 from mlxcluster import __version__
 from mlxcluster.cluster import peers, telemetry
 from mlxcluster.cluster.elastic.contacts import Contacts
-from mlxcluster.cluster.launch import job_folder
+from mlxcluster.cluster.launch import holders, job_folder
 from mlxcluster.cluster.launch.join_barrier import AgentLink, JoinBarrier
 from mlxcluster.cluster.launch.join_server import JoinServer
 from mlxcluster.cluster.launch.spec import LaunchSpec, run_id
@@ -44,6 +44,8 @@ def launch(
     job = {"version": __version__, "name": name, "wanted": size, "words": without_keys(words)}
     job |= {"run": run_id(secret), "started_at": int(time.time()), **bundle.listing()}
     job |= {"variables": settings.variables(), "save_s": timeouts.save_s}
+    on_demand = {place: digest for place, (_, digest) in bundle.on_demand.items()}
+    job |= {"on_demand": on_demand, "file_key": secrets.token_hex(32)}
     barrier = JoinBarrier(size)
 
     def start(spec: LaunchSpec) -> Child:
@@ -52,6 +54,7 @@ def launch(
         return _Joined(spec, barrier.agents[spec.rank - 1])
 
     with job_folder.holding(run_id(secret)) as ours:
+        holders.note_originals(ours.path, {x: file for file, x in bundle.on_demand.values()})
         shared: Any = {"size": size, "secret": secret, "folder": folder, "name": name}
         shared |= {"job_folder": str(ours.path), "lead": settings.lead}
         specs = [LaunchSpec(rank=r, local_rank=0, local_size=1, **shared) for r in range(size)]

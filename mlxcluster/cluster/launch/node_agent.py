@@ -5,10 +5,8 @@ import functools
 import json
 import logging
 import queue
-import socket
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ from mlxcluster.cluster.discovery.mdns import Endpoint, printable
 from mlxcluster.cluster.elastic.contacts import Contacts
 from mlxcluster.cluster.launch import job_folder
 from mlxcluster.cluster.launch.agent import run_rank
+from mlxcluster.cluster.launch.dialing import Unreachable, first_to_answer
 from mlxcluster.cluster.launch.job_folder import JobFolder
 from mlxcluster.cluster.launch.join_barrier import MAX_MESSAGE_BYTES, SILENCE_S, AgentLink
 from mlxcluster.cluster.launch.join_server import JoinServer
@@ -34,17 +33,11 @@ from mlxcluster.cluster.shipping import transfer
 from mlxcluster.errors import ClusterError
 from mlxcluster.transport import tcp
 from mlxcluster.transport.frames import FrameError
-from mlxcluster.transport.interfaces import interfaces, with_scopes
 from mlxcluster.transport.link import Link
-from mlxcluster.transport.routes import CONNECT_S
 
 log = logging.getLogger(__name__)
 
 BEAT_S = 2.0
-
-
-class Unreachable(ClusterError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -105,7 +98,7 @@ def take_part(paired: pairing.Paired, job: Mapping[str, Any], offer: Offer) -> N
             if "ended" in job:
                 raise ClusterError(f"Cannot join the job on {host}: {job['ended']}.")
             folder = stack.enter_context(job_folder.holding(job["run"]))
-            with folder.receiving():
+            with folder.receiving(later=job["on_demand"]):
                 _prepare(link, job, folder.path)
         except (OSError, FrameError) as error:
             raise Unreachable(f"Fetching the job from {host} failed: {error}.") from None
@@ -142,6 +135,7 @@ class _Rank:
         self._orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._reason, self._ended = "", threading.Event()
         self._address = tcp.far_address(launcher.link.sock)
+        self._port = launcher.link.sock.getpeername()[1]
         self._spec: LaunchSpec | None = None
 
     def run(self) -> None:
@@ -177,6 +171,8 @@ class _Rank:
         variables = job["variables"] | {paths.VARIABLE: json.dumps(places)}
         ours: Any = {"job_folder": str(folder), "entry": offer.entry, "lead": offer.lead}
         ours["contacts"] = given.contacts and given.contacts | {"address": self._address}
+        holder = {"address": self._address, "port": self._port}
+        ours["holders"] = holder | {"run": job["run"], "key": job["file_key"]}
         with private_folder() as store:
             self._spec = spec = replace(given, folder=store, leader_hosts=(self._address,), **ours)
             log.info(
@@ -245,24 +241,3 @@ def _rank_error(spec: LaunchSpec, code: int) -> BaseException:
     if not (said := spec.read(f"report-{spec.rank}")):
         return ClusterError(f"This node's rank {describe_exit(code)}")
     return KeyboardInterrupt() if said["exit_code"] == INTERRUPTED else ExitReport(**said).error()
-
-
-def first_to_answer(addresses: Sequence[str], port: int) -> socket.socket:
-    pool = ThreadPoolExecutor()
-    hosts = [host for address in addresses for host in with_scopes(address, interfaces())]
-    calls = [pool.submit(tcp.call, host, port, CONNECT_S) for host in hosts]
-    pool.shutdown(wait=False)
-    for call in as_completed(calls):
-        if not call.exception():
-            for other in (other for other in calls if other is not call):
-                other.add_done_callback(_hang_up)
-            return call.result()
-    raise Unreachable(
-        f"Nothing answers at {', '.join(addresses)}, port {port}. Check that the job still waits "
-        "there, and that its firewall lets Python in."
-    )
-
-
-def _hang_up(call: "Future[socket.socket]") -> None:
-    if not call.exception():
-        call.result().close()

@@ -52,6 +52,8 @@ class LaunchSpec:
     job_folder: str | None = None
     name: str | None = None
     lead: bool = False
+    # For a node that joined, where it fetches a model's shards: see holders.py.
+    holders: dict[str, Any] | None = None
     # For a node that joins a running job: see elastic/contacts.py.
     contacts: dict[str, Any] | None = None
 

@@ -33,6 +33,10 @@ class FileBundle:
     # The places of settings files, which may hold a key or a password.
     config: str | None = None
     manifests: set[str] = field(default_factory=set)
+    # Files that a node fetches only once it needs them, with their hashes.
+    on_demand: dict[str, tuple[Path, str]] = field(default_factory=dict)
+    # Files that exist only on the receiver. `snapshot` writes them.
+    texts: dict[str, str] = field(default_factory=dict)
     _places: dict[Path, str] = field(default_factory=dict)
     _code: dict[Path, Path] = field(default_factory=dict)  # Each original, and its snapshot.
     _selections: list[Selection] = field(default_factory=list)
@@ -92,7 +96,7 @@ class FileBundle:
 
     def left_out(self) -> list[str]:
         """For the user: a line for each folder of which files are not sent."""
-        sent = set(self.files.values())
+        sent = {*self.files.values(), *(file for file, _ in self.on_demand.values())}
         return list(dict.fromkeys(filter(None, (x.account(sent) for x in self._selections))))
 
     def snapshot(self, folder: Path) -> None:
@@ -104,6 +108,9 @@ class FileBundle:
                     disk.clone(file.resolve(), kept := folder / f"file-{i}")
                     self.files[place] = kept
                     self._code |= {file: kept} if is_code else {}
+        for i, (place, text) in enumerate(self.texts.items()):
+            self.files[place] = folder / f"text-{i}"
+            self.files[place].write_text(text, encoding="utf-8")
 
     def check_code_is_unchanged(self) -> None:
         """Rank 0 runs the originals, so they must still equal the snapshot."""

@@ -69,16 +69,16 @@ def unpack(
     lacking = {
         digest: (place, size)
         for place, (digest, size) in files.items()
-        if not (cache / digest).is_file() or sha256_of(cache / digest) != digest
+        if not is_intact(cache / digest, digest)
     }
     check_room(cache, total := sum(size for _, size in lacking.values()))
     if lacking:
         say(f"Fetching {len(lacking)} of {len(files)} files, {total / 1e6:.1f} MB.")
     try:
         for digest, (place, size) in lacking.items():
-            _fetch_file(link, place, digest, size, cache / digest)
+            fetch_file(link, place, digest, size, cache / digest)
         for place, (digest, _) in files.items():
-            _lay_out(cache / digest, folder / place, is_runnable=place in listing["runnable"])
+            lay_out(cache / digest, folder / place, is_runnable=place in listing["runnable"])
     except CannotStore:  # A job that does not fit must not leave the disk full.
         for digest in lacking:
             (cache / digest).unlink(missing_ok=True)
@@ -94,9 +94,9 @@ def download(link: Link, listing: Mapping[str, Any], folder: Path) -> None:
     first_with: dict[str, str] = {}
     for place, (digest, size) in listing["files"].items():
         if (first := first_with.setdefault(digest, place)) == place:
-            _fetch_file(link, place, digest, size, folder / place)
+            fetch_file(link, place, digest, size, folder / place)
         else:
-            _lay_out(folder / first, folder / place, is_runnable=False)
+            lay_out(folder / first, folder / place)
     with writing(folder), ThreadPoolExecutor(FLUSHERS) as pool:
         for place in listing["files"].keys() & listing["runnable"]:
             (folder / place).chmod(0o700)
@@ -108,6 +108,10 @@ def check(listing: Mapping[str, Any], folder: Path) -> None:
         inside(folder, place)
         if not _HASH.fullmatch(digest):
             raise ClusterError(f"{place!r} was given a malformed hash.")
+
+
+def is_intact(path: Path, digest: str) -> bool:
+    return path.is_file() and sha256_of(path) == digest
 
 
 def check_room(folder: Path, size: int) -> None:
@@ -157,7 +161,7 @@ def inside(folder: Path, place: str) -> Path:
     return folder / place
 
 
-def _lay_out(source: Path, target: Path, *, is_runnable: bool) -> None:
+def lay_out(source: Path, target: Path, *, is_runnable: bool = False) -> None:
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with disk.replacing(target) as draft:  # There may be one from when this node last joined.
@@ -166,7 +170,14 @@ def _lay_out(source: Path, target: Path, *, is_runnable: bool) -> None:
                 draft.chmod(0o700)
 
 
-def _fetch_file(link: Link, place: str, digest: str, size: int, path: Path) -> None:
+def fetch_file(
+    link: Link,
+    place: str,
+    digest: str,
+    size: int,
+    path: Path,
+    advance: Callable[[int, int], None] = lambda done, total: None,
+) -> None:
     link.send_object({"want": place}, TIMEOUT_S)
     pieces = _pieces(link, place, digest, size)
     try:
@@ -177,6 +188,7 @@ def _fetch_file(link: Link, place: str, digest: str, size: int, path: Path) -> N
             for piece in pieces:
                 with writing(path), draft.open("ab") as file:
                     file.write(piece)
+                    advance(file.tell(), size)
             with writing(path):
                 draft.replace(path)
     except CannotStore:
