@@ -187,9 +187,9 @@ def test_a_stage_quantizes_only_its_blocks_and_has_the_cpu_decoder(built, backen
     source = replace(find_model(str(built("llama3"))), quantize=8)
     predictor = Predictor(source, load_backend(backend, "cpu"), "float32", range(1))
     assert isinstance(predictor.decoder(), CpuDecoder)
-    blocks = predictor.stage.model.layers
-    held = [predictor._accelerator.packed(block.mlp.up_proj) for block in blocks]
-    assert [x and x.format.bits for x in held] == [8, None]
+    stage, xp = predictor.stage, predictor.xp
+    outputs = (stage.plain(xp.asarray(TOKENS), None, range(count)) for count in (1, 2))
+    assert [np.isnan(xp.to_host(x)).all() for x in outputs] == [False, True]
 
 
 def test_the_backward_pass_keeps_no_unpacked_weight(built):

@@ -1,4 +1,4 @@
-"""Products with a quantized weight on a CPU, where the frameworks' own are many times slower.
+"""Products with a quantized weight in host memory, on the kernels.
 
 With no kernels, a few rows at a time are unpacked in NumPy, which is right but slow.
 """

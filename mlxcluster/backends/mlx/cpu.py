@@ -14,7 +14,7 @@ from mlxcluster.backends.cpu.kernels import Dense, Panels, fits_bfloat16, load_k
 from mlxcluster.backends.mlx import lora
 from mlxcluster.backends.mlx.cpu_arrays import MlxCpuBackend, needs_no_gradient, replace_gelu
 from mlxcluster.backends.mlx.patching import mix_in
-from mlxcluster.backends.mlx.quantized_cpu import OnHost
+from mlxcluster.backends.mlx.quantized_cpu import OnKernels, format_of
 from mlxcluster.backends.mlx.setup import mx, nn
 from mlxcluster.lm.quantization import Packed
 from mlxcluster.lm.stage import Stage
@@ -72,7 +72,10 @@ class Accelerator:
         return self._panels[id(linear)] if self._panels else np.asarray(linear.weight)
 
     def packed(self, layer: Any) -> Packed | None:
-        return layer.host.packed if isinstance(layer, OnHost) and layer.host else None
+        if not isinstance(layer, OnKernels):
+            return None
+        parts = (layer[name] for name in ("weight", "scales", "biases") if name in layer)
+        return Packed(format_of(layer), *map(self._stage.xp.to_host, parts))
 
     def rotations(self, positions: int) -> tuple[Array, Array]:
         """Read off the rotation of (1, ..., 0, ...)."""
@@ -83,7 +86,7 @@ class Accelerator:
         return cos, sin
 
 
-class _OnKernels(nn.Module):  # type: ignore[misc]
+class _OnPanels(nn.Module):  # type: ignore[misc]
     """A layer that multiplies by the kernels' copy of its weight, where no gradient is needed."""
 
     _dense: Dense | None = None
@@ -95,12 +98,12 @@ class _OnKernels(nn.Module):  # type: ignore[misc]
         return mx.array(self._dense(x_i.reshape(-1, x_i.shape[-1])).reshape(*x_i.shape[:-1], -1))
 
 
-class _Linear(_OnKernels):
+class _Linear(_OnPanels):
     def __call__(self, x: Array) -> Array:
         return self._multiply(x, super().__call__)
 
 
-class _Embedding(_OnKernels):
+class _Embedding(_OnPanels):
     def as_linear(self, x: Array) -> Array:
         return self._multiply(x, super().as_linear)
 

@@ -21,7 +21,7 @@ from mlxcluster.backends.mlx.corrections import correct
 from mlxcluster.backends.mlx.cpu_arrays import MlxCpuBackend
 from mlxcluster.backends.mlx.lora import MlxLoraLayers
 from mlxcluster.backends.mlx.quantized import QuantizedFiles, parts_of, quantize_layers
-from mlxcluster.backends.mlx.quantized_cpu import OnHost, run_on_host
+from mlxcluster.backends.mlx.quantized_cpu import OnKernels, use_kernels
 from mlxcluster.errors import InputError
 from mlxcluster.lm.model_config import Config, config_for_both, text_config
 from mlxcluster.lm.model_files import ModelFiles
@@ -58,7 +58,7 @@ class LibraryModel(ModelBackend):
         if frozen and source.is_quantized and not quantized:
             self._quantize()
         if frozen and isinstance(xp, MlxCpuBackend):
-            run_on_host(library, xp, self._dtype)
+            use_kernels(library, self._dtype)
         correct(library, self.layers, args, source.name, text_config(config))
         self._start()
         modules = {canonical(source.model_type, path): m for path, m in library.named_modules()}
@@ -130,7 +130,7 @@ class LibraryModel(ModelBackend):
     def _dtype_of(self, native: str, value: Array) -> Any:
         if not mx.issubdtype(value.dtype, mx.floating):
             return value.dtype
-        if isinstance(self._owners[native], OnHost) and native.endswith((".scales", ".biases")):
+        if isinstance(self._owners[native], OnKernels) and native.endswith((".scales", ".biases")):
             return value.dtype
         is_cast = self._may_cast(native) and not BUFFERS.search(native)
         return self._dtype if is_cast and not native.endswith("global_scale") else mx.float32

@@ -31,10 +31,16 @@ def for_this_cpu() -> list[str]:
 
 
 def build(target: list[str]) -> ctypes.CDLL:
+    units = [path for path in _SOURCES if path.suffix == ".c"]
+    return build_library(units, ["-O3", *_MATH.split(), *target], ["-lm"])
+
+
+def build_library(units: list[Path], flags: list[str], linked: list[str]) -> ctypes.CDLL:
     """The file's name stands for the compiler and the CPU too, as machines may share a home."""
-    flags = ["-O3", "-fopenmp", *_MATH.split(), *target]
-    macros = _compile(*flags, "-dM", "-E", "-x", "c", os.devnull).splitlines()
-    known = [*map(str.encode, flags), *sorted(macros), *map(Path.read_bytes, _SOURCES)]
+    flags = ["-fopenmp", *flags]
+    language = "c" if units[0].suffix == ".c" else "c++"
+    macros = _compile(*flags, "-dM", "-E", "-x", language, os.devnull).splitlines()
+    known = [*map(str.encode, flags), *sorted(macros), *map(Path.read_bytes, _SOURCES + units)]
     cache = platformdirs.user_cache_path("mlxcluster")
     library = cache / f"kernels-{hashlib.sha256(b''.join(known)).hexdigest()[:24]}.so"
     with contextlib.suppress(OSError):  # It is not there yet, or it is damaged.
@@ -43,8 +49,7 @@ def build(target: list[str]) -> ctypes.CDLL:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as folder:  # Ranks may race.
             made = Path(folder, library.name)
-            units = [str(path) for path in _SOURCES if path.suffix == ".c"]
-            _compile(*flags, "-shared", "-fPIC", *units, "-o", str(made), "-lm")
+            _compile(*flags, "-shared", "-fPIC", *map(str, units), "-o", str(made), *linked)
             made.replace(library)
         return ctypes.CDLL(str(library))
     except OSError as error:
