@@ -61,7 +61,7 @@ def quantize(weight: Host, bits: int, group_size: int = GROUP_SIZE) -> Packed:
     """As `mx.quantize` on a CPU, bit for bit. The scratch is a few float32 copies of `weight`."""
     rows = weight.shape[:-1]
     # With the groups along the last axis, NumPy's inner loops are long.
-    values = np.asarray(weight).reshape(-1, group_size).T.astype(np.float32, order="C")
+    values = np.asarray(weight, np.float32).reshape(-1, group_size).T.copy()
     low, high, top = values.min(0), values.max(0), np.float32(2**bits - 1)
     # The extreme that is further from 0 gets code 0, and 0 itself falls on a code too.
     is_low = abs(low) > abs(high)
