@@ -157,6 +157,9 @@ def test_each_stored_format_stays_packed_on_torch(built, family, options, tmp_pa
     assert_computes(model, expected)
     experts = model.layers[0].mlp.experts
     assert type(experts.gate_up_proj) is type(experts.down_proj) is PackedWeight
+    for weight in model.library.state_dict(keep_vars=True).values():
+        weight.host = None  # As on a GPU.
+    assert_computes(model, expected)
 
 
 @needs_mlx
