@@ -11,6 +11,7 @@ import pytest
 
 from mlxcluster.cluster.launch import job_folder
 from mlxcluster.jobs import contact, files
+from mlxcluster.jobs.queue.reserve import BOOKKEEPING
 from mlxcluster.jobs.worker import command_folders
 from tests.jobs.test_commands import sh, status
 from tests.support import ROOT, needs_posix
@@ -181,7 +182,7 @@ def test_a_queue_whose_disk_fills_says_so_and_goes_on_after_gc(small_home, queue
         go.touch()
         command(f"job logs {job} -f").fails(1, "disk is full", "mlxcluster gc")
     fill(small_home / "film")
-    queue.scheduler.tick()  # It draws on the reserve, which is not for new jobs.
+    queue.scheduler.store.reserve.make_room(0, BOOKKEEPING)  # That room is not for new jobs.
     sh(command, "true", "--detach").fails(1, "disk is full", "mlxcluster gc")
     assert json.loads(command("gc --older-than 0 --json").ok().out)["jobs"] == [*range(1, job)]
     assert shutil.disk_usage(small_home).free > 8 * MB
@@ -194,7 +195,9 @@ def test_a_queue_whose_disk_fills_says_so_and_goes_on_after_gc(small_home, queue
 
 def test_the_job_that_fills_the_disk_can_be_cancelled_and_removed(small_home, queue, command):
     sh(command, "yes").fails(1, "disk is full", "job cancel 1")
-    fill(small_home / "film")
+    for _ in range(8):  # Another program takes all that the waiting queue may release.
+        queue.scheduler.tick()
+        fill(small_home / "film")
     assert "is cancelled." in command("job cancel 1").ok().out
     command("gc --older-than 0").ok()
     assert sh(command, "echo again").ok().out == "again\n"

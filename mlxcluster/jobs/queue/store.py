@@ -123,13 +123,16 @@ class Store:
     def transaction(self, *, durable: bool = False) -> Iterator[None]:
         """A commit survives a crash. A `durable` one waits for the disk, to survive a power cut
         too."""
-        self.reserve.make_room(0, BOOKKEEPING)
+        changes = self._db.total_changes
         if durable:
             self._db.execute("PRAGMA synchronous = FULL")
         try:
             with self._db:
                 self._db.execute("BEGIN IMMEDIATE")
                 yield
+                # Only for a write, since whatever fills the disk takes all that is left unused.
+                if self._db.total_changes > changes:
+                    self.reserve.make_room(0, BOOKKEEPING)
         finally:
             if durable:
                 self._db.execute("PRAGMA synchronous = NORMAL")
