@@ -37,7 +37,7 @@ class Window:
                 f"{self.path}, line {self.line}, starts a row of over {MAX_ROW_BYTES >> 20} MiB. "
                 "Look for a quote that is not closed, or split the row."
             )
-        count = min(max(BATCH_BYTES, len(rest) // 8), MAX_ROW_BYTES - len(rest))
+        count = min(max(BATCH_BYTES, len(rest) // 2), MAX_ROW_BYTES - len(rest))
         block = self._file.read(count)
         self.at_end = len(block) < count
         block, self._held = self._held + block, ""
