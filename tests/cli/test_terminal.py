@@ -11,7 +11,7 @@ import pytest
 
 from mlxcluster.cli.streams import Lines
 from mlxcluster.cluster.telemetry import registry
-from tests.support import needs_posix
+from tests.support import LIGHT_BACKEND, needs_posix
 from tests.support.jobs import MLXCLUSTER, until
 from tests.support.runs import all_gone, light_run
 from tests.support.terminal import Terminal, needs_tmux
@@ -103,7 +103,7 @@ def test_a_run_outlives_its_terminal_and_stop_ends_it(terminal, jobs, flags, sho
 
 @needs_tmux
 def test_a_message_gets_a_line_of_its_own_above_the_live_one(terminal):
-    terminal.mlxcluster(f"train {light_run()} --no-tui")
+    terminal.mlxcluster(f"train {light_run()} --backend {LIGHT_BACKEND} --no-tui")
     terminal.wait_for("grad ")
     terminal.press("C-c")
     assert re.search(r"(?m)^Step \d+ is saved", terminal.wait_for("exit=130"))

@@ -9,7 +9,7 @@ import pytest
 
 from applications.grpo import APPLICATION
 from mlxcluster.cli.train_arguments import parse_train_arguments
-from tests.support import BACKENDS
+from tests.support import BACKENDS, LIGHT_BACKEND
 from tests.support.runs import column, completions, lines, steps, validations, write_rows
 
 
@@ -171,7 +171,7 @@ def test_a_users_own_modules_in_the_working_folder_break_nothing(cli):
     Path("applications").mkdir()
     for name in ("evaluation.py", "applications/__init__.py", "torch_compat.py", "yaml.py"):
         Path(name).write_text("raise ImportError('mine')")
-    cli.finish(cli.spawn(cli.train_arguments("--local torch --steps 1"))).ok()
+    cli.finish(cli.spawn(cli.train_arguments(f"--local {LIGHT_BACKEND} --steps 1"))).ok()
     assert len(steps("run")) == 1
 
 

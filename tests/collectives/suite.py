@@ -76,15 +76,19 @@ def assert_same_everywhere(group, hosts):
 
 
 def assert_reduced(found, inputs, op, part=...):
-    dtype, exact = inputs[0].dtype, getattr(np, op)(np.array(inputs, np.float64), 0)
-    assert found.shape == exact[part].shape
+    combine = {"max": np.maximum, "min": np.minimum}.get(op, np.add)
+    dtype, exact = inputs[0].dtype, np.array(inputs[0][part], np.float64)
+    for x in inputs[1:]:
+        combine(exact, x[part], out=exact)
+    exact /= len(inputs) if op == "mean" else 1
+    assert found.shape == exact.shape
     if op == "mean" and dtype.name not in FLOATS:
         assert found.dtype.name in ("float32", "float64")
     else:
         assert found.dtype == dtype
-        exact = exact > 0 if dtype.name == "bool" else exact
-    tolerance = ROUNDING.get(dtype.name, 1e-6)
-    np.testing.assert_allclose(found.astype(float), exact[part], rtol=tolerance, atol=2e-6)
+        exact = np.sign(exact) if dtype.name == "bool" else exact
+    excess = abs(found - exact) - ROUNDING.get(dtype.name, 1e-6) * abs(exact)
+    assert excess.max(initial=0) <= 2e-6  # In a third of the time that assert_allclose takes.
 
 
 @check

@@ -102,7 +102,8 @@ def test_validation_is_carved_out_of_training_by_the_hash(load, count, expected)
     held = prompts(data.validation)
     assert {tenth(text) for text in held} == {8}
     assert len(held) == (expected or 2 * sum(tenth(text) == 8 for text in texts))
-    assert prompts(data.train) == [text for text in texts * 2 if text not in set(held)]
+    left = set(texts) - set(held)
+    assert prompts(data.train) == [text for text in texts * 2 if text in left]
     assert prompts(data.test) == ["t"]
 
 

@@ -11,6 +11,7 @@ import pytest
 from evaluation.geval import find_score
 from evaluation.judges.cost import Usage
 from evaluation.judges.settings import JudgeSettings
+from tests.support import LIGHT_BACKEND
 from tests.support.judge_server import choice, criterion, error, prompt_of, rating
 from tests.support.runs import lines, read, write_rows
 
@@ -19,7 +20,7 @@ PRICES = "--judge-input-price 0.15 --judge-output-price 0.6"
 
 
 @pytest.fixture
-def judge(cli, server):
+def judge(cli, server, no_histograms):
     def run(flags="--out out", count=1, documents=()):
         documents = documents or [f"Document {i}" for i in range(count)]
         rows = [{"prompt": text, "generated": f"Summary {i}"} for i, text in enumerate(documents)]
@@ -245,7 +246,7 @@ def test_after_a_kill_the_same_command_pays_only_for_what_is_missing(cli, server
     cli.train().ok()
     server.reply = reply
     line = f"eval summarization --checkpoint-dir run --judge-base-url {server.url}"
-    line += " --num-examples 3 --eval-max-concurrent 1"
+    line += f" --num-examples 3 --eval-max-concurrent 1 --backend {LIGHT_BACKEND}"
     process = cli.spawn(line.split())
     assert cli.finish(process).code != 0
     [journal] = Path("eval-rollouts").glob("run__step-000003__*/journal.jsonl")

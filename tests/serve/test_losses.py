@@ -12,7 +12,7 @@ from mlxcluster.cluster.launch.spec import VARIABLE
 from mlxcluster.cluster.telemetry import registry
 from mlxcluster.lm import find_model
 from mlxcluster.lm.sizes import measure
-from tests.support import needs_posix, tiny_models
+from tests.support import LIGHT_BACKEND, needs_posix, tiny_models
 from tests.support.jobs import until
 from tests.support.serving import ENDLESS, Client, events_of, serving
 
@@ -79,7 +79,8 @@ def test_the_others_end_with_the_rank_that_holds_the_port(deep):
 
 @needs_posix
 def test_the_command_outlasts_a_frozen_and_a_killed_rank_and_stops_when_asked(jobs, deep):
-    job = jobs.mlxcluster(f"serve {deep} --local 2 --port 0 --timeout 3").wait_for("/v1")
+    flags = f"--local 2 --backend {LIGHT_BACKEND} --port 0 --timeout 3"
+    job = jobs.mlxcluster(f"serve {deep} {flags}").wait_for("/v1")
     client = Client(int(re.search(r":(\d+)/v1", job.output()[0])[1]))
     specs = {p: json.loads(p.environ()[VARIABLE]) for p in job.process.children()}
     [second] = [process for process, spec in specs.items() if spec["rank"] == 1]

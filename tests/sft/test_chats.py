@@ -18,7 +18,7 @@ from mlxcluster.lm import ChatEncoder, find_model
 from mlxcluster.serve.model import describe
 from mlxcluster.serve.settings import ServeSettings
 from mlxcluster.training import encoded
-from tests.support import BACKENDS
+from tests.support import BACKENDS, LIGHT_BACKEND
 from tests.support.language_models import with_transformers
 from tests.support.runs import read, steps, write_rows
 from tests.support.tiny_models import TOOL_TEMPLATE
@@ -236,7 +236,8 @@ def test_ranks_in_two_time_zones_are_told_one_date(cli, tiny, tmp_path):
     )
     path = os.pathsep.join(filter(None, [str(tmp_path / "zone"), os.environ.get("PYTHONPATH")]))
     arguments = f"train --algo sft --model {tiny('llama')} --data posts.jsonl --steps 1 --out run "
-    arguments += "--local torch:cpu,torch:cpu --chat-template tools.jinja --chat-template-kwargs"
+    arguments += f"--local 2 --backend {LIGHT_BACKEND} --device cpu "
+    arguments += "--chat-template tools.jinja --chat-template-kwargs"
     east = datetime.timezone(datetime.timedelta(hours=14))
     days = {str(datetime.datetime.now(east).date())}
     process = cli.spawn([*arguments.split(), '{"dated": 1}'], env=os.environ | {"PYTHONPATH": path})

@@ -10,7 +10,7 @@ import filelock
 import pytest
 
 from mlxcluster.training.checkpoints import find_checkpoint
-from tests.support import needs_posix
+from tests.support import LIGHT_BACKEND, needs_posix
 from tests.support.runs import column, completions, lines, steps, validations, write_rows
 
 
@@ -149,7 +149,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(cli):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
-        process = cli.spawn(["train", "-r", "run", "--steps", "4"])
+        process = cli.spawn(["train", "-r", "run", "--steps", "4", "--backend", LIGHT_BACKEND])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     cli.finish(process).fails(1, "Cannot write the checkpoint of step 4", "File too large")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from mlxcluster import __version__
-from tests.support import ROOT
+from tests.support import LIGHT_BACKEND, ROOT
 from tests.support.jobs import MLXCLUSTER, TOKEN, finish, free_port, said, until
 from tests.support.runs import SMALL, write_rows
 
@@ -51,6 +51,7 @@ def test_another_release_is_turned_away_and_clones_of_one_node_are_told_apart(
 def test_training_on_other_data_or_another_model_is_refused_with_both(jobs, cli, tiny, what):
     write_rows("other.jsonl", [{"prompt": f"Other {i}", "completion": "A"} for i in range(60)])
     same = f"train --algo grpo --model {tiny('llama')} --data posts.jsonl {SMALL}".split()
+    same += ["--backend", LIGHT_BACKEND]
     other = [f"--{what}", "other.jsonl" if what == "data" else tiny("qwen2")]
     rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "MLXCLUSTER_TOKEN": TOKEN}
     ranks = [
