@@ -1,6 +1,5 @@
 """What the applications that tune a language model on prompts have in common."""
 
-import abc
 import datetime
 import hashlib
 import logging
@@ -12,18 +11,13 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 from applications import first_rules
 from applications.common import absolute
 from evaluation.tasks import TASKS
-from mlxcluster.algorithms.objective import Sums
-from mlxcluster.arrays import Backend, Params
-from mlxcluster.collectives import Group
 from mlxcluster.data import Dataset, DataSettings, Example, arithmetic
 from mlxcluster.errors import InputError
-from mlxcluster.lm import ChatEncoder, ChatSettings, LanguageModel, ModelSettings, find_model
+from mlxcluster.lm import ChatEncoder, ChatSettings, ModelSettings, find_model
 from mlxcluster.lm.settings import NO_TEMPLATE
-from mlxcluster.models.pretrained import outline
-from mlxcluster.models.segments import Fetch, Tensor
 from mlxcluster.settings import setting
-from mlxcluster.training.application import Plan, Summary, Workload
-from mlxcluster.training.checkpoints import pin, trained_with
+from mlxcluster.training.application import Plan, Summary
+from mlxcluster.training.checkpoints import trained_with
 from mlxcluster.training.encoded import Encoded, Tally, Tokenized, worth_checking
 from mlxcluster.training.prompts import PromptEncoder, prompt_limit
 from mlxcluster.training.settings import TrainSettings
@@ -111,47 +105,8 @@ class Inputs(Generic[S, T]):
             validation_examples=len(self.held_out),
             fingerprints={"the model": source.fingerprint, "the data": self.fingerprint},
             summary=self.summary | summary,
-            outline=outline(source, self.settings.lora_rank, 0, self.settings.lora_targets),
             **about_a_step,
         )
-
-
-class TextWorkload(Workload):
-    """Holds the whole model on each rank, and is its own objective."""
-
-    keeps_records = True
-
-    def __init__(self, inputs: Inputs[Any, Any], xp: Backend, dtype: str, longest: int) -> None:
-        self._xp, self._longest = xp, longest
-        pin(Path(inputs.chats.source.reference))
-        self._model = LanguageModel(inputs.chats.source, inputs.settings, xp, dtype)
-        self.initial_params = self._model.tuning.initial(inputs.settings.seed)
-        self.tensors = {name: Tensor(tuple(x.shape)) for name, x in self.initial_params.items()}
-        self.objective = self
-
-    @abc.abstractmethod
-    def gradient_sums(self, params: Params, batch: Any) -> Sums: ...
-
-    def initial(self) -> Fetch:
-        start = self.initial_params
-        self.drop_initial()
-        return self._emptying(start)
-
-    def drop_initial(self) -> None:
-        self.initial_params, self.has_initial = {}, False
-
-    def check_fleet(self, weights: Params, group: Group) -> None:
-        self._model.at(weights).check_fleet(group, self._longest)
-
-    def save(self, fetch: Fetch, folder: Path) -> None:
-        params = {name: self._xp.asarray(fetch(name)) for name in self.tensors}
-        self._model.tuning.save(params, folder)
-
-    def saved(self, folder: Path) -> Fetch:
-        return self._emptying(self._model.tuning.load(folder))
-
-    def _emptying(self, params: Params) -> Fetch:
-        return lambda name: self._xp.to_host(params.pop(name))
 
 
 def choose_task(settings: TextSettings, *, has_own_reward: bool = False) -> str:

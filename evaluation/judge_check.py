@@ -57,7 +57,7 @@ def run(settings: JudgeCheckSettings, session: Session) -> None:
         settings.check_reachable()
     articles = _read(settings)
     pairs = [(source, text) for source, summaries in articles for text, _ in summaries]
-    panel = Panel(settings, CRITERIA, settings.dtype)
+    panel = Panel(settings, CRITERIA, settings)
     identity = {
         "command": "judge-check",
         "judge": panel.identity,

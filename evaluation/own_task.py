@@ -1,17 +1,21 @@
 """`mlxcluster eval reward`: a model's greedy completions under a user's own rewards."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from evaluation.geval import CRITERIA, question
+from evaluation.judges.local import LocalJudge
 from evaluation.judges.settings import JudgeServerSettings, JudgeSettings
-from evaluation.results import finish, new_row
-from evaluation.rewards import Lengths, load_rewards, names_a_file, total
+from evaluation.results import document_of, finish, new_row
+from evaluation.rewards import Lengths, Reward, load_rewards, names_a_file, total
 from evaluation.store import open_store
 from evaluation.subject import Subject, SubjectSettings, with_defaults
-from mlxcluster.arrays import DTYPES
 from mlxcluster.command import Command, Session
+from mlxcluster.errors import InputError
+from mlxcluster.inference.ring import Ring
+from mlxcluster.lm import find_model
 from mlxcluster.settings import setting
 from mlxcluster.training.application import Record
 
@@ -54,26 +58,52 @@ def run(settings: RewardSettings, session: Session) -> None:
     about = subject.summary | {"Reward": ", ".join(reward.spec for reward in rewards)}
     identity = subject.identity | {"command": "reward", "reward": scoring}
 
-    with open_store(session, settings.out, subject.tag, identity) as store:
-        session.display.summary(about)
-        with session.display:
-            greedy = subject.generate(session, store)
-        if session.group.rank > 0:
-            return
+    def score_all() -> list[Record]:
         rows = []
-        for reward in rewards:
-            reward.start(session.xp, DTYPES[settings.dtype])
         for idx, (prompt, [completion]) in enumerate(zip(subject.prompts, greedy, strict=True)):
             found = [reward.score(prompt.example, [completion])[0] for reward in rewards]
             scores: Record = {"reward": total(rewards, found)}
             if len(rewards) > 1:
                 scores |= {f"reward_{r.name}": x for r, x in zip(rewards, found, strict=True)}
             rows.append(new_row(idx, prompt.example, completion, scores))
+        return rows
+
+    with open_store(session, settings.out, subject.tag, identity) as store:
+        session.display.summary(about)
+        with session.display:
+            greedy = subject.generate(session, store)
+            subject.unload()
+            rows = _with_the_judge(settings, session, subject, rewards, score_all)
+        if session.group.rank > 0:
+            return
         # A binary reward is reported as a proportion.
         if all(row["scores"]["reward"] in (0, 1) for row in rows):
             for row in rows:
                 row["scores"]["reward"] = bool(row["scores"]["reward"])
         finish(session, store, rows, {"rewards": scoring}, about, {}, began)
+
+
+def _with_the_judge(
+    settings: RewardSettings,
+    session: Session,
+    subject: Subject,
+    rewards: Sequence[Reward],
+    work: Callable[[], list[Record]],
+) -> list[Record]:
+    """The leader does the work. All ranks help to hold a local judge, if a reward has one."""
+    group, judge, ring = session.group, None, Ring()
+    if name := group.gather_json(next((r.judge.reference for r in rewards if r.judge), None))[0]:
+        asked = (question(CRITERIA[0], document_of(p.example), "") for p in subject.prompts)
+        model = session.load(LocalJudge(find_model(name)).demand(asked), settings, settings.dtype)
+        judge, ring = model.predictor, model.replica.ring
+        if model.replica.layout.copy_of(0) is None:
+            raise InputError(
+                f"{group.name(0)} has no room for the embedding and the head of the judge {name}. "
+                "Start the command on a machine with more memory."
+            )
+    for reward in rewards:
+        reward.start(judge)
+    return ring.lead(work if group.rank == 0 else list) or []
 
 
 def _about_the_judge(values: Mapping[str, Any]) -> dict[str, Any]:

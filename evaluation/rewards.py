@@ -14,10 +14,9 @@ from typing import Any
 from evaluation.answers import final_number
 from evaluation.judges.settings import JudgeSettings
 from evaluation.tasks import BUILT_IN_REWARDS, NEED_A_REFERENCE, Attempt, without_reasoning
-from mlxcluster.arrays import Backend
 from mlxcluster.data import Dataset, Example
 from mlxcluster.errors import ClusterError, InputError, did_you_mean
-from mlxcluster.lm import Tokenizer
+from mlxcluster.lm import ModelSource, Predictor, Tokenizer
 from mlxcluster.lm.template import THINK
 from mlxcluster.paths import user_path
 from mlxcluster.training.prompts import Prompt
@@ -76,8 +75,9 @@ class Reward:
     # For one prompt's completions. None means that the reward does not apply.
     score: Callable[[Example, Sequence[Completion]], list[float | None]]
     steps: range = ALWAYS  # The training steps in which it counts.
-    # Called before the first score, with the rank's backend and dtype.
-    start: Callable[[Backend, str], None] = lambda xp, dtype: None
+    judge: ModelSource | None = None  # A model that the ranks run for it.
+    # Called before the first score, and again whenever that model is loaded or dropped.
+    start: Callable[[Predictor | None], None] = lambda judge: None
 
 
 def split_spec(spec: str) -> tuple[str, float]:
@@ -128,7 +128,9 @@ def load_reward(
         from evaluation.judges.reward import GevalReward  # It imports this module.
 
         judged = GevalReward(judge or JudgeSettings())
-        return Reward(GEVAL, GEVAL + suffix, weight, judged, start=judged.start)
+        return Reward(
+            GEVAL, GEVAL + suffix, weight, judged, judge=judged.source, start=judged.start
+        )
     if names_a_file(name):
         file, _, function = name.rpartition(":")
         if not names_a_file(file):

@@ -12,12 +12,14 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
 
 from mlxcluster import disk
+from mlxcluster.algorithms.fleet_predictor import FleetPredictor
 from mlxcluster.command import Session
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.lm.fingerprint import matches
@@ -77,9 +79,10 @@ class Store:
         what: str,
         work: Mapping[str, T],
         batch_size: int,
-        start: Callable[[], Callable[[Sequence[T]], Sequence[Any]]],
+        load: Callable[[], FleetPredictor],
+        compute: Callable[[FleetPredictor, Sequence[T]], Sequence[Any]],
     ) -> None:
-        """Do the missing work on all ranks, a batch each at a time. `start` loads the model.
+        """Do the missing work on all copies of a model, a batch each at a time.
 
         The batches are the same for any number of ranks.
         """
@@ -88,12 +91,17 @@ class Store:
         if not missing:
             return
         display.phase("loading the model")
-        compute = start()
-        for first in range(0, len(missing), batch_size * group.size):
+        replica = (model := load()).replica
+        copy, copies = replica.layout.copy_of(group.rank), len(replica.layout.rings)
+
+        def batch_from(first: int) -> dict[str, Any]:
+            mine = missing[first + (copy or 0) * batch_size :][:batch_size]
+            values = compute(model, [work[key] for key in mine]) if mine else []
+            return dict(zip(mine, values, strict=True))
+
+        for first in range(0, len(missing), batch_size * copies):
             display.count(what, len(work) - len(missing) + first, len(work))
-            mine = missing[first + group.rank * batch_size :][:batch_size]
-            values = compute([work[key] for key in mine]) if mine else []
-            for done in group.gather_json(dict(zip(mine, values, strict=True))):
+            for done in group.gather_json(replica.ring.lead(partial(batch_from, first)) or {}):
                 for key, value in done.items() if group.rank == 0 else ():
                     self.put(key, value)
         display.count(what, len(work), len(work))

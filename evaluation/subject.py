@@ -1,7 +1,7 @@
 """The model under evaluation, its examples, and generating its completions."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -10,7 +10,7 @@ from evaluation import held_out
 from evaluation.rewards import Completion
 from evaluation.store import Store, key_of
 from evaluation.tasks import TASKS
-from mlxcluster.arrays import DTYPES
+from mlxcluster.algorithms.fleet_predictor import FleetPredictor, SplitSettings
 from mlxcluster.arrays.random import Stream
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.collectives import Group
@@ -22,11 +22,10 @@ from mlxcluster.lm import (
     ChatSettings,
     ModelSettings,
     ModelSource,
-    Predictor,
     Sampling,
     find_model,
-    load_predictor,
 )
+from mlxcluster.lm.footprint import Demand
 from mlxcluster.lm.settings import QuantizeSettings
 from mlxcluster.paths import user_path
 from mlxcluster.settings import options, setting
@@ -37,7 +36,7 @@ from mlxcluster.training.splits import is_of_prompts
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResultSettings(PlacementSettings):
+class ResultSettings(SplitSettings, PlacementSettings):
     """Results."""
 
     out: str | None = setting(
@@ -145,7 +144,7 @@ class Subject:
         limit = prompt_limit(source, settings.max_prompt_tokens, self._max_tokens)
         encoder = PromptEncoder(chats, settings.system_prompt or "", limit)
         self.prompts = encoder.encode_all(settings.sample(examples))
-        self._predictor: Predictor | None = None
+        self._model: FleetPredictor | None = None
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -181,28 +180,33 @@ class Subject:
         def key(prompt: Prompt) -> str:
             return key_of("generation", list(prompt.tokens), samples, temperature, seed)
 
-        def start() -> Callable[[Sequence[Prompt]], Sequence[Any]]:
-            if self._predictor is None:
-                self._predictor = load_predictor(
-                    self.source, session.xp, DTYPES[self.settings.dtype]
-                )
-                longest = max(len(prompt.tokens) for prompt in self.prompts) + self._max_tokens
-                self._predictor.check_fleet(session.group, longest)
-            predictor = self._predictor
-            return lambda batch: predictor.sample(
-                [prompt.tokens for prompt in batch],
-                [[Stream(seed, key(prompt), row) for row in range(rows)] for prompt in batch],
-                sampling,
-            )
+        def load() -> FleetPredictor:
+            self._model = self._model or session.load(demand, self.settings, self.settings.dtype)
+            return self._model
 
+        def sample(model: FleetPredictor, batch: Sequence[Prompt]) -> Sequence[Any]:
+            streams = [[Stream(seed, key(prompt), row) for row in range(rows)] for prompt in batch]
+            return model.sample([prompt.tokens for prompt in batch], streams, sampling)
+
+        demand = Demand(
+            source=self.source,
+            prompts=min(self.settings.batch_size, len(self.prompts)),
+            rows=1,
+            prompt_tokens=max(len(prompt.tokens) for prompt in self.prompts),
+            row_tokens=self._max_tokens,
+            micro_batch=self.settings.batch_size,
+        )
         # Prompts of like length share a batch, so that little of its cache is padding.
         work = {key(p): p for p in sorted(self.prompts, key=lambda p: -len(p.tokens))}
         per_batch = max(1, self.settings.batch_size // rows)
-        store.share_out("sampling" if samples else "generating", work, per_batch, start)
+        store.share_out("sampling" if samples else "generating", work, per_batch, load, sample)
         return [
             [Completion.of(tokens, prompt, self.tokenizer) for tokens in store.values[key(prompt)]]
             for prompt in (self.prompts if session.group.rank == 0 else ())
         ]
+
+    def unload(self) -> None:
+        self._model = None
 
 
 def _find(settings: SubjectSettings, trained: dict[str, Any]) -> tuple[ModelSource, str]:

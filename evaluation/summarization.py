@@ -45,7 +45,7 @@ def run(settings: SummarizationSettings, session: Session) -> None:
     if not settings.no_judge:
         if session.group.rank == 0:  # Only rank 0 calls a server.
             settings.check_reachable("; or pass --no-judge for ROUGE and length alone")
-        panel = Panel(settings, load_criteria(settings.criteria), settings.dtype)
+        panel = Panel(settings, load_criteria(settings.criteria), settings)
     if settings.summaries:
         examples, completions = _given_summaries(settings)
         tag = f"{Path(settings.summaries).stem}__summaries"
@@ -67,6 +67,7 @@ def run(settings: SummarizationSettings, session: Session) -> None:
         with session.display:
             if subject:
                 completions = [greedy for [greedy] in subject.generate(session, store)]
+                subject.unload()
             pairs = [
                 (document_of(e), c.answer.strip())
                 for e, c in zip(examples, completions, strict=False)

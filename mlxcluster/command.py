@@ -1,16 +1,23 @@
 """A command other than `train`: its settings, and a function that each of its ranks runs."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlxcluster.arrays import Backend, load_backend
+from mlxcluster.algorithms.fleet_predictor import FleetPredictor, SplitSettings
+from mlxcluster.algorithms.nodes import Measurement, measure
+from mlxcluster.arrays import DTYPES, Backend, load_backend
 from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.cluster.placement import Placement
 from mlxcluster.collectives import Group
+from mlxcluster.lm.footprint import Demand
+from mlxcluster.lm.model import free_unused_models
 from mlxcluster.settings import Settings
 from mlxcluster.tui.progress import Progress
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -21,12 +28,23 @@ class Session:
     display: Progress
     placement: Callable[[], Placement]
     rank_env: RankEnv = field(default_factory=RankEnv)
+    _measured: Measurement | None = None
 
     @functools.cached_property
     def xp(self) -> Backend:
         """Loaded on first use, since some commands need no framework."""
         placement = self.placement()
         return load_backend(placement.backend, placement.device)
+
+    def load(self, demand: Demand, settings: SplitSettings, dtype: str) -> FleetPredictor:
+        """A collective. Drop one model before loading the next, which may take all the memory."""
+        if self._measured:
+            free_unused_models()
+        self._measured = self._measured or measure(self.xp, settings.allowed_bytes())
+        model = FleetPredictor(demand, settings, DTYPES[dtype], self.xp, self.group, self._measured)
+        if (layout := model.replica.layout).is_split and self.group.rank == 0:
+            log.info(f"{demand.source.name} runs as {layout.describe()}. {layout.stages('; ')}.")
+        return model
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,8 @@ class Command:
     run: Callable[[Any, Session], None]
     # Checks the settings early, before the user sets up other machines.
     check: Callable[[Any], object] = lambda settings: None
+    # Arguments that its launcher adds for the ranks, which have no standard input.
+    arguments_for_ranks: Callable[[Any], list[str]] = lambda settings: []
     # Whether it is long-running, and so has a dashboard and can be stopped.
     is_watched: bool = False
     # Defaults for the environment of the ranks that --local starts.

@@ -14,6 +14,7 @@ from evaluation.rewards import ALWAYS, Lengths, Reward, load_rewards, names_a_fi
 from evaluation.tasks import SAMPLE_REWARDS, TASKS, USUAL_TARGET_TOKENS, reward_for
 from mlxcluster.data import Dataset
 from mlxcluster.errors import InputError
+from mlxcluster.lm.footprint import Demand
 from mlxcluster.training.application import Plan
 from mlxcluster.training.prompts import completion_limit
 from mlxcluster.training.splits import data_of
@@ -47,6 +48,16 @@ def plan(given: GrpoSettings) -> Plan:
         {"Reward": " + ".join(described)},
         preview=preview.of_prompt(inputs.train[0], chats.tokenizer),
         build=functools.partial(GrpoWorkload, inputs, max_tokens, rewards),
+        demand=Demand(
+            source=chats.source,
+            tuning=settings,
+            judge=next((reward.judge for reward in rewards if reward.judge), None),
+            prompts=given.prompts_per_step,
+            rows=given.group_size,
+            prompt_tokens=inputs.longest,
+            row_tokens=max_tokens,
+            micro_batch=given.micro_batch,
+        ),
         examples_per_step=given.prompts_per_step,
         per_step_flag="--prompts-per-step",
         joint=not given.is_asynchronous,

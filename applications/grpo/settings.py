@@ -6,10 +6,8 @@ from typing import Literal
 from applications.inputs import TextSettings
 from evaluation.judges.endpoint import check_key_variable
 from evaluation.judges.settings import JudgeServerSettings, JudgeSettings
-from mlxcluster import units
 from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
-from mlxcluster.training.memory_limit import MAX_MEMORY, machine_limit_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,15 +68,9 @@ class GrpoSettings(JudgeServerSettings, TextSettings):
         "It changes no result.",
         at_least=1,
     )
-    max_memory: str | None = setting(
-        None,
-        "What each rank may use, such as 6GB or 800MB. By default all that its device has free. "
-        f"A machine can set a lower limit of its own in {MAX_MEMORY}.",
-        metavar="SIZE",
-    )
     judge_model: str = setting(
         JudgeSettings.judge_model,
-        "For the reward geval: a model of the OpenAI API, or local:NAME for one on each rank.",
+        "For the reward geval: a model of the OpenAI API, or local:NAME for one on the ranks.",
         metavar="NAME",
     )
     judge_max_overrun: float = setting(
@@ -91,13 +83,10 @@ class GrpoSettings(JudgeServerSettings, TextSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_key_variable(self.judge_api_key_env)
-        self.allowed_bytes()
+        if self.needs_segments:
+            raise InputError(self.cannot_split)
         if self.rollout_lag and self.is_asynchronous:
             raise InputError(
                 "--rollout-lag needs ranks that step together. Drop it, or pass --parallel dp with "
                 "no --staleness-bound."
             )
-
-    def allowed_bytes(self, *, is_here: bool = True) -> float:
-        limit = units.parse_limit(self.max_memory, "--max-memory")
-        return min(limit, machine_limit_bytes()) if is_here else limit

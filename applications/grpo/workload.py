@@ -1,7 +1,8 @@
 """GRPO on one rank: sample groups, reward them, and learn from them.
 
 Every rank samples with the weights that it trains, so there is no rollout server, and no
-weights travel.
+weights travel. Where the model is split, the first rank of each pipeline does what is written
+here, and the others relay for it.
 """
 
 import logging
@@ -10,20 +11,19 @@ from collections.abc import Sequence
 
 from applications.grpo.coverage import Coverage
 from applications.grpo.grader import RewardGrader
-from applications.grpo.memory import Memory
 from applications.grpo.objective import GrpoObjective
 from applications.grpo.settings import GrpoSettings
-from applications.inputs import Inputs, TextWorkload
+from applications.inputs import Inputs
+from applications.text_workload import TextWorkload
 from evaluation.intervals import mean
 from evaluation.rewards import Reward
 from mlxcluster.algorithms import Algorithm
-from mlxcluster.algorithms.nodes import gather_nodes
+from mlxcluster.algorithms.layout import Layout
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
-from mlxcluster.errors import InputError, OutOfMemory
-from mlxcluster.lm import Sampling
-from mlxcluster.lm.footprint import Footprint
+from mlxcluster.lm import Sampling, load_predictor
+from mlxcluster.lm.holding import Holding
 from mlxcluster.optim import State
 from mlxcluster.rl.coordinator import RolloutCoordinator
 from mlxcluster.rl.rollouts import VALIDATION, RolloutOptions, RolloutRequest, Rollouts
@@ -51,41 +51,50 @@ class GrpoWorkload(TextWorkload):
         xp: Backend,
         dtype: str,
     ) -> None:
-        super().__init__(inputs, xp, dtype, inputs.longest + max_tokens)
-        self._inputs = inputs
+        super().__init__(inputs, xp, dtype)
+        self._inputs, self._rewards = inputs, rewards
         self._settings = settings = inputs.settings
-        for reward in rewards:
-            reward.start(xp, dtype)
-        footprint = Footprint(self._model.predictor.stage, self.initial_params)
-        self._memory = memory = Memory(self._model, footprint, settings.micro_batch)
-        reference = dict(self.initial_params) if settings.kl_beta else None
-        self._objective = GrpoObjective(self._model, settings, max_tokens, reference, memory)
-        tokenizer = inputs.chats.tokenizer
-        sampling = Sampling(
+        self._sampling = Sampling(
             max_tokens,
-            tokenizer.end_tokens,
+            inputs.chats.tokenizer.end_tokens,
             settings.temperature,
             settings.top_p,
             scored=settings.rollout_lag > 0,
         )
-        grader = RewardGrader(rewards, tokenizer)
-        self._worker = RolloutWorker(self._model, sampling, grader, memory, _options(settings))
-        self._allowed_bytes, self._alone = settings.allowed_bytes(), Group()
-        self._coordinator = RolloutCoordinator(self._alone, self._worker)
         self._tied_steps = 0
         self._coverage = Coverage(settings, len(inputs.train))
 
-    def check_fleet(self, weights: Params, group: Group) -> None:
+    def load(self, layout: Layout, group: Group) -> None:
+        """A new group of ranks starts with no throughput estimates and nothing sampled ahead."""
         group.agree({options(GrpoSettings)[x].flag: getattr(self._settings, x) for x in SHARED})
-        super().check_fleet(weights, group)
-        own_bytes = gather_nodes(group, self._model.xp, timed=False)[group.rank].memory_bytes
-        some_fit = any(group.gather_json(self._memory.held_bytes <= self._allowed_bytes))
-        try:
-            self._memory.limit(group.name(group.rank), own_bytes, self._allowed_bytes)
-        except InputError as error:
-            if some_fit:
-                raise OutOfMemory(f"{error} The other nodes go on.") from error
-            raise
+        super().load(layout, group)
+        model, settings, budget, replica = self._model, self._settings, self._budget, self._replica
+        if self._judge:
+            self._judge.join(replica.ring, "judge")
+        max_tokens = self._sampling.max_tokens
+        self._objective = GrpoObjective(model, settings, max_tokens, self._reference, budget)
+        grader = RewardGrader(self._rewards, self._inputs.chats.tokenizer)
+        worker = RolloutWorker(model, self._sampling, grader, budget, _options(settings))
+        is_joint = replica.ring.is_first and not settings.is_asynchronous
+        ranks = sorted(ring[0] for ring in layout.rings)
+        firsts = (replica.firsts, ranks) if is_joint else (Group(), [0])
+        self._coordinator = RolloutCoordinator(worker, *firsts)
+
+    def _load(self, holding: Holding) -> None:
+        super()._load(holding)
+        self._reference = self._model.own(self.initial_params) if self._settings.kl_beta else None
+        self._judge, footprint = None, self._replica.footprint
+        if footprint.judge and (judge := footprint.demand.judge):
+            own = holding.in_proportion(footprint.sizes, footprint.judge)
+            self._judge = load_predictor(judge, self._xp, self._dtype, own.blocks, ends=own.ends)
+        for reward in self._rewards:
+            reward.start(self._judge)
+
+    def _unload(self) -> None:
+        super()._unload()
+        del self._objective, self._coordinator, self._reference, self._judge
+        for reward in self._rewards:
+            reward.start(None)
 
     def collect(
         self, weights: Params, step: int, draws: Sequence[Draw], group: Group | None = None
@@ -100,8 +109,14 @@ class GrpoWorkload(TextWorkload):
                 found = sampler.draws(settings.seed, len(train), start, len(draws))
             return [RolloutRequest(wanted, at, train[i], settings.group_size) for at, i in found]
 
-        batch, scored = self._coordinator_of(group).step(weights, step, requests_of)
-        return batch, [each.lines for each in scored]
+        batch: list[Rollouts] = []
+
+        def roll_out() -> Records:
+            mine, scored = self._coordinator.step(weights, step, requests_of)
+            batch.extend(mine)
+            return [each.lines for each in scored]
+
+        return batch, self._lead(weights, roll_out)
 
     def gradient_sums(self, params: Params, batch: list[Rollouts]) -> Sums:
         began = time.perf_counter()
@@ -116,18 +131,19 @@ class GrpoWorkload(TextWorkload):
     def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
         group, weights = algorithm.group, algorithm.weights(state)
         if algorithm.setup.joint:
-            records = self.score(weights, range(examples), group)
+            records = self.score(weights, range(examples))
         else:
             records = sampler.in_turn(group, examples, lambda mine: self.score(weights, mine))
         self._coverage.note(records)
         return {f"val_{name}": value for name, value in _means(records).items()}, records
 
-    def score(self, params: Params, examples: Sequence[int], group: Group | None = None) -> Records:
+    def score(self, params: Params, examples: Sequence[int]) -> Records:
         requests = [RolloutRequest(VALIDATION, i, self._inputs.held_out[i], 1) for i in examples]
-        scored = (
-            self._coordinator_of(group).roll_out(params, requests, VALIDATION) if requests else []
-        )
-        return [each.lines for each in scored]
+
+        def roll_out() -> Records:
+            return [x.lines for x in self._coordinator.roll_out(params, requests, VALIDATION)]
+
+        return self._lead(params, roll_out) if requests else []
 
     def measure(self, records: Records) -> Record:
         metrics, lines = _means(records), [line for group in records for line in group]
@@ -138,13 +154,6 @@ class GrpoWorkload(TextWorkload):
         self._coverage.check(records)
         self._warn_if_stuck(metrics)
         return metrics
-
-    def _coordinator_of(self, group: Group | None) -> RolloutCoordinator:
-        """A new group of ranks starts with no throughput estimates and nothing sampled ahead."""
-        group = group or self._alone
-        if self._coordinator.group is not group:
-            self._coordinator = RolloutCoordinator(group, self._worker)
-        return self._coordinator
 
     def _warn_if_stuck(self, metrics: Record) -> None:
         self._tied_steps = self._tied_steps + 1 if metrics["tied_groups"] == 1 else 0

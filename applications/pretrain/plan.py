@@ -91,7 +91,7 @@ def plan(given: PretrainSettings) -> Plan:
     model: SegmentedModel | Factory
     if made is None:
         assert source
-        model = outline(source, 0, given.seq_len)
+        model = outline(source, ModelSettings(lora_rank=0), given.seq_len)
     else:
         model = made if isinstance(made, Factory) else made.model
     weights = {"the model": source.fingerprint} if source else {}

@@ -13,7 +13,8 @@ from applications.sft.workload import SftInputs, SftWorkload, examples_data
 from mlxcluster.arrays import Backend
 from mlxcluster.data import Examples
 from mlxcluster.errors import InputError
-from mlxcluster.lm.datum import cross_entropy
+from mlxcluster.lm.datum import PACKED_TOKENS, cross_entropy
+from mlxcluster.lm.footprint import Demand
 from mlxcluster.models.language import Language, stored_mixtral
 from mlxcluster.models.pretrained import Pretrained, outline
 from mlxcluster.training.answers import AnswerEncoder
@@ -39,18 +40,17 @@ def plan(given: SftSettings) -> Plan:
     )
     inputs = prepare(settings, given.model, chats, data, encoder)
     source, longest = chats.source, inputs.longest
-    if source.quantize and given.strategy in ("fsdp stage 3", "ep"):
+    if source.quantize and given.needs_segments:
         raise InputError(
             f"--parallel {given.parallel} shards unpacked weights, so --quantize would save "
             "nothing. Pass --parallel pipeline, or --quantize none."
         )
     mixtral = _mixtral(inputs) if given.parallel == "ep" else None
-    always_recomputes = given.parallel == "fsdp"
-    if given.grad_checkpoint and given.splits_model and not always_recomputes:
-        log.warning(f"{given.parallel} ignores --grad-checkpoint. Raise --grad-accum instead.")
+    if given.grad_checkpoint and mixtral:
+        log.warning("ep ignores --grad-checkpoint. Raise --grad-accum instead.")
 
     def build(xp: Backend, dtype: str) -> SftWorkload | LanguageWorkload:
-        if not given.splits_model:
+        if not given.needs_segments:
             return SftWorkload(inputs, xp, dtype)
         pin(Path(source.reference))
         language = mixtral or Pretrained(
@@ -59,16 +59,26 @@ def plan(given: SftSettings) -> Plan:
         train, held_out = (partial(examples_data, x) for x in (inputs.train, inputs.held_out))
         return LanguageWorkload(language, xp, dtype, settings.seed, train, held_out)
 
-    segments = (
-        mixtral.model
-        if mixtral
-        else outline(source, settings.lora_rank, longest, settings.lora_targets, is_split=True)
-    )
+    segments = demand = None
+    if given.needs_segments:
+        segments = mixtral.model if mixtral else outline(source, settings, longest)
+    else:
+        demand = Demand(
+            source=source,
+            tuning=settings,
+            samples=False,
+            prompts=given.batch_size,
+            rows=1,
+            prompt_tokens=0,
+            row_tokens=longest,
+            micro_batch=PACKED_TOKENS,
+        )
     return inputs.plan(
         {},
         preview=preview.of_answered(inputs.train[0], chats.tokenizer),
         build=build,
-        model=segments if given.splits_model else None,
+        demand=demand,
+        model=segments,
         examples_per_step=given.batch_size,
         per_step_flag="--batch-size",
         updates_per_step=1,

@@ -1,7 +1,6 @@
 """Supervised fine-tuning: the mean cross-entropy of what the assistant says, over a step's tokens.
 
-A rank that holds the whole model packs its sequences into micro-batches. `plan.py` gives the same
-data and loss to the model's segments, where it is split.
+Under fsdp's stage 3 and ep, `plan.py` gives the same data and loss to the model's segments.
 """
 
 from collections.abc import Sequence
@@ -11,13 +10,16 @@ from typing import TypeAlias
 import numpy as np
 
 from applications.common import before_and_after
-from applications.inputs import Inputs, TextWorkload
+from applications.inputs import Inputs
 from applications.sft.settings import SftSettings
+from applications.text_workload import TextWorkload
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
-from mlxcluster.lm.datum import Datum, count_inputs, count_trained, cross_entropy
+from mlxcluster.lm.backward import Gradient
+from mlxcluster.lm.budget import Batching
+from mlxcluster.lm.datum import PACKED_TOKENS, Datum, count_inputs, count_trained, cross_entropy
 from mlxcluster.optim import State
 from mlxcluster.training.answers import Answered
 from mlxcluster.training.application import Record, Records, Summary
@@ -30,7 +32,7 @@ SftInputs: TypeAlias = Inputs[SftSettings, Answered]
 
 class SftWorkload(TextWorkload):
     def __init__(self, inputs: SftInputs, xp: Backend, dtype: str) -> None:
-        super().__init__(inputs, xp, dtype, inputs.longest)
+        super().__init__(inputs, xp, dtype)
         self._inputs = inputs
 
     def collect(
@@ -40,24 +42,42 @@ class SftWorkload(TextWorkload):
         return data, [[] for _ in draws]
 
     def gradient_sums(self, params: Params, batch: list[Datum]) -> Sums:
-        found = self._model.forward_backward(params, batch, cross_entropy)
+        def differentiate() -> Gradient:
+            rows, self._model.recomputes, in_flight = self._batching(batch)
+            return self._model.forward_backward(params, batch, cross_entropy, 1.0, rows, in_flight)
+
+        found = self._budget.shrinking("learning", differentiate)
         return Sums(found.grads, found.sums, count_trained(batch))
 
     def tokens(self, batch: list[Datum], records: Records) -> int:
         return count_inputs(batch)
 
     def validate(self, algorithm: Algorithm, state: State, examples: int) -> tuple[Record, Records]:
-        records = in_turn(algorithm.group, examples, partial(self._score, algorithm.weights(state)))
+        score_all = partial(in_turn, self._replica.firsts, examples, self._score)
+        records = self._lead(algorithm.weights(state), score_all)
         total = sum(line["loss"] * line["tokens"] for [line] in records)
         return {"val_loss": total / sum(line["tokens"] for [line] in records)}, records
 
-    def _score(self, params: Params, examples: Sequence[int]) -> Records:
-        predictor, records = self._model.at(params), []
-        for answered in (self._inputs.held_out[i] for i in examples):
-            log_probs = np.concatenate(predictor.log_probs(answered.data))
+    def _score(self, examples: Sequence[int]) -> Records:
+        held_out, records = self._inputs.held_out, []
+        data = examples_data(held_out, examples)
+        by_datum = iter(
+            self._model.predictor.log_probs(data, micro_batch=self._batching(data).rows)
+        )
+        for answered in (held_out[i] for i in examples):
+            log_probs = np.concatenate([next(by_datum) for _ in answered.data])
             line = {"loss": -float(log_probs.mean()), "tokens": len(log_probs)}
             records.append([{"prompt": answered.example.prompt, **line}])
         return records
+
+    def _batching(self, data: Sequence[Datum]) -> Batching:
+        """With 0 rows they are packed, which is fastest where memory and a pipeline allow it."""
+        if not data:
+            return Batching()
+        lengths = [len(datum.tokens) for datum in data]
+        packed = min(len(data), max(1, PACKED_TOKENS // max(lengths)))
+        found = self._budget.to_learn(0, [lengths], most_rows=packed)
+        return found if found.rows < packed else found._replace(rows=0)
 
 
 def outcome(folder: RunFolder) -> Summary:

@@ -5,7 +5,7 @@ exactly rather than read from the top log-probabilities.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,12 @@ import numpy as np
 from evaluation.geval import SCALE, SCORE_LABEL, expectation
 from mlxcluster.data import Message
 from mlxcluster.lm import ChatEncoder, ModelSource, Predictor
+from mlxcluster.lm.footprint import Demand
 
 
 class LocalJudge:
-    def __init__(self, source: ModelSource, predictor: Predictor) -> None:
-        self._predictor = predictor
-        self._chats = ChatEncoder(source)
+    def __init__(self, source: ModelSource) -> None:
+        self._source, self._chats = source, ChatEncoder(source)
         self._tokenizer = self._chats.tokenizer
         self._context_tokens = source.context_tokens or math.inf
         self._opening = self._tokenizer.encode_text(SCORE_LABEL)
@@ -26,14 +26,27 @@ class LocalJudge:
         spellings = [(digit, f"{space}{digit}") for digit in SCALE for space in ("", " ")]
         self._ratings = {tuple(self._after_opening(text)): digit for digit, text in spellings}
 
-    def rate(self, chats: Sequence[list[Message]]) -> list[dict[str, Any] | None]:
-        return [self._rate(chat) for chat in chats]
+    def demand(self, chats: Iterable[list[Message]]) -> Demand:
+        longest = self._chats.prompt(max(chats, key=lambda chat: len(str(chat))))
+        return Demand(
+            source=self._source,
+            prompts=1,
+            rows=len(self._ratings),
+            prompt_tokens=int(min(len(longest), self._context_tokens)),
+            row_tokens=max(map(len, self._ratings)),
+            micro_batch=len(self._ratings),
+        )
 
-    def _rate(self, chat: list[Message]) -> dict[str, Any] | None:
+    def rate(
+        self, predictor: Predictor, chats: Sequence[list[Message]]
+    ) -> list[dict[str, Any] | None]:
+        return [self._rate(predictor, chat) for chat in chats]
+
+    def _rate(self, predictor: Predictor, chat: list[Message]) -> dict[str, Any] | None:
         prompt = self._chats.prompt(chat) + self._opening
         if len(prompt) + max(map(len, self._ratings)) > self._context_tokens:
             return None
-        log_probs = self._predictor.score(prompt, list(self._ratings))
+        log_probs = predictor.score(prompt, list(self._ratings))
         starts = np.cumsum([0, *map(len, self._ratings)])[:-1]
         totals = np.add.reduceat(log_probs.astype(np.float64), starts)
         weights = dict.fromkeys(SCALE, 0.0)

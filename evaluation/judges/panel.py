@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,11 +14,12 @@ from evaluation.judges.failures import ADVICE, DOES_NOT_FIT, TOO_LONG, JudgeErro
 from evaluation.judges.local import LocalJudge
 from evaluation.judges.settings import JudgeSettings
 from evaluation.store import Store, key_of
-from mlxcluster.arrays import DTYPES
+from evaluation.subject import ResultSettings
+from mlxcluster.algorithms.fleet_predictor import FleetPredictor
 from mlxcluster.command import Session
 from mlxcluster.data import Message
 from mlxcluster.errors import ClusterError
-from mlxcluster.lm import find_model, load_predictor
+from mlxcluster.lm import find_model
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +39,12 @@ class Verdicts:
 
 
 class Panel:
-    def __init__(self, settings: JudgeSettings, criteria: Sequence[Criterion], dtype: str) -> None:
+    def __init__(
+        self, settings: JudgeSettings, criteria: Sequence[Criterion], ranks: ResultSettings
+    ) -> None:
         self._settings = settings
         self._criteria = criteria
-        self._dtype = dtype
+        self._ranks = ranks
         name = settings.local_judge
         self._source = None if name is None else find_model(name)
         # A local judge is deterministic.
@@ -63,9 +66,7 @@ class Panel:
         ]
         if self._source:
             work = {key: chat for questions in by_pair for key, chat in questions.items()}
-            store.share_out(
-                "judging", work, len(self._criteria), lambda: self._start_local(session)
-            )
+            self._ask_ranks(session, store, work)
         if session.group.rank > 0:
             return None
         if not self._source:
@@ -85,11 +86,17 @@ class Panel:
         judge = self._source.fingerprint if self._source else self._settings.judge_model
         return {key_of("judgement", judge, chat, round_): chat for round_ in range(self._rounds)}
 
-    def _start_local(self, session: Session) -> Callable[[Sequence[list[Message]]], Sequence[Any]]:
+    def _ask_ranks(self, session: Session, store: Store, work: dict[str, list[Message]]) -> None:
         assert self._source
-        predictor = load_predictor(self._source, session.xp, DTYPES[self._dtype])
-        predictor.check_fleet(session.group)
-        return LocalJudge(self._source, predictor).rate
+        judge = LocalJudge(self._source)
+
+        def load() -> FleetPredictor:
+            return session.load(judge.demand(work.values()), self._ranks, self._ranks.dtype)
+
+        def rate(model: FleetPredictor, chats: Sequence[list[Message]]) -> Sequence[Any]:
+            return judge.rate(model.predictor, chats)
+
+        store.share_out("judging", work, len(self._criteria), load, rate)
 
     def _ask_server(
         self, session: Session, store: Store, by_pair: list[dict[str, list[Message]]]

@@ -11,9 +11,8 @@ from evaluation.judges.settings import JudgeSettings
 from evaluation.results import document_of
 from evaluation.rewards import Completion
 from evaluation.store import key_of
-from mlxcluster.arrays import Backend
 from mlxcluster.data import Example, Message
-from mlxcluster.lm import find_model, load_predictor
+from mlxcluster.lm import Predictor, find_model
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +23,17 @@ class GevalReward:
     def __init__(self, settings: JudgeSettings) -> None:
         settings.check_reachable()
         self._settings = settings
-        self._source = None if (name := settings.local_judge) is None else find_model(name)
+        self._judge: Predictor | None = None
+        self._remote: Any = None
+        self.source = None if (name := settings.local_judge) is None else find_model(name)
+        self._local = self.source and LocalJudge(self.source)
         self._verdicts: dict[str, Any] = {}
         self._problems: dict[str, str] = {}  # By reason.
         self._reported: set[str] = set()
 
-    def start(self, xp: Backend, dtype: str) -> None:
-        if self._source:
-            self._local = LocalJudge(self._source, load_predictor(self._source, xp, dtype))
-        else:
+    def start(self, judge: Predictor | None) -> None:
+        self._judge = judge
+        if not (self.source or self._remote):
             from evaluation.judges.remote import RemoteJudge  # openai is slow to import.
 
             self._remote = RemoteJudge(self._settings, self, lambda: None)
@@ -66,8 +67,9 @@ class GevalReward:
 
     def _ask(self, chats: dict[str, list[Message]]) -> dict[str, Any]:
         self._verdicts = {}
-        if self._source:
-            for key, verdict in zip(chats, self._local.rate(list(chats.values())), strict=True):
+        if self._local and self._judge:
+            verdicts = self._local.rate(self._judge, list(chats.values()))
+            for key, verdict in zip(chats, verdicts, strict=True):
                 self.put(key, verdict, reason=TOO_LONG, problem=DOES_NOT_FIT)
         else:
             self._remote.ask_all([chats])

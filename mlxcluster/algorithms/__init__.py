@@ -3,31 +3,27 @@
 `algorithm.py` has what they share, and `dp.py` is the one to read first.
 """
 
-import logging
 import zlib
 
-from mlxcluster import units
 from mlxcluster.algorithms import fsdp
 from mlxcluster.algorithms.algorithm import Algorithm, Setup, Source
 from mlxcluster.algorithms.diloco import DiLoCo
 from mlxcluster.algorithms.dp import DataParallel
 from mlxcluster.algorithms.edp import AsyncParameterServer
 from mlxcluster.algorithms.ep import ExpertParallel
-from mlxcluster.algorithms.forecast import forecast
 from mlxcluster.algorithms.mp import ModelParallel
-from mlxcluster.algorithms.nodes import gather_nodes
 from mlxcluster.algorithms.pipeline import Pipeline
 from mlxcluster.algorithms.segment_runner import SegmentRunner
+from mlxcluster.algorithms.stages import Stages
 from mlxcluster.algorithms.syncps import ParameterServer
 from mlxcluster.collectives import Group
 
 __all__ = ["Algorithm", "Setup", "Source", "make_algorithm"]
 
-log = logging.getLogger(__name__)
-
 
 def make_algorithm(setup: Setup, group: Group) -> Algorithm:
     kinds: dict[str, type[Algorithm]] = {
+        "auto": DataParallel,  # Where no layout has been made.
         "dp": DataParallel,
         "fsdp": fsdp.ZERO_STAGES[setup.settings.fsdp_stage],
         "syncps": ParameterServer,
@@ -40,7 +36,8 @@ def make_algorithm(setup: Setup, group: Group) -> Algorithm:
     _require_one_model(setup, group)
     if isinstance(setup.objective, SegmentRunner):
         setup.objective.agree_on_frozen(group)
-        _warn_if_short(setup, setup.objective, group)
+    if setup.layout and setup.layout.is_split:
+        return Stages(setup, group)
     return kinds[setup.settings.parallel](setup, group)
 
 
@@ -49,14 +46,3 @@ def _require_one_model(setup: Setup, group: Group) -> None:
     if len(set(group.gather_json(zlib.crc32(str(mine).encode())))) > 1:
         names = sorted(set().union(*group.gather_json(list(mine))))
         group.agree({f"the tensor {name}": mine.get(name, "none") for name in names})
-
-
-def _warn_if_short(setup: Setup, runner: SegmentRunner, group: Group) -> None:
-    nodes = gather_nodes(group, setup.xp)
-    needs = forecast(runner.model, setup.settings, setup.examples, setup.dtype, nodes)
-    for node, need in zip(nodes, needs, strict=True):
-        if need.memory_bytes > node.memory_bytes:
-            log.warning(
-                f"{node.name} has {units.size(node.memory_bytes)} of memory, and needs about "
-                f"{units.size(need.memory_bytes)}. Try --grad-accum, --parallel fsdp or more nodes."
-            )

@@ -14,9 +14,10 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from mlxcluster.algorithms.layout import Layout
 from mlxcluster.algorithms.objective import NO_SUMS, Feed, Objective, Sums, Update, added
 from mlxcluster.algorithms.placement import TensorPlacement, gather, scatter, slice_of
 from mlxcluster.algorithms.segment_runner import SegmentRunner
@@ -43,6 +44,9 @@ class Setup:
     dtype: str = "float32"
     updates_per_step: int = 1
     joint: bool = False  # Whether the feed divides a step among the ranks itself.
+    layout: Layout | None = None
+    # Of a split language model: the rank of each trainable tensor that is not on all.
+    owners: Mapping[str, int] = field(default_factory=dict)
 
     def names(self, role: str) -> list[str]:
         """Sorted, since the frameworks list a model's tensors in different orders."""

@@ -40,9 +40,7 @@ class _Terms:
 
     @property
     def state_bytes(self) -> int:
-        """Per weight that a rank updates: the weight and its moments, old and new."""
-        moments = 2 if self.settings.optimizer == "adamw" else bool(self.settings.momentum)
-        return 2 * 4 * (1 + moments)
+        return _state_bytes(self.settings)
 
     def size(self, names: Iterable[str], role: str = "trainable") -> int:
         tensors = self.model.tensors
@@ -53,8 +51,8 @@ class _Terms:
         return self.width * (self.size(names, "frozen") + (self.width < 4) * self.size(names))
 
     def owned_bytes(self, names: Sequence[str]) -> float:
-        """For tensors that this rank updates whole, with a gradient and its running sum."""
-        return (self.state_bytes + 8) * self.size(names) + self.fixed_bytes(names)
+        trainable = bytes_per_trainable(self.settings, self.dtype) * self.size(names)
+        return trainable + self.width * self.size(names, "frozen")
 
     def micro_batch(self, sharers: int) -> int:
         return math.ceil(self.examples / sharers / self.settings.micro_batches(self.ranks))
@@ -67,6 +65,18 @@ class _Terms:
         chain = self.model.segments
         inputs = self.width * self.micro_batch(self.ranks) * sum(s.cost.output for s in chain)
         return inputs + max(self.activations([segment], self.ranks) for segment in chain)
+
+
+def bytes_per_trainable(settings: ParallelSettings, dtype: str) -> int:
+    """For a weight that a rank updates whole: its state, a gradient and the running sum of those,
+    and a copy to compute with if that is narrower."""
+    return _state_bytes(settings) + 8 + 2 * (dtype != "float32")
+
+
+def _state_bytes(settings: ParallelSettings) -> int:
+    """A weight and its moments, old and new."""
+    moments = 2 if settings.optimizer == "adamw" else bool(settings.momentum)
+    return 2 * 4 * (1 + moments)
 
 
 def forecast(
@@ -104,10 +114,8 @@ def stages(
         )
 
     def fullness(rank: int, part: range) -> float:
-        return (
-            _stage(terms, rank, chain[part.start : part.stop]).memory_bytes
-            / nodes[rank].memory_bytes
-        )
+        need = _stage(terms, rank, chain[part.start : part.stop])
+        return need.memory_bytes / max(nodes[rank].room_bytes, 1)
 
     def seconds(rank: int, part: range) -> float:
         # Every stage but the last recomputes its forward pass.

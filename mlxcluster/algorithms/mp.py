@@ -30,9 +30,8 @@ class ModelParallel(Algorithm):
     def __init__(self, setup: Setup, group: Group) -> None:
         super().__init__(setup, group)
         model = self.runner.model
-        self.stages = stages(
-            model, setup.settings, setup.examples, setup.dtype, gather_nodes(group, self.xp)
-        )
+        nodes = setup.layout.nodes if setup.layout else gather_nodes(group, self.xp)
+        self.stages = stages(model, setup.settings, setup.examples, setup.dtype, nodes)
         self._chain = self.stages[group.rank]
         self._is_last = group.rank == group.size - 1
         used = [set(names_in(chain)) for chain in self.stages]

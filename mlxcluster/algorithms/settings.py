@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from mlxcluster.algorithms.nodes import MemorySettings
 from mlxcluster.errors import InputError
 from mlxcluster.optim import OptimizerSettings
 from mlxcluster.settings import setting
@@ -11,12 +12,17 @@ OTHER_NAMES = {"classicdp": "dp", "mp_pipeline": "pipeline"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParallelSettings(OptimizerSettings):
+class ParallelSettings(OptimizerSettings, MemorySettings):
     """Parallelism."""
 
     parallel: Literal[
-        "dp", "fsdp", "syncps", "edp", "diloco", "mp", "pipeline", "ep", "classicdp", "mp_pipeline"
-    ] = setting("dp", "How the ranks share the work. classicdp is dp, and mp_pipeline is pipeline.")
+        "auto", "dp", "fsdp", "syncps", "edp", "diloco", "mp", "pipeline", "ep",
+        "classicdp", "mp_pipeline",
+    ] = setting(
+        "auto",
+        "How the ranks share the work. auto is dp if the model fits on every rank, and else the "
+        "fastest split that fits. classicdp is dp, and mp_pipeline is pipeline.",
+    )  # fmt: skip
     grad_accum: int | None = setting(
         None,
         "Micro-batches that a rank cuts its part of a batch into, to save memory. By default 1, "
@@ -52,8 +58,10 @@ class ParallelSettings(OptimizerSettings):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "parallel", OTHER_NAMES.get(self.parallel, self.parallel))
+        self.allowed_bytes()
         is_sharded = self.parallel == "fsdp" and self.fsdp_stage > 1
-        if self.staleness_bound and (is_sharded or self.parallel not in ("dp", "fsdp", "edp")):
+        may_lag = self.parallel in ("auto", "dp", "fsdp", "edp") and not is_sharded
+        if self.staleness_bound and not may_lag:
             raise InputError(
                 f"--staleness-bound is for dp, edp and fsdp stages 0 and 1, not {self.strategy}. "
                 "Pass --staleness-bound 0."
@@ -69,14 +77,19 @@ class ParallelSettings(OptimizerSettings):
 
     @property
     def splits_model(self) -> bool:
-        """Whether no rank holds all the weights, so that the model must be a chain of segments."""
-        return self.strategy in ("fsdp stage 3", "mp", "pipeline", "ep")
+        """Whether no rank holds all the weights."""
+        return self.parallel in ("mp", "pipeline") or self.needs_segments
+
+    @property
+    def needs_segments(self) -> bool:
+        """Whether even a language model must be a chain of segments, rather than of stages."""
+        return self.strategy in ("fsdp stage 3", "ep")
 
     @property
     def cannot_split(self) -> str:
         return (
-            f"{self.strategy} splits the model, which this one does not allow. "
-            "Pass --parallel dp, or --parallel fsdp with --fsdp-stage 2."
+            f"{self.strategy} splits a model in a way that this one does not allow. "
+            "Pass --parallel pipeline, or --parallel fsdp with --fsdp-stage 2."
         )
 
     @property

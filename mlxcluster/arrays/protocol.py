@@ -16,6 +16,8 @@ import numpy.typing as npt
 Array: TypeAlias = Any
 Host: TypeAlias = npt.NDArray[Any]
 Params: TypeAlias = dict[str, Array]
+# From the cotangents of some outputs to the gradients of all inputs.
+Pullback: TypeAlias = Callable[[Params], Params]
 
 CAUSAL = "causal"
 
@@ -88,6 +90,15 @@ class Autodiff(Protocol):
         cotangents: Sequence[Array],
     ) -> tuple[list[Array], list[Array]]:
         """The outputs of `f(*primals)`, and the cotangents pulled back to each primal."""
+
+    def with_pullback(
+        self, f: Callable[[Params], Params], inputs: Params
+    ) -> tuple[Params, Pullback]:
+        """`f(inputs)` now, and its backward pass later, as `jax.vjp`.
+
+        The pullback is called once, with the cotangents of any of the outputs. Other passes may
+        begin and end in between.
+        """
 
     def inference(self) -> AbstractContextManager[object]:
         """Turns off gradient tracking. Arrays made inside must never need a gradient."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from mlxcluster.arrays import DTYPES
+from mlxcluster.algorithms.fleet_predictor import SplitSettings
 from mlxcluster.arrays.random import Stream
-from mlxcluster.cluster.placement import DeviceSettings
+from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.command import Command, Session
 from mlxcluster.data import Example
 from mlxcluster.data.rows import Row
@@ -19,8 +19,8 @@ from mlxcluster.lm import (
     ModelSettings,
     Sampling,
     find_model,
-    load_predictor,
 )
+from mlxcluster.lm.footprint import Demand
 from mlxcluster.lm.settings import QuantizeSettings
 from mlxcluster.settings import setting
 from mlxcluster.training.checkpoints import trained_with
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateSettings(ChatSettings, QuantizeSettings, DeviceSettings):
+class GenerateSettings(ChatSettings, QuantizeSettings, SplitSettings, PlacementSettings):
     """Generation."""
 
     model: str = setting(
@@ -55,9 +55,9 @@ class GenerateSettings(ChatSettings, QuantizeSettings, DeviceSettings):
 
 
 def run(settings: GenerateSettings, session: Session) -> None:
-    source = settings.quantized(find_model(settings.model))
+    source, group = settings.quantized(find_model(settings.model)), session.group
     trained = trained_with(Path(settings.model))
-    text = _ask() if settings.prompt is None else settings.prompt
+    text = group.gather_json(_prompt(settings) if group.rank == 0 else None)[0]
     if not text.strip():
         raise InputError("The prompt is empty. Pass --prompt TEXT, or pipe it in.")
     chats, system = ChatEncoder(source, settings.inheriting(trained)), settings.system_prompt
@@ -68,17 +68,35 @@ def run(settings: GenerateSettings, session: Session) -> None:
     [prompt] = encoder.encode_all([Example.of(text, None, Row("The prompt", {}))])
     tokenizer = chats.tokenizer
 
-    predictor = load_predictor(source, session.xp, DTYPES[settings.dtype])
+    demand = Demand(
+        source=chats.source,
+        prompts=1,
+        rows=1,
+        prompt_tokens=len(prompt.tokens),
+        row_tokens=settings.max_tokens,
+        micro_batch=1,
+    )
+    model = session.load(demand, settings, settings.dtype)
     sampling = Sampling(
         settings.max_tokens, tokenizer.end_tokens, settings.temperature, settings.top_p
     )
-    [[tokens]] = predictor.sample([prompt.tokens], [[Stream(settings.seed)]], sampling)
+
+    def complete() -> list[int]:
+        if model.replica.layout.copy_of(group.rank):  # The first copy is enough.
+            return []
+        return model.sample([prompt.tokens], [[Stream(settings.seed)]], sampling)[0][0]
+
+    tokens = model.replica.lead(complete)
+    if group.rank > 0:
+        return
     print(harmless(tokenizer.decode(tokens).removeprefix(" ").strip("\n")))
     if tokens[-1] not in tokenizer.end_tokens:
         log.warning(f"The completion was cut off at --max-tokens {settings.max_tokens}.")
 
 
-def _ask() -> str:
+def _prompt(settings: GenerateSettings) -> str:
+    if settings.prompt is not None:
+        return settings.prompt
     if sys.stdin.isatty():
         print("Type or paste a prompt, then press Enter and Ctrl-D.", file=sys.stderr)
     typed = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
@@ -86,4 +104,9 @@ def _ask() -> str:
     return typed.replace("\r\n", "\n").removesuffix("\n")
 
 
-COMMAND = Command("Try a model or a checkpoint on a prompt.", GenerateSettings, run)
+COMMAND = Command(
+    "Try a model or a checkpoint on a prompt.",
+    GenerateSettings,
+    run,
+    arguments_for_ranks=lambda settings: [f"--prompt={_prompt(settings)}"],
+)

@@ -47,6 +47,8 @@ def run_command(command: Command, name: list[str], arguments: list[str]) -> None
     for variable, value in command.local_variables.items() if placing.local else ():
         os.environ.setdefault(variable, value)
     whole = settings if isinstance(settings, PlacementSettings) else placing  # With its URLs.
+    if (placing.local or placing.hostfile or placing.nodes) and not rank_env.spec:
+        arguments = [*arguments, *command.arguments_for_ranks(settings)]
     if launch(whole, rank_env, [*name, *arguments], checked_inputs):
         return
     logs.display_console = console = open_console(voice)

@@ -259,7 +259,7 @@ class Group:
 
     @property
     def waited_s(self) -> float:
-        """The time that this process has spent in blocking collectives, the present one too."""
+        """The time that this process has spent blocked on other ranks, up to this moment."""
         return self._worker.waited_s
 
     def carry(self, notes: Notes) -> None:
@@ -272,6 +272,11 @@ class Group:
 
     def link(self, rank: int) -> Link:
         return self._team.link(rank)
+
+    def link_speeds(self, rank: int) -> list[float]:
+        """In bytes a second from that rank to each, or 0 where that was not measured."""
+        members = self._team.members
+        return [self._team.speeds[members[rank]][other] for other in members]
 
     def gather_json(self, value: Any, call: str = "gather") -> list[Any]:
         """Every rank's JSON value, by rank, on every rank."""
@@ -328,6 +333,18 @@ class Group:
                 f"{self.name(rank)} sent no message with that tag within {timeout_s:g} s."
             )
         return message
+
+    def first_with_mail(
+        self, sources: Sequence[tuple[int, str]], timeout_s: float | None
+    ) -> int | None:
+        """Of these other ranks and topics, the first that has a message for `recv_message`."""
+        self._worker.check()
+        mailbox, members = self._mailbox, self._team.members
+        assert mailbox
+        boxes = [(members[rank], topic) for rank, topic in sources]
+        return self._worker.wait(
+            lambda: mailbox.first_with_mail(boxes, timeout_s, f"recv{self.moment}")
+        )
 
     def _send(self, x: Any, dsts: Iterable[int], tag: int | str, call: str) -> None:
         ranks = list(dict.fromkeys(map(self._rank, dsts)))

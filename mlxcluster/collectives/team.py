@@ -62,10 +62,12 @@ class Team:
         ring: Sequence[int] = (0,),
         *,
         even_links: bool = True,
+        speeds: Sequence[Sequence[float]] = ((0.0,),),
         context: str = "",
         mode: Mode | None = None,
     ) -> None:
-        """`members` and `ring` hold the mesh's ranks. `context` tells teams apart."""
+        """`members`, `ring` and `speeds` go by the mesh's ranks. `context` tells teams apart."""
+        self.speeds = speeds
         self.mesh, self.members, self.even_links = mesh, list(members), even_links
         self.rank = self.members.index(mesh.me.rank) if mesh else 0
         self.size = len(members)
@@ -79,7 +81,13 @@ class Team:
         members, ring = ([self.members[rank] for rank in some] for some in (ranks, self.ring))
         context = f"{self.context}/{label}"
         return Team(
-            self.mesh, members, ring, even_links=self.even_links, context=context, mode=self.mode
+            self.mesh,
+            members,
+            ring,
+            even_links=self.even_links,
+            speeds=self.speeds,
+            context=context,
+            mode=self.mode,
         )
 
     def name(self, rank: int) -> str:

@@ -87,10 +87,17 @@ class Worker:
         return self._waited_s + (time.perf_counter() - since if since else 0.0)
 
     def run(self, work: Callable[[], T]) -> T:
-        self._waiting_since = began = time.perf_counter()
-        try:
+        def in_order() -> T:
             self.drain()
             return self._guard(work, False)
+
+        return self.wait(in_order)
+
+    def wait(self, work: Callable[[], T]) -> T:
+        """Count the time that it takes as spent waiting for other ranks."""
+        self._waiting_since = began = time.perf_counter()
+        try:
+            return work()
         finally:
             self._waiting_since = 0.0
             self._waited_s += time.perf_counter() - began

@@ -1,41 +1,17 @@
 """`Engine`: keeps a pipeline of stages full of batches, and turns what comes back into tokens."""
 
 from collections import deque
-from typing import Protocol
 
 import numpy as np
 
-from mlxcluster.arrays import NUMPY, Array, indices
+from mlxcluster.arrays import NUMPY, indices
 from mlxcluster.inference.choice import Choice
+from mlxcluster.inference.pipeline import Pipeline
 from mlxcluster.inference.requests import Token
-from mlxcluster.inference.runner import Batch, Runner
+from mlxcluster.inference.runner import Batch
 from mlxcluster.inference.scheduler import Limits, Scheduler
 
 _UNREAD = -1  # In place of a token that is still on the device.
-
-
-class Pipeline(Protocol):
-    runner: Runner  # This rank's, which has the head.
-
-    def start(self, batch: Batch, *, alone: bool) -> None:
-        """A batch is `alone` if no other is under way with it."""
-
-    def finish(self) -> Array:
-        """Of the oldest batch, the last block's rows that predict a token."""
-
-
-class OneStage:
-    """The pipeline of a rank that holds the whole model."""
-
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self._outputs: deque[Array] = deque()
-
-    def start(self, batch: Batch, *, alone: bool) -> None:
-        self._outputs.append(self.runner.predicting(self.runner.run(batch), batch.pieces))
-
-    def finish(self) -> Array:
-        return self._outputs.popleft()
 
 
 class Engine:

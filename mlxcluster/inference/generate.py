@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from mlxcluster import cancel
 from mlxcluster.arrays.random import Stream
-from mlxcluster.inference.engine import Engine, OneStage
+from mlxcluster.inference.engine import Engine
+from mlxcluster.inference.pipeline import Pipeline
 from mlxcluster.inference.requests import Request
-from mlxcluster.inference.runner import Decoder, Runner
 from mlxcluster.inference.scheduler import Limits
 
 PREFILL_TOKENS = 1024  # Nobody waits for a first token, so chunks are larger than in serving.
@@ -30,7 +30,7 @@ class Sampled(NamedTuple):
 
 
 def generate(
-    decoder: Decoder,
+    pipeline: Pipeline,
     prompts: Sequence[Sequence[int]],
     streams: Sequence[Sequence[Stream]],
     sampling: Sampling,
@@ -44,10 +44,9 @@ def generate(
             requests.append(
                 Request(len(requests), prompt, len(prompt), noise=noise, **vars(sampling))
             )
-    runner = Runner(decoder)
     room = sum(2 * request.prompt_tokens + request.max_tokens for request in requests)
-    limits = Limits(len(requests), room, 1, runner.forks_anywhere, PREFILL_TOKENS)
-    engine = Engine(OneStage(runner), limits)
+    limits = Limits(len(requests), room, pipeline.stages, pipeline.forks_anywhere, PREFILL_TOKENS)
+    engine = Engine(pipeline, limits)
     for request in requests:
         engine.scheduler.add(request)
     while not engine.is_idle:

@@ -1,5 +1,6 @@
 """`Datum`: what every way of training a language model comes down to, together with a `Loss`."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
@@ -7,6 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mlxcluster.arrays import Array, Host, Params
+
+# Sequences are packed into micro-batches of up to so many tokens, padding included.
+PACKED_TOKENS = 1024
 
 
 class Datum(NamedTuple):
@@ -75,11 +79,9 @@ class PrefixGroup(NamedTuple):
     micro_batches: list[Rows]
 
 
-def by_prefix(data: Sequence[Datum], most_rows: int, most_tokens: float) -> Iterator[PrefixGroup]:
-    """The data that train a token, in order.
-
-    A micro-batch has at least one row, and is counted with its padding.
-    """
+def by_prefix(data: Sequence[Datum], micro_batch: int | None = None) -> Iterator[PrefixGroup]:
+    """The data that train a token, in order, and `micro_batch` at a time or else packed."""
+    most_rows, most_tokens = (micro_batch, math.inf) if micro_batch else (math.inf, PACKED_TOKENS)
     group = None
     for datum in (datum for datum in data if datum.trained):
         prefix = datum.tokens[: max(datum.shared_prefix - 1, 0)]

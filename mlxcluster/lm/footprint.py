@@ -1,56 +1,112 @@
-"""An estimate of the memory that a pass over a language model takes, from its `Sizes`."""
+"""The estimate of the memory that a language model takes, from its config and its files' headers.
+
+The choice of a layout, a dry run and a rank's choice of its batches all use this one.
+"""
 
 import math
+from dataclasses import dataclass
 
-from mlxcluster.arrays import Params
+import numpy as np
+
 from mlxcluster.inference.attention import MOST_QUERIES
 from mlxcluster.inference.generate import PREFILL_TOKENS
+from mlxcluster.inference.runner import Caching
 from mlxcluster.lm.head import CHUNK_TOKENS
-from mlxcluster.lm.sizes import measure
-from mlxcluster.lm.stage import Stage
-from mlxcluster.lm.weight_mapping import block_of
+from mlxcluster.lm.holding import Holding
+from mlxcluster.lm.settings import ModelSettings
+from mlxcluster.lm.sizes import Part, measure
+from mlxcluster.lm.source import ModelSource
 
 # What the backward pass keeps for each attention score. A little above both backends on a CPU.
 _PER_SCORE = 3
 _COPIES_OF_LOGITS = 5
-# In float32: weights and two moments before and after an update, a gradient and its running sum.
-BYTES_PER_TRAINABLE = 4 * 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """What a job asks of a model. A step has so many prompts, each continued by so many rows."""
+
+    source: ModelSource
+    prompts: int
+    rows: int
+    prompt_tokens: int
+    row_tokens: int
+    micro_batch: int  # The most rows in a backward pass, and prompts that are sampled at once.
+    samples: bool = True
+    tuning: ModelSettings | None = None  # None if nothing is learned.
+    judge: ModelSource | None = None  # A second model, which is split in the same proportions.
 
 
 class Footprint:
-    """All in bytes."""
+    """Of the whole model, and through `of` of any part."""
 
-    def __init__(self, stage: Stage, params: Params) -> None:
-        self._sizes = sizes = measure(stage.source, stage.dtype)
-        self._caching, self._item = stage.caching, 4 if stage.dtype == "float32" else 2
-        lowest = min(block_of(name) or 0 for name in params)
-        self._trained = [unit for unit in sizes.units if unit.blocks.stop > lowest]
-        self._token_bytes = sum(unit.token_bytes for unit in sizes.units)
-        self._sequence_bytes = sum(unit.sequence_bytes for unit in sizes.units)
-        self._logits = 4 * _COPIES_OF_LOGITS * (stage.source.vocabulary_size or 0)
-        self._chunks_logits = stage.can_cut and all(block_of(x) is not None for x in params)
-        self.weights = sizes.weight_bytes
-        self.training = BYTES_PER_TRAINABLE * sum(math.prod(x.shape) for x in params.values())
+    def __init__(self, demand: Demand, dtype: str) -> None:
+        self.demand, self.sizes = demand, measure(demand.source, dtype)
+        self.item_bytes = np.dtype(dtype).itemsize
+        self.judge = demand.judge and measure(demand.judge, dtype)
+        self.whole = Holding.whole(self.sizes)
+        # How many weights train, by each unit's first block.
+        tuning = demand.tuning
+        adapted = self.sizes.lora_weights(tuning) if tuning and tuning.lora_rank else {}
 
-    def learning(self, prompt: int, rows: int, length: int, recomputes: bool) -> float:
-        """For so many completions of up to that length."""
+        def trainable(part: Part) -> int:
+            if self.trains_all:
+                return sum(map(math.prod, part.shapes.values()))
+            return sum(adapted.get(path, 0) for path in part.layers)
+
+        self.trainable = {unit.blocks.start: trainable(unit) for unit in self.sizes.units}
+        self.trainable_ends = trainable(self.sizes.ends)
+
+    @property
+    def trains_all(self) -> bool:
+        return bool(self.demand.tuning and not self.demand.tuning.lora_rank)
+
+    def of(self, holding: Holding, caching: Caching = Caching.PACKED) -> "StageFootprint":
+        """A stage's `caching` is known only once it has loaded."""
+        return StageFootprint(self, holding, caching)
+
+
+class StageFootprint:
+    """In bytes, but for `trainable` and `multiplied`, which count weights."""
+
+    def __init__(self, model: Footprint, holding: Holding, caching: Caching) -> None:
+        sizes, units = model.sizes, holding.units(model.sizes)
+        self._sizes, self._caching, self._item = sizes, caching, model.item_bytes
+        self._units, self._chunks_logits = units, not model.trains_all
+        self._trained = [unit for unit in units if model.trainable[unit.blocks.start]]
+        self._token_bytes = sum(unit.token_bytes for unit in units)
+        self._sequence_bytes = sum(unit.sequence_bytes for unit in units)
+        vocabulary = holding.ends * (model.demand.source.vocabulary_size or 0)
+        self._logits = 4 * _COPIES_OF_LOGITS * vocabulary
+        self.frozen = 0 if model.trains_all else holding.weight_bytes(sizes)
+        if model.judge:
+            self.frozen += holding.in_proportion(sizes, model.judge).weight_bytes(model.judge)
+        self.trainable = sum(model.trainable[unit.blocks.start] for unit in units)
+        self.trainable += holding.ends * model.trainable_ends
+        self.multiplied = sum(unit.multiplied for unit in units) + vocabulary * sizes.width
+
+    def learning(
+        self, prompt: int, rows: int, length: int, recomputes: bool, in_flight: int = 1
+    ) -> float:
+        """For micro-batches of so many completions, of up to that length."""
         whole, copies = prompt + length, 1 if self._caching.uses_slots else rows
         tokens = rows * whole if self._caching.rereads_to_train else prompt + rows * length
         queries = min(prompt, MOST_QUERIES) / 2 if self._caching.uses_slots else prompt
         scores = _PER_SCORE * self._sizes.heads * (prompt * queries + rows * length * whole)
         each = [unit.activations * tokens + len(unit.blocks) * scores for unit in self._trained]
         # One more block's worth is under way in the backward pass.
-        held = max(each) + (max(each) if recomputes else sum(each))
-        held += len(self._sizes.units) * tokens * self._sizes.width
+        working = max(each, default=0) * (1 + recomputes)
+        kept = len(self._units) * tokens * self._sizes.width + (0 if recomputes else sum(each))
         cache = self._token_bytes * (copies * prompt + rows * length) + rows * self._sequence_bytes
         predicted = min(rows * length, CHUNK_TOKENS) if self._chunks_logits else rows * length
-        return self._item * held + cache + self._logits * predicted
+        held = in_flight * (self._item * kept + cache)
+        return held + self._item * working + self._logits * predicted
 
     def sampling(self, prompts: int, prompt: int, rows: int, length: int) -> float:
         """The cache exists twice while it grows, and a chunk is prefilled a block at a time."""
         tokens = (prompts if self._caching.uses_slots else rows) * prompt + rows * length
         cache = self._token_bytes * tokens + self._sequence_bytes * rows
-        block = max(unit.activations / len(unit.blocks) for unit in self._sizes.units)
+        block = max((unit.activations / len(unit.blocks) for unit in self._units), default=0)
         chunk = min(prompts * prompt, PREFILL_TOKENS)
         prefill = chunk * (block + _PER_SCORE * self._sizes.heads * prompt / 2)
         return 2 * cache + self._item * prefill + self._logits * rows

@@ -36,6 +36,17 @@ def picks_experts(names: Iterable[str]) -> bool:
     return any(name == "all" or "experts" in name.split(".") for name in names)
 
 
+def trained_layers(
+    layers: Layers, targets: Sequence[str], last_blocks: int | None, model: str
+) -> Layers:
+    if not layers:
+        raise InputError(f"{model} has no linear layer for LoRA. Pass --lora-rank 0.")
+    first = max(place(path)[0] for path in layers) + 1 - last_blocks if last_blocks else 0
+    candidates = [path for path in layers if place(path)[0] >= first]
+    where = f"{model} within --lora-layers {last_blocks}" if first > 0 else model
+    return {path: layers[path] for path in select_targets(candidates, targets, where)}
+
+
 def select_targets(layers: Iterable[str], names: Sequence[str], model: str) -> list[str]:
     """The paths that --lora-targets picks."""
     paths = list(layers)

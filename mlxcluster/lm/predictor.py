@@ -1,27 +1,26 @@
 """`Predictor`: a loaded and probed stage of a model, to sample from and to score with."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from mlxcluster.arrays import Backend, Host
+from mlxcluster.arrays import Array, Backend, Host
 from mlxcluster.arrays.random import Stream
 from mlxcluster.collectives import Group
 from mlxcluster.inference.generate import Sampled, Sampling, generate
-from mlxcluster.inference.runner import Decoder
+from mlxcluster.inference.pipeline import Pipeline
+from mlxcluster.inference.ring import Ring
+from mlxcluster.inference.runner import Decoder, Runner
+from mlxcluster.lm import passes
 from mlxcluster.lm.adapters import load_adapter
 from mlxcluster.lm.backend import free_bytes, load_model, loading, side_of
-from mlxcluster.lm.datum import Datum, by_prefix, per_datum
+from mlxcluster.lm.datum import Datum, PrefixGroup, Rows, by_prefix, per_datum
 from mlxcluster.lm.head import Head
-from mlxcluster.lm.probe import Probe, check_fleet
+from mlxcluster.lm.probe import Probe, compare_logits, long_probe
 from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.stage import Past, Stage, unless_unsupported
+from mlxcluster.lm.stage import Stage, unless_unsupported
 from mlxcluster.lm.weight_mapping import block_of
-
-# Sequences that share no prefix are packed into micro-batches of up to so many tokens.
-PACKED_TOKENS = 1024
 
 
 class Accelerator(Protocol):
@@ -62,22 +61,32 @@ class Predictor:
         ends: bool = True,
         frozen: bool = True,
     ) -> None:
-        self.xp = xp
+        self.xp, self.ring, self._role = xp, Ring(), ""
         model = load_model(source, xp, dtype, frozen=frozen)
         self.stage = stage = Stage(model, source, xp, dtype, blocks)
-        wanted = {*stage.blocks, None} if ends or stage.blocks_read_ends else {*stage.blocks}
-        model.load_weights([name for name in model.shapes if block_of(name) in wanted])
         self._accelerator: Accelerator | None = None
+        self._has_cpu_decoder = False
+        # The blocks whose weights are here, with None for the ends.
+        self.held: set[int | None] = {*stage.blocks}
+        if not (ends or stage.blocks):
+            return
+        self.held |= {None} if ends or stage.blocks_read_ends else set()
+        model.load_weights([name for name in model.shapes if block_of(name) in self.held])
         if xp.device == "cpu":
             self._accelerator = side_of(xp, "cpu").Accelerator(stage, frozen=frozen, ends=ends)
         probe = Probe(stage, ends=ends)
         with loading(source, xp):
             probe.settle()
-        self._has_cpu_decoder = False
         with unless_unsupported():
             if decoder := self._accelerator and self._accelerator.decoder():
                 has_head = not ends or probe.has_logits_of(decoder)
                 self._has_cpu_decoder = has_head and probe.decodes(decoder)
+
+    def join(self, ring: Ring, role: str = "model") -> None:
+        """Be one stage in this ring. Its first rank then uses the model, within `ring.lead`."""
+        self.ring, self._role = ring, role
+        ring.relays[f"{role} samples"] = lambda: self._pipeline().relay()
+        ring.relays[f"{role} scores"] = self._relay_scoring
 
     def decoder(self) -> Decoder:
         """The fastest, for the weights as they are now."""
@@ -99,8 +108,10 @@ class Predictor:
         sampling: Sampling,
     ) -> list[list[Sampled]]:
         """For each prompt, a completion per stream."""
-        self.copy_for_kernels(free_bytes(self.xp) / 2)
-        return generate(self.decoder(), prompts, streams, sampling)
+        self.ring.call(f"{self._role} samples")
+        completions = generate(pipeline := self._pipeline(), prompts, streams, sampling)
+        pipeline.dismiss()
+        return completions
 
     def sample(
         self,
@@ -115,13 +126,9 @@ class Predictor:
         self, data: Sequence[Datum], temperature: float = 1.0, micro_batch: int | None = None
     ) -> list[Host]:
         """Of each datum's trained tokens."""
-        stage, head, found = self.stage, Head(self.stage, temperature), list[Host]()
+        head, groups = Head(self.stage, temperature), by_prefix(data, micro_batch)
         with self.xp.inference():
-            for prefix, micro_batches in by_prefix(data, *micro_batch_limits(data, micro_batch)):
-                past = stage.forward([prefix])[1] if prefix else Past()
-                for rows in micro_batches:
-                    log_probs = head.score(stage.forward(rows.inputs, None, past)[0], rows)
-                    found.append(self.xp.to_host(log_probs))
+            found = [self.xp.to_host(head.score(x, rows)) for rows, x in self._outputs(groups)]
         return per_datum(found, data)
 
     def score(self, prompt: Sequence[int], completions: Sequence[Sequence[int]]) -> Host:
@@ -129,8 +136,26 @@ class Predictor:
         return np.concatenate(self.log_probs([Datum.completing(prompt, c) for c in completions]))
 
     def check_fleet(self, group: Group, longest_tokens: int = 0) -> None:
-        check_fleet(self.stage, group, longest_tokens)
+        """Refuse a job whose copies of the model differ, up to that many tokens.
 
+        `group` has the first rank of each copy.
+        """
+        if group.size == 1:
+            return
+        tokens = long_probe(self.stage, longest_tokens + 1)
+        data = [Datum(tokens, [True] * len(tokens))]
+        with self.xp.inference():
+            [(_, hidden_nd)] = self._outputs(by_prefix(data))
+            compare_logits(self.stage, group, self.stage.logits(hidden_nd[-8:]))
 
-def micro_batch_limits(data: Sequence[Datum], rows: int | None) -> tuple[int, float]:
-    return (rows, math.inf) if rows else (len(data), PACKED_TOKENS)
+    def _pipeline(self) -> Pipeline:
+        self.copy_for_kernels(free_bytes(self.xp) / 2)
+        return Pipeline(Runner(self.decoder()), self.ring)
+
+    def _outputs(self, groups: Iterable[PrefixGroup]) -> Iterator[tuple[Rows, Array]]:
+        self.ring.call(f"{self._role} scores")
+        return passes.outputs(self.ring, passes.NoGradient(self.stage), groups)
+
+    def _relay_scoring(self) -> None:
+        with self.xp.inference():
+            passes.relay(self.ring, passes.NoGradient(self.stage))

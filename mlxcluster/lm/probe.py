@@ -160,14 +160,6 @@ class Probe:
         return gap(found - given, expected - given) <= self._tolerance
 
 
-def check_fleet(stage: Stage, group: Group, longest_tokens: int = 0) -> None:
-    """Refuse a job whose ranks do not compute the same model, up to that many tokens."""
-    if group.size == 1:
-        return
-    hidden_nd, _ = stage.forward([long_probe(stage, longest_tokens)])
-    compare_logits(stage, group, stage.logits(hidden_nd[-_LENGTH:]))
-
-
 def long_probe(stage: Stage, tokens: int) -> list[int]:
     """A window or a change of RoPE shows only on long inputs."""
     return _in_vocabulary(stage, 20 + np.arange(max(tokens, _LENGTH)) * 7 % 61).tolist()

@@ -1,5 +1,6 @@
 """The sizes of any language model's parts, from its config and its files' headers alone."""
 
+import contextlib
 import math
 import re
 from collections import defaultdict
@@ -10,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from mlxcluster.arrays.streamed import LazyTensor
+from mlxcluster.errors import InputError
 from mlxcluster.lm.cut import units_of
-from mlxcluster.lm.lora_targets import Layers, can_take_lora
+from mlxcluster.lm.lora_targets import Layers, can_take_lora, trained_layers
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.quantized_tensors import QuantizedTensor, swapped
+from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weight_mapping import UNUSED, block_of, is_transposed
 
@@ -51,6 +54,16 @@ class Sizes:
     @property
     def weight_bytes(self) -> int:
         return sum(part.weight_bytes for part in (self.ends, *self.units))
+
+    def lora_weights(self, settings: ModelSettings) -> dict[str, int]:
+        """How many each adapted layer has. Only a loaded model can tell that a target is wrong."""
+        layers = {path: shape for unit in self.units for path, shape in unit.layers.items()}
+        with contextlib.suppress(InputError):
+            layers = dict(trained_layers(layers, settings.lora_targets, settings.lora_layers, ""))
+        return {
+            path: math.prod(experts) * settings.lora_rank * (inputs + outputs)
+            for path, (*experts, inputs, outputs) in layers.items()
+        }
 
 
 def measure(source: ModelSource, dtype: str) -> Sizes:

@@ -4,7 +4,7 @@ Either way they are float32 and live outside the model, which is bound to them, 
 compute dtype, before each use. The reference policy is then just another set of tensors.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -15,23 +15,25 @@ from mlxcluster.arrays.random import Stream
 from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import Adapter, load_adapter, pair_shapes, save_adapter
 from mlxcluster.lm.all_weights import AllWeights
-from mlxcluster.lm.lora_targets import Layers, place, select_targets
+from mlxcluster.lm.lora_targets import Layers, place, trained_layers
 from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weights import ModelBackend
 
 
 class Tuning(Protocol):
-    def initial(self, seed: int) -> Params:
-        """The trainable tensors at step 0. Ask before the first `bind`."""
+    shapes: Mapping[str, tuple[int, ...]]  # Of all trainable tensors, whichever blocks are loaded.
+
+    def initial(self, seed: int) -> Mapping[str, Array]:
+        """Their values at step 0."""
 
     def bind(self, params: Params) -> None:
         """Compute with these from now on. They may be only some of the blocks'."""
 
-    def save(self, params: Params, folder: Path) -> None:
+    def save(self, params: Mapping[str, Array], folder: Path) -> None:
         """Write what mlx-lm and transformers or PEFT load as it stands."""
 
-    def load(self, folder: Path) -> Params: ...
+    def load(self, folder: Path) -> Mapping[str, Array]: ...
 
 
 class Lora:
@@ -52,9 +54,14 @@ class Lora:
         self._model, self._xp, self._source, self._dtype = model, xp, source, dtype
         self._rank, self._scale = settings.lora_rank, settings.lora_alpha / settings.lora_rank
         self._layers = layers = model.lora.layers
-        self._trained = _trained_layers(
+        self._trained = trained_layers(
             layers, settings.lora_targets, settings.lora_layers, source.name
         )
+        self.shapes: Mapping[str, tuple[int, ...]] = {
+            f"{path}.lora_{factor}.weight": shape
+            for path, layer in self._trained.items()
+            for factor, shape in zip("AB", pair_shapes(layer, self._rank), strict=True)
+        }
         self._frozen: dict[str, tuple[Array, Array]] = {}
         if source.adapter:
             old = load_adapter(source.adapter, source, layers)
@@ -80,7 +87,7 @@ class Lora:
             down, up = (self._xp.astype(x, self._dtype) for x in (down, up * self._scale))
             self._model.lora.set(path, down, up)
 
-    def save(self, params: Params, folder: Path) -> None:
+    def save(self, params: Mapping[str, Array], folder: Path) -> None:
         pairs = {}
         for path in self._frozen or self._trained:
             down, up = self._pair(params, path)
@@ -104,7 +111,7 @@ class Lora:
         down, up = self._xp.asarray(down), self._xp.asarray(up)
         return {f"{path}.lora_A.weight": down, f"{path}.lora_B.weight": up}
 
-    def _pair(self, params: Params, path: str) -> tuple[Array, Array]:
+    def _pair(self, params: Mapping[str, Array], path: str) -> tuple[Array, Array]:
         if path in self._trained:
             down, up = params[f"{path}.lora_A.weight"], params[f"{path}.lora_B.weight"]
         else:  # An adapter has one rank throughout.
@@ -113,17 +120,6 @@ class Lora:
             old_down, old_up = self._frozen[path]
             return self._xp.concat([old_down, down], -2), self._xp.concat([old_up, up], -1)
         return down, up
-
-
-def _trained_layers(
-    layers: Layers, targets: Sequence[str], last_blocks: int | None, model: str
-) -> Layers:
-    if not layers:
-        raise InputError(f"{model} has no linear layer for LoRA. Pass --lora-rank 0.")
-    first = max(place(path)[0] for path in layers) + 1 - last_blocks if last_blocks else 0
-    candidates = [path for path in layers if place(path)[0] >= first]
-    where = f"{model} within --lora-layers {last_blocks}" if first > 0 else model
-    return {path: layers[path] for path in select_targets(candidates, targets, where)}
 
 
 def _covering(paths: Sequence[str], layers: Layers) -> list[str]:

@@ -9,7 +9,6 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
 
 from mlxcluster.arrays import Array, Backend, Host, Params
 from mlxcluster.collectives import Group
@@ -18,7 +17,6 @@ from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.datum import Datum, Loss, Rows, count_inputs, count_trained
 from mlxcluster.lm.grid import Grid
 from mlxcluster.lm.head import Head
-from mlxcluster.lm.lora_targets import picks_experts
 from mlxcluster.lm.probe import compare_logits, long_probe
 from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.sizes import Sizes, measure
@@ -26,7 +24,17 @@ from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.stage import Stage
 from mlxcluster.lm.tuning import check_tunable, make_tuning
 from mlxcluster.lm.weight_mapping import block_of
-from mlxcluster.models.segments import Context, Cost, Fetch, Output, Segment, SegmentedModel, Tensor
+from mlxcluster.models.segments import (
+    Context,
+    Cost,
+    Fetch,
+    Output,
+    Role,
+    Segment,
+    SegmentedModel,
+    Tensor,
+    never,
+)
 
 Forward = Callable[[range | None, Context, Params, Array | None], Output]
 
@@ -58,7 +66,7 @@ class Pretrained:
         self._read = (
             backend.files.read if self._lora else fused_weights(backend.files, backend.lora.layers)
         )
-        role: Any = "frozen" if self._lora else "trainable"
+        role = _role(settings)
         tensors = {name: Tensor(shape, role) for name, shape in backend.shapes.items()}
         tensors |= {name: Tensor(x.shape) for name, x in self._start.items()}
         segments = _segments(
@@ -129,30 +137,21 @@ class Pretrained:
         return [name for name in names if name not in self._start]
 
 
-def outline(
-    source: ModelSource,
-    lora_rank: int,
-    tokens: int,
-    lora_targets: Sequence[str] = (),
-    *,
-    is_split: bool = False,
-) -> SegmentedModel:
-    """The same chain from the files' headers alone, to forecast with. It cannot be run.
+def outline(source: ModelSource, settings: ModelSettings, tokens: int) -> SegmentedModel:
+    """The same chain from the files' headers alone, to forecast with. It cannot be run."""
+    sizes, role = measure(source, "bfloat16"), _role(settings)
+    shapes = (pair for part in (sizes.ends, *sizes.units) for pair in part.shapes.items())
+    tensors = {name: Tensor(shape, role) for name, shape in shapes}
+    if settings.lora_rank:
+        tensors |= {
+            f"{path}.lora": Tensor((n,)) for path, n in sizes.lora_weights(settings).items()
+        }
+    return SegmentedModel(tensors, _segments(tensors, sizes, tokens, never, False), never, never)
 
-    Quantized weights are unpacked in a model that `is_split`. In a whole one, they count as so
-    many weights in half precision as have their bytes.
-    """
-    sizes, tensors = measure(source, "bfloat16"), {}
-    for part in (sizes.ends, *sizes.units):
-        share = part.weight_bytes / (2 * sum(map(math.prod, part.shapes.values())) or 1)
-        for name, shape in part.shapes.items():
-            is_packed = source.is_quantized and not is_split
-            held = (round(share * math.prod(shape)),) if is_packed else shape
-            tensors[name] = Tensor(held, "frozen" if lora_rank else "trainable")
-        for path, (*experts, inputs, outputs) in part.layers.items():
-            if lora_rank and (picks_experts(lora_targets) or not experts):
-                tensors[f"{path}.lora"] = Tensor((*experts, lora_rank, outputs + inputs))
-    return SegmentedModel(tensors, _segments(tensors, sizes, tokens, _never, False), _never, _never)
+
+def _role(settings: ModelSettings) -> Role:
+    """Of the model's own weights."""
+    return "frozen" if settings.lora_rank else "trainable"
 
 
 def _segments(
@@ -180,7 +179,3 @@ def _segments(
         )
     logits = 3 * largest / (sizes.width or 1)
     return [*chain, segment("lm_head", [n for n in ends if n not in inputs], None, largest, logits)]
-
-
-def _never(*_: object) -> NoReturn:
-    raise AssertionError("an outline has only sizes")

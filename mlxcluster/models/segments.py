@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -154,6 +154,16 @@ class SegmentedModel:
 
     def names(self, *roles: Role) -> list[str]:
         return [name for name, tensor in self.tensors.items() if tensor.role in roles]
+
+
+def outline(sizes: Sequence[int]) -> SegmentedModel:
+    """A model with so many trainable weights in each segment, to forecast with. It cannot run."""
+    tensors = {str(i): Tensor((size,)) for i, size in enumerate(sizes)}
+    return SegmentedModel(tensors, [Segment(n, (n,), never) for n in tensors], never, never)
+
+
+def never(*_: object) -> NoReturn:
+    raise AssertionError("an outline has only sizes")
 
 
 def run(

@@ -1,9 +1,9 @@
 """The rollout coordinator: spreads one step's sampling and learning over the ranks.
 
-Every rank runs one, and all come to the same decisions. Sampling is load-balanced by measured
-throughput. The tokens and rewards, which are small, are then all-gathered, and the backward passes
-are balanced again with the completions' lengths known. So a group may be sampled on some ranks and
-learned from on others, and no result depends on where.
+The first rank of each copy of the model runs one, and all come to the same decisions. Sampling is
+load-balanced by measured throughput. The tokens and rewards, which are small, are then
+all-gathered, and the backward passes are balanced again with the completions' lengths known. So a
+group may be sampled on some ranks and learned from on others, and no result depends on where.
 
 With a lag, sampling is for a later step. No barrier then separates the two phases, and one rank
 can sample while another learns.
@@ -43,8 +43,9 @@ class _Part(NamedTuple):
 
 
 class RolloutCoordinator:
-    def __init__(self, group: Group, worker: RolloutWorker) -> None:
-        self.group, self._worker = group, worker
+    def __init__(self, worker: RolloutWorker, group: Group, ranks: Sequence[int]) -> None:
+        """`ranks` are the group's in the whole job, which has more where the model is split."""
+        self.group, self._worker, self._ranks = group, worker, ranks
         self._xp, self._options = worker.model.xp, worker.options
         balances = self._options.balance and group.size > 1
         benchmarks = [1 / node.flops for node in gather_nodes(group, self._xp, timed=balances)]
@@ -172,10 +173,10 @@ class RolloutCoordinator:
             self._worker.scored_group(request, groups[i], scores[i], step)
             for i, request in enumerate(requests)
         ]
-        if self.group.size > 1:
+        if self.group.size > 1 or self._ranks[0]:
             for group, by_row in zip(scored, ranks, strict=True):
                 for g, line in enumerate(group.lines):
-                    line["rank"] = by_row[g]
+                    line["rank"] = self._ranks[by_row[g]]
         return scored
 
     def _observe(self, rank: int, token_seconds: dict[str, float], benchmark: float | None) -> None:

@@ -1,13 +1,14 @@
 """The rollout worker: samples completions and scores them, on one rank."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from mlxcluster.arrays import Params
 from mlxcluster.arrays.random import Stream
 from mlxcluster.inference.generate import Sampled
 from mlxcluster.lm import LanguageModel, Sampling
+from mlxcluster.lm.budget import Budget
 from mlxcluster.rl.advantages import advantages
 from mlxcluster.rl.rollouts import VALIDATION, RolloutOptions, RolloutRequest, ScoredGroup
 from mlxcluster.training.application import Record
@@ -27,20 +28,12 @@ class Grader(Protocol):
         """Each row's record, with at least `reward` and `truncated`. Called on every rank."""
 
 
-class MemoryBudget(Protocol):
-    def to_sample(self, prompt_tokens: int, max_tokens: int, wanted_rows: int) -> tuple[int, int]:
-        """The most prompts and rows in a batch."""
-
-    def shrinking(self, phase: str, work: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `work`, and again with a smaller budget each time that it runs out of memory."""
-
-
 @dataclass(frozen=True)
 class RolloutWorker:
     model: LanguageModel
     sampling: Sampling
     grader: Grader
-    memory: MemoryBudget
+    budget: Budget
     options: RolloutOptions
 
     def sample(
@@ -53,7 +46,7 @@ class RolloutWorker:
         max_tokens, seed = self.sampling.max_tokens, self.options.seed
 
         def next_batch(first: int) -> None:
-            most_prompts, room = self.memory.to_sample(longest, max_tokens, total_rows)
+            most_prompts, room = self.budget.to_sample(longest, max_tokens, total_rows)
             batch: dict[int, range] = {}
             for i in range(first, min(first + most_prompts, len(wanted))):
                 rows = wanted[i][1][len(found[i]) :]
@@ -68,7 +61,7 @@ class RolloutWorker:
 
         for i, (_, rows) in enumerate(wanted):
             while len(found[i]) < len(rows):
-                self.memory.shrinking("sampling", next_batch, i)
+                self.budget.shrinking("sampling", next_batch, i)
         return found
 
     def scored_group(

@@ -4,14 +4,14 @@ import time
 
 from mlxcluster.cluster import telemetry
 from mlxcluster.serve.http.dispatcher import Dispatcher
-from mlxcluster.serve.ring import Ring
+from mlxcluster.serve.pipeline import ServingPipeline
 
 
 class Figures:
     """Each rank tells its own speed, and the one with the `dispatcher` the whole server's."""
 
-    def __init__(self, ring: Ring | None, dispatcher: Dispatcher | None) -> None:
-        self._ring, self._dispatcher = ring, dispatcher
+    def __init__(self, pipeline: ServingPipeline | None, dispatcher: Dispatcher | None) -> None:
+        self._pipeline, self._dispatcher = pipeline, dispatcher
         self._before = self._counts()
 
     def show(self) -> None:
@@ -30,4 +30,4 @@ class Figures:
 
     def _counts(self) -> tuple[float, int, int]:
         total = self._dispatcher.tokens_written if self._dispatcher else 0
-        return time.monotonic(), self._ring.predictions if self._ring else 0, total
+        return time.monotonic(), self._pipeline.predictions if self._pipeline else 0, total

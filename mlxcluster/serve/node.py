@@ -19,20 +19,22 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import ClusterError, InputError, Leaving, Mismatch, PeerLost, first_line
 from mlxcluster.inference.engine import Engine
 from mlxcluster.inference.requests import Request, Token
+from mlxcluster.inference.ring import Ring
 from mlxcluster.inference.runner import Runner
 from mlxcluster.inference.scheduler import Limits
 from mlxcluster.lm import Predictor, load_predictor
 from mlxcluster.lm.backend import free_bytes
+from mlxcluster.lm.holding import Holding
 from mlxcluster.lm.sizes import measure
-from mlxcluster.serve.channel import AsyncChannel, Channel
+from mlxcluster.serve.channel import POLL_S, AsyncChannel
 from mlxcluster.serve.control_loop import ControlLoop
 from mlxcluster.serve.cores import Cores
 from mlxcluster.serve.figures import Figures
 from mlxcluster.serve.http.server import Server
 from mlxcluster.serve.model import describe
-from mlxcluster.serve.plan import Offer, Plan, Share, make_plan
+from mlxcluster.serve.pipeline import ServingPipeline
+from mlxcluster.serve.plan import Offer, Plan, make_plan
 from mlxcluster.serve.replica import EngineLoop, Order
-from mlxcluster.serve.ring import Ring
 from mlxcluster.serve.settings import ServeSettings
 from mlxcluster.tui.progress import Progress
 
@@ -58,7 +60,7 @@ class Node:
         machine = f"{socket.gethostname()} {psutil.boot_time():.0f}"
         allowed = _allowed_bytes(settings.memory_bytes(), rank_env)
         self._offer = Offer("", xp.name, xp.device, machine, free_bytes(xp), allowed)
-        self._held: tuple[Share, Predictor] | None = None
+        self._held: tuple[Holding, Predictor] | None = None
         self._has_served = False
         is_first = rank_env.rank == 0 and not rank_env.is_newcomer
         self.server = Server(settings, served) if is_first else None
@@ -121,29 +123,32 @@ class Node:
 
     def _work(self, fleet: Fleet, plan: Plan) -> None:
         group = fleet.group
-        telemetry.update(status="loading")
+        is_split = len(plan.ring_of(group.rank)) > 1
+        layers = plan.shares[group.rank].layers if is_split else None
+        telemetry.update(status="loading", layers=layers)
         cache_tokens, runner = self._served.cache_tokens, None
         if predictor := self._load(plan.shares[group.rank]):
             runner = Runner(predictor.decoder(), cache_tokens)
             self._cores.divide(plan, group.rank, predictor.use_threads)
-        forks_anywhere = all(group.gather_json(not runner or runner.forks_anywhere))
+        group.barrier()
         fleet.admit_newcomers()  # Nobody is invited yet. This node has settled in.
         self._has_served = True
         self._show(plan, group)
-        channel = Channel(group, runner.xp if runner else self._xp)
-        ring = Ring(runner, channel, plan, group.rank, self._cores) if runner else None
-        figures = Figures(ring, self.server.dispatcher if self.server else None)
+        ring = Ring(group, plan.ring_of(group.rank))
+        pipeline = ServingPipeline(runner, ring, self._cores) if runner else None
+        figures = Figures(pipeline, self.server.dispatcher if self.server else None)
         with contextlib.closing(ControlLoop(fleet, figures.show)) as control_loop:
-            if ring and ring.is_first:
-                limits = Limits(self._settings.max_batch, cache_tokens, ring.size, forks_anywhere)
-                self._run_engine(EngineLoop(Engine(ring, limits)), channel, plan, control_loop)
-                ring.dismiss()
-            elif ring:
-                ring.relay(control_loop.has_ended)
+            if pipeline and ring.is_first:
+                max_batch = self._settings.max_batch
+                limits = Limits(max_batch, cache_tokens, ring.size, pipeline.forks_anywhere)
+                self._run_engine(EngineLoop(Engine(pipeline, limits)), group, plan, control_loop)
+                pipeline.dismiss()
+            elif pipeline:
+                pipeline.relay(control_loop.has_ended, POLL_S)
             control_loop.wait()
 
     def _run_engine(
-        self, engine: EngineLoop, channel: Channel, plan: Plan, control_loop: ControlLoop
+        self, engine: EngineLoop, group: Group, plan: Plan, control_loop: ControlLoop
     ) -> None:
         if server := self.server:
 
@@ -151,12 +156,12 @@ class Node:
                 server.hear([Token(*token) for token in note])
 
             async_channels = [
-                AsyncChannel(channel, ranks[0], hear, engine.tell) for ranks in plan.replicas[1:]
+                AsyncChannel(group, ranks[0], hear, engine.tell) for ranks in plan.replicas[1:]
             ]
             server.attach(plan, self._dtype, [engine.tell, *(c.send for c in async_channels)])
         else:
             async_channels = [
-                AsyncChannel(channel, 0, lambda note: engine.tell(_order(note)), engine.tell)
+                AsyncChannel(group, 0, lambda note: engine.tell(_order(note)), engine.tell)
             ]
         try:
             engine.run(server.hear if server else async_channels[0].send, control_loop.has_ended)
@@ -164,7 +169,7 @@ class Node:
             for async_channel in async_channels:
                 async_channel.close()
 
-    def _load(self, share: Share) -> Predictor | None:
+    def _load(self, share: Holding) -> Predictor | None:
         if self._held and self._held[0] == share:
             return self._held[1]
         if self._held:
@@ -179,13 +184,13 @@ class Node:
     def _show(self, plan: Plan, group: Group) -> None:
         served, parallel = self._served, self._settings.parallel
         ranks = [
-            f"{offer.name}, {offer.backend} on {offer.device}: {plan.holdings(rank)} "
-            f"({units.size(plan.shares[rank].weight_bytes)})"
+            f"{offer.name}, {offer.backend} on {offer.device}: {plan.shares[rank]} "
+            f"({units.size(plan.weight_bytes(rank))})"
             for rank, offer in enumerate(plan.offers)
         ]
         model = f"{served.names[0]}, in {self._dtype}, with a context of {served.context} tokens"
         summary = {"Model": model, f"Ranks ({parallel})" if ranks[1:] else "Rank": "\n".join(ranks)}
-        telemetry.update(status=plan.layers(group.rank) or "serving")
+        telemetry.update(status="serving")
         telemetry.log(ranks[group.rank])
         if self.server:
             summary |= {"Chat": self.server.url, "API": f"{self.server.url}/v1"}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mlxcluster import units
 from mlxcluster.algorithms.partition import partition
 from mlxcluster.errors import InputError
+from mlxcluster.lm.holding import Holding
 from mlxcluster.lm.sizes import Sizes
 
 # The rest of the free memory is for activations, and for the machine's other programs.
@@ -27,20 +28,10 @@ class Offer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Share:
-    blocks: range
-    ends: bool  # The embedding and the head, which a replica's first rank holds.
-    weight_bytes: int
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.blocks or self.ends)
-
-
-@dataclass(frozen=True)
 class Plan:
     offers: Sequence[Offer]
-    shares: list[Share]
+    sizes: Sizes
+    shares: list[Holding]
     replicas: list[list[int]]  # The ranks of each, in the order of their layers.
 
     def ring_of(self, rank: int) -> list[int]:
@@ -51,14 +42,8 @@ class Plan:
         places = [(offer.machine, offer.device) for offer in self.offers]
         return {r for ranks in self.replicas for r in ranks if places[r] == places[rank]}
 
-    def layers(self, rank: int) -> str:
-        if len(blocks := self.shares[rank].blocks) > 1:
-            return f"layers {blocks[0]}-{blocks[-1]}"
-        return f"layer {blocks[0]}" if blocks else ""
-
-    def holdings(self, rank: int) -> str:
-        parts = ["embedding and head" * self.shares[rank].ends, self.layers(rank)]
-        return ", ".join(filter(None, parts)) or "nothing"
+    def weight_bytes(self, rank: int) -> int:
+        return self.shares[rank].weight_bytes(self.sizes)
 
 
 def make_plan(
@@ -90,7 +75,7 @@ def make_plan(
     else:
         parts = partition(len(offers), len(costs), fullness, least=0) or []
 
-    shares, edges = [], [0, *(unit.blocks.stop for unit in sizes.units)]
+    shares = []
     for rank, part in zip(ranks, parts, strict=True):
         if fullness(rank, part) > 1:
             way_out = "pass --parallel mp" if parallel == "dp" else "add a node"
@@ -100,8 +85,6 @@ def make_plan(
                 f"{units.size(budgets[rank])}. Lower --cache-tokens and --context, pass --dtype "
                 f"bf16, {way_out}, or allow more with --memory."
             )
-        held = [sizes.ends] * has_ends(rank) + sizes.units[part.start : part.stop]
-        blocks = range(edges[part.start], edges[part.stop])
-        shares.append(Share(blocks, has_ends(rank), sum(each.weight_bytes for each in held)))
+        shares.append(Holding.of_units(sizes, part, ends=has_ends(rank)))
     busy = [rank for rank in ranks if not shares[rank].is_empty]
-    return Plan(offers, shares, [[rank] for rank in busy] if parallel == "dp" else [busy])
+    return Plan(offers, sizes, shares, [[rank] for rank in busy] if parallel == "dp" else [busy])

@@ -5,15 +5,22 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from mlxcluster.algorithms import Algorithm
+from mlxcluster.algorithms.auto import lay_out_segments
+from mlxcluster.algorithms.layout import Layout
+from mlxcluster.algorithms.nodes import Survey
 from mlxcluster.algorithms.objective import Objective
+from mlxcluster.algorithms.rings import lay_out_model
+from mlxcluster.algorithms.segment_runner import SegmentRunner
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
 from mlxcluster.data.locate import table_files
 from mlxcluster.data.source import SourceSettings
-from mlxcluster.models.segments import Fetch, SegmentedModel, Tensor
+from mlxcluster.lm.footprint import Demand
+from mlxcluster.models.segments import Fetch, SegmentedModel, Tensor, outline
 from mlxcluster.optim import State
 from mlxcluster.training.checkpoints import Checkpoint
 from mlxcluster.training.run_folder import RunFolder
@@ -27,19 +34,20 @@ Summary: TypeAlias = dict[str, str]
 
 
 class Workload(abc.ABC):
-    """A loaded model and its data. It outlives groups, and no result may depend on the rank."""
+    """A model and its data. It outlives groups, and no result may depend on the rank."""
 
     objective: Objective[Any]
     tensors: Mapping[str, Tensor]
     keeps_records = False
-    has_initial = True
+    # Of a split language model: the rank of each trainable tensor that is not on all.
+    owners: Mapping[str, int] = MappingProxyType({})
+
+    def load(self, layout: Layout, group: Group) -> None:  # noqa: B027
+        """Take this rank's part of a language model. Only then are `tensors` known."""
 
     @abc.abstractmethod
     def initial(self) -> Fetch:
         """The tensors at step 0."""
-
-    def drop_initial(self) -> None:  # noqa: B027
-        """Free those, if they are held: for a large model they are too big to keep."""
 
     def check_fleet(self, weights: Params, group: Group) -> None:  # noqa: B027
         """Raise on every rank unless all compute the same model, as our own segments do."""
@@ -92,9 +100,10 @@ class Plan:
     # Whether the workload divides a step among the ranks itself. Then every rank's `collect` gets
     # all the examples and the group, and gives the records of all.
     joint: bool = False
-    # For the forecast of memory and traffic, if it is known before loading.
+    # What the layout is made from: a language model's demand, or else a model of segments, if that
+    # is known before it is built.
+    demand: Demand | None = None
     model: SegmentedModel | None = None
-    outline: SegmentedModel | None = None  # Otherwise, a model with only the tensors' sizes.
     resume: Checkpoint | None = None
 
     @property
@@ -105,9 +114,19 @@ class Plan:
         left = max(0.0, (self.settings.epochs or 1) * self.examples - position)
         return self.settings.steps or done + math.ceil(left / self.examples_per_step)
 
+    def layout(self, dtype: str, survey: Survey, build: Callable[[], Workload]) -> Layout:
+        """The run's and the dry run's. `build` is for a model that is not known before."""
+        if self.demand:
+            return lay_out_model(self.demand, self.settings, dtype, survey)
+        if not (model := self.model):
+            workload = build()
+            model = outline([tensor.size for tensor in workload.tensors.values()])
+            if isinstance(workload.objective, SegmentRunner):
+                model = workload.objective.model
+        return lay_out_segments(model, self.settings, self.examples_per_step, dtype, survey)
+
     def overview(self, ranks: str, folder: RunFolder) -> Summary:
         steps = f"{self.total_steps}, each {self.step_summary}"
-        ranks += f", by {self.settings.strategy}" * (self.settings.parallel != "dp")
         return self.summary | {"Steps": steps, "Ranks": ranks, "Out": str(folder.path)}
 
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 from mlxcluster import __version__
 from mlxcluster.algorithms import Algorithm, Setup, make_algorithm
+from mlxcluster.algorithms.layout import Layout, NoRoom
+from mlxcluster.algorithms.nodes import measure, survey_of
 from mlxcluster.arrays import DTYPES, Backend
 from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.elastic.fleet import Fleet
@@ -20,7 +22,15 @@ from mlxcluster.cluster.launch import interrupts
 from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.cluster.placement import Placement
 from mlxcluster.collectives import Group
-from mlxcluster.errors import InputError, Leaving, Mismatch, OutOfMemory, PeerLost, is_out_of_memory
+from mlxcluster.errors import (
+    ClusterError,
+    InputError,
+    Leaving,
+    Mismatch,
+    OutOfMemory,
+    PeerLost,
+    is_out_of_memory,
+)
 from mlxcluster.training.application import Plan, Workload
 from mlxcluster.training.copies import Copies
 from mlxcluster.training.loop import Loop, Track
@@ -32,6 +42,8 @@ from mlxcluster.training.start import Place
 from mlxcluster.training.tracking import tracking
 
 log = logging.getLogger(__name__)
+
+ROOM_POLL_S = 0.5
 
 
 class Voice(Protocol):
@@ -47,6 +59,7 @@ class Outcome(NamedTuple):
     step: int
     total_steps: int
     has_result: bool  # Whether this rank reports where the last checkpoint is.
+    is_split: bool  # Whether the run needed several ranks to hold the model.
 
 
 def train(
@@ -85,6 +98,8 @@ class _Driver:
 
     def __post_init__(self) -> None:
         self._place = Place(self.plan, self.rank_env, self.fleet.terms["run"])
+        self._dtype = DTYPES[self.plan.settings.dtype]
+        self._measured = measure(self.xp, self.plan.settings.allowed_bytes())
         self._workload: Workload | None = None
         self._recorder: Recorder | None = None
         self._loop: Loop | None = None
@@ -114,12 +129,13 @@ class _Driver:
                 f"The other half ({hosts}) may be going on with this run. To end it too, run "
                 "`mlxcluster stop` there."
             )
-        return Outcome(self.fleet.group, recorder.folder, step, total_steps, has_result)
+        is_split = self._loop.algorithm.settings.splits_model
+        return Outcome(self.fleet.group, recorder.folder, step, total_steps, has_result, is_split)
 
     def _take_part(self) -> None:
         try:
-            if self.rank_env.is_newcomer:  # Before it asks to join, so that nobody waits for it.
-                self._load()
+            if self.rank_env.is_newcomer:
+                self._load_early()
             self.fleet.run_elastic(self._work, self._wait_alone)
         except Exception as error:
             if not is_out_of_memory(error):
@@ -132,12 +148,19 @@ class _Driver:
             self._loop.algorithm.close()
         arrivals = group.gather_json([self.fleet.is_unproven, self._loop is None])
         has_newcomers, has_beginners = map(any, zip(*arrivals, strict=True))
+        has_begun = not all(is_beginner for _, is_beginner in arrivals)
         try:
             if has_beginners:
                 self._meet(group)
-            loop = self._recover(group)
+            self._show(layout := self._lay_out(group), group)
+            layout.require_room(group.rank)
+            loop = self._recover(layout, group)
             if has_beginners:
                 loop.workload.check_fleet(loop.algorithm.weights(loop.committed.state), group)
+        except NoRoom as lack:
+            if not has_begun:
+                raise
+            return self._wait_for_room(lack)
         except (InputError, Mismatch):
             # All ranks detect a mismatch. If some have just joined, only those give up.
             if has_newcomers and not self.fleet.is_unproven:
@@ -149,26 +172,15 @@ class _Driver:
         plan, resume = self.plan, self.plan.resume
         group.agree({"mlxcluster's version": __version__, **plan.fingerprints})
         group.agree({"the step to resume from": resume and resume.manifest.step})
-        folder = self._place.settle(group)
-        fleet = Counter(group.gather_json(f"{self.xp.name}:{self.xp.device}"))
-        if self._loop:
-            return
-        ranks = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in fleet.items())
-        self.display.summary(plan.overview(f"{ranks}, in {plan.settings.dtype}", folder))
-        if group.size > plan.examples_per_step and not plan.joint:
-            log.warning(
-                f"With {plan.examples_per_step} examples a step, some of the {group.size} ranks "
-                f"have no work. Raise {plan.per_step_flag}."
-            )
-        if resume and not self.rank_env.is_newcomer:
-            log.info(f"Resuming from {resume.path}.")
+        self._place.settle(group)
 
-    def _recover(self, group: Group) -> Loop:
-        plan, fleet, before, workload = self.plan, self.fleet, self._loop, self._load()
-        copies, algorithm = self._elect(group), algorithm_for(plan, workload, self.xp, group)
-        recovery = Recovery(
-            fleet, self.xp, algorithm, copies, workload, plan.resume, before, self._untouched
-        )
+    def _recover(self, layout: Layout, group: Group) -> Loop:
+        plan, fleet, before, workload = self.plan, self.fleet, self._loop, self._built()
+        _phase(self.display, "loading the model")
+        workload.load(layout, group)
+        copies = self._elect(group)
+        algorithm = algorithm_for(plan, workload, layout, self.xp, group)
+        recovery = Recovery(fleet, self.xp, algorithm, copies, workload, plan.resume, before)
         self._loop = loop = Loop(
             plan=plan,
             workload=workload,
@@ -196,16 +208,60 @@ class _Driver:
         telemetry.update(step=step, is_fenced=False)
         return loop
 
-    def _load(self) -> Workload:
-        self._workload = self._workload or self._build()
+    def _built(self) -> Workload:
+        if not self._workload:
+            _phase(self.display, "loading the model")
+            self._workload = self.plan.build(self.xp, self._dtype)
         return self._workload
 
-    def _untouched(self) -> Workload:
-        return self._load() if self._load().has_initial else self._build()
+    def _lay_out(self, group: Group) -> Layout:
+        return self.plan.layout(self._dtype, survey_of(group, self.xp, self._measured), self._built)
 
-    def _build(self) -> Workload:
-        _phase(self.display, "loading the model")
-        return self.plan.build(self.xp, DTYPES[self.plan.settings.dtype])
+    def _load_early(self) -> None:
+        """So that nobody waits for a newcomer, if it is likely to hold the whole model."""
+        workload, alone = self._built(), Group()
+        if not self.plan.settings.splits_model:
+            with contextlib.suppress(NoRoom):
+                workload.load(self._lay_out(alone), alone)
+
+    def _show(self, layout: Layout, group: Group) -> None:
+        plan, is_first = self.plan, self._loop is None
+        for warning in layout.warnings():
+            log.warning(warning)
+        fleet = Counter(group.gather_json(f"{self.xp.name}:{self.xp.device}"))
+        if not is_first:
+            if layout.is_split and (group.rank == 0 or self.rank_env.is_nearby):
+                log.info(text := f"The layers are dealt again. {layout.stages('; ')}.")
+                telemetry.event(text)
+            return
+        assert self._place.folder
+        ranks = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in fleet.items())
+        summary = plan.overview(f"{ranks}, in {plan.settings.dtype}", self._place.folder)
+        self.display.summary(summary | layout.summary())
+        if group.size > plan.examples_per_step and not (plan.joint or layout.settings.splits_model):
+            log.warning(
+                f"With {plan.examples_per_step} examples a step, some of the {group.size} ranks "
+                f"have no work. Raise {plan.per_step_flag}."
+            )
+        if plan.resume and not self.rank_env.is_newcomer:
+            log.info(f"Resuming from {plan.resume.path}.")
+
+    def _wait_for_room(self, lack: NoRoom) -> None:
+        """After a loss: save, and wait for a node to join. That starts `_work` again."""
+        fleet, patience_s = self.fleet, self.plan.settings.rejoin_timeout
+        if not self.rank_env.is_nearby:  # No node can join.
+            raise ClusterError(f"The ranks that are left cannot go on. {lack}")
+        self._wait_alone()
+        log.warning(text := f"Waiting for a node to join. {lack}")
+        telemetry.event(text)
+        _phase(self.display, "waiting for a node")
+        deadline = time.monotonic() + patience_s
+        while not any(fleet.share(time.monotonic() > deadline)):
+            if fleet.is_stopping:
+                raise KeyboardInterrupt
+            fleet.admit_newcomers()
+            time.sleep(ROOM_POLL_S)
+        raise ClusterError(f"No node has joined in {patience_s:g} s (--rejoin-timeout).")
 
     def _elect(self, group: Group) -> Copies:
         if self._place.is_origin:
@@ -241,7 +297,9 @@ class _Driver:
         if is_worth_it and (step := self._save_alone()) is not None:
             # A launcher's ranks all exit with it. A node that exits alone may be the last one.
             have_ended = not self.rank_env.is_nearby and not isinstance(error, PeerLost)
-            command = loop.copies.recorder.folder.resume_command(None if have_ended else 1)
+            is_split = loop.algorithm.settings.splits_model
+            ranks = None if have_ended or is_split else 1
+            command = loop.copies.recorder.folder.resume_command(ranks, is_split=is_split)
             where = f"On {socket.gethostname()}: " if self.plan.settings.hostfile else ""
             log.info(f"{where}Step {step} is saved. To go on: {command}")
         if not self.fleet.others_may_go_on(error):
@@ -262,9 +320,11 @@ class _Driver:
         return loop.save_alone()
 
 
-def algorithm_for(plan: Plan, workload: Workload, xp: Backend, group: Group) -> Algorithm:
+def algorithm_for(
+    plan: Plan, workload: Workload, layout: Layout, xp: Backend, group: Group
+) -> Algorithm:
     setup = Setup(
-        settings=plan.settings,
+        settings=layout.settings,
         objective=workload.objective,
         tensors=workload.tensors,
         xp=xp,
@@ -272,6 +332,8 @@ def algorithm_for(plan: Plan, workload: Workload, xp: Backend, group: Group) -> 
         dtype=DTYPES[plan.settings.dtype],
         updates_per_step=plan.updates_per_step,
         joint=plan.joint,
+        layout=layout,
+        owners=workload.owners,
     )
     return make_algorithm(setup, group)
 

@@ -6,7 +6,6 @@ merge, the one that is further along wins.
 """
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlxcluster.algorithms import Algorithm, Source
@@ -34,8 +33,6 @@ class Recovery:
     workload: Workload
     resume: Checkpoint | None
     mine: Loop | None  # The loop of this rank's previous group.
-    # Returns a workload that still has its initial tensors.
-    untouched_workload: Callable[[], Workload]
 
     def run(self) -> Commit:
         group, mine = self.algorithm.group, self.mine
@@ -73,7 +70,6 @@ class Recovery:
         commit = mine.committed if mine and is_root else None
         facts = commit and [commit.step, commit.data_position, commit.last]
         step, position, last = algorithm.group.gather_json(facts)[root]
-        self.workload.drop_initial()
         entries = [JournalEntry(*entry) for entry in last]
         self._align(self.copies.writer_of[root], step, entries)
         if not algorithm.replicated:
@@ -98,8 +94,7 @@ class Recovery:
             source = restore(checkpoint, self.workload, model, self.xp)
             facts = checkpoint.manifest.step, checkpoint.manifest.data_position
         elif group.rank == root:
-            source, facts = Source(self.untouched_workload().initial(), {}, 0), (0, 0)
-        self.workload.drop_initial()
+            source, facts = Source(self.workload.initial(), {}, 0), (0, 0)
         step, position = group.gather_json(facts)[root]
         self._align(root, step, [])
         return Commit(step, position, self.algorithm.start(source, root))

@@ -62,10 +62,6 @@ class TrainSettings(TrackingSettings, ParallelSettings, PlacementSettings):
         if self.max_seconds <= 0:
             raise InputError(f"--max-time must be like 8h, 90m or 1h30m, not {self.max_time!r}.")
 
-    def allowed_bytes(self, *, is_here: bool = True) -> float:
-        """The limit on a rank's memory, on this machine or another, where there is --max-memory."""
-        return math.inf
-
     @property
     def max_seconds(self) -> float:
         """0 if it cannot be parsed. A number without a unit is not accepted."""

@@ -69,11 +69,11 @@ class Mailbox:
     ) -> Message | None:
         """That rank's next message on the topic, or None after `timeout_s`."""
         since, box, source = time.monotonic(), self._box((rank, topic)), rank
-        if not self._await(box, source, since, timeout_s, during):
+        if not self._await([box], [source], since, timeout_s, during):
             return None
         if isinstance(notice := box[0], _Notice):
             if not self._await(
-                self._box((rank, notice.serial)), notice.via, since, timeout_s, during
+                [self._box((rank, notice.serial))], [notice.via], since, timeout_s, during
             ):
                 return None
             box[0] = self._boxes.pop((rank, notice.serial))[0]
@@ -85,6 +85,15 @@ class Mailbox:
                 del self._boxes[rank, topic]
         return message
 
+    def first_with_mail(
+        self, sources: Sequence[tuple[int, str]], timeout_s: float | None, during: str
+    ) -> int | None:
+        """Of these ranks and topics, the first that has a message, or None after `timeout_s`."""
+        boxes = [self._box(source) for source in sources]
+        ranks = [rank for rank, _ in sources]
+        self._await(boxes, ranks, time.monotonic(), timeout_s, during)
+        return next((i for i, box in enumerate(boxes) if box), None)
+
     def close(self, *, finish: bool) -> None:
         self._closed = True
         for relay in self._relays if finish else ():
@@ -94,7 +103,7 @@ class Mailbox:
         for rank in self._written_to if finish else ():
             self._mesh.peers[rank].messages.stop_writing()
             with contextlib.suppress(PeerLost):
-                self._await(deque(), rank, time.monotonic(), None, "close", blame=False)
+                self._await([], [rank], time.monotonic(), None, "close", blame=False)
 
     def _box(self, key: Hashable) -> deque[Message | _Notice]:
         with self._changed:
@@ -102,24 +111,25 @@ class Mailbox:
 
     def _await(
         self,
-        box: deque[Any],
-        source: int,
+        boxes: Sequence[deque[Any]],
+        sources: Sequence[int],
         since: float,
         timeout_s: float | None,
         during: str,
         *,
         blame: bool = True,
     ) -> bool:
-        peer = self._mesh.peers[source]
+        peer = self._mesh.peers[sources[0]]
         with self._asking(), self._changed:
-            while not box and source not in self._hung_up:
+            while not any(boxes) and self._hung_up.keys().isdisjoint(sources):
                 self._mesh.check(peer, since if timeout_s is None else time.monotonic(), during)
                 left_s = POLL_S if timeout_s is None else since + timeout_s - time.monotonic()
                 if left_s <= 0:
                     return False
                 self._changed.wait(min(left_s, POLL_S))
-        if blame and not box:
-            raise self._mesh.blame(peer, self._hung_up[source]).error(during)
+        if blame and not any(boxes):
+            gone = next(source for source in sources if source in self._hung_up)
+            raise self._mesh.blame(self._mesh.peers[gone], self._hung_up[gone]).error(during)
         return True
 
     @contextlib.contextmanager

@@ -73,36 +73,17 @@ def test_no_cut_is_better_than_the_one_that_is_chosen():
         assert max(map(cost, range(3), partition(3, 7, cost))) == best
 
 
-def test_a_dry_run_says_when_it_will_not_fit_and_what_would(cli, monkeypatch):
-    def dry_run(flags):
-        return " ".join(cli.train(f"--dry-run --lora-rank 0 {flags}").ok().out.split())
-
-    out = dry_run("--backend torch --local=4")
-    assert "will not fit" not in out
-    amount, unit = re.search(r"3 \(torch:cpu\) the whole model (\S+) (\w+)", out).groups()
-    need = float(amount) * {"KB": 2**10, "MB": 2**20}[unit]
-    monkeypatch.setattr(capacity, "memory_bytes", lambda _: 4 * 0.8 * need)
-    out = dry_run("--backend torch --local=4")
-    assert "not fit on rank 0 (torch:cpu), 1" in out
-    assert "It would with --parallel fsdp --fsdp-stage 1." in out
-    assert "not fit" not in dry_run("--backend torch --local=4 --parallel fsdp --fsdp-stage 1")
-    assert re.search(r"1 \(joins\) the whole model \S+ \w+ \?", dry_run("-n 2"))
-    cli.train("--dry-run --parallel pipeline").fails(
-        2, "pipeline splits the model", "--parallel dp"
-    )
-
-
 @pytest.mark.parametrize("flags", ["", "--parallel fsdp --fsdp-stage 1 --local=2"])
 def test_a_dry_run_is_refused_under_a_limit_that_the_run_is_refused_under(cli, flags):
-    cli.train(f"--dry-run --max-memory 5MB {flags}").fails(2, "--max-memory is less than")
+    cli.train(f"--dry-run --max-memory 5MB {flags}").fails(2, "does not fit", "--max-memory 45")
 
 
 def test_a_dry_run_keeps_a_machine_s_own_limit_to_that_machine(cli, monkeypatch):
     monkeypatch.setenv("MLXCLUSTER_MAX_MEMORY", "5MB")
     cli.train("--dry-run").fails(2, "MLXCLUSTER_MAX_MEMORY")
     out = " ".join(cli.train("--dry-run -n 2 --max-memory 8GB").ok().out.split())
-    assert "Rank 0 (" in out and "is over its --max-memory" in out
-    assert re.search(r"1 \(joins\) the whole model \S+ \w+ 8 GB", out)
+    assert "Over its --max-memory, and so would leave: rank 0 (" in out
+    assert re.search(r"1 \(joins\) embedding and head,[^)]* 8 GB", out)
 
 
 def test_a_dry_run_of_a_user_s_own_model_runs_its_function(cli):

@@ -1,15 +1,21 @@
-from applications.grpo.memory import Memory
+import math
+
 from applications.grpo.objective import GrpoObjective
 from applications.grpo.plan import plan
 from applications.grpo.settings import GrpoSettings
-from mlxcluster.lm.footprint import Footprint
+from mlxcluster.algorithms.nodes import measure, survey_of
+from mlxcluster.collectives import Group
+from mlxcluster.lm.budget import Budget, Room, Schedule
+from mlxcluster.lm.footprint import Demand, Footprint
 
 
-def objective_of(model, initial, folder, max_tokens, **given):
-    settings = GrpoSettings(**given)
-    footprint = Footprint(model.predictor.stage, initial)
-    memory = Memory(model, footprint, settings.micro_batch)
-    return GrpoObjective(model, settings, max_tokens, initial if settings.kl_beta else None, memory)
+def objective_of(model, initial, folder, max_tokens, room=math.inf, **given):
+    settings, stage = GrpoSettings(**given), model.predictor.stage
+    sizes = {"prompts": 1, "rows": 8, "prompt_tokens": 1, "row_tokens": max_tokens}
+    demand = Demand(source=stage.source, tuning=settings, micro_batch=settings.micro_batch, **sizes)
+    footprint = Footprint(demand, stage.dtype)
+    budget = Budget(demand, [Room(footprint.of(footprint.whole, stage.caching), room)], Schedule())
+    return GrpoObjective(model, settings, max_tokens, initial if settings.kl_beta else None, budget)
 
 
 def plan_of(folder, **given):
@@ -17,6 +23,14 @@ def plan_of(folder, **given):
     return plan(GrpoSettings(model=str(folder), **small | given))
 
 
+def loaded(plan, xp, group=None):
+    """The plan's workload, as a run would load it on that group."""
+    group, workload = group or Group(), plan.build(xp, "float32")
+    survey = survey_of(group, xp, measure(xp, plan.settings.allowed_bytes()))
+    workload.load(plan.layout("float32", survey, lambda: workload), group)
+    return workload
+
+
 def workload_of(folder, xp, **given):
-    workload = plan_of(folder, **given).build(xp, "float32")
-    return workload, workload.initial_params
+    workload = loaded(plan_of(folder, **given), xp)
+    return workload, dict(workload.initial_params)

@@ -118,7 +118,7 @@ def test_a_script_starts_its_ranks_and_outlives_those_that_run_out_of_memory(cli
         [sys.executable, "own.py", tiny("llama")], capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr
-    for why in ("MLXCLUSTER_MAX_MEMORY", "ran out of memory. Lower", "on a single completion"):
+    for why in ("MLXCLUSTER_MAX_MEMORY", "ran out of memory. Lower", "on a single sequence"):
         assert why in done.stderr
     run = done.stdout.splitlines()[-1]
     assert column(steps(run), "world_size") == [3, 2, 1]

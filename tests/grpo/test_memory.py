@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mlxcluster.arrays import load_backend
-from mlxcluster.errors import InputError, OutOfMemory
+from mlxcluster.errors import OutOfMemory
 from mlxcluster.rl.rollouts import Rollouts
 from mlxcluster.training.sampler import Draw
 from tests.grpo.parts import objective_of, workload_of
@@ -33,7 +33,7 @@ def learning(tiny, xp, most=None, prompt=PROMPT, **settings):
     model, initial = load(tiny("llama"), xp)
     objective = objective_of(model, initial, tiny("llama"), 60, kl_beta=0.1, **settings)
 
-    def rows(params, data, loss, temperature, micro_batch):
+    def rows(params, data, loss, temperature, micro_batch, in_flight):
         return micro_batch - 0.5 * model.recomputes
 
     def gradient():
@@ -41,65 +41,58 @@ def learning(tiny, xp, most=None, prompt=PROMPT, **settings):
         sums = objective.gradient_sums(nudged(xp, initial), batch)
         return {name: xp.to_host(x) for name, x in sums.grads.items()}
 
-    return objective.memory, gradient, watch(model, "forward_backward", rows, most)
+    return gradient, watch(model, "forward_backward", rows, most)
 
 
 def test_less_room_means_fewer_rows_and_then_recomputation(tiny, xp):
-    memory, gradient, sizes = learning(tiny, xp)
-    expected = gradient()
-    for room in (8e6, 1e6):
-        memory.limit("rank 0", memory.held_bytes + room, 1e12)
-        assert relative_error(gradient(), expected) < 1e-5
-    assert sizes[0] == 8 > sizes[1] > 1 > sizes[2]
-    with pytest.raises(InputError, match="--max-memory is less than"):
-        memory.limit("rank 0", 1e12, 1e6)
+    runs = [learning(tiny, xp, room=room) for room in (1e12, 8e6, 1e6)]
+    expected, *others = (gradient() for gradient, _ in runs)
+    assert all(relative_error(found, expected) < 1e-5 for found in others)
+    [most], [fewer], [least] = (sizes for _, sizes in runs)
+    assert most == 8 > fewer > 1 > least
+
+
+def peak_on_mlx(tiny, **options):
+    import mlx.core as mx
+
+    gradient, sizes = learning(tiny, load_backend("mlx", "cpu"), **options)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    gradient()
+    return mx.get_peak_memory() - before, sizes[0]
 
 
 @needs_mlx
 def test_the_estimate_bounds_what_mlx_allocates(tiny):
-    import mlx.core as mx
-
-    memory, gradient, sizes = learning(tiny, load_backend("mlx", "cpu"))
-    for room in (40e6, 8e6):
-        memory.limit("rank 0", memory.held_bytes + room, 1e12)
-        mx.reset_peak_memory()
-        before = mx.get_active_memory()
-        gradient()
-        assert room / 8 < mx.get_peak_memory() - before < room
-    assert sizes[0] > sizes[1]
+    found = {room: peak_on_mlx(tiny, room=room) for room in (40e6, 8e6)}
+    assert all(room / 8 < peak < room for room, (peak, _) in found.items()), found
+    assert found[40e6][1] > found[8e6][1]
 
 
 @needs_mlx
 def test_a_long_prompt_is_not_charged_for_scores_that_are_not_kept(tiny):
-    import mlx.core as mx
-
-    memory, gradient, sizes = learning(tiny, load_backend("mlx", "cpu"), prompt=PROMPT * 30)
-    memory.limit("rank 0", memory.held_bytes + (room := 300e6), 1e12)
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
-    gradient()
-    assert mx.get_peak_memory() - before < room
-    assert sizes[0] > 1
+    peak, rows = peak_on_mlx(tiny, prompt=PROMPT * 30, room=300e6)
+    assert peak < 300e6
+    assert rows > 1
 
 
 @needs_mlx
 @needs_kernels
 def test_mlx_copies_its_weights_for_the_kernels_only_where_there_is_room(tiny):
-    for room, is_copied in [(1e6, True), (8e4, False)]:
-        model, initial = load(tiny("llama", "bfloat16"), load_backend("mlx", "cpu"))
-        memory = objective_of(model, initial, tiny("llama"), 60).memory
-        memory.limit("rank 0", 1e12, memory.held_bytes + room)
+    for room, is_copied in [(5e5, True), (4e4, False)]:
+        model, _ = load(tiny("llama", "bfloat16"), load_backend("mlx", "cpu"))
+        model.predictor.copy_for_kernels(room)
         assert bool(model.predictor.decoder().kernels) == is_copied
 
 
 def test_running_out_halves_the_micro_batch_for_good(tiny, xp):
-    expected = learning(tiny, xp)[1]()
-    _, gradient, sizes = learning(tiny, xp, most=0.5)
+    expected = learning(tiny, xp)[0]()
+    gradient, sizes = learning(tiny, xp, most=0.5)
     assert relative_error(gradient(), expected) < 1e-5
     gradient()
     assert sizes == [8, 4, 2, 1, 0.5, 0.5]
-    with pytest.raises(OutOfMemory, match="on a single completion"):
-        learning(tiny, xp, most=0)[1]()
+    with pytest.raises(OutOfMemory, match="on a single sequence"):
+        learning(tiny, xp, most=0)[0]()
 
 
 def test_running_out_while_sampling_changes_no_completion(tiny, xp):

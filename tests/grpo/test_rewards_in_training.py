@@ -11,7 +11,6 @@ from evaluation.answers import final_number
 from evaluation.judges.reward import GevalReward
 from evaluation.judges.settings import JudgeSettings
 from evaluation.rewards import Completion
-from mlxcluster.arrays import load_backend
 from mlxcluster.data import Example, arithmetic
 from mlxcluster.data.rows import Row
 from tests.support import tiny_models
@@ -52,7 +51,7 @@ def test_stages_change_the_reward_but_not_the_validation(cli):
         ("--reward length@5-2", "write its steps last"),
         ("--max-memory lots", "must be a size such as"),
         ("--max-memory 0", "must be above 0"),
-        ("--max-memory 1MB", "--max-memory is less than"),
+        ("--max-memory 1MB", "It would with --max-memory 45"),
         ("--rollout-lag 1 --parallel diloco", "needs ranks that step together"),
         ("--lora-layers 1 --lora-rank 0", "needs LoRA"),
         ("--reward geval", "needs a key"),
@@ -93,7 +92,7 @@ def test_clarity_alone_is_no_reward_since_it_does_not_see_the_post():
         server.reply = lambda request: rating(5) if criterion(request) == "Clarity" else choice("?")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         reward = GevalReward(JudgeSettings(judge_base_url=server.url))
-        reward.start(load_backend("torch", "cpu"), "float32")
+        reward.start(None)
         scores = reward(
             Example.of("A post.", None, Row("line 1", {})), [Completion([1], "Fine.", False)]
         )

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from mlxcluster.arrays import NUMPY, load_backend
-from mlxcluster.inference.engine import Engine, OneStage
+from mlxcluster.inference.engine import Engine
 from mlxcluster.inference.kv_cache import SlotPool
+from mlxcluster.inference.pipeline import Pipeline
 from mlxcluster.inference.requests import Request
 from mlxcluster.inference.runner import Batch, Change, Piece, Runner
 from mlxcluster.inference.scheduler import Limits
@@ -47,7 +48,7 @@ def test_a_sequence_goes_on_from_part_of_another(xp, tiny, dtype, tolerance):
 @pytest.mark.parametrize("family", ["llama", "lfm2", "gemma2"])
 def test_greedy_replies_are_transformers_whenever_requests_come_and_are_preempted(xp, tiny, family):
     runner = Runner(load_predictor(find_model(str(tiny(family))), xp, "float32").decoder())
-    engine = Engine(OneStage(runner), Limits(3, 512, 1, runner.forks_anywhere, chunk_tokens=4))
+    engine = Engine(Pipeline(runner), Limits(3, 512, 1, runner.forks_anywhere, chunk_tokens=4))
     prompts = [PROMPT, PROMPT, PROMPT[:4], PROMPT[2:], PROMPT * 2, PROMPT[:1]]
     arrivals, replies = dict(zip([0, 1, 2, 6, 7, 20], range(6), strict=True)), [[] for _ in prompts]
     for step in range(200):

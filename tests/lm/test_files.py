@@ -176,7 +176,7 @@ def test_a_quantized_base_takes_lora_that_mlx_lm_loads(tiny, tmp_path):
 
     source, settings = find_model(str(base)), ModelSettings()
     split = Pretrained(source, settings, cross_entropy, xp, "float32", tokens=8, seed=0).model
-    forecast = outline(source, settings.lora_rank, 8, is_split=True)
+    forecast = outline(source, settings, 8)
     held, expected = (sum(x.size for x in m.tensors.values()) for m in (split, forecast))
     assert expected == pytest.approx(held, rel=0.1)
 

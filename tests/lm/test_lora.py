@@ -226,7 +226,9 @@ def test_mambas_dt_proj_is_no_default_target_and_its_lora_is_never_ignored(tmp_p
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize("targets", [(), ("all",)])
 def test_a_forecast_counts_the_experts_lora(tiny, family, targets):
-    tensors = outline(find_model(str(tiny(family))), 8, 0, targets).tensors.values()
+    tensors = outline(
+        find_model(str(tiny(family))), ModelSettings(lora_targets=targets), 0
+    ).tensors.values()
     params = load(tiny(family), cpu("torch"), lora_targets=targets)[1].values()
     expected = sum(x.numel() for x in params)
     assert sum(x.size for x in tensors if x.role == "trainable") == pytest.approx(expected, rel=0.2)

@@ -14,7 +14,7 @@ from mlxcluster.arrays import capacity, load_backend
 from mlxcluster.rl.throughput import FIRST_PATIENCE
 from mlxcluster.rl.worker import RolloutWorker
 from mlxcluster.training import sampler
-from tests.grpo.parts import plan_of, workload_of
+from tests.grpo.parts import loaded, plan_of, workload_of
 from tests.support.language_models import (
     nudged,
     relative_error,
@@ -36,7 +36,7 @@ def often_tied(completion_ids):
 def steps(plan, backend, group=None, count=3):
     """Each step's gradient over all ranks, its weight, its lines, and this rank's rows."""
     xp = load_backend(backend, "cpu")
-    workload, found, each = plan.build(xp, "float32"), [], plan.examples_per_step
+    workload, found, each = loaded(plan, xp, group), [], plan.examples_per_step
     params = workload.initial_params
     for step in range(1, count + 1):
         params = nudged(xp, params, 0.02, seed=step)
@@ -47,7 +47,7 @@ def steps(plan, backend, group=None, count=3):
         totals = group.all_reduce(totals) if group else totals
         lines = [line for lines in records for line in lines]
         found.append((*totals, lines, sum(len(part.completions) for part in batch)))
-    return found, workload.score(params, range(3), group)
+    return found, workload.score(params, range(3))
 
 
 def ranks_of(lines):
@@ -86,8 +86,8 @@ def test_three_ranks_split_a_group_and_repeat_one_process(tiny, tmp_path, option
 
 def test_a_slow_rank_is_left_with_little(tiny):
     class Slow(GrpoWorkload):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
+        def load(self, *arguments):
+            super().load(*arguments)
             model = self._model
             model.predictor.generate = self._slowed(model.predictor.generate)
             model.forward_backward = self._slowed(model.forward_backward)
@@ -150,7 +150,7 @@ def test_a_lagged_batch_was_sampled_by_the_older_policy_and_remembers_it(tiny, x
 @pytest.mark.parametrize("length", [{"steps": 2}, {"epochs": 0.05}])
 def test_nothing_is_sampled_for_steps_past_the_end(tiny, monkeypatch, length):
     plan = plan_of(tiny("llama"), rollout_lag=3, prompts_per_step=1, **length)
-    workload, sampled = plan.build(load_backend("torch", "cpu"), "float32"), []
+    workload, sampled = loaded(plan, load_backend("torch", "cpu")), []
     sample = RolloutWorker.sample
     monkeypatch.setattr(RolloutWorker, "sample", lambda *x: sampled.extend(x[2]) or sample(*x))
     workload.collect(workload.initial_params, 1, sampler.draws(0, plan.examples, 0, 1))
@@ -161,8 +161,7 @@ def test_ranks_that_would_assign_work_differently_are_refused(tiny):
     plans = [plan_of(tiny("llama"), group_size=size) for size in (4, 8)]
 
     def check(group):
-        workload = plans[group.rank].build(load_backend("torch", "cpu"), "float32")
-        workload.check_fleet(workload.initial_params, group)
+        loaded(plans[group.rank], load_backend("torch", "cpu"), group)
 
     for error in on_ranks(2, check, raises=True):
         assert "Ranks differ in --group-size" in str(error)

@@ -101,7 +101,7 @@ def test_the_command_outlasts_a_frozen_and_a_killed_rank_and_stops_when_asked(jo
 
     [run] = registry.entries()
     until(lambda: any(run.read()["curves"]["all_tokens_per_s"]["values"]))
-    until(lambda: [row["status"] for row in run.read()["nodes"]] == ["layers 0-5", "lost"])
+    until(lambda: [row["status"] for row in run.read()["nodes"]] == ["serving", "lost"])
     run.request_stop()
     assert "Traceback" not in job.finish().ok().err
     assert not any(process.is_running() for process in specs)

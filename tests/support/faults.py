@@ -17,6 +17,8 @@ from applications.grpo.workload import GrpoWorkload
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.cluster.elastic.fleet import Fleet
 from mlxcluster.cluster.elastic.view_change import ViewChange
+from mlxcluster.inference.pipeline import Pipeline
+from mlxcluster.lm.backward import Backward
 from mlxcluster.training import recorder
 from mlxcluster.training.feed import RoundFeed
 from mlxcluster.training.loop import Loop
@@ -65,6 +67,8 @@ def slow_down(loop, steps):
 
 wrap(Loop, "_round", slow_down)
 wrap(ViewChange, "run", lambda _: ARMED.with_name(f"seeking-{HOST}").touch())
+wrap(Pipeline, "start", after="decoding")  # Here and below, other stages have passes under way.
+wrap(Backward, "backward", lambda *_: strike("backpropagating"))
 wrap(RoundFeed, "batch", after="sampling")
 wrap(Algorithm, "gradient_sums", after="exchanging")  # The others are in the all-reduce.
 wrap(Algorithm, "update", lambda *_: strike("updating"))

@@ -13,7 +13,7 @@ COMPLETIONS = [[50, 60, 70, 257], [99], [31, 32, 33, 34, 35, 36], [257]]
 def load(folder, xp, dtype="float32", **settings):
     """A model, and its trainable tensors at step 0."""
     model = LanguageModel(find_model(str(folder)), ModelSettings(**settings), xp, dtype)
-    return model, model.tuning.initial(seed=0)
+    return model, dict(model.tuning.initial(seed=0))
 
 
 def nudged(xp, params, size=0.1, seed=0):

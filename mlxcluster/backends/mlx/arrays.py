@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlxcluster.arrays.protocol import CAUSAL, Array, Backend, Host, Params
+from mlxcluster.arrays.protocol import CAUSAL, Array, Backend, Host, Params, Pullback
 from mlxcluster.backends.mlx.attention import Attend, fused, sparing
 from mlxcluster.backends.mlx.setup import mx, nn
 from mlxcluster.errors import InputError
@@ -212,3 +212,29 @@ class MlxBackend:
         cotangents: Sequence[Array],
     ) -> tuple[list[Array], list[Array]]:
         return mx.vjp(lambda *xs: list(f(*xs)), list(primals), list(cotangents))
+
+    def with_pullback(
+        self, f: Callable[[Params], Params], inputs: Params
+    ) -> tuple[Params, Pullback]:
+        """MLX differentiates only a whole call. But it is lazy, so the backward pass is built now
+        on placeholders, whose memory gets the cotangents before anything reads it.
+
+        Evaluating the outputs within the call would instead keep every intermediate array.
+        """
+        placeholders: Params = {}
+
+        def product(inputs: Params) -> tuple[Array, Params]:
+            outputs = f(inputs)
+            for name, y in outputs.items():
+                placeholders[name] = mx.array(np.full(y.shape, np.nan, np.float32))
+            terms = (mx.sum(y * placeholders[name]) for name, y in outputs.items())
+            return sum(terms, mx.zeros(())), outputs
+
+        def pullback(cotangents: Params) -> Params:
+            for name, placeholder in placeholders.items():
+                given = self.to_host(cotangents[name]) if name in cotangents else 0
+                np.asarray(placeholder)[...] = given
+            return gradients
+
+        (_, outputs), gradients = mx.value_and_grad(product)(inputs)
+        return outputs, pullback

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from mlxcluster.arrays import spares
-from mlxcluster.arrays.protocol import Array, Backend, Host, Params
+from mlxcluster.arrays.protocol import Array, Backend, Host, Params, Pullback
 from mlxcluster.backends.torch.attention import attention
 from mlxcluster.errors import InputError, first_line
 
@@ -222,6 +222,21 @@ class TorchBackend:
         with torch.enable_grad():
             outputs = list(f(*leaves))
         return [y.detach() for y in outputs], _pull_back(outputs, leaves, cotangents)
+
+    def with_pullback(
+        self, f: Callable[[Params], Params], inputs: Params
+    ) -> tuple[Params, Pullback]:
+        leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+        with torch.enable_grad():
+            outputs = f(leaves)
+
+        def pullback(cotangents: Params) -> Params:
+            with torch.enable_grad():
+                terms = [(outputs[name] * x).sum() for name, x in cotangents.items()]
+            gradients = _pull_back(terms, list(leaves.values()), [None] * len(terms))
+            return dict(zip(leaves, gradients, strict=True))
+
+        return {name: y.detach() for name, y in outputs.items()}, pullback
 
 
 @functools.cache  # Comparing versions takes longer than a small tensor's update.

@@ -66,7 +66,7 @@ def assemble(
         listener.me, peers, timeout_s=settings.timeout, stall_timeout_s=settings.stall_timeout
     )
     ring, even_links = order_ring(topology.speeds())
-    team = Team(mesh, range(rank_env.size), ring, even_links=even_links)
+    team = Team(mesh, range(rank_env.size), ring, even_links=even_links, speeds=topology.speeds())
     with contextlib.ExitStack() as on_error:
         group = on_error.enter_context(Group(team, placement.backend, placement.device))
         choose_transport(group, rank_env, topology, ring, settings)

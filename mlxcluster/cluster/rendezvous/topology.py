@@ -18,8 +18,8 @@ from mlxcluster.transport.routes import LOOPBACK, Route, candidates, measure, pr
 
 # In bytes a second, for ranks on one machine. A pair that was not measured has 0.
 LOCAL_SPEED = 1e12
-# World sizes whose ring has a choice of orders, and few enough pairs to measure them all.
-MEASURED_SIZES = range(4, 17)
+# World sizes with few enough pairs to measure them all.
+MEASURED_SIZES = range(2, 17)
 SEARCHED_SIZE = 8
 # Measurements are rough. Less than this factor is not a reason to reorder.
 CLEARLY = 2.0

@@ -146,7 +146,7 @@ def routes(service: Service) -> APIRouter:
             "device": offer.device,
             "layers": [share.blocks[0], share.blocks[-1]] if share.blocks else None,
             "embedding": share.ends,
-            "weight_bytes": share.weight_bytes,
+            "weight_bytes": plan.weight_bytes(rank),
             "requests": dispatcher.requests_on(rank),
         }
 

@@ -47,7 +47,8 @@ COLUMNS = (
     Column("net/s", "sent B/s", 5, lambda row: amount(row.get("bytes_per_s"))),
     Column("mem", "memory", 4, lambda row: amount(row.get("memory_bytes"))),
 )
-_WAITING = Column("wait", "waiting", 4, lambda row: percent(row.get("waiting")))
+_IDLE = Column("idle", "idle", 4, lambda row: percent(row.get("waiting")))
+_LAYERS = Column("layers", "layers", 6, lambda row: one_line(row.get("layers") or "-"))
 ROOMY = 110
 
 
@@ -55,7 +56,9 @@ def table(snapshot: Snapshot, cursor: int | None, width: int, height: int) -> li
     """A header, and as many rows around the cursor as fit."""
     rows, roomy = snapshot["nodes"], width >= ROOMY
     top = max(0, min((cursor or 0) - (height - 1) // 2, len(rows) - (height - 1)))
-    shown, columns = rows[top : top + height - 1], (*COLUMNS, _WAITING) if roomy else COLUMNS
+    shown, columns = rows[top : top + height - 1], [*COLUMNS, *[_IDLE] * roomy]
+    if any(row.get("layers") for row in rows):  # Of a split model, these two matter most.
+        columns = [*COLUMNS[:4], _LAYERS, _IDLE, *COLUMNS[4:]]
     if snapshot["state"] not in ACTIVE:
         shown = [r if r["rank"] is None else r | {"status": "ended", "silent_s": 0} for r in shown]
     texts = [[c.title if roomy else c.short for c in columns]]
@@ -116,7 +119,9 @@ def holdup(snapshot: Snapshot) -> Line:
 
 
 def details(row: Row) -> list[Line]:
-    facts = {column.title: column.cell(row) for column in (*COLUMNS[1:], _WAITING)}
+    facts = {column.title: column.cell(row) for column in (*COLUMNS[1:], _IDLE)}
+    if row.get("layers"):
+        facts[_LAYERS.title] = _LAYERS.cell(row)
     facts["machine's memory"] = f"{percent(row.get('machine_memory'))} in use"
     if isinstance(reported := row.get("reported"), dict):
         facts |= {one_line(name): number(x) for name, x in reported.items() if name not in row}

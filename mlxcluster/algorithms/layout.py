@@ -1,0 +1,137 @@
+"""`Layout`: how a job is spread over the ranks of one group, and why.
+
+It is a function of the job and the nodes alone. So all ranks come to the same one, and so does a
+dry run. `auto.py` makes it for a model of segments, and `rings.py` for a language model.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from mlxcluster import units
+from mlxcluster.algorithms.forecast import Need
+from mlxcluster.algorithms.nodes import MAX_MEMORY, Node
+from mlxcluster.algorithms.settings import ParallelSettings
+from mlxcluster.errors import InputError, OutOfMemory
+from mlxcluster.lm.budget import Schedule
+from mlxcluster.lm.footprint import Footprint
+from mlxcluster.lm.holding import Holding
+
+FITS_EVERYWHERE = "the whole model fits on every rank"
+
+
+class NoRoom(InputError):
+    """The ranks do not have the memory for the job."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    settings: ParallelSettings  # With auto settled.
+    nodes: Sequence[Node]
+    needs: Sequence[Need]  # At the peak, with the process itself.
+    least_bytes: Sequence[float]  # The same with the smallest batches.
+    reason: str = ""  # For auto's choice.
+    # Of a language model: the ranks that hold each copy, in the order of their layers.
+    rings: Sequence[Sequence[int]] = ()
+    holdings: Sequence[Holding] = ()
+    held_bytes: Sequence[float] = ()  # Before any batch.
+    footprint: Footprint | None = None
+
+    @property
+    def is_split(self) -> bool:
+        """Whether some rank holds less than all of a language model."""
+        return bool(self.rings) and len(self.rings) < len(self.nodes)
+
+    @property
+    def over_limit(self) -> list[int]:
+        """The ranks that would pass their --max-memory, and so must leave."""
+        pairs = enumerate(zip(self.nodes, self.least_bytes, strict=True))
+        return [rank for rank, (node, least) in pairs if least > node.allowed_bytes]
+
+    @property
+    def short(self) -> list[int]:
+        pairs = enumerate(zip(self.nodes, self.least_bytes, strict=True))
+        return [rank for rank, (node, least) in pairs if least > node.memory_bytes]
+
+    def warnings(self) -> list[str]:
+        """Of ranks that may run out of memory, under a --parallel that the user chose."""
+        return [
+            f"{node.name} has {units.size(node.memory_bytes)} of memory, and needs about "
+            f"{units.size(least)}. Try --parallel auto, or more nodes."
+            for node, least in zip(self.nodes, self.least_bytes, strict=True)
+            if node.memory_bytes < least <= node.allowed_bytes
+        ]
+
+    def ring_of(self, rank: int) -> Sequence[int]:
+        return next((ring for ring in self.rings if rank in ring), ())
+
+    def copy_of(self, rank: int) -> int | None:
+        """Which copy of the model that rank is the first stage of."""
+        return next((i for i, ring in enumerate(self.rings) if ring[0] == rank), None)
+
+    def summary(self) -> dict[str, str]:
+        """Nothing is said of one rank that holds everything."""
+        if len(self.nodes) == 1:
+            return {}
+        stages = {"Layers": self.stages("\n")} if self.is_split else {}
+        return {"Parallel": self.describe(), **stages}
+
+    def stages(self, separator: str) -> str:
+        spares = (rank for rank in range(len(self.nodes)) if not self.ring_of(rank))
+        ranks = itertools.chain(*self.rings, spares)
+        return separator.join(f"{self.nodes[rank].name}: {self.holdings[rank]}" for rank in ranks)
+
+    def describe(self) -> str:
+        how, lengths = self.settings.strategy, [len(ring) for ring in self.rings]
+        if self.is_split and max(lengths) == 1:
+            how = f"dp on {len(lengths)} of the ranks"
+        elif self.is_split:
+            how = f"{len(lengths)} pipelines side by side," if len(lengths) > 1 else how
+            how += f" of {' and '.join(map(str, lengths))} stages"
+        return f"{how}, since {self.reason}" if self.reason else how
+
+    def require_room(self, rank: int) -> None:
+        if rank in self.over_limit:
+            node = self.nodes[rank]
+            raise OutOfMemory(
+                f"--max-memory is less than the {units.size(self.least_bytes[rank])} that "
+                f"{node.name} needs. Raise it, or {MAX_MEMORY} if that is set there. "
+                "The other nodes go on."
+            )
+
+
+def schedule_of(settings: ParallelSettings, stages: int) -> Schedule:
+    """The head is one more stop for a micro-batch, though it is on the first rank."""
+    if stages > 1 and settings.parallel != "mp":
+        return Schedule(settings.grad_accum or 4 * stages, stages + 1)
+    return Schedule()
+
+
+def too_large_for(node: Node, need_bytes: float) -> str:
+    return (
+        f"the whole model needs {units.size(need_bytes)}, and {node.name} has "
+        f"{units.size(node.memory_bytes)}"
+    )
+
+
+def no_room(
+    nodes: Sequence[Node],
+    least_bytes: Sequence[float],
+    remedies: Mapping[str, Callable[[], bool]],
+) -> NoRoom:
+    """`least_bytes` are the needs of the layout that comes closest. A remedy says if it fits."""
+    pairs = [(n, need) for n, need in zip(nodes, least_bytes, strict=True) if need > n.memory_bytes]
+    missing = sum(need - node.memory_bytes for node, need in pairs)
+    node, need = max(pairs, key=lambda pair: pair[1] - pair[0].memory_bytes)
+    is_limited = node.memory_bytes == node.allowed_bytes
+    text = (
+        f"The job does not fit, by {units.size(missing)}: {node.name} would need "
+        f"{units.size(need)}, and has {units.size(node.memory_bytes)}"
+        f"{f' under --max-memory or {MAX_MEMORY}' * is_limited}."
+    )
+    ways = [name for name, fits in remedies.items() if fits()]
+    if is_limited:
+        ways.append(f"--max-memory {math.ceil(max(least_bytes) / 2**20)}MB")
+    advice = f"It would with {', or with '.join(ways)}." if ways else "Pick a smaller model."
+    return NoRoom(f"{text} {advice}")

@@ -1,0 +1,65 @@
+"""`Replica`: one rank's place in the layout of a language model."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from mlxcluster.algorithms.layout import Layout, schedule_of
+from mlxcluster.cluster import telemetry
+from mlxcluster.collectives import Group
+from mlxcluster.errors import InputError
+from mlxcluster.inference.ring import Ring
+from mlxcluster.inference.runner import Caching
+from mlxcluster.lm.budget import Budget, Room
+from mlxcluster.lm.predictor import Predictor
+
+T = TypeVar("T")
+
+
+class Replica:
+    """All ranks of the group make theirs together."""
+
+    def __init__(self, layout: Layout, group: Group) -> None:
+        assert layout.footprint
+        self.layout, self.footprint = layout, layout.footprint
+        self.group, self.holding = group, layout.holdings[group.rank]
+        self.ring = Ring(group, layout.ring_of(group.rank))
+        # The first rank of each copy of the model. They divide the work among themselves.
+        self.firsts = group.split(int(self.ring.is_first)) if layout.is_split else group
+        telemetry.update(layers=(self.holding.layers or "none") if layout.is_split else None)
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """The first ranks do the work, which must give all of them the same JSON. All get that."""
+        return self.from_first(self.ring.lead(work))
+
+    def from_first(self, value: T | None) -> T:
+        first = self.layout.rings[0][0]
+        if not self.layout.is_split:
+            return value  # type: ignore[return-value]
+        return self.group.gather_json(value if self.group.rank == first else None)[first]
+
+    def check(self, predictor: Predictor) -> None:
+        """Raise on every rank unless all copies compute the same model."""
+        longest_tokens = self.footprint.demand.prompt_tokens + self.footprint.demand.row_tokens
+
+        def difference() -> str | None:
+            try:
+                predictor.check_fleet(self.firsts, longest_tokens)
+            except InputError as error:
+                return str(error)
+            return None
+
+        if found := self.lead(difference):
+            raise InputError(found)
+
+    def budget(self, predictor: Predictor, uncounted_bytes: float = 0) -> Budget:
+        """`uncounted_bytes` are what this process is known to hold beyond the estimate."""
+        layout, rank, footprint = self.layout, self.group.rank, self.footprint
+        free = layout.nodes[rank].memory_bytes - layout.held_bytes[rank] - uncounted_bytes
+        free -= predictor.copy_for_kernels(free / 2)
+        stages = self.ring.gather((predictor.stage.caching.name, free))
+        rooms = [
+            Room(footprint.of(layout.holdings[rank], Caching[caching]), free)
+            for rank, (caching, free) in zip(self.ring.ranks, stages, strict=True)
+        ]
+        who = self.group.name(rank) + "'s pipeline" * (self.ring.size > 1)
+        return Budget(footprint.demand, rooms, schedule_of(layout.settings, self.ring.size), who)

@@ -1,0 +1,253 @@
+"""The layout of a language model: which ranks hold a copy between them, and which layers each.
+
+Under `--parallel auto`, every rank holds the whole model if it can. Otherwise the ranks are dealt
+into one ring, two, and so on, each ring's layers are partitioned so that its slowest stage is
+fastest, and the deal with the shortest step wins. A rank that would only slow its ring is a spare.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from mlxcluster.algorithms.forecast import Need, bytes_per_trainable, forecast
+from mlxcluster.algorithms.layout import (
+    FITS_EVERYWHERE,
+    Layout,
+    NoRoom,
+    no_room,
+    schedule_of,
+    too_large_for,
+)
+from mlxcluster.algorithms.nodes import Node, Survey
+from mlxcluster.algorithms.partition import partition
+from mlxcluster.algorithms.settings import ParallelSettings
+from mlxcluster.cluster.rendezvous.topology import LOCAL_SPEED, order_ring
+from mlxcluster.lm.budget import Batching, Budget, Room, Schedule
+from mlxcluster.lm.footprint import Demand, Footprint
+from mlxcluster.lm.holding import NOTHING, Holding
+from mlxcluster.models.segments import outline
+
+_MOST_NODES_TO_ADD = 8
+_SHORT_PROMPT_TOKENS = 256
+_LEANEST = Batching(rows=1, recomputes=True, in_flight=1)
+
+
+class _Copy(NamedTuple):
+    holdings: dict[int, Holding]  # By rank, in the ring's order.
+    token_seconds: float
+
+
+def lay_out_model(demand: Demand, settings: ParallelSettings, dtype: str, survey: Survey) -> Layout:
+    planner, survey = Planner(demand, settings, dtype), functools.cache(survey)
+    if layout := planner.plan(survey):
+        return layout
+    raise planner.no_room(survey(planner.may_split))
+
+
+class Planner:
+    def __init__(self, demand: Demand, settings: ParallelSettings, dtype: str) -> None:
+        self.footprint = Footprint(demand, dtype)
+        self._demand, self._settings, self._dtype = demand, settings, dtype
+        self._units = len(self.footprint.sizes.units)
+        self._is_auto = settings.parallel == "auto" and not settings.staleness_bound
+        self.may_split = self._is_auto or settings.parallel in ("mp", "pipeline")
+        self._stage = functools.cache(self.footprint.of)
+        self._working_bytes = functools.cache(self._least_working_bytes)
+
+    def plan(self, survey: Survey) -> Layout | None:
+        whole = self._whole(nodes := survey(False))
+        if not self.may_split:
+            return whole if len(whole.over_limit) < len(nodes) else None
+        if not whole.short and (self._is_auto or len(nodes) == 1):
+            return replace(whole, reason=FITS_EVERYWHERE * self._is_auto)
+        if not (copies := self._fastest(nodes := survey(True))):
+            return None
+        layout = self._split(nodes, copies)
+        if not self._is_auto:
+            return layout
+        rank = whole.short[0]
+        return replace(layout, reason=too_large_for(nodes[rank], whole.least_bytes[rank]))
+
+    def held_bytes(self, holding: Holding) -> float:
+        """Of weights and the optimizer, on a rank of a split model."""
+        stage = self._stage(holding)
+        updated = stage if self.footprint.trains_all else self._stage(self.footprint.whole)
+        return stage.frozen + bytes_per_trainable(self._settings, self._dtype) * updated.trainable
+
+    def no_room(self, nodes: Sequence[Node]) -> NoRoom:
+        if self.may_split:
+            ranks = range(len(nodes))
+            cut = self._cut(ranks, lambda r, h: self._least(h) - nodes[r].room_bytes, 0)
+            least = [self._least(cut[r]) + nodes[r].process_bytes for r in ranks]
+        else:
+            least = list(self._whole(nodes).least_bytes)
+        return no_room(nodes, least, self._remedies(nodes))
+
+    # Every rank holds all of it.
+
+    def _whole(self, nodes: Sequence[Node]) -> Layout:
+        footprint, ranks = self.footprint, range(len(nodes))
+        settings = self._settings
+        if self.may_split or settings.parallel == "auto":
+            settings = replace(settings, parallel="dp")
+        trainable = outline([*footprint.trainable.values(), footprint.trainable_ends])
+        states = forecast(trainable, settings, self._demand.prompts, self._dtype, nodes)
+        stage, needs, held = self._stage(footprint.whole), [], []
+        for node, state in zip(nodes, states, strict=True):
+            held.append(node.process_bytes + stage.frozen + state.memory_bytes)
+            budget = Budget(self._demand, [Room(stage, node.memory_bytes - held[-1])], Schedule())
+            peak = budget.peak_bytes(stage, 1 / len(nodes))
+            needs.append(state._replace(memory_bytes=held[-1] + peak))
+        least = [x + self._working_bytes(footprint.whole, _LEANEST) for x in held]
+        rings, holdings = [[rank] for rank in ranks], [footprint.whole] * len(nodes)
+        return Layout(settings, nodes, needs, least, "", rings, holdings, held, footprint)
+
+    # Ranks hold parts.
+
+    def _fastest(self, nodes: Sequence[Node]) -> list[_Copy]:
+        able = [r for r, node in enumerate(nodes) if node.room_bytes >= self.held_bytes(NOTHING)]
+        # Trained weights live on one rank each, so there is only one copy of those.
+        most = len(able) if self._is_auto and not self.footprint.trains_all else min(1, len(able))
+        deals = [
+            [*filter(None, (self._copy(nodes, ranks) for ranks in _deal(nodes, able, count)))]
+            for count in range(1, most + 1)
+        ]
+        return min(filter(None, deals), key=lambda x: self._step_seconds(nodes, x), default=[])
+
+    def _copy(self, nodes: Sequence[Node], ranks: Sequence[int]) -> _Copy | None:
+        """The first stage also holds the ends, so the roomiest rank is next to be tried there."""
+        if sum(nodes[r].room_bytes for r in ranks) < self._stage(self.footprint.whole).frozen:
+            return None
+        ring, count = _in_ring_order(nodes, ranks), len(ranks)
+        unhindered = Batching(1, False, schedule_of(self._settings, count).in_flight)
+
+        def token_seconds(rank: int, holding: Holding) -> float:
+            node = nodes[rank]
+            if holding.is_empty:
+                return 0.0
+            if self._least(holding) > node.room_bytes:
+                return math.inf
+            is_tight = self._least(holding, unhindered) > node.room_bytes
+            link = max((node.link_to(other) for other in ranks if other != rank), default=math.inf)
+            flops = (self._passes + is_tight) * 2 * self._stage(holding).multiplied
+            return flops / node.flops + self._token_bytes / link
+
+        least = int(not self._is_auto and count <= self._units)
+        for first in dict.fromkeys([0, max(range(count), key=lambda i: nodes[ring[i]].room_bytes)]):
+            if cut := self._cut([*ring[first:], *ring[:first]], token_seconds, least):
+                held = {rank: holding for rank, holding in cut.items() if not holding.is_empty}
+                seconds = max(token_seconds(*pair) for pair in held.items())
+                batches = min(4 * len(held), self._demand.prompts * self._demand.rows)
+                return _Copy(held, seconds * (batches + len(held) - 1) / batches)
+        return None
+
+    def _cut(
+        self, ring: Sequence[int], cost: Callable[[int, Holding], float], least: int
+    ) -> dict[int, Holding]:
+        def holding(place: int, units: range) -> Holding:
+            return Holding.of_units(self.footprint.sizes, units, ends=place == 0)
+
+        def cost_at(place: int, units: range) -> float:
+            return cost(ring[place], holding(place, units))
+
+        parts = partition(len(ring), self._units, cost_at, least=least) or ()
+        return {ring[place]: holding(place, units) for place, units in enumerate(parts)}
+
+    def _step_seconds(self, nodes: Sequence[Node], copies: Sequence[_Copy]) -> float:
+        ranks = [rank for copy in copies for rank in copy.holdings]
+        link = min(nodes[a].link_to(b) for a in ranks for b in ranks)
+        computing = self._tokens / sum(1 / copy.token_seconds for copy in copies)
+        return computing + self._exchanged_bytes(len(copies)) / link
+
+    def _split(self, nodes: Sequence[Node], copies: Sequence[_Copy]) -> Layout:
+        rings = [[*copy.holdings] for copy in copies]
+        taken = {rank: holding for copy in copies for rank, holding in copy.holdings.items()}
+        holdings = [taken.get(rank, NOTHING) for rank in range(len(nodes))]
+        held = [n.process_bytes + self.held_bytes(x) for n, x in zip(nodes, holdings, strict=True)]
+        needs, least = [Need("nothing", x, 0.0) for x in held], list(held)
+        for ring in rings:
+            rooms = [Room(self._stage(holdings[r]), nodes[r].memory_bytes - held[r]) for r in ring]
+            budget = Budget(self._demand, rooms, schedule_of(self._settings, len(ring)))
+            sent = self._exchanged_bytes(len(rings))
+            sent += (len(ring) > 1) * self._token_bytes * self._tokens / len(rings)
+            for rank, room in zip(ring, rooms, strict=True):
+                peak = budget.peak_bytes(room.footprint, 1 / len(rings))
+                needs[rank] = Need(str(holdings[rank]), held[rank] + peak, sent)
+                least[rank] += self._working_bytes(holdings[rank], _LEANEST)
+        parallel: Any = "mp" if self._settings.parallel == "mp" else "pipeline"
+        settings = replace(self._settings, parallel=parallel)
+        return Layout(settings, nodes, needs, least, "", rings, holdings, held, self.footprint)
+
+    def _least(self, holding: Holding, batching: Batching = _LEANEST) -> float:
+        return self.held_bytes(holding) + self._working_bytes(holding, batching)
+
+    def _least_working_bytes(self, holding: Holding, batching: Batching) -> float:
+        demand, stage = self._demand, self._stage(holding)
+        sizes = demand.prompt_tokens, batching.rows, demand.row_tokens
+        learning = stage.learning(*sizes, batching.recomputes, batching.in_flight)
+        return max(stage.sampling(1, *sizes) * demand.samples, learning * bool(demand.tuning))
+
+    @property
+    def _tokens(self) -> int:
+        demand = self._demand
+        return demand.prompts * (demand.prompt_tokens + demand.rows * demand.row_tokens)
+
+    @property
+    def _passes(self) -> int:
+        """Over each token: to sample, and forward and backward to learn."""
+        return max(1, self._demand.samples + 2 * bool(self._demand.tuning))
+
+    @property
+    def _token_bytes(self) -> int:
+        """What a stage sends for a token, over all its passes."""
+        return self._passes * self.footprint.sizes.width * self.footprint.item_bytes
+
+    def _exchanged_bytes(self, copies: int) -> float:
+        """The adapter's gradient, which is gathered from one copy, or reduced over several."""
+        trainable = self._stage(self.footprint.whole).trainable
+        return 0 if self.footprint.trains_all else 4 * trainable * min(copies, 2)
+
+    # What would make it fit.
+
+    def _remedies(self, nodes: Sequence[Node]) -> dict[str, Callable[[], bool]]:
+        demand, source, tuning = self._demand, self._demand.source, self._demand.tuning
+
+        def fits(more: int = 0, dtype: str = "", parallel: Any = None, **changes: Any) -> bool:
+            settings = replace(self._settings, parallel=parallel or self._settings.parallel)
+            planner = Planner(replace(demand, **changes), settings, dtype or self._dtype)
+            everyone = [node._replace(links=()) for node in [*nodes, *[roomiest] * more]]
+            return planner.plan(lambda _: everyone) is not None
+
+        roomiest = max(nodes, key=lambda node: node.room_bytes)
+        remedies: dict[str, dict[str, Any]] = {}
+        if not (self.may_split or self._settings.staleness_bound):
+            remedies["--parallel auto"] = {"parallel": "auto"}
+        if self.footprint.trains_all and tuning:
+            remedies["--lora-rank 8"] = {"tuning": replace(tuning, lora_rank=8)}
+        elif source.quantize == 8 or not source.is_quantized:
+            bits = 8 if not source.quantize and fits(source=replace(source, quantize=8)) else 4
+            remedies[f"--quantize {bits}"] = {"source": replace(source, quantize=bits)}
+        if self._dtype == "float32":
+            remedies["--dtype bf16"] = {"dtype": "bfloat16"}
+        if demand.prompt_tokens > _SHORT_PROMPT_TOKENS:
+            flag = f"--max-prompt-tokens {_SHORT_PROMPT_TOKENS}"
+            remedies[flag] = {"prompt_tokens": _SHORT_PROMPT_TOKENS}
+        counts = range(1, _MOST_NODES_TO_ADD + 1) if self.may_split else ()
+        if more := next(filter(fits, counts), 0):
+            remedies[f"{more} more node{'s' * (more > 1)} like {roomiest.name}"] = {"more": more}
+        return {name: functools.partial(fits, **changes) for name, changes in remedies.items()}
+
+
+def _deal(nodes: Sequence[Node], ranks: Sequence[int], count: int) -> list[list[int]]:
+    """So many sets with about equal memory: each next roomiest rank goes to the set with least."""
+    sets: list[list[int]] = [[] for _ in range(count)]
+    for rank in sorted(ranks, key=lambda rank: -nodes[rank].room_bytes):
+        min(sets, key=lambda some: (sum(nodes[r].room_bytes for r in some), len(some))).append(rank)
+    return sorted(map(sorted, sets))
+
+
+def _in_ring_order(nodes: Sequence[Node], ranks: Sequence[int]) -> list[int]:
+    speeds = [[min(nodes[a].link_to(b), LOCAL_SPEED) for b in ranks] for a in ranks]
+    return [ranks[place] for place in order_ring(speeds)[0]]
