@@ -50,6 +50,10 @@ class LazyTensor:
     dtype: str
     read: Callable[[], Host]
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
     def view(self, select: Callable[[Host], Host]) -> "LazyTensor":
         """`select` slices, transposes or reshapes."""
         shape = select(np.broadcast_to(0, self.shape)).shape
@@ -124,9 +128,10 @@ def save_streamed(
     shapes: Mapping[str, Sequence[int]],
     fetch: Callable[[str], Host | LazyTensor],
     dtype_of: Callable[[str], str] = lambda name: "float32",
+    format: str = "pt",
 ) -> None:
     """Write tensors, asking `fetch` for each in turn."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": format}}
     end = 0
     for name, shape in shapes.items():
         dtype = dtype_of(name)

@@ -1,48 +1,36 @@
-"""`mlxcluster export`: a checkpoint as a model to ship, and what that cost in loss."""
+"""`mlxcluster export`: a checkpoint as a model to ship, written a tensor at a time."""
 
-import itertools
 import logging
 import os
 import re
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from mlxcluster import disk
 from mlxcluster.arrays import DTYPES, Backend, Host
+from mlxcluster.cli.export_checks import check_loads, compare, held_out_answers
 from mlxcluster.cluster.placement import DeviceSettings
 from mlxcluster.command import Command, Session
-from mlxcluster.data import Dataset, DataSettings, load_dataset
 from mlxcluster.errors import ClusterError, InputError
-from mlxcluster.lm import (
-    ChatEncoder,
-    ChatSettings,
-    ModelSource,
-    Predictor,
-    find_model,
-    load_predictor,
-)
-from mlxcluster.lm.all_weights import fused_weights
-from mlxcluster.lm.backend import load_errors, load_model
+from mlxcluster.lm import ChatEncoder, ChatSettings, ModelSource, find_model
+from mlxcluster.lm.adapters import fused_tensors, load_adapter, save_adapter
+from mlxcluster.lm.backend import load_model
+from mlxcluster.lm.blockwise import answer_losses
 from mlxcluster.lm.export_folder import export_folder
+from mlxcluster.lm.export_quantized import export_quantized
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.ollama import modelfile
+from mlxcluster.lm.weights import ModelBackend
 from mlxcluster.paths import expanded
 from mlxcluster.settings import setting
-from mlxcluster.training.answers import AnswerEncoder
 from mlxcluster.training.checkpoints import trained_with
-from mlxcluster.training.prompts import PromptEncoder, context_of, prompt_limit
-from mlxcluster.training.splits import data_of, is_of_prompts
 
 log = logging.getLogger(__name__)
 
-PROBES, PROBE_PROMPT_TOKENS, PROBE_ANSWER_TOKENS = 8, 512, 64
-
-Probe = tuple[Sequence[int], list[int]]
+# The folders of an export with --no-fuse.
+BASE, ADAPTERS = "base", "adapters"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,18 +50,41 @@ class ExportSettings(ChatSettings, DeviceSettings):
     format: Literal["safetensors", "gguf"] = setting(
         "safetensors", "A folder for transformers and mlx-lm, or a file for llama.cpp."
     )
-    dtype: Literal["fp32", "fp16", "bf16"] = setting(
-        "fp32", "Of the weights. Rounding to bf16 can erase much of a small update."
+    dtype: Literal["fp32", "fp16", "bf16"] | None = setting(
+        None,
+        "Of the weights. By default fp32, since rounding to bf16 can erase much of a small update. "
+        "In MLX's quantized format it is of the scales and norms, and by default the base's own.",
     )
-    quantize: Literal["q8_0"] | None = setting(None, "For GGUF: 8 bits a weight.")
+    quantize: Literal["4", "8", "q8_0"] | None = setting(
+        None, "So many bits a weight in MLX's format, or q8_0 in GGUF."
+    )
+    fuse: bool = setting(
+        True, "Add the adapter into the weights. Or else write it beside the quantized base."
+    )
+
+    @property
+    def precision(self) -> str:
+        """Of a GGUF file."""
+        return self.quantize or self.dtype or "fp32"
+
+    def check_format(self) -> None:
+        if self.format == "gguf" and self.quantize in ("4", "8"):
+            raise InputError(
+                f"--quantize {self.quantize} is MLX's format. Drop --format gguf, or pass q8_0."
+            )
+        if self.format != "gguf" and self.quantize == "q8_0":
+            raise InputError("--quantize q8_0 is for GGUF. Add --format gguf, or pass 4 or 8.")
+        if not self.fuse and self.quantize not in ("4", "8"):
+            raise InputError("--no-fuse writes a quantized base. Add --quantize 4 or 8.")
 
 
 def run(settings: ExportSettings, session: Session) -> None:
     if not settings.model:
         raise InputError("Name what to export: mlxcluster export runs/NAME/latest --out DIR")
-    if settings.quantize and settings.format != "gguf":
-        raise InputError("--quantize is for GGUF. Add --format gguf.")
+    settings.check_format()
     source, trained = find_model(settings.model), trained_with(Path(settings.model))
+    if not (settings.fuse or source.adapter):
+        raise InputError(f"{settings.model} has no adapter. Drop --no-fuse.")
     if settings.format == "gguf":
         from mlxcluster.lm.gguf_file import unsupported_part
 
@@ -91,7 +102,7 @@ def run(settings: ExportSettings, session: Session) -> None:
 def _export_for_converter(
     settings: ExportSettings, source: ModelSource, trained: dict[str, Any], session: Session
 ) -> None:
-    kind = settings.quantize or settings.dtype.replace("fp", "f")
+    kind = settings.precision.replace("fp", "f")
     out = _out(settings, source, trained)
     is_file = out.suffix.lower() == ".gguf"
     folder = out.with_suffix("") if is_file else out
@@ -114,24 +125,27 @@ def _export(
     """Gives the report, and the path of the model."""
     folder, names = _destination(settings, source, trained)
     chats = ChatEncoder(source, settings.inheriting(trained))
-    xp, probes = session.xp, _probes(chats, trained)
+    xp, answers, display = session.xp, held_out_answers(chats, trained), session.display
     source = replace(source, chat_template=chats.template.to_export() or chats.source.chat_template)
 
-    with session.display:
-        session.display.phase("measuring")
-        losses = {"unfused": _loss(load_predictor(source, xp, "float32"), probes)}
-        if source.adapter:
-            losses["base"] = _loss(
-                load_predictor(replace(source, adapter=None), xp, "float32"), probes
-            )
-        session.display.phase("writing")
+    def measure(model: ModelBackend, what: str) -> list[Host]:
+        return answer_losses(model, xp, answers, lambda i, n: display.phase(f"{what} {i}/{n}"))
+
+    loads: dict[str, str] = {}
+    with display:
+        before = measure(_open(source, xp), "measuring")
+        display.phase("writing")
         try:
             disk.clear_drafts(folder)
             with disk.draft_in(folder) as draft:
                 draft.mkdir(parents=True)
-                written = _write(settings, source, chats, trained, xp, draft, names)
-                checked = {} if names else _check(draft)
-                losses["exported"] = _loss(written, probes)
+                if names:
+                    paths, system = [draft / x for x in names], trained.get("system_prompt", "")
+                    written = _write_gguf(settings, source, chats, system, xp, paths)
+                else:
+                    saved_as, loads = _write_folder(settings, source, xp, draft, folder)
+                    written = _open(saved_as, xp)
+                exported = measure(written, "checking")[0]
                 del written  # Windows cannot move a file that is mapped.
                 made = sorted(path.name for path in draft.iterdir())
                 _check_unused(folder, made)  # Again, since writing can take minutes.
@@ -143,7 +157,17 @@ def _export(
             ) from error
 
     saved = folder / names[0] if names else folder
-    return _compare(losses, len(probes)) | checked | {"Saved": str(saved)}, saved
+    report = compare(exported, before, len(answers), _remedy(settings, source))
+    return report | loads | {"Saved": str(saved)}, saved
+
+
+def _remedy(settings: ExportSettings, source: ModelSource) -> str:
+    """For rounding that swamps the adapter."""
+    if settings.quantize in ("4", "8") and source.is_quantized and settings.fuse:
+        return "Add --no-fuse, which keeps the adapter exact, beside the base it was trained on."
+    if settings.quantize:
+        return "Drop --quantize, or pass 8." if settings.quantize == "4" else "Drop --quantize."
+    return "Try --dtype fp32 or fp16."
 
 
 def _name(source: ModelSource, trained: dict[str, Any]) -> str:
@@ -166,11 +190,7 @@ def _destination(
         if out.exists() and (out.is_file() or not all(map(disk.is_draft, out.iterdir()))):
             raise InputError(f"{out} is not empty. Pass a new --out.")
         return out, []
-    file = (
-        out
-        if out.suffix.lower() == ".gguf"
-        else out / f"{name}-{settings.quantize or settings.dtype}.gguf"
-    )
+    file = out if out.suffix.lower() == ".gguf" else out / f"{name}-{settings.precision}.gguf"
     is_taken = os.path.lexists(file.with_name("Modelfile"))
     names = [file.name, f"{file.stem}.Modelfile" if is_taken else "Modelfile"]
     _check_unused(file.parent, names)
@@ -183,91 +203,53 @@ def _check_unused(folder: Path, names: list[str]) -> None:
             raise InputError(f"{folder / name} exists. Pass a new --out.")
 
 
-def _write(
+def _write_gguf(
     settings: ExportSettings,
     source: ModelSource,
     chats: ChatEncoder,
-    trained: dict[str, Any],
+    system_prompt: str,
     xp: Backend,
-    folder: Path,
-    names: list[str],
-) -> Predictor:
-    """Fuse in float32 and round once. Returns the model as it was written."""
-    network = load_model(source, xp, "float32", frozen=False)
-    fused = fused_weights(network.files, network.lora.layers)
-    if not names:
-        export_folder(network.files, network.shapes, fused, folder, DTYPES[settings.dtype])
-        return load_predictor(find_model(str(folder)), xp, "float32")
+    paths: list[Path],
+) -> ModelBackend:
+    """Gives the model with its weights as they are rounded in the file."""
     from mlxcluster.lm.gguf_file import write_gguf
 
-    weights = {name: fused(name) for name in network.shapes}
-    source = network.files.source
-    rounded = write_gguf(
-        folder / names[0], weights, source, chats, settings.quantize or settings.dtype
-    )
-    text = modelfile(names[0], chats, trained.get("system_prompt", ""))
-    (folder / names[1]).write_text(text, encoding="utf-8")
-    written = Predictor(source, xp, "float32", frozen=False)
-    written.stage.model.set_weights({name: xp.asarray(weight) for name, weight in rounded.items()})
+    model = _open(source, xp)
+    files, (file, for_ollama) = model.files, paths
+    fused = files.tensors | fused_tensors(files, model.lora.layers)
+    weights = {name: fused[name] for name in model.shapes}
+    rounded = write_gguf(file, weights, files.source, chats, settings.precision)
+    for_ollama.write_text(modelfile(file.name, chats, system_prompt), encoding="utf-8")
+    written = _open(replace(source, adapter=None), xp)
+    written.files.tensors |= rounded
     return written
 
 
-def _check(folder: Path) -> dict[str, str]:
-    """Each installed library loads the folder by itself, with no tensor missing."""
-    errors = load_errors(folder)
-    loading = [library for library, error in errors.items() if error is None]
-    problems = [
-        f"{library} does not load it: {error}." for library, error in errors.items() if error
-    ]
-    if not loading:
-        raise InputError(f"The export failed. {' '.join(problems)} Use the checkpoint as it is.")
-    for problem in problems:
-        log.warning(f"{problem} Use {loading[0]}.")
-    return {"Loads in": " and ".join(loading)}
+def _write_folder(
+    settings: ExportSettings, source: ModelSource, xp: Backend, draft: Path, out: Path
+) -> tuple[ModelSource, dict[str, str]]:
+    """Fuse in float32 and round once. Gives the model as it was written, and what loads it."""
+    if settings.fuse and settings.quantize and int(settings.quantize) <= (source.quantize or 0):
+        # Quantized weights lie on the grid, so a small change would round straight back to it.
+        source = replace(source, quantize=None)
+    model, folder = _open(source, xp), draft if settings.fuse else draft / BASE
+    files, layers, dtype = model.files, model.lora.layers, settings.dtype and DTYPES[settings.dtype]
+    fused = fused_tensors(files, layers) if settings.fuse else {}
+    if not settings.quantize:
+        export_folder(files, model.shapes, fused, folder, dtype or "float32")
+        return find_model(str(folder)), check_loads(folder, ["mlx", "torch"])
+    folder.mkdir(exist_ok=True)
+    export_quantized(files, fused, folder, int(settings.quantize), dtype)
+    if source.adapter and not settings.fuse:
+        on_base = replace(source, name=str(out.resolve() / BASE), quantize=None)
+        adapter = load_adapter(source.adapter, source, layers)
+        save_adapter(adapter, on_base, layers, draft / ADAPTERS)
+    return find_model(str(draft), base=str(folder)), check_loads(folder, ["mlx"])
 
 
-def _probes(chats: ChatEncoder, trained: dict[str, Any]) -> list[Probe]:
-    """Held-out answers of the checkpoint's data, or of the sample where those are not at hand."""
-    answer_tokens = min(PROBE_ANSWER_TOKENS, context_of(chats.source) // 2)
-    limit = prompt_limit(chats.source, PROBE_PROMPT_TOKENS, answer_tokens)
-    prompts = PromptEncoder(chats, trained.get("system_prompt", ""), limit)
-    encode = AnswerEncoder(prompts, "last", answer_tokens, trained.get("drop_reasoning", False))
-
-    def probes_of(data: Dataset) -> list[Probe]:
-        examples = (data.test or data.validation or data.train).sample(8 * PROBES)
-        fitting = itertools.islice(filter(None, map(encode, examples)), PROBES)
-        if not (last := [answered.data[-1] for answered in fitting]):
-            raise InputError(f"No row of {data.name} has an answer that fits.")
-        return [(d.tokens[: d.start], d.tokens[d.start :][:answer_tokens]) for d in last]
-
-    if is_of_prompts(trained):
-        try:
-            return probes_of(data_of(trained))
-        except InputError as error:
-            log.info(f"The loss is measured on the bundled sample, since: {error}")
-    return probes_of(load_dataset(DataSettings()))
-
-
-def _loss(predictor: Predictor, probes: list[Probe]) -> Host:
-    """Of each answer token."""
-    return -np.concatenate([predictor.score(prompt, [answer]) for prompt, answer in probes])
-
-
-def _compare(losses: dict[str, Host], answers: int) -> dict[str, str]:
-    exported, unfused = losses["exported"], losses["unfused"]
-    error = float(abs(exported - unfused).mean())
-    report = {
-        "Loss": f"{exported.mean():.5f} exported, {unfused.mean():.5f} unfused "
-        f"({exported.mean() - unfused.mean():+.5f}, on {answers} answers)"
-    }
-    if "base" in losses and (effect := float(abs(unfused - losses["base"]).mean())):
-        report["Error"] = f"{error:.2g} a token, against the adapter's own effect of {effect:.2g}"
-        if error > effect / 4:
-            log.warning(
-                "Rounding changes this model by over a quarter as much as training did. "
-                "Try --dtype fp32 or fp16."
-            )
-    return report
+def _open(source: ModelSource, xp: Backend) -> ModelBackend:
+    """With no weight loaded."""
+    return load_model(source, xp, "float32", frozen=False)
 
 
 COMMAND = Command("Fuse a checkpoint into a model folder or a GGUF file.", ExportSettings, run)

@@ -4,6 +4,7 @@ PEFT and mlx-lm each read their own file, and their own keys of adapter_config.j
 serves both.
 """
 
+import functools
 import json
 import re
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.lm.adapter_formats import MlxFormat, Pair, PeftFormat, Promise
 from mlxcluster.lm.lora_targets import Layers, is_experts
 from mlxcluster.lm.lora_targets import place as place
+from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.side_files import save_overrides
 from mlxcluster.lm.source import ADAPTER_CONFIG, QUANTIZE_KEY, ModelSource, read_json
 from mlxcluster.lm.weight_mapping import Tensors, canonical, in_hub_layout, is_transposed
@@ -130,6 +132,30 @@ def load_adapter(folder: Path, source: ModelSource, layers: Layers) -> Adapter:
         raise InputError(f"{file} holds no LoRA on a layer of {source.name}'s blocks.")
     rank = max(down.shape[-2] for down, _ in pairs.values())
     return Adapter({path: _padded(pair, rank) for path, pair in pairs.items()}, rank, scale)
+
+
+def fused_tensors(files: ModelFiles, layers: Layers) -> Tensors:
+    """The weights that the model's adapter changes, with the change added in float32."""
+    source = files.source
+    if not source.adapter:
+        return {}
+    changes = load_adapter(source.adapter, source, layers).changes(source.model_type)
+    if unplaced := changes.keys() - files.tensors.keys():
+        raise InputError(
+            f"{source.adapter} cannot be fused, since {source.name} stores no {min(unplaced)}. "
+            "Use the adapter as it is."
+        )
+
+    @functools.lru_cache(maxsize=1)  # A quantizer asks again for each run of rows.
+    def fuse(name: str) -> Host:
+        weight = files.read(name)
+        weight += changes[name].read()
+        return weight
+
+    return {
+        name: LazyTensor(files.tensors[name].shape, "float32", functools.partial(fuse, name))
+        for name in changes
+    }
 
 
 def _padded(pair: Pair, rank: int) -> Pair:

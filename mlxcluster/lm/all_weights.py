@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from mlxcluster.arrays import Array, Backend, Host, Params
-from mlxcluster.errors import InputError
-from mlxcluster.lm.adapters import load_adapter
+from mlxcluster.lm.adapters import fused_tensors
 from mlxcluster.lm.lora_targets import Layers
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.weights import ModelBackend
@@ -54,20 +53,5 @@ class AllWeights:
 
 def fused_weights(files: ModelFiles, layers: Layers) -> Callable[[str], Host]:
     """Reads a weight from the files, and adds the model's adapter to it in float32."""
-    source = files.source
-    if not source.adapter:
-        return files.read
-    changes = load_adapter(source.adapter, source, layers).changes(source.model_type)
-    if unplaced := changes.keys() - files.tensors.keys():
-        raise InputError(
-            f"{source.adapter} cannot be fused, since {source.name} stores no {min(unplaced)}. "
-            "Use the adapter as it is."
-        )
-
-    def read(name: str) -> Host:
-        weight = files.read(name)
-        if name in changes:
-            weight += changes[name].read()
-        return weight
-
-    return read
+    fused = fused_tensors(files, layers)
+    return lambda name: fused[name].load() if name in fused else files.read(name)

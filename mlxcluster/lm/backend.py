@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -40,10 +40,11 @@ def loading(source: ModelSource, xp: Backend) -> Iterator[None]:
         ) from error
 
 
-def load_errors(folder: Path) -> dict[str, str | None]:
-    """For each installed library, why it does not load a model folder by itself, or None."""
+def load_errors(folder: Path, backends: Iterable[str]) -> dict[str, str | None]:
+    """For each of their libraries that is installed, why it does not load the folder, or None."""
     errors: dict[str, str | None] = {}
-    for backend, (library, package) in _LIBRARIES.items():
+    for backend in backends:
+        library, package = _LIBRARIES[backend]
         if not (importlib.util.find_spec(backend) and importlib.util.find_spec(package)):
             continue
         side = importlib.import_module(f"mlxcluster.backends.{backend}.weights")

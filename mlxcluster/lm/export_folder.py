@@ -1,34 +1,74 @@
 """A model folder to ship: one that mlx-lm and transformers each load without our help."""
 
-import json
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from mlxcluster.arrays import Host
-from mlxcluster.arrays.streamed import lazy_tensors, save_streamed
+from mlxcluster import disk
+from mlxcluster.arrays.streamed import LazyTensor, lazy_tensors, save_streamed
 from mlxcluster.lm.model_config import config_for_both
 from mlxcluster.lm.model_files import WEIGHTS_FILE, ModelFiles
+from mlxcluster.lm.shards import INDEX
+from mlxcluster.lm.side_files import save_side_files
 from mlxcluster.lm.weight_mapping import Tensors
 
 log = logging.getLogger(__name__)
 
+SHARD_BYTES = 5 * 10**9
+
 
 def export_folder(
-    files: ModelFiles,
-    names: Collection[str],
-    fetch: Callable[[str], Host],
-    folder: Path,
-    dtype: str,
+    files: ModelFiles, weights: Collection[str], changed: Tensors, folder: Path, dtype: str
 ) -> None:
-    """As `ModelFiles.save`, but for the few models that would then load in one library only."""
+    """The `weights` are written in `dtype`. All else, such as a vision tower, is copied."""
     if files.source.model_type in ("gemma3", "gemma4") and _is_text_only(files):
         log.warning(f"Only {files.source.name}'s text model is exported.")
         files = _text_model(files)
-    files.save(names, fetch, folder, dtype)
+    by_key = {
+        files.keys[name]: LazyTensor(x.shape, dtype if name in weights else x.dtype, x.read)
+        for name, x in (files.tensors | changed).items()
+    }
+    save_side_files(files.source, folder, dtype)
     if files.source.model_type == "gpt_oss":
-        _store_experts_twice(folder)
+        _store_experts_twice(folder, by_key)
+    else:
+        save_sharded(folder, by_key)
+
+
+def save_sharded(folder: Path, tensors: Tensors, format: str = "pt") -> None:
+    """In one file, or in several with an index, as the libraries do."""
+    if sum(tensor.nbytes for tensor in tensors.values()) <= SHARD_BYTES:
+        _save(folder / WEIGHTS_FILE, tensors, format)
+    else:
+        _save_index(folder, _save_shards(folder, "model", tensors, format), tensors)
+
+
+def _save_shards(folder: Path, stem: str, tensors: Tensors, format: str = "pt") -> dict[str, str]:
+    """Gives each tensor's file."""
+    shards, room = list[Tensors](), -1
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    files: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+        _save(folder / file, shard, format)
+        files |= dict.fromkeys(shard, file)
+    return files
+
+
+def _save_index(folder: Path, files: dict[str, str], tensors: Tensors) -> None:
+    metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
+    disk.write_json(folder / INDEX, {"metadata": metadata, "weight_map": files}, indent=2)
+
+
+def _save(path: Path, tensors: Tensors, format: str) -> None:
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    save_streamed(path, shapes, tensors.__getitem__, lambda name: tensors[name].dtype, format)
 
 
 def _is_text_only(files: ModelFiles) -> bool:
@@ -44,20 +84,18 @@ def _text_model(files: ModelFiles) -> ModelFiles:
     return ModelFiles(replace(files.source, config=config), files.tensors)
 
 
-def _store_experts_twice(folder: Path) -> None:
+def _store_experts_twice(folder: Path, tensors: Tensors) -> None:
     """No one layout of gpt-oss's unquantized experts loads in both libraries.
 
     transformers reads the files that the index lists, and mlx-lm those named model*.safetensors.
     """
-    shared = lazy_tensors(folder / WEIGHTS_FILE)
-    experts = {name: shared.pop(name) for name in list(shared) if ".experts." in name}
-    listed = {"model-shared.safetensors": shared, "experts.safetensors": experts}
-    for file, tensors in (listed | {"model-experts.safetensors": _for_mlx(experts)}).items():
-        _save(folder / file, tensors)
-    index = {name: file for file, tensors in listed.items() for name in tensors}
-    text = json.dumps({"metadata": {}, "weight_map": index}, indent=2)
-    (folder / f"{WEIGHTS_FILE}.index.json").write_text(text, encoding="utf-8")
-    (folder / WEIGHTS_FILE).unlink()
+    experts = {name: x for name, x in tensors.items() if ".experts." in name}
+    shared = {name: x for name, x in tensors.items() if name not in experts}
+    files = _save_shards(folder, "experts", experts)
+    for file in set(files.values()):
+        experts |= lazy_tensors(folder / file)
+    _save_shards(folder, "model-experts", _for_mlx(experts))
+    _save_index(folder, files | _save_shards(folder, "model", shared), tensors)
 
 
 def _for_mlx(experts: Tensors) -> Tensors:
@@ -73,8 +111,3 @@ def _for_mlx(experts: Tensors) -> Tensors:
         else:
             tensors[name] = tensor
     return tensors
-
-
-def _save(path: Path, tensors: Tensors) -> None:
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    save_streamed(path, shapes, lambda name: tensors[name].read(), lambda name: tensors[name].dtype)

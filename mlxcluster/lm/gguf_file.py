@@ -6,19 +6,20 @@ architecture's hyperparameters and the few layouts in which llama.cpp differs.
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
 
 from mlxcluster.arrays import Host
+from mlxcluster.arrays.streamed import LazyTensor, RowReader
 from mlxcluster.errors import InputError
 from mlxcluster.lm.chat import ChatEncoder
 from mlxcluster.lm.model_config import config_for_both, windowed_layers
 from mlxcluster.lm.source import ModelSource, read_json
-from mlxcluster.lm.weight_mapping import is_transposed
+from mlxcluster.lm.weight_mapping import Tensors, is_transposed
 
 KINDS = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0"}
 _MODEL_TYPES = ("gpt2", "lfm2", "llama", "qwen2", "qwen3")
@@ -49,8 +50,8 @@ def unsupported_part(source: ModelSource) -> str | None:
 
 
 def write_gguf(
-    path: Path, weights: Mapping[str, Host], source: ModelSource, chats: ChatEncoder, kind: str
-) -> dict[str, Host]:
+    path: Path, weights: Tensors, source: ModelSource, chats: ChatEncoder, kind: str
+) -> Tensors:
     """Returns the weights as llama.cpp will read them, so that their rounding can be measured."""
     architecture = gguf.MODEL_ARCH[source.model_type.upper()]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
@@ -64,14 +65,16 @@ def write_gguf(
 
     names, rounded = gguf.get_tensor_name_map(architecture, blocks), {}
     for name, weight in weights.items():
-        into, back = _layouts(source, name, weight)
-        stored_as = _precision(name, into, kind)
-        data = gguf.quants.quantize(np.ascontiguousarray(into), stored_as)
+        laid_out = _laid_out(source, name, weight)
+        stored_as = _precision(name, laid_out.shape, kind)
         theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
         if theirs is None:
             raise InputError(f"llama.cpp has no place for {name}. Drop --format gguf.")
-        writer.add_tensor(theirs, data, raw_dtype=stored_as)
-        rounded[name] = back(gguf.quants.dequantize(data, stored_as))
+        writer.add_tensor(theirs, _Streamed(laid_out, stored_as), raw_dtype=stored_as)
+        if is_transposed(source.model_type, name):
+            rounded[name] = _rounded(laid_out, stored_as).view(np.transpose)
+        else:  # Each row is rounded on its own, so their order does not matter.
+            rounded[name] = _rounded(weight, stored_as)
     for name, tensor in _rope_factors(source):
         writer.add_tensor(name, tensor)
     writer.write_header_to_file()
@@ -81,27 +84,53 @@ def write_gguf(
     return rounded
 
 
-def _layouts(source: ModelSource, name: str, weight: Host) -> tuple[Host, Any]:
-    """The tensor in llama.cpp's layout, and the way back."""
+class _Streamed:
+    """What the library's writer needs of an array. It is read only as it is written."""
+
+    def __init__(self, tensor: LazyTensor, stored_as: Any) -> None:
+        self._tensor, self._stored_as = tensor, stored_as
+        self.shape = gguf.quant_shape_to_byte_shape(tensor.shape, stored_as)
+        self.dtype, self.nbytes = np.dtype(np.uint8), math.prod(self.shape)
+
+    def tofile(self, file: BinaryIO) -> None:
+        for chunk in self._tensor.chunks():
+            file.write(_encoded(chunk, self._stored_as).tobytes())
+
+
+def _encoded(rows: Host, stored_as: Any) -> Host:
+    return gguf.quants.quantize(np.array(rows, np.float32, order="C"), stored_as)
+
+
+def _rounded(tensor: LazyTensor, stored_as: Any) -> LazyTensor:
+    def round_(rows: Host) -> Host:
+        return gguf.quants.dequantize(_encoded(rows, stored_as), stored_as)
+
+    if isinstance(read := tensor.read, RowReader):
+        return LazyTensor(tensor.shape, "float32", RowReader(lambda x: round_(read.rows(x))))
+    return LazyTensor(tensor.shape, "float32", lambda: round_(tensor.read()))
+
+
+def _laid_out(source: ModelSource, name: str, weight: LazyTensor) -> LazyTensor:
+    """As llama.cpp has it."""
     if source.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):
         # llama.cpp rotates neighbouring features, and transformers the two halves of a head.
         features = config_for_both(source.config)["head_dim"]
-        order = np.arange(len(weight)).reshape(-1, 2, features // 2).swapaxes(1, 2).ravel()
-        return weight[order], lambda x: x[np.argsort(order)]
+        order = np.arange(weight.shape[0]).reshape(-1, 2, features // 2).swapaxes(1, 2).ravel()
+        return LazyTensor(weight.shape, weight.dtype, lambda: weight.read()[order])
     if is_transposed(source.model_type, name):
-        return weight.T, np.transpose
-    return weight.squeeze(1) if weight.ndim == 3 else weight, lambda x: x.reshape(weight.shape)
+        return weight.view(np.transpose)
+    return weight.view(lambda x: x.squeeze(1)) if len(weight.shape) == 3 else weight
 
 
-def _precision(name: str, tensor: Host, kind: str) -> Any:
-    if tensor.ndim < 2 or name.endswith(("wpe.weight", "conv.conv.weight")):
+def _precision(name: str, shape: tuple[int, ...], kind: str) -> Any:
+    if len(shape) < 2 or name.endswith(("wpe.weight", "conv.conv.weight")):
         kind = "fp32"
-    elif kind == "q8_0" and tensor.shape[-1] % 32:
+    elif kind == "q8_0" and shape[-1] % 32:
         kind = "fp16"
     return gguf.GGMLQuantizationType[KINDS[kind]]
 
 
-def _add_hyperparameters(writer: Any, source: ModelSource, weights: Mapping[str, Host]) -> int:
+def _add_hyperparameters(writer: Any, source: ModelSource, weights: Tensors) -> int:
     config = config_for_both(source.config)
     blocks = config["num_hidden_layers"]
     heads = config["num_attention_heads"]
@@ -111,7 +140,7 @@ def _add_hyperparameters(writer: Any, source: ModelSource, weights: Mapping[str,
     writer.add_block_count(blocks)
     writer.add_context_length(source.context_tokens)
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(len(first_mlp))
+    writer.add_feed_forward_length(first_mlp.shape[0])
     writer.add_head_count(heads)
     if source.model_type == "gpt2":
         writer.add_layer_norm_eps(config["layer_norm_epsilon"])

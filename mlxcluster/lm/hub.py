@@ -21,12 +21,11 @@ from mlxcluster.arrays.files import sha256_of
 from mlxcluster.arrays.streamed import parse_header
 from mlxcluster.cluster.shipping.progress import Download
 from mlxcluster.errors import FileUnavailable, InputError, first_line
-from mlxcluster.lm.shards import WEIGHT_FILES, Outline, RemoteShard, Shard, shards_in
+from mlxcluster.lm.shards import INDEX, WEIGHT_FILES, Outline, RemoteShard, Shard, shards_in
 
 # Other formats' folders, and the logs of the model's own training.
 UNWANTED = ["*/*", "*_results.json", "trainer_state.json"]
 CONFIGS = ("config.json", "adapter_config.json")
-INDEX = "model.safetensors.index.json"
 TIMEOUT_S = 30
 MOST_HEADER_BYTES = 100 << 20  # As in safetensors.
 SAMPLE_BYTES = 2 << 20

@@ -66,13 +66,7 @@ class ModelFiles:
             raise InputError(f"{self.source.folder} has no {name}. Restore its files.")
         return self.tensors[name].load("float32")
 
-    def save(
-        self,
-        names: Collection[str],
-        fetch: Callable[[str], Host],
-        folder: Path,
-        dtype: str = "float32",
-    ) -> None:
+    def save(self, names: Collection[str], fetch: Callable[[str], Host], folder: Path) -> None:
         """Write this model with new values for `names`, as mlx-lm and transformers load it.
 
         All other tensors are copied: buffers, a vision tower, multi-token prediction layers.
@@ -84,9 +78,9 @@ class ModelFiles:
             return fetch(name) if name in names else self.tensors[name]
 
         def dtype_of(key: str) -> str:
-            return dtype if name_of[key] in names else self.tensors[name_of[key]].dtype
+            return "float32" if name_of[key] in names else self.tensors[name_of[key]].dtype
 
-        save_side_files(self.source, folder, dtype)
+        save_side_files(self.source, folder, "float32")
         shapes = {key: self.tensors[name].shape for key, name in name_of.items()}
         save_streamed(folder / WEIGHTS_FILE, shapes, value, dtype_of)
 

@@ -19,7 +19,7 @@ from mlxcluster.arrays.streamed import LazyTensor, RowReader, entry_dtype, lazy_
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.weight_mapping import EMBEDDING, HEAD, Tensors, canonical
 
-WEIGHT_FILES = "model*.safetensors"
+WEIGHT_FILES, INDEX = "model*.safetensors", "model.safetensors.index.json"
 # In a joining node's copy of a model folder, the outlines of the shards that it was not sent.
 OUTLINES = ".shards.json"
 

@@ -29,11 +29,15 @@ def is_of_a_model(path: Path) -> bool:
     return bool(_OF_A_MODEL.fullmatch(path.name))
 
 
-def save_side_files(source: ModelSource, folder: Path, dtype: str) -> None:
+def save_side_files(
+    source: ModelSource, folder: Path, dtype: str, quantization: Config | None = None
+) -> None:
     for path in {path for pattern in SIDE_FILES for path in source.folder.glob(pattern)}:
         if is_of_a_model(path) and not path.name.endswith((".index.json", "manifest.json")):
             shutil.copyfile(path, folder / path.name)
     config = _with_dtype(config_for_both(source.config), dtype)
+    if quantization:
+        config |= {"quantization": quantization, "quantization_config": quantization}
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     save_overrides(source, folder)
     if source.chat_template == "":  # To an adapter, the empty file says "not the base model's".

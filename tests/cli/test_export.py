@@ -8,9 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 from transformers import AutoTokenizer
 
 from mlxcluster.arrays import load_backend
+from mlxcluster.lm import export_folder
+from mlxcluster.lm.backend import load_errors
 from tests.support import BACKENDS, needs_mlx, tiny_models
 from tests.support.disks import write
 from tests.support.language_models import (
@@ -227,3 +230,23 @@ def test_another_architecture_gets_a_folder_and_the_converters_command(cli, tiny
     command = f"convert_hf_to_gguf.py {Path.cwd() / 'a'} --outfile {Path.cwd() / 'a.gguf'}"
     assert f"{command} --outtype q8_0" in result.out
     assert with_transformers("a").config.architectures == ["Gemma2ForCausalLM"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_large_export_is_sharded_and_a_missing_tensor_shows(cli, tiny, family, monkeypatch):
+    monkeypatch.setattr(export_folder, "SHARD_BYTES", 40_000)
+    cli.command(f"export {tiny(family)} --out fused --backend torch").ok()
+    expected = torch_log_probs(with_transformers(tiny(family))).detach()
+    np.testing.assert_allclose(
+        torch_log_probs(with_transformers("fused")).detach(), expected, atol=1e-5
+    )
+    assert not any(load_errors(Path("fused"), ["mlx", "torch"]).values())
+
+    index = json.loads(Path("fused/model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(index.values())) > 3
+    first = Path("fused", index["model.embed_tokens.weight"])
+    tensors = load_file(first)
+    del tensors["model.embed_tokens.weight"]
+    save_file(tensors, first, {"format": "pt"})
+    errors = load_errors(Path("fused"), ["mlx", "torch"])
+    assert all("embed_tokens" in error for error in errors.values())

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.arrays import Array, Backend, Host, Params
+from mlxcluster.arrays.streamed import LazyTensor
 from mlxcluster.backends.mlx.setup import mx
 
 # isort: split
@@ -27,7 +28,7 @@ from mlxcluster.lm.model_config import Config, config_for_both, text_config
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.quantized_tensors import QuantizedTensor
 from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.weight_mapping import BUFFERS, canonical
+from mlxcluster.lm.weight_mapping import BUFFERS, Tensors, canonical
 from mlxcluster.lm.weights import ModelBackend, Sources, check_shapes, fitted
 
 
@@ -88,11 +89,28 @@ class LibraryModel(ModelBackend):
             )
         return model, sources
 
-    def _quantize(self) -> None:
+    def native_tensors(self) -> Tensors:
+        """The files' tensors as mlx-lm holds and saves them, for a model that is not frozen."""
+
+        def read(native: str) -> Host:
+            return self._xp.to_host(self._read_natives([native])[native].astype(mx.float32))
+
+        tensors = {
+            native: LazyTensor(x.shape, self._xp.dtype(x), functools.partial(read, native))
+            for native, x in tree_flatten(self.library.parameters())
+        }
+        return tensors | self._quantized_natives()
+
+    def _quantized_natives(self) -> dict[str, QuantizedTensor]:
+        found = {}
         for native, layer in self._owners.items():
             is_weight = native.endswith(".weight") and hasattr(layer, "to_quantized")
             if is_weight and (tensor := self._quantized(native, layer.weight.shape)):
-                self._quantizing[native] = tensor
+                found[native] = tensor
+        return found
+
+    def _quantize(self) -> None:
+        self._quantizing = self._quantized_natives()
         quantize_layers(self.library, self._quantizing)
         self._owners = _owners(self.library)
 

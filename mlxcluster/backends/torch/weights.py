@@ -15,13 +15,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
 from mlxcluster.arrays import Array, Backend, Params
-from mlxcluster.arrays.streamed import LazyTensor
+from mlxcluster.arrays.streamed import LazyTensor, lazy_tensors
 from mlxcluster.backends.torch.lora import TorchLoraLayers
 from mlxcluster.backends.torch.quantized import PackedWeight
 from mlxcluster.errors import InputError
 from mlxcluster.lm.ignored_keys import ignored_by_transformers
-from mlxcluster.lm.model_files import ModelFiles, are_equal
-from mlxcluster.lm.source import ModelSource
+from mlxcluster.lm.model_files import WEIGHTS_FILE, ModelFiles, are_equal
+from mlxcluster.lm.shards import INDEX
+from mlxcluster.lm.source import ModelSource, read_json
 from mlxcluster.lm.weight_mapping import BUFFERS, canonical
 from mlxcluster.lm.weights import ModelBackend, Sources, check_shapes, fitted
 
@@ -180,17 +181,37 @@ def free_device_bytes(xp: Backend) -> int | None:
 
 
 def check_loads(folder: Path) -> None:
-    """With transformers' own loader, which would fill a missing tensor at random."""
+    """With transformers' own loader, which would fill a missing tensor at random.
+
+    It is given tensors without values, since it would make a copy of all of a mixture's experts.
+    """
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto = (
-        transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
-    )
+    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in classes:
+        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    kind = classes[type(config)]
+    if kind.config_class is config.sub_configs.get("text_config"):  # As its auto classes do.
+        config = config.get_text_config()
+    is_sharded = (folder / INDEX).exists()
+    files = read_json(folder / INDEX)["weight_map"].values() if is_sharded else [WEIGHTS_FILE]
+    state = {
+        name: torch.empty(x.shape, device="meta").as_subclass(_Unread)
+        for file in set(files)
+        for name, x in lazy_tensors(folder / file).items()
+    }
     with _BUILDING:
-        _, info = auto.from_pretrained(folder, config=config, output_loading_info=True)
+        options = {"config": config, "state_dict": state, "output_loading_info": True}
+        _, info = kind.from_pretrained(None, use_kernels=False, **options)
     if missing := info["missing_keys"]:
         raise ValueError(f"it lacks {len(missing)} tensors, such as {min(missing)}")
+
+
+class _Unread(torch.Tensor):
+    """On the meta device, where it stays."""
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.as_subclass(torch.Tensor).to(dtype=kwargs.get("dtype"))
 
 
 def _differentiable(converter: Any) -> Any:
