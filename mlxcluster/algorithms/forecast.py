@@ -40,7 +40,7 @@ class _Terms:
 
     @property
     def state_bytes(self) -> int:
-        return _state_bytes(self.settings)
+        return state_bytes(self.settings)
 
     def size(self, names: Iterable[str], role: str = "trainable") -> int:
         tensors = self.model.tensors
@@ -70,10 +70,10 @@ class _Terms:
 def bytes_per_trainable(settings: ParallelSettings, dtype: str) -> int:
     """For a weight that a rank updates whole: its state, a gradient and the running sum of those,
     and a copy to compute with if that is narrower."""
-    return _state_bytes(settings) + 8 + 2 * (dtype != "float32")
+    return state_bytes(settings) + 8 + 2 * (dtype != "float32")
 
 
-def _state_bytes(settings: ParallelSettings) -> int:
+def state_bytes(settings: ParallelSettings) -> int:
     """A weight and its moments, old and new."""
     moments = 2 if settings.optimizer == "adamw" else bool(settings.momentum)
     return 2 * 4 * (1 + moments)

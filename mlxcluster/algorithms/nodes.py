@@ -18,7 +18,7 @@ MAX_MEMORY = "MLXCLUSTER_MAX_MEMORY"
 # A short benchmark is rough, so ranks within this factor of the fastest count as its equals.
 AS_FAST = 0.75
 # Python with a framework and transformers, which on a CPU take the same memory as the arrays.
-PROCESS_BYTES = 450 * 2**20
+PROCESS_BYTES = 500 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mlxcluster.algorithms.forecast import Need, bytes_per_trainable, forecast
+from mlxcluster.algorithms.forecast import Need, bytes_per_trainable, forecast, state_bytes
 from mlxcluster.algorithms.layout import (
     FITS_EVERYWHERE,
     Layout,
@@ -71,10 +71,18 @@ class Planner:
         return replace(layout, reason=too_large_for(nodes[rank], whole.least_bytes[rank]))
 
     def held_bytes(self, holding: Holding) -> float:
-        """Of weights and the optimizer, on a rank of a split model."""
-        stage = self._stage(holding)
-        updated = stage if self.footprint.trains_all else self._stage(self.footprint.whole)
-        return stage.frozen + bytes_per_trainable(self._settings, self._dtype) * updated.trainable
+        """On a rank of a split model: weights, the optimizer's state, and its own gradients."""
+        stage, state = self._stage(holding), state_bytes(self._settings) / 2
+        own = bytes_per_trainable(self._settings, self._dtype) - 2 * state
+        return stage.frozen + own * stage.trainable + state * self._updated(holding)
+
+    def _updating_bytes(self, holding: Holding) -> float:
+        """The new state and the others' gradients, which come once the activations have gone."""
+        gathered = 0 if self.footprint.trains_all else 8
+        return (state_bytes(self._settings) / 2 + gathered) * self._updated(holding)
+
+    def _updated(self, holding: Holding) -> int:
+        return self._stage(holding if self.footprint.trains_all else self.footprint.whole).trainable
 
     def no_room(self, nodes: Sequence[Node]) -> NoRoom:
         if self.may_split:
@@ -98,7 +106,7 @@ class Planner:
         for node, state in zip(nodes, states, strict=True):
             held.append(node.process_bytes + stage.frozen + state.memory_bytes)
             budget = Budget(self._demand, [Room(stage, node.memory_bytes - held[-1])], Schedule())
-            peak = budget.peak_bytes(stage, 1 / len(nodes))
+            peak = budget.peak_bytes(0, 1 / len(nodes))
             needs.append(state._replace(memory_bytes=held[-1] + peak))
         least = [x + self._working_bytes(footprint.whole, _LEANEST) for x in held]
         rings, holdings = [[rank] for rank in ranks], [footprint.whole] * len(nodes)
@@ -107,7 +115,7 @@ class Planner:
     # Ranks hold parts.
 
     def _fastest(self, nodes: Sequence[Node]) -> list[_Copy]:
-        able = [r for r, node in enumerate(nodes) if node.room_bytes >= self.held_bytes(NOTHING)]
+        able = [r for r, node in enumerate(nodes) if node.room_bytes >= self._least(NOTHING)]
         # Trained weights live on one rank each, so there is only one copy of those.
         most = len(able) if self._is_auto and not self.footprint.trains_all else min(1, len(able))
         deals = [
@@ -166,22 +174,23 @@ class Planner:
         taken = {rank: holding for copy in copies for rank, holding in copy.holdings.items()}
         holdings = [taken.get(rank, NOTHING) for rank in range(len(nodes))]
         held = [n.process_bytes + self.held_bytes(x) for n, x in zip(nodes, holdings, strict=True)]
-        needs, least = [Need("nothing", x, 0.0) for x in held], list(held)
+        least = [n.process_bytes + self._least(x) for n, x in zip(nodes, holdings, strict=True)]
+        needs = [Need("nothing", x, 0.0) for x in least]
         for ring in rings:
             rooms = [Room(self._stage(holdings[r]), nodes[r].memory_bytes - held[r]) for r in ring]
             budget = Budget(self._demand, rooms, schedule_of(self._settings, len(ring)))
             sent = self._exchanged_bytes(len(rings))
             sent += (len(ring) > 1) * self._token_bytes * self._tokens / len(rings)
-            for rank, room in zip(ring, rooms, strict=True):
-                peak = budget.peak_bytes(room.footprint, 1 / len(rings))
-                needs[rank] = Need(str(holdings[rank]), held[rank] + peak, sent)
-                least[rank] += self._working_bytes(holdings[rank], _LEANEST)
+            for place, rank in enumerate(ring):
+                peak = budget.peak_bytes(place, 1 / len(rings))
+                needs[rank] = Need(str(holdings[rank]), max(held[rank] + peak, least[rank]), sent)
         parallel: Any = "mp" if self._settings.parallel == "mp" else "pipeline"
         settings = replace(self._settings, parallel=parallel)
         return Layout(settings, nodes, needs, least, "", rings, holdings, held, self.footprint)
 
     def _least(self, holding: Holding, batching: Batching = _LEANEST) -> float:
-        return self.held_bytes(holding) + self._working_bytes(holding, batching)
+        working = self._working_bytes(holding, batching)
+        return self.held_bytes(holding) + max(working, self._updating_bytes(holding))
 
     def _least_working_bytes(self, holding: Holding, batching: Batching) -> float:
         demand, stage = self._demand, self._stage(holding)

@@ -1,5 +1,6 @@
 """Completions of a known set of prompts: the engine, run until it is idle."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,7 +46,10 @@ def generate(
                 Request(len(requests), prompt, len(prompt), noise=noise, **vars(sampling))
             )
     room = sum(2 * request.prompt_tokens + request.max_tokens for request in requests)
-    limits = Limits(len(requests), room, pipeline.stages, pipeline.forks_anywhere, PREFILL_TOKENS)
+    chunk = PREFILL_TOKENS
+    if pipeline.stages > 1:  # The later stages idle during the first chunk.
+        chunk = min(chunk, math.ceil(sum(map(len, prompts)) / (2 * pipeline.stages)))
+    limits = Limits(len(requests), room, pipeline.stages, pipeline.forks_anywhere, chunk)
     engine = Engine(pipeline, limits)
     for request in requests:
         engine.scheduler.add(request)

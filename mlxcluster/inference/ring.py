@@ -37,6 +37,7 @@ class Ring:
 
     def __init__(self, group: Group | None = None, ranks: Sequence[int] = (0,)) -> None:
         self._group, self.ranks, self.size = group or Group(), ranks, len(ranks)
+        self.place = ranks.index(self._group.rank) if ranks else 0
         self.is_first = self._group.rank in ranks[:1]
         self.is_last = self._group.rank in ranks[-1:]
         # What the other ranks do when the first `calls` for it, by name.
@@ -113,4 +114,4 @@ class Ring:
         return None if first is None else ways[first]
 
     def _neighbour(self, step: int) -> int:
-        return self.ranks[(self.ranks.index(self._group.rank) + step) % self.size]
+        return self.ranks[(self.place + step) % self.size]

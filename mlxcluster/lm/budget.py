@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from mlxcluster.errors import OutOfMemory, is_out_of_memory
 from mlxcluster.lm.datum import PACKED_TOKENS
 from mlxcluster.lm.footprint import Demand, StageFootprint
+from mlxcluster.lm.passes import held_at
 
 log = logging.getLogger(__name__)
 
@@ -69,16 +70,18 @@ class Budget:
     def to_sample(self, prompt_tokens: int, max_tokens: int, wanted_rows: int) -> tuple[int, int]:
         """The most prompts and rows in a batch."""
 
-        def cost(stage: StageFootprint, rows: int) -> float:
-            return stage.sampling(self._prompts(rows), prompt_tokens, rows, max_tokens)
+        def cost(place: int, rows: int) -> float:
+            return self._rooms[place].footprint.sampling(
+                self._prompts(rows), prompt_tokens, rows, max_tokens
+            )
 
         rows = self._fitting(cost, min(self._most["sampling"], wanted_rows))
         self._granted["sampling"] = rows
         return self._prompts(rows), rows
 
-    def peak_bytes(self, stage: StageFootprint, share: float = 1.0) -> float:
-        """The most that batches will take on that stage, given this share of a step."""
-        demand, peaks = self._demand, [0.0]
+    def peak_bytes(self, place: int, share: float = 1.0) -> float:
+        """The most that batches will take on one stage, given this share of a step."""
+        demand, stage, peaks = self._demand, self._rooms[place].footprint, [0.0]
         prompt, length = demand.prompt_tokens, demand.row_tokens
         total = math.ceil(demand.prompts * demand.rows * share)
         if demand.samples:
@@ -90,7 +93,7 @@ class Budget:
                 prompt, self._most_rows(most, total), length
             )
             in_flight = min(in_flight, math.ceil(total / rows))
-            peaks.append(stage.learning(prompt, rows, length, recomputes, in_flight))
+            peaks.append(self._learning(prompt, length, recomputes, in_flight, place, rows))
         return max(peaks)
 
     def shrinking(self, phase: str, work: Callable[..., T], *arguments: Any) -> T:
@@ -132,20 +135,21 @@ class Budget:
         fullest = self._schedule.in_flight
         ways = [(self._always_recomputes, fullest), *((True, n) for n in range(fullest, 0, -1))]
         for recomputes, in_flight in ways:
-            cost = partial(_learning, prompt, length, recomputes, in_flight)
+            cost = partial(self._learning, prompt, length, recomputes, in_flight)
             if self._fits(cost, 1):
                 break
         return Batching(self._fitting(cost, most), recomputes, in_flight)
 
-    def _fitting(self, cost: Callable[[StageFootprint, int], float], most: int) -> int:
+    def _learning(
+        self, prompt: int, length: int, recomputes: bool, in_flight: int, place: int, rows: int
+    ) -> float:
+        stage = self._rooms[place].footprint
+        return stage.learning(prompt, rows, length, recomputes, held_at(place, in_flight))
+
+    def _fitting(self, cost: Callable[[int, int], float], most: int) -> int:
         """One is always tried, since the estimate may be too high."""
         return next((rows for rows in range(most, 1, -1) if self._fits(cost, rows)), 1)
 
-    def _fits(self, cost: Callable[[StageFootprint, int], float], rows: int) -> bool:
-        return all(cost(stage, rows) <= free_bytes for stage, free_bytes in self._rooms)
-
-
-def _learning(
-    prompt: int, length: int, recomputes: bool, in_flight: int, stage: StageFootprint, rows: int
-) -> float:
-    return stage.learning(prompt, rows, length, recomputes, in_flight)
+    def _fits(self, cost: Callable[[int, int], float], rows: int) -> bool:
+        """`cost` is of a stage's place in the ring, and of the rows."""
+        return all(cost(place, rows) <= room.free_bytes for place, room in enumerate(self._rooms))

@@ -73,6 +73,7 @@ class StageFootprint:
         sizes, units = model.sizes, holding.units(model.sizes)
         self._sizes, self._caching, self._item = sizes, caching, model.item_bytes
         self._units, self._chunks_logits = units, not model.trains_all
+        self._group_rows, self._width = model.demand.rows, sizes.width
         self._trained = [unit for unit in units if model.trainable[unit.blocks.start]]
         self._token_bytes = sum(unit.token_bytes for unit in units)
         self._sequence_bytes = sum(unit.sequence_bytes for unit in units)
@@ -86,21 +87,29 @@ class StageFootprint:
         self.multiplied = sum(unit.multiplied for unit in units) + vocabulary * sizes.width
 
     def learning(
-        self, prompt: int, rows: int, length: int, recomputes: bool, in_flight: int = 1
+        self, prompt: int, rows: int, length: int, recomputes: bool, held: int = 1
     ) -> float:
-        """For micro-batches of so many completions, of up to that length."""
+        """While it holds so many micro-batches, each of `rows` completions of up to that length."""
         whole, copies = prompt + length, 1 if self._caching.uses_slots else rows
-        tokens = rows * whole if self._caching.rereads_to_train else prompt + rows * length
+        prompts = 1 + math.ceil((held - 1) / math.ceil(self._group_rows / rows))
+        own = whole if self._caching.rereads_to_train else length
         queries = min(prompt, MOST_QUERIES) / 2 if self._caching.uses_slots else prompt
-        scores = _PER_SCORE * self._sizes.heads * (prompt * queries + rows * length * whole)
-        each = [unit.activations * tokens + len(unit.blocks) * scores for unit in self._trained]
+
+        def activations(unit: Part, prompts: int, rows: int) -> float:
+            scores = self._sizes.heads * (prompts * prompt * queries + rows * length * whole)
+            tokens = prompts * prompt + rows * own
+            return unit.activations * tokens + len(unit.blocks) * _PER_SCORE * scores
+
         # One more block's worth is under way in the backward pass.
-        working = max(each, default=0) * (1 + recomputes)
-        kept = len(self._units) * tokens * self._sizes.width + (0 if recomputes else sum(each))
-        cache = self._token_bytes * (copies * prompt + rows * length) + rows * self._sequence_bytes
+        working = max((activations(unit, 1, rows) for unit in self._trained), default=0)
+        if recomputes:
+            kept = working + len(self._units) * (prompts * prompt + held * rows * own) * self._width
+        else:
+            kept = sum(activations(unit, prompts, held * rows) for unit in self._trained)
+        cached = prompts * copies * prompt + held * rows * length
+        cache = self._token_bytes * cached + held * rows * self._sequence_bytes
         predicted = min(rows * length, CHUNK_TOKENS) if self._chunks_logits else rows * length
-        held = in_flight * (self._item * kept + cache)
-        return held + self._item * working + self._logits * predicted
+        return self._item * (kept + working) + cache + self._logits * predicted
 
     def sampling(self, prompts: int, prompt: int, rows: int, length: int) -> float:
         """The cache exists twice while it grows, and a chunk is prefilled a block at a time."""

@@ -59,13 +59,13 @@ class LanguageModel:
         A micro-batch has so many data, and `in_flight` of those are under way at once.
         """
         stage, ring = self.predictor.stage, self.predictor.ring
-        recomputes = ring.share(self.recomputes)
+        recomputes, in_flight = ring.share((self.recomputes, in_flight))
         own = self.own(params)
         backward = Backward(stage, self.tuning, own, loss, temperature, recomputes=recomputes)
         if ring.is_first:
             passes.backpropagate(ring, backward, by_prefix(data, micro_batch), in_flight)
         else:
-            passes.relay(ring, backward)
+            passes.relay_gradients(ring, backward, in_flight)
         return backward.result(data)
 
 

@@ -99,26 +99,45 @@ def backpropagate(
                 returning.popleft()
 
     for batch in _micro_batches(groups):
-        while len(going) + len(returning) == in_flight or ring.has_arrived(Way.FORWARD):
+        while len(going) + len(returning) == in_flight:
             handle_next()
         going.append(batch)
         for step in batch.forward:
+            while ring.has_arrived(Way.FORWARD):  # The last stage waits for its gradient.
+                handle_next()
             _forward(ring, stage, step, None)
     while going or returning:
         handle_next()
     ring.pass_on(None)
 
 
-def relay(ring: Ring, stage: Forward | Differentiable) -> None:
-    """What the other ranks do during `outputs` or `backpropagate`."""
+def relay_outputs(ring: Ring, stage: Forward) -> None:
+    """What the other ranks do during `outputs`."""
+    while (arrival := ring.receive(stage.xp, Way.FORWARD)).note:
+        _forward(ring, stage, Pass(*arrival.note), arrival.array)
+    ring.pass_on(None)
+
+
+def relay_gradients(ring: Ring, stage: Differentiable, in_flight: int) -> None:
+    """What the other ranks do during `backpropagate`."""
+    held, most = set[int](), held_at(ring.place, in_flight)
     while True:
-        way, note, array = ring.receive(stage.xp, Way.BACKWARD, Way.FORWARD)
+        ways = [Way.BACKWARD, Way.FORWARD] if len(held) < most else [Way.BACKWARD]
+        way, note, array = ring.receive(stage.xp, *ways)
         if note is None:
             return ring.pass_on(None)
-        if way is Way.FORWARD:
-            _forward(ring, stage, Pass(*note), array)
-        else:
-            ring.send(way, note, stage.backward(note, array))  # type: ignore[union-attr]
+        if way is Way.BACKWARD:
+            held.discard(note)
+            ring.send(way, note, stage.backward(note, array))
+            continue
+        _forward(ring, stage, step := Pass(*note), array)
+        if not step.is_prefix:
+            held.add(step.id)
+
+
+def held_at(place: int, in_flight: int) -> int:
+    """The most micro-batches whose activations a stage holds. A later one's come back sooner."""
+    return max(1, in_flight - place)
 
 
 def _forward(ring: Ring, stage: Forward, step: Pass, x_nd: Array | None) -> None:

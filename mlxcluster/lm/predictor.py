@@ -158,4 +158,4 @@ class Predictor:
 
     def _relay_scoring(self) -> None:
         with self.xp.inference():
-            passes.relay(self.ring, passes.NoGradient(self.stage))
+            passes.relay_outputs(self.ring, passes.NoGradient(self.stage))

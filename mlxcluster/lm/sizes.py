@@ -27,7 +27,7 @@ _WIDTH, _HEADS = ("hidden_size", "n_embd", "d_model"), ("num_attention_heads", "
 _RECURRENT = ("conv", "linear_attention", "mamba")
 # What a backward pass keeps for each feature that enters or leaves a linear layer. Set a little
 # above what both backends take on a CPU.
-_KEPT_PER_FEATURE = 1.75
+_KEPT_PER_FEATURE = 1.4
 
 
 @dataclass(frozen=True)

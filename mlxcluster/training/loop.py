@@ -121,9 +121,7 @@ class Loop:
         if algorithm.replicated_parameters() and any(
             self._is_due(every, steps) for every in periods
         ):
-            state, drifts = replicas.realign(
-                state, algorithm.replicated_parameters(), group, algorithm.xp
-            )
+            drifts = replicas.realign(state, algorithm.replicated_parameters(), group, algorithm.xp)
             lines[-1]["drift"] = max(drifts)
             log.debug(f"Step {steps[-1]}: drift from the leader {drifts[group.rank]:.2e}.")
         by_step = feed.records(group)

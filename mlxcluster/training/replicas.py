@@ -5,7 +5,6 @@ They apply identical gradients, but MLX and torch round the update differently.
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
 
 from mlxcluster.arrays import Arrays, pytree
 from mlxcluster.collectives import Group
@@ -16,18 +15,20 @@ CHECK_STEPS = 50
 MAX_DRIFT = 1e-4
 
 
-def realign(
-    state: State, names: Sequence[str], group: Group, xp: Arrays
-) -> tuple[State, list[float]]:
-    """Adopt the leader's values of these tensors. Also returns each rank's relative drift."""
+def realign(state: State, names: Sequence[str], group: Group, xp: Arrays) -> list[float]:
+    """Adopt the leader's values of these tensors, and return each rank's relative drift.
+
+    This changes the state, a part at a time. The last committed one is in memory too, and a third
+    would be the step's peak.
+    """
     mine = {name: state.params[name] for name in names}
     moments = {kind: {name: of[name] for name in names} for kind, of in state.moments.items()}
     # Ranks on one backend stay bit-identical, so equal hashes spare the broadcast.
     if group.size == 1 or len(set(group.gather_json(_digest(xp, (mine, moments))))) == 1:
-        return state, [0.0] * group.size
-    params, moments = group.broadcast((mine, moments))
-    gap = {name: x - params[name] for name, x in mine.items()}
-    drifts = group.gather_json(global_norm(xp, gap) / (global_norm(xp, params) or 1.0))
+        return [0.0] * group.size
+    params = group.broadcast(mine)
+    gap = global_norm(xp, {name: x - params[name] for name, x in mine.items()})
+    drifts = group.gather_json(gap / (global_norm(xp, params) or 1.0))
     for rank, drift in enumerate(drifts):
         if not drift <= MAX_DRIFT:
             raise Mismatch(
@@ -35,8 +36,11 @@ def realign(
                 f"{group.moment}, above the {MAX_DRIFT:.0e} that rounding explains. "
                 "Resume without that rank, or on another device."
             )
-    moments = {kind: of | moments[kind] for kind, of in state.moments.items()}
-    return replace(state, params=state.params | params, moments=moments), drifts
+    state.params.update(params)
+    del mine
+    for kind, of in state.moments.items():
+        of.update(group.broadcast(moments.pop(kind)))
+    return drifts
 
 
 def _digest(xp: Arrays, arrays: object) -> str:

@@ -52,7 +52,7 @@ def train(
         hosts = stack.enter_context(shaped_link(link, burst="16kb")) if link else None
         cores, ranks = sorted(os.sched_getaffinity(0)), []
         for rank, backend in enumerate(backends):
-            prefix = hosts[rank] if hosts else []
+            prefix = [*hosts[rank]] if hosts else []
             prefix += ["taskset", "--cpu-list", str(cores[rank])] if pinned else []
             words = runs.train(backend=backend, parallel="pipeline", **WORK | flags)
             ranks.append(runs.Child([*prefix, *words], variables | {"RANK": rank}))
@@ -68,12 +68,16 @@ def forecast(ranks: str, **flags: Any) -> list[float]:
 
 
 def memory(args: argparse.Namespace, top: Path) -> None:
-    flags = {"model": args.model, "quantize": 4, "steps": args.steps, "out": top / "run"}
-    expected = forecast(args.ranks, **flags)
-    peaks = train(backends := args.ranks.split(","), **flags)
-    for rank, (backend, peak, need) in enumerate(zip(backends, peaks, expected, strict=True)):
-        print(f"rank {rank} ({backend}): {peak:.2f} GB, forecast {need:.2f} ({need / peak - 1:+.0%})")
-    export = runs.command("export", str(top / "run"), quantize=4, out=top / "exported")
+    backends = args.ranks.split(",")
+    for limit in args.limits:
+        flags = {"model": args.model, "quantize": 4, "steps": args.steps, "out": top / limit}
+        flags |= {} if limit == "none" else {"max_memory": limit}
+        needs, peaks = forecast(args.ranks, **flags), train(backends, **flags)
+        seconds = runs.metrics(top / limit)[-1]["step_seconds"]
+        print(f"--max-memory {limit}: {seconds:.0f} s a step")
+        for backend, peak, need in zip(backends, peaks, needs, strict=True):
+            print(f"  {backend:5} {peak:.2f} GB, forecast {need:.2f} ({need / peak - 1:+.0%})")
+    export = runs.command("export", str(top / limit), quantize=4, out=top / "exported")
     print(f"export: {runs.Child(export).wait():.2f} GB")
 
 
@@ -98,6 +102,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--ranks", default="mlx,torch,mlx", help="for memory")
+    parser.add_argument("--limits", nargs="+", default=["1200MB", "none"], help="for memory")
     parser.add_argument("--backend", default="torch", help="for speed")
     parser.add_argument("--only", nargs="+", choices=FLEETS, default=list(FLEETS))
     args = parser.parse_args()

@@ -75,7 +75,7 @@ def test_no_cut_is_better_than_the_one_that_is_chosen():
 
 @pytest.mark.parametrize("flags", ["", "--parallel fsdp --fsdp-stage 1 --local=2"])
 def test_a_dry_run_is_refused_under_a_limit_that_the_run_is_refused_under(cli, flags):
-    cli.train(f"--dry-run --max-memory 5MB {flags}").fails(2, "does not fit", "--max-memory 45")
+    cli.train(f"--dry-run --max-memory 5MB {flags}").fails(2, "does not fit", "--max-memory 50")
 
 
 def test_a_dry_run_keeps_a_machine_s_own_limit_to_that_machine(cli, monkeypatch):

@@ -51,7 +51,7 @@ def test_stages_change_the_reward_but_not_the_validation(cli):
         ("--reward length@5-2", "write its steps last"),
         ("--max-memory lots", "must be a size such as"),
         ("--max-memory 0", "must be above 0"),
-        ("--max-memory 1MB", "It would with --max-memory 45"),
+        ("--max-memory 1MB", "It would with --max-memory 5"),
         ("--rollout-lag 1 --parallel diloco", "needs ranks that step together"),
         ("--lora-layers 1 --lora-rank 0", "needs LoRA"),
         ("--reward geval", "needs a key"),

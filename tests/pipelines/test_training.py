@@ -68,7 +68,7 @@ def test_auto_runs_two_pipelines_side_by_side_as_the_dry_run_says(built, cli):
     assert set(column(lines("run/rollouts.jsonl"), "rank")) == {0, 1}
     for dry in ("--dry-run", ""):
         refused = cli.command(f"train {flags} {limit} --out never {dry}")
-        refused.fails(2, "does not fit, by ", "--quantize 8", "1 more node like", "--max-memory 4")
+        refused.fails(2, "does not fit, by ", "--quantize 8", "1 more node like", "--max-memory 5")
 
 
 def test_sft_on_two_quantized_pipelines_is_one_process(built):

@@ -60,7 +60,9 @@ def replica(scale):
 
 
 def test_ranks_adopt_the_leaders_weights_and_moments():
-    for state, drifts in on_ranks(2, lambda g: realign(replica(1 + 1e-5 * g.rank), "w", g, NUMPY)):
+    states = [replica(1), replica(1 + 1e-5)]
+    found = on_ranks(2, lambda group: realign(states[group.rank], "w", group, NUMPY))
+    for state, drifts in zip(states, found, strict=True):
         assert (state.params["w"].tolist(), state.moments["mean"]["w"].tolist()) == ([3, 4], [1, 1])
         assert drifts == pytest.approx([0, 1e-5], rel=0.02)
 
@@ -68,7 +70,7 @@ def test_ranks_adopt_the_leaders_weights_and_moments():
 def test_replicas_that_are_the_same_send_no_weights():
     def work(group):
         before, state = group.bytes_sent, State({"w": np.ones(1 << 18, np.float32)}, {})
-        return realign(state, "w", group, NUMPY)[1], group.bytes_sent - before < 1000
+        return realign(state, "w", group, NUMPY), group.bytes_sent - before < 1000
 
     assert on_ranks(2, work) == [([0, 0], True)] * 2
 
