@@ -71,7 +71,7 @@ class Planner:
         return replace(layout, reason=too_large_for(nodes[rank], whole.least_bytes[rank]))
 
     def held_bytes(self, holding: Holding) -> float:
-        """On a rank of a split model: weights, the optimizer's state, and its own gradients."""
+        """Under dp or in a pipeline: weights, the optimizer's state, and its own gradients."""
         stage, state = self._stage(holding), state_bytes(self._settings) / 2
         own = bytes_per_trainable(self._settings, self._dtype) - 2 * state
         return stage.frozen + own * stage.trainable + state * self._updated(holding)
@@ -102,13 +102,16 @@ class Planner:
             settings = replace(settings, parallel="dp")
         trainable = outline([*footprint.trainable.values(), footprint.trainable_ends])
         states = forecast(trainable, settings, self._demand.prompts, self._dtype, nodes)
-        stage, needs, held = self._stage(footprint.whole), [], []
+        stage, needs, least, held = self._stage(whole := footprint.whole), [], [], []
         for node, state in zip(nodes, states, strict=True):
-            held.append(node.process_bytes + stage.frozen + state.memory_bytes)
-            budget = Budget(self._demand, [Room(stage, node.memory_bytes - held[-1])], Schedule())
-            peak = budget.peak_bytes(0, 1 / len(nodes))
-            needs.append(state._replace(memory_bytes=held[-1] + peak))
-        least = [x + self._working_bytes(footprint.whole, _LEANEST) for x in held]
+            own, updating = stage.frozen + state.memory_bytes, 0.0
+            if settings.parallel == "dp" and not settings.staleness_bound:
+                own, updating = self.held_bytes(whole), self._updating_bytes(whole)
+            held.append(own := node.process_bytes + own)
+            least.append(own + max(self._working_bytes(whole, _LEANEST), updating))
+            budget = Budget(self._demand, [Room(stage, node.memory_bytes - own)], Schedule())
+            peak = own + budget.peak_bytes(0, 1 / len(nodes))
+            needs.append(state._replace(memory_bytes=max(peak, least[-1])))
         rings, holdings = [[rank] for rank in ranks], [footprint.whole] * len(nodes)
         return Layout(settings, nodes, needs, least, "", rings, holdings, held, footprint)
 

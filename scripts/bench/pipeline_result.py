@@ -33,8 +33,9 @@ TRAIN = shlex.split(
     "--reward length --reward rouge_l --target-tokens 24 --max-tokens 48 --group-size 4 --steps 12"
 )
 BACKENDS = ("torch", "mlx", "torch")
-LIMIT_MB, MAX_MEMORY_MB = 1700, 1600
-KILLED_AFTER_STEP, BACK_AFTER_STEP = 4, 5
+LIMIT_MB, MAX_MEMORY_MB = 1600, 1400
+KILLED_AFTER_STEP, AWAY_S = 4, 30
+LEANEST = ["--parallel=dp", "--grad-checkpoint", "--micro-batch=1", "--val-examples=0"]
 CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -89,9 +90,7 @@ def train(out: Path, more: list[str]) -> None:
                     sys.exit(f"The run has failed. See {out / 'host-0.log'}.")
                 time.sleep(1)
 
-        alone = start(
-            0, *TRAIN, *more, "--parallel=dp", "--val-examples=0", f"--out={out / 'alone'}"
-        )
+        alone = start(0, *TRAIN, *more, *LEANEST, f"--out={out / 'alone'}")
         print(f"Alone under {LIMIT_MB} MB: exit code {alone.wait()}.", flush=True)
         fleet = [
             "-n",
@@ -105,7 +104,7 @@ def train(out: Path, more: list[str]) -> None:
         await_step(KILLED_AFTER_STEP)
         time.sleep(runs.metrics(out / "run")[-1]["step_seconds"] / 4)
         kill(second)
-        await_step(BACK_AFTER_STEP)
+        time.sleep(AWAY_S)
         start(1, "join", "bench")
         print(f"On three hosts: exit code {first.wait()}.")
 
