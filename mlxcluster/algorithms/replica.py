@@ -10,6 +10,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.inference.ring import Ring
 from mlxcluster.inference.runner import Caching
 from mlxcluster.lm.budget import Budget, Room
+from mlxcluster.lm.cross_check import libraries_differ
 from mlxcluster.lm.predictor import Predictor
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class Replica:
         return self.group.gather_json(value if self.group.rank == first else None)[first]
 
     def check(self, predictor: Predictor) -> None:
-        """Raise on every rank unless all copies compute the same model."""
+        """Raise on every rank unless all copies, and both libraries, compute the same model."""
         longest_tokens = self.footprint.demand.prompt_tokens + self.footprint.demand.row_tokens
 
         def difference() -> str | None:
@@ -48,7 +49,8 @@ class Replica:
                 return str(error)
             return None
 
-        if found := self.lead(difference):
+        mine = libraries_differ(self.ring, predictor.stage, longest_tokens)
+        for found in filter(None, self.group.gather_json(self.ring.lead(difference) or mine)):
             raise InputError(found)
 
     def budget(self, predictor: Predictor, uncounted_bytes: float = 0) -> Budget:

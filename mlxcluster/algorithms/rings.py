@@ -24,6 +24,7 @@ from mlxcluster.algorithms.nodes import Node, Survey
 from mlxcluster.algorithms.partition import partition
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.cluster.rendezvous.topology import LOCAL_SPEED, order_ring
+from mlxcluster.errors import InputError
 from mlxcluster.lm.budget import Batching, Budget, Room, Schedule
 from mlxcluster.lm.footprint import Demand, Footprint
 from mlxcluster.lm.holding import NOTHING, Holding
@@ -53,6 +54,13 @@ class Planner:
         self._units = len(self.footprint.sizes.units)
         self._is_auto = settings.parallel == "auto" and not settings.staleness_bound
         self.may_split = self._is_auto or settings.parallel in ("mp", "pipeline")
+        if self.may_split and demand.source.needs_a_quantizer:
+            if not self._is_auto:
+                raise InputError(
+                    f"{demand.source.name} is in a format that each rank must load whole. Pass "
+                    "--parallel dp, or its unquantized model with --quantize 4."
+                )
+            self.may_split = False
         self._stage = functools.cache(self.footprint.of)
         self._working_bytes = functools.cache(self._least_working_bytes)
 
@@ -228,13 +236,14 @@ class Planner:
 
         def fits(more: int = 0, dtype: str = "", parallel: Any = None, **changes: Any) -> bool:
             settings = replace(self._settings, parallel=parallel or self._settings.parallel)
-            planner = Planner(replace(demand, **changes), settings, dtype or self._dtype)
+            changed = replace(demand, **changes), settings, dtype or self._dtype
+            planner = self if more else Planner(*changed)
             everyone = [node._replace(links=()) for node in [*nodes, *[roomiest] * more]]
             return planner.plan(lambda _: everyone) is not None
 
         roomiest = max(nodes, key=lambda node: node.room_bytes)
         remedies: dict[str, dict[str, Any]] = {}
-        if not (self.may_split or self._settings.staleness_bound):
+        if not (self.may_split or self._is_auto or self._settings.staleness_bound):
             remedies["--parallel auto"] = {"parallel": "auto"}
         if self.footprint.trains_all and tuning:
             remedies["--lora-rank 8"] = {"tuning": replace(tuning, lora_rank=8)}

@@ -45,6 +45,8 @@ class Footprint:
         self.item_bytes = np.dtype(dtype).itemsize
         self.judge = demand.judge and measure(demand.judge, dtype)
         self.whole = Holding.whole(self.sizes)
+        # Gemma 3n's and 4's get an embedding each, so every stage holds the ends.
+        self.blocks_read_ends = bool(demand.source.text_config.get("hidden_size_per_layer_input"))
         # How many weights train, by each unit's first block.
         tuning = demand.tuning
         adapted = self.sizes.lora_weights(tuning) if tuning and tuning.lora_rank else {}
@@ -80,6 +82,8 @@ class StageFootprint:
         vocabulary = holding.ends * (model.demand.source.vocabulary_size or 0)
         self._logits = 4 * _COPIES_OF_LOGITS * vocabulary
         self.frozen = 0 if model.trains_all else holding.weight_bytes(sizes)
+        if not (holding.ends or holding.is_empty) and model.blocks_read_ends:
+            self.frozen += sizes.ends.weight_bytes
         if model.judge:
             self.frozen += holding.in_proportion(sizes, model.judge).weight_bytes(model.judge)
         self.trainable = sum(model.trainable[unit.blocks.start] for unit in units)

@@ -228,7 +228,7 @@ class Stage:
             raise InputError(
                 f"{self.source.name} changes its rotary embedding after "
                 f"{self._library.rope_switch} tokens, and beyond that runs only as a whole. Allow "
-                "fewer tokens, or drop --grad-checkpoint and --parallel mp."
+                "fewer tokens, or pass --parallel dp with no --grad-checkpoint."
             )
         all_bt = self.xp.concat([state[0], tokens_bt], 1) if state else tokens_bt
         cache = self._library.new_state(our_attention=False)

@@ -68,6 +68,7 @@ class ServeSettings(ChatSettings, QuantizeSettings, PlacementSettings):
         "What a rank may use, such as 8GB: once for all, or once per rank. By default what is "
         "free.",
         metavar="SIZE",
+        aliases=("--max-memory",),
     )
 
     def __post_init__(self) -> None:

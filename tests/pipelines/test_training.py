@@ -5,6 +5,7 @@ import re
 import pytest
 from safetensors.torch import load_file
 
+from mlxcluster.errors import InputError
 from tests.pipelines.parts import GRPO, assert_same_run, limit_for, weights
 from tests.support import needs_mlx
 from tests.support.language_models import relative_error
@@ -96,3 +97,13 @@ def test_a_local_judge_is_split_with_the_policy(built):
         for run in ("run", "alone")
     )
     assert ours == pytest.approx(theirs, abs=1e-4) and len(set(theirs)) == 2
+
+
+def test_a_mixed_pipeline_refuses_a_model_that_its_libraries_disagree_on(built, monkeypatch):
+    """As if a release of transformers scaled the MLP and mlx-lm did not."""
+    from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
+
+    forward = Qwen2MLP.forward
+    monkeypatch.setattr(Qwen2MLP, "forward", lambda self, x: 1.1 * forward(self, x))
+    with pytest.raises(InputError, match=r"compute layer 2 of .* differently"):
+        train_in_threads(MIXED[:2], f"{GRPO} --model {built('dense')} --parallel pipeline")
