@@ -18,7 +18,7 @@ from mlxcluster.lm import ChatEncoder, find_model
 from mlxcluster.serve.model import describe
 from mlxcluster.serve.settings import ServeSettings
 from mlxcluster.training import encoded
-from tests.support import BACKENDS, LIGHT_BACKEND
+from tests.support import BACKENDS, LIGHT_BACKEND, ROOT
 from tests.support.language_models import with_transformers
 from tests.support.runs import read, steps, write_rows
 from tests.support.tiny_models import TOOL_TEMPLATE
@@ -228,7 +228,7 @@ def test_ranks_in_two_time_zones_are_told_one_date(cli, tiny, tmp_path):
     Path("tools.jinja").write_text(TOOL_TEMPLATE)
     Path("zone").mkdir()
     Path("zone/sitecustomize.py").write_text(
-        "import os, time\n"
+        (ROOT / "tests/support/site/sitecustomize.py").read_text() + "import time\n"
         "from mlxcluster.cluster.launch.rank_env import read_rank_env\n"
         "os.environ['TZ'] = 'W+12' if read_rank_env().rank == 1 else 'E-14'\n"
         "open(f'zone/{os.environ[\"TZ\"]}', 'w').close()\n"
