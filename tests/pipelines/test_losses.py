@@ -19,7 +19,7 @@ pytestmark = [needs_posix, needs_mlx]
 def flags(built, jobs, monkeypatch):
     monkeypatch.setenv("FAULT", str(Path("armed").resolve()))
     monkeypatch.setenv("MLXCLUSTER_CODE", CODE)
-    Path("faulty.py").write_text(f"import tests.support.faults\n{REWARD}")
+    Path("faulty.py").write_text(f"import faults\n{REWARD}")
     small = "--prompts-per-step 2 --group-size 2 --max-tokens 4 --val-examples 0 --lr 0.002"
     return f"{GRPO} --model {built('dense')} --quantize 4 {small} --checkpoint-steps 0"
 

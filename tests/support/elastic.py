@@ -1,4 +1,4 @@
-"""Runs whose nodes are struck by `faults.py`, and the undisturbed run to compare them with."""
+"""Runs whose nodes are struck by `site/faults.py`, and the undisturbed run to compare them with."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def write_inputs(monkeypatch):
     Path("corpus.txt").write_text("".join(f"Line {i} of the corpus.\n" for i in range(200)))
     model = (ROOT / "scripts/examples/model.py").read_text()
     Path("plain.py").write_text(model)
-    Path("model.py").write_text(f"{model}\nimport tests.support.faults\n")
+    Path("model.py").write_text(f"{model}\nimport faults\n")
 
 
 def strike(rank, phase, how):

@@ -110,7 +110,7 @@ def test_grpo_on_two_hosts_outlives_each_in_turn(on, jobs, tiny, monkeypatch):
     write_rows("posts.jsonl", [{"prompt": f"Post {i}", "completion": "A"} for i in range(60)])
     reward = "def odd(completions):\n    return [sum(x.encode()) % 7 for x in completions]\n"
     Path("plain_reward.py").write_text(reward)
-    Path("reward.py").write_text(f"import tests.support.faults\n{reward}")
+    Path("reward.py").write_text(f"import faults\n{reward}")
     grpo = (
         f"train --algo grpo --model {tiny('llama')} --data posts.jsonl --reward reward.py:odd "
         "--group-size 2 --prompts-per-step 2 --max-tokens 3 --optimizer sgd --momentum 0.9 "

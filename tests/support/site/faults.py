@@ -3,6 +3,8 @@
 A test writes [rank, phase, how] to the file that FAULT names, or "host N" for the rank. The rank
 that it strikes takes the file away, and leaves its HOST number in `struck`. While there is a file
 `hold-N` beside it, host N begins no step.
+
+It lies outside the package `tests.support`, so that no rank has to import pytest.
 """
 
 import contextlib
