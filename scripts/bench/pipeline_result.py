@@ -30,7 +30,8 @@ from tests.support.hosts import Lab
 
 TRAIN = shlex.split(
     "train --algo grpo --model HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize 4 --task summarize "
-    "--reward length --reward rouge_l --target-tokens 24 --max-tokens 48 --group-size 4 --steps 12"
+    "--reward length --reward rouge_l --target-tokens 24 --max-tokens 48 --group-size 4 --steps 12 "
+    "--max-prompt-tokens 320 --long-prompts skip --val-examples 120"
 )
 BACKENDS = ("torch", "mlx", "torch")
 LIMIT_MB, MAX_MEMORY_MB = 1600, 1400
