@@ -15,6 +15,7 @@ from mlxcluster.lm.adapters import fused_tensors
 from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.model_files import ModelFiles
 from tests.support import needs_mlx, tiny_models
+from tests.support.architectures import QUANTIZABLE
 from tests.support.language_models import (
     COMPLETIONS,
     PROMPT,
@@ -24,13 +25,7 @@ from tests.support.language_models import (
     our_log_probs,
 )
 
-_WIDE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-_MIXTURE = _WIDE | {"moe_intermediate_size": 64}
-FAMILIES = {
-    "llama3": _WIDE,
-    "qwen3_moe": _MIXTURE,
-    "qwen3_5_moe": _MIXTURE | {"layer_types": ["linear_attention", "full_attention"]},
-}
+FAMILIES = ["llama3", "qwen3_moe", "qwen3_5_moe"]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +33,7 @@ def built(tmp_path_factory):
     @functools.cache
     def folder(family, dtype="float32"):
         where = tmp_path_factory.mktemp(family)
-        return tiny_models.build(family, where, dtype, "hub", **FAMILIES[family])
+        return tiny_models.build(family, where, dtype, "hub", **QUANTIZABLE[family])
 
     return folder
 

@@ -18,24 +18,11 @@ from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.quantization import Format, Packed, dequantize, quantize, widen
 from mlxcluster.lm.sizes import measure
 from tests.support import needs_mlx, tiny_models
+from tests.support.architectures import QUANTIZABLE
 from tests.support.language_models import load, nudged, our_grads, our_log_probs, relative_error
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (1, 12))
 BACKENDS = ("mlx", "torch")
-# Wide enough for groups of 64.
-_WIDE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-_MIXTURE = _WIDE | {"moe_intermediate_size": 64}
-FAMILIES = {
-    "llama3": _WIDE,
-    "qwen3_moe": _MIXTURE,
-    "qwen3_5_moe": _MIXTURE | {"layer_types": ["linear_attention", "full_attention"]},
-    "mixtral": _WIDE,
-    "gpt_oss": {"hidden_size": 64, "intermediate_size": 64},
-    "gemma3": _WIDE,
-    "granite": _WIDE,
-    "deepseek_v3": _MIXTURE,
-    "gpt2": {"n_embd": 64},
-}
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +30,7 @@ def built(tmp_path_factory):
     @functools.cache
     def folder(family):
         where = tmp_path_factory.mktemp(family)
-        return tiny_models.build(family, where, "bfloat16", "hub", **FAMILIES[family])
+        return tiny_models.build(family, where, "bfloat16", "hub", **QUANTIZABLE[family])
 
     return folder
 
@@ -118,7 +105,7 @@ def test_mxfp4_unpacks_as_in_mlx():
 
 
 @needs_mlx
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", QUANTIZABLE)
 def test_quantizing_on_load_gives_the_model_of_mlx_lms_convert(built, family, tmp_path):
     expected = converted(built(family), tmp_path)
     on_load, stored = replace(find_model(str(built(family))), quantize=4), find_model(str(tmp_path))
@@ -206,7 +193,7 @@ def test_the_backward_pass_keeps_no_unpacked_weight(built):
 def test_a_weight_that_is_not_finite_is_named(tmp_path):
     from safetensors.numpy import load_file, save_file
 
-    file = tiny_models.build("llama3", tmp_path, **_WIDE) / "model.safetensors"
+    file = tiny_models.build("llama3", tmp_path, **QUANTIZABLE["llama3"]) / "model.safetensors"
     tensors = load_file(file)
     tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = np.inf
     save_file(tensors, file, {"format": "pt"})

@@ -280,3 +280,18 @@ CONFIGS = {
         "layer_norm_epsilon": 1e-5,
     },
 }
+
+# Overrides that make some of them wide enough for groups of 64.
+_WIDE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+_MIXTURE = _WIDE | {"moe_intermediate_size": 64}
+QUANTIZABLE = {
+    "llama3": _WIDE,
+    "qwen3_moe": _MIXTURE,
+    "qwen3_5_moe": _MIXTURE | {"layer_types": ["linear_attention", "full_attention"]},
+    "mixtral": _WIDE,
+    "gpt_oss": {"hidden_size": 64, "intermediate_size": 64},
+    "gemma3": _WIDE,
+    "granite": _WIDE,
+    "deepseek_v3": _MIXTURE,
+    "gpt2": {"n_embd": 64},
+}
