@@ -160,7 +160,7 @@ def test_a_stored_head_is_compared_without_its_shard(publish, tmp_path, monkeypa
     np.testing.assert_array_equal(files.read(EMBEDDING), tensors[EMBEDDING])
 
 
-def test_a_run_of_format_1_resumes_on_a_sharded_model(cli, tiny, tmp_path):
+def test_a_run_and_an_evaluation_of_format_1_resume_on_a_sharded_model(cli, tiny, tmp_path):
     folder = tiny_models.sharded(tiny("llama"), tmp_path / "model")
     flags = f"--model {folder} --backend torch"
     cli.train(f"{flags} --steps 1").ok()
@@ -171,6 +171,16 @@ def test_a_run_of_format_1_resumes_on_a_sharded_model(cli, tiny, tmp_path):
     stored["fingerprints"]["the model"] = of_all_bytes
     manifest.write_text(json.dumps(stored))
     cli.command("train --resume-checkpoint run --steps 2").ok()
+
+    evaluate = "eval reward --checkpoint-dir run --backend torch --num-examples 1 --out scored"
+    cli.command(evaluate).ok()
+    identity, adapters = Path("scored/evaluation.json"), Path("run/latest/adapters")
+    files = [file for x in (folder, adapters) for file in sorted(x.glob("*.safetensors"))]
+    stored = json.loads(identity.read_text())
+    identity.write_text(json.dumps(stored | {"model": of_all_bytes}))
+    cli.command(evaluate).fails(2, "another model")
+    identity.write_text(json.dumps(stored | {"model": sha256_of(*files)[:16]}))
+    cli.command(evaluate).ok()
 
 
 def test_a_dry_run_fetches_no_shard(cli, publish, tiny, tmp_path):
