@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import psutil
 
 from applications.inputs import Inputs
-from mlxcluster.algorithms.layout import Layout
+from mlxcluster.algorithms.layout import Layout, NoRoom
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.algorithms.replica import Replica
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.collectives import Group
+from mlxcluster.errors import FileUnavailable
 from mlxcluster.lm import LanguageModel
 from mlxcluster.lm.all_weights import Fetched
 from mlxcluster.lm.holding import Holding
@@ -39,6 +40,8 @@ class TextWorkload(Workload):
         self.objective = self
 
     def load(self, layout: Layout, group: Group) -> None:
+        for lack in filter(None, group.gather_json(self._lack(layout.holdings[group.rank]))):
+            raise NoRoom(lack)
         self._replica = replica = Replica(layout, group)
         if replica.holding != self._holding:
             is_first_time = self._holding is None
@@ -76,6 +79,15 @@ class TextWorkload(Workload):
         """`Replica.lead`, with these tensors on every stage."""
         self._model.at(params)
         return self._replica.lead(work)
+
+    def _lack(self, holding: Holding) -> str | None:
+        """Why this rank cannot get its new layers, found while it can still save the old ones."""
+        if self._holding not in (None, holding):
+            try:
+                self._source.fetch_blocks([*holding.blocks, *[None] * holding.ends])
+            except FileUnavailable as error:
+                return str(error)
+        return None
 
     def _load(self, holding: Holding) -> None:
         self._model = LanguageModel(

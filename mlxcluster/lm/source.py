@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from mlxcluster.lm.fingerprint import Fingerprint, fingerprint_of
 from mlxcluster.lm.hub import open_repo
 from mlxcluster.lm.model_config import config_for_both, text_config
 from mlxcluster.lm.shards import WEIGHT_FILES, Shard, shards_in
+from mlxcluster.lm.weight_mapping import UNUSED, block_of
 from mlxcluster.paths import user_path
 from mlxcluster.text import read_text
 
@@ -110,6 +112,13 @@ class ModelSource:
     def fingerprint(self) -> Fingerprint:
         adapter_files = sorted(self.adapter.glob("adapter*.safetensors")) if self.adapter else []
         return fingerprint_of([*self.shards, *map(Shard, adapter_files)], self.quantize)
+
+    def fetch_blocks(self, blocks: Collection[int | None]) -> None:
+        """The shards of these blocks, with None for the embedding and the head."""
+        for shard in self.shards:
+            used = (key for key in shard.tensors() if not UNUSED.search(key))
+            if any(block_of(key) in blocks for key in used):
+                shard.fetch()
 
     def fetch_all(self) -> Path:
         """The folder with every shard in it, for a library that reads the model by itself."""

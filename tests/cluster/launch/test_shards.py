@@ -57,6 +57,23 @@ def test_each_stage_fetches_its_own_shards_and_more_when_a_node_is_lost(on, tmp_
     until(lambda: shards_of(1) == [])
 
 
+@needs_mlx
+def test_a_pipeline_waits_for_the_first_node_if_that_alone_has_a_shard(on, tmp_path):
+    whole = tiny_models.build("llama", tmp_path / "whole", num_hidden_layers=4)
+    hidden = [tiny_models.sharded(whole, tmp_path / "model")]
+    Path("rows.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 8)
+    flags = "--parallel pipeline -n 2 --backend mlx --steps 9999 --batch-size 2 --val-examples 0"
+    first = on(0, f"train --algo sft --data rows.jsonl --model model {flags} --timeout 3", **CODE)
+    second = on(1, "join --backend mlx", hiding=hidden, **CODE).wait_for(" 2/9999")
+    os.killpg(first.process.pid, signal.SIGKILL)
+    second.wait_for("Waiting for a node to join. This node needs the model's model-")
+    steps = second.output()[0].count("/9999")
+    assert "ends" not in shards_of(1)
+    on(0, "join --backend mlx", **CODE)
+    second.wait_for("/9999", steps + 2)
+    assert "ends" in shards_of(1)
+
+
 def test_without_the_first_node_another_holder_serves_the_jobs_files_alone(on, jobs):
     digests = [hashlib.sha256(text).hexdigest() for text in (b"shard", b"other")]
     Path("home-1/cache").mkdir(parents=True)
