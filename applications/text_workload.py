@@ -16,7 +16,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import FileUnavailable
 from mlxcluster.lm import LanguageModel
 from mlxcluster.lm.all_weights import Fetched
-from mlxcluster.lm.holding import Holding
+from mlxcluster.lm.holding import NOTHING, Holding
 from mlxcluster.lm.model import free_unused_models
 from mlxcluster.lm.weight_mapping import block_of
 from mlxcluster.models.segments import Fetch, Tensor
@@ -44,14 +44,7 @@ class TextWorkload(Workload):
             raise NoRoom(lack)
         self._replica = replica = Replica(layout, group)
         if replica.holding != self._holding:
-            is_first_time = self._holding is None
-            if not is_first_time:  # There may be no room for the old layers beside the new.
-                self._unload()
-                free_unused_models()
-            self._holding = replica.holding
-            self._load(replica.holding)
-            if is_first_time and self._xp.device == "cpu":
-                self._uncounted_bytes = self._beyond_the_estimate()
+            self._exchange_for(replica.holding)
         self._model.predictor.join(replica.ring)
         self._budget = replica.budget(self._model.predictor, self._uncounted_bytes)
         self.owners = {} if self._tuned.lora_rank else self._owners(layout)
@@ -88,6 +81,21 @@ class TextWorkload(Workload):
             except FileUnavailable as error:
                 return str(error)
         return None
+
+    def _exchange_for(self, holding: Holding) -> None:
+        if self._holding is None:
+            self._load(holding)
+            self._uncounted_bytes = self._beyond_the_estimate() * (self._xp.device == "cpu")
+        else:
+            self._unload()  # There may be no room for the old layers beside the new.
+            free_unused_models()
+            try:
+                self._load(holding)
+            except BaseException:  # Such as a second loss. A model with no layers can still save.
+                self._load(NOTHING)
+                self._holding = NOTHING
+                raise
+        self._holding = holding
 
     def _load(self, holding: Holding) -> None:
         self._model = LanguageModel(

@@ -92,7 +92,8 @@ class GrpoWorkload(TextWorkload):
 
     def _unload(self) -> None:
         super()._unload()
-        del self._objective, self._coordinator, self._reference, self._judge
+        for user in ("_objective", "_coordinator", "_reference", "_judge"):
+            vars(self).pop(user, None)
         for reward in self._rewards:
             reward.start(None)
 

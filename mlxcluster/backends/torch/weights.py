@@ -271,6 +271,7 @@ def _load_quantized(files: ModelFiles, dtype: torch.dtype) -> Any:
         dtype=dtype,
         key_mapping=_TEXT_MODEL,
         use_safetensors=True,
+        use_kernels=False,  # They would be code from the hub.
         output_loading_info=True,
     )
     check_shapes(files, dict.fromkeys(info["missing_keys"]), {})
