@@ -30,6 +30,12 @@ class Sampled(NamedTuple):
     log_probs: list[float]  # If they were asked for.
 
 
+def prefill_chunk(prompt_tokens: int, stages: int) -> int:
+    """Several for each stage of a pipeline, whose later ones idle during the first."""
+    chunks = 2 * stages if stages > 1 else 1
+    return min(PREFILL_TOKENS, math.ceil(prompt_tokens / chunks))
+
+
 def generate(
     pipeline: Pipeline,
     prompts: Sequence[Sequence[int]],
@@ -46,9 +52,7 @@ def generate(
                 Request(len(requests), prompt, len(prompt), noise=noise, **vars(sampling))
             )
     room = sum(2 * request.prompt_tokens + request.max_tokens for request in requests)
-    chunk = PREFILL_TOKENS
-    if pipeline.stages > 1:  # The later stages idle during the first chunk.
-        chunk = min(chunk, math.ceil(sum(map(len, prompts)) / (2 * pipeline.stages)))
+    chunk = prefill_chunk(sum(map(len, prompts)), pipeline.stages)
     limits = Limits(len(requests), room, pipeline.stages, pipeline.forks_anywhere, chunk)
     engine = Engine(pipeline, limits)
     for request in requests:

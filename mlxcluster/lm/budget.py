@@ -72,7 +72,7 @@ class Budget:
 
         def cost(place: int, rows: int) -> float:
             return self._rooms[place].footprint.sampling(
-                self._prompts(rows), prompt_tokens, rows, max_tokens
+                self._prompts(rows), prompt_tokens, rows, max_tokens, len(self._rooms)
             )
 
         rows = self._fitting(cost, min(self._most["sampling"], wanted_rows))
@@ -86,7 +86,8 @@ class Budget:
         total = math.ceil(demand.prompts * demand.rows * share)
         if demand.samples:
             prompts, rows = self.to_sample(prompt, length, total)
-            peaks.append(stage.sampling(min(prompts, demand.prompts), prompt, rows, length))
+            prompts = min(prompts, demand.prompts)
+            peaks.append(stage.sampling(prompts, prompt, rows, length, len(self._rooms)))
         if demand.tuning:
             most = demand.rows if prompt else max(1, PACKED_TOKENS // length)
             rows, recomputes, in_flight = self._batching(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlxcluster.inference.attention import MOST_QUERIES
-from mlxcluster.inference.generate import PREFILL_TOKENS
+from mlxcluster.inference.generate import prefill_chunk
 from mlxcluster.inference.runner import Caching
 from mlxcluster.lm.head import CHUNK_TOKENS
 from mlxcluster.lm.holding import Holding
@@ -115,11 +115,11 @@ class StageFootprint:
         predicted = min(rows * length, CHUNK_TOKENS) if self._chunks_logits else rows * length
         return self._item * (kept + working) + cache + self._logits * predicted
 
-    def sampling(self, prompts: int, prompt: int, rows: int, length: int) -> float:
+    def sampling(self, prompts: int, prompt: int, rows: int, length: int, stages: int = 1) -> float:
         """The cache exists twice while it grows, and a chunk is prefilled a block at a time."""
         tokens = (prompts if self._caching.uses_slots else rows) * prompt + rows * length
         cache = self._token_bytes * tokens + self._sequence_bytes * rows
         block = max((unit.activations / len(unit.blocks) for unit in self._units), default=0)
-        chunk = min(prompts * prompt, PREFILL_TOKENS)
+        chunk = prefill_chunk(prompts * prompt, stages)
         prefill = chunk * (block + _PER_SCORE * self._sizes.heads * prompt / 2)
         return 2 * cache + self._item * prefill + self._logits * rows
