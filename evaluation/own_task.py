@@ -1,17 +1,20 @@
 """`mlxcluster eval reward`: a model's greedy completions under a user's own rewards."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from evaluation.geval import CRITERIA, question
 from evaluation.judges.local import LocalJudge
 from evaluation.judges.settings import JudgeServerSettings, JudgeSettings
 from evaluation.results import document_of, finish, new_row
-from evaluation.rewards import Lengths, Reward, load_rewards, names_a_file, total
+from evaluation.rewards import Lengths, load_rewards, names_a_file, total
 from evaluation.store import open_store
 from evaluation.subject import Subject, SubjectSettings, with_defaults
+from mlxcluster.algorithms.fleet_predictor import FleetPredictor
+from mlxcluster.algorithms.layout import NoRoom
+from mlxcluster.collectives import Group
 from mlxcluster.command import Command, Session
 from mlxcluster.errors import InputError
 from mlxcluster.inference.ring import Ring
@@ -55,6 +58,8 @@ def run(settings: RewardSettings, session: Session) -> None:
     aiming = ("length", "overlap")
     scoring = [[r.name, r.weight, *[target_tokens] * (r.name in aiming)] for r in rewards]
     scoring = session.group.gather_json(scoring)[0]
+    has_judge = any(reward.judge for reward in rewards)
+    local_judge = session.group.gather_json(judge.local_judge if has_judge else None)[0]
     about = subject.summary | {"Reward": ", ".join(reward.spec for reward in rewards)}
     identity = subject.identity | {"command": "reward", "reward": scoring}
 
@@ -73,7 +78,11 @@ def run(settings: RewardSettings, session: Session) -> None:
         with session.display:
             greedy = subject.generate(session, store)
             subject.unload()
-            rows = _with_the_judge(settings, session, subject, rewards, score_all)
+            model = _load_judge(local_judge, settings, session, subject) if local_judge else None
+            for reward in rewards:
+                reward.start(model.predictor if model else None)
+            ring = model.replica.ring if model else Ring()
+            rows = ring.lead(score_all if session.group.rank == 0 else list) or []
         if session.group.rank > 0:
             return
         # A binary reward is reported as a proportion.
@@ -83,27 +92,31 @@ def run(settings: RewardSettings, session: Session) -> None:
         finish(session, store, rows, {"rewards": scoring}, about, {}, began)
 
 
-def _with_the_judge(
-    settings: RewardSettings,
-    session: Session,
-    subject: Subject,
-    rewards: Sequence[Reward],
-    work: Callable[[], list[Record]],
-) -> list[Record]:
-    """The leader does the work. All ranks help to hold a local judge, if a reward has one."""
-    group, judge, ring = session.group, None, Ring()
-    if name := group.gather_json(next((r.judge.reference for r in rewards if r.judge), None))[0]:
+def _load_judge(
+    name: str, settings: RewardSettings, session: Session, subject: Subject
+) -> FleetPredictor | None:
+    """A collective. Only the leader scores, so the others help only if the judge must be split."""
+
+    def load(session: Session, settings: RewardSettings) -> FleetPredictor:
         asked = (question(CRITERIA[0], document_of(p.example), "") for p in subject.prompts)
-        model = session.load(LocalJudge(find_model(name)).demand(asked), settings, settings.dtype)
-        judge, ring = model.predictor, model.replica.ring
-        if model.replica.layout.copy_of(0) is None:
-            raise InputError(
-                f"{group.name(0)} has no room for the embedding and the head of the judge {name}. "
-                "Start the command on a machine with more memory."
-            )
-    for reward in rewards:
-        reward.start(judge)
-    return ring.lead(work if group.rank == 0 else list) or []
+        return session.load(LocalJudge(find_model(name)).demand(asked), settings, settings.dtype)
+
+    group, model = session.group, None
+    if group.rank == 0 and settings.parallel != "pipeline":
+        try:
+            model = load(replace(session, group=Group()), settings)
+        except NoRoom:
+            if settings.parallel == "dp" or group.size == 1:
+                raise
+    if group.gather_json(bool(model))[0]:
+        return model
+    model = load(session, replace(settings, parallel="pipeline"))
+    if model.replica.layout.copy_of(0) is None:
+        raise InputError(
+            f"{group.name(0)} has no room for the embedding and the head of the judge {name}. "
+            "Start the command on a machine with more memory."
+        )
+    return model
 
 
 def _about_the_judge(values: Mapping[str, Any]) -> dict[str, Any]:

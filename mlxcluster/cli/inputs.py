@@ -82,7 +82,8 @@ def _add(bundle: FileBundle, name: str, typed: str, path: Path, given: Mapping[s
         if name == "checkpoint_dir":  # What an evaluation falls back on.
             trained = trained_with(path)
             unset = [key for key in ("data", "reward") if key in given and not given[key]]
-            fallback = {key: trained.get(key) for key in ("model", *unset)}
+            judge = ["judge_model"] if "reward" in given else []  # It may have to be split.
+            fallback = {key: trained.get(key) for key in ("model", *unset, *judge)}
             pack(_source(given) | {"data": None} | fallback, bundle)
             # If --data is what it was trained on, a node that joins must be able to tell.
             if given.get("data") and _is_trained_on(given["data"], trained):

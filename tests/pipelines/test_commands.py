@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support import needs_mlx
+from tests.support.elastic import CODE
 from tests.support.runs import read
 
 pytestmark = needs_mlx
@@ -40,3 +41,14 @@ def test_eval_splits_both_the_model_and_its_judge(built, judged, cli, command):
         assert ours["generated"] == theirs["generated"]
         scores = "geval_scores" if "geval_scores" in ours else "scores"
         assert ours[scores] and ours[scores] == pytest.approx(theirs[scores], abs=1e-4)
+
+
+@pytest.mark.parametrize(("parallel", "splits"), [("auto", 0), ("pipeline", 2)])
+def test_eval_on_two_hosts_uses_a_judge_that_only_the_first_has(
+    built, judged, on, parallel, splits
+):
+    flags = f"--checkpoint-dir run --num-examples 1 --parallel {parallel} --backend mlx -n 2"
+    first = on(0, f"eval reward {flags} --out shared", MLXCLUSTER_CODE=CODE)
+    on(1, "join --backend mlx", hiding=[built("judge")], MLXCLUSTER_CODE=CODE).finish().ok()
+    assert first.finish().ok().err.count("of 2 stages") == splits
+    assert read("shared/rollouts.json")[0]["scores"]["reward"] > 0
