@@ -14,7 +14,11 @@ def memory_bytes(xp: Arrays) -> int:
     """The memory that arrays may take in all, including what this process holds already."""
     if xp.device.startswith("cuda"):
         cuda = sys.modules["torch"].cuda
-        return cuda.mem_get_info(xp.device)[0] + cuda.memory_reserved(xp.device)
+        free = cuda.mem_get_info(xp.device)[0]
+        # A Jetson shares the system's memory, and CUDA counts the page cache as taken.
+        if cuda.get_device_properties(xp.device).is_integrated:
+            free = psutil.virtual_memory().available
+        return free + cuda.memory_reserved(xp.device)
     if xp.device.startswith("mps"):
         return sys.modules["torch"].mps.recommended_max_memory()
     if xp.device == "gpu":
