@@ -48,7 +48,8 @@ class Recovery:
         if group.rank == winner:
             furthest = commit.step
         self.fleet.report_merge(winner, furthest if furthest >= 0 else None)
-        if (redone := max(reached) - commit.step) > 0 and not self.algorithm.replicated:
+        before = mine.algorithm if mine else self.algorithm  # Under auto, it may be another kind.
+        if (redone := max(reached) - commit.step) > 0 and not before.replicated:
             since = f"the checkpoint of step {commit.step}" if commit.step else "the start"
             steps = f"{redone} steps are" if redone > 1 else "1 step is"
             text = f"Part of the state is lost. Going back to {since}, so {steps} redone."

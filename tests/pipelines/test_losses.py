@@ -77,3 +77,15 @@ def test_local_stages_with_no_room_save_and_say_how_to_resume(jobs, flags):
     strike(0, "backpropagating", "SIGKILL")
     assert printed_command(job.finish().fails(1, "left cannot go on", "does not fit").err)
     assert list(saved_steps(Path("run"))) == [steps("run")[-1]["step"]]
+
+
+def test_a_lone_survivor_says_that_a_stage_took_trained_weights_with_it(jobs, flags):
+    job = jobs.mlxcluster(
+        f"{endless(flags)} --quantize none --lora-rank 0 --local 2 --parallel pipeline"
+    )
+    until(lambda: steps("run"))
+    strike(1, "decoding", "SIGKILL")
+    job.wait_for("Part of the state is lost. Going back to the start")
+    until(lambda: column(steps("run"), "world_size")[:1] == [1])
+    jobs.mlxcluster("stop").finish().ok()
+    job.finish().ok()
