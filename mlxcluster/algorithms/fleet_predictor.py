@@ -39,6 +39,7 @@ class FleetPredictor:
         group: Group,
         measured: Measurement,
     ) -> None:
+        group.agree({"--parallel": settings.parallel})
         how = ParallelSettings(parallel=settings.parallel)
         layout = lay_out_model(demand, how, dtype, survey_of(group, xp, measured))
         layout.require_room(group.rank)

@@ -106,7 +106,7 @@ def survey_of(group: Group, xp: Arrays, mine: Measurement) -> Survey:
 def _gather(group: Group, xp: Arrays, mine: Measurement, timed: bool) -> list[Measurement]:
     """Only the ratios of speeds count, so a lone rank is not timed."""
     flops = capacity.sustained_flops(xp) if timed and group.size > 1 else 1.0
-    return [Measurement(*x) for x in group.gather_json(mine._replace(flops=flops))]
+    return [Measurement(*x) for x in group.gather_json(mine._replace(flops=flops), "survey")]
 
 
 def _named(group: Group, measurements: Sequence[Measurement]) -> list[Node]:

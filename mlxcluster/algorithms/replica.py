@@ -21,6 +21,8 @@ class Replica:
 
     def __init__(self, layout: Layout, group: Group) -> None:
         assert layout.footprint
+        # Ranks that were started by hand with different flags could each come to their own.
+        group.agree({"the split of the model": "; ".join(map(str, layout.holdings))})
         self.layout, self.footprint = layout, layout.footprint
         self.group, self.holding = group, layout.holdings[group.rank]
         self.ring = Ring(group, layout.ring_of(group.rank))

@@ -171,6 +171,7 @@ class _Driver:
     def _meet(self, group: Group) -> None:
         plan, resume = self.plan, self.plan.resume
         group.agree({"mlxcluster's version": __version__, **plan.fingerprints})
+        group.agree({"--parallel": plan.settings.strategy})
         group.agree({"the step to resume from": resume and resume.manifest.step})
         self._place.settle(group)
 

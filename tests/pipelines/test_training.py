@@ -1,14 +1,19 @@
 """A model that is split over ranks trains as it does in one process."""
 
+import math
 import re
 
 import pytest
 from safetensors.torch import load_file
 
-from mlxcluster.errors import InputError
+from mlxcluster.algorithms.nodes import Node
+from mlxcluster.algorithms.replica import Replica
+from mlxcluster.errors import InputError, Mismatch
+from tests.grpo.parts import plan_of
 from tests.pipelines.parts import GRPO, assert_same_run, limit_for, weights
 from tests.support import needs_mlx
 from tests.support.language_models import relative_error
+from tests.support.ranks import on_ranks
 from tests.support.runs import column, lines, steps, train_in_threads
 
 pytestmark = needs_mlx
@@ -97,6 +102,18 @@ def test_a_local_judge_is_split_with_the_policy(built):
         for run in ("run", "alone")
     )
     assert ours == pytest.approx(theirs, abs=1e-4) and len(set(theirs)) == 2
+
+
+def test_ranks_that_come_to_different_splits_are_refused(built):
+    """As ranks that were started by hand with different flags may."""
+    plan = plan_of(built("dense"), parallel="pipeline")
+
+    def load(group):
+        nodes = [Node("", math.inf, 1 + 9 * (rank == group.rank)) for rank in range(2)]
+        Replica(plan.layout("float32", lambda _: nodes, None), group)
+
+    with pytest.raises(Mismatch, match="differ in the split of the model"):
+        on_ranks(2, load)
 
 
 def test_a_mixed_pipeline_refuses_a_model_that_its_libraries_disagree_on(built, monkeypatch):
