@@ -14,7 +14,7 @@ from mlxcluster.tui.progress import Progress
 
 def show_forecast(plan: Plan, display: Progress) -> None:
     backends, others = _ranks(settings := plan.settings)
-    is_half = not others and all(xp.fast_bfloat16() for xp in backends)
+    is_half = bool(backends) and all(xp.fast_bfloat16() for xp in backends)
     dtype = DTYPES.get(settings.dtype, "bfloat16" if is_half else "float32")
     if not (plan.demand or plan.model or backends):  # A user's own model has to be built.
         return

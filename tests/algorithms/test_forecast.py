@@ -11,7 +11,7 @@ from mlxcluster.algorithms.forecast import forecast, stages
 from mlxcluster.algorithms.nodes import Node
 from mlxcluster.algorithms.partition import partition
 from mlxcluster.algorithms.settings import ParallelSettings
-from mlxcluster.arrays import capacity
+from mlxcluster.arrays import capacity, load_backend
 from mlxcluster.cli.train_arguments import parse_train_arguments
 from mlxcluster.models.decoder import TokenBatch
 from mlxcluster.models.language import built_in
@@ -84,6 +84,19 @@ def test_a_dry_run_keeps_a_machine_s_own_limit_to_that_machine(cli, monkeypatch)
     out = " ".join(cli.train("--dry-run -n 2 --max-memory 8GB").ok().out.split())
     assert "Over its --max-memory, and so would leave: rank 0 (" in out
     assert re.search(r"1 \(joins\) embedding and head,[^)]* 8 GB", out)
+
+
+def test_a_dry_run_takes_other_machines_to_be_as_good_at_bf16_as_this_one(cli, monkeypatch):
+    monkeypatch.setattr(type(load_backend("torch", "cpu")), "fast_bfloat16", lambda _: True)
+    auto, half, full = (
+        cli.train(f"--dry-run -n 2 --backend torch --dtype {dtype}").ok().out.split("Holds")[1]
+        for dtype in ("auto", "bf16", "fp32")
+    )
+    assert _needs(auto) == _needs(half) != _needs(full)
+
+
+def _needs(table):
+    return re.search(r"[\d.]+ MB", table)[0]
 
 
 def test_a_dry_run_of_a_user_s_own_model_runs_its_function(cli):
