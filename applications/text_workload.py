@@ -87,9 +87,9 @@ class TextWorkload(Workload):
             self._load(holding)
             self._uncounted_bytes = self._beyond_the_estimate() * (self._xp.device == "cpu")
         else:
-            self._unload()  # There may be no room for the old layers beside the new.
-            free_unused_models()
             try:
+                self._unload()  # There may be no room for the old layers beside the new.
+                free_unused_models()
                 self._load(holding)
             except BaseException:  # Such as a second loss. A model with no layers can still save.
                 self._load(NOTHING)

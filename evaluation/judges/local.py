@@ -35,6 +35,7 @@ class LocalJudge:
             prompt_tokens=int(min(len(longest), self._context_tokens)),
             row_tokens=max(map(len, self._ratings)),
             micro_batch=len(self._ratings),
+            fixed=("--quantize", "--max-prompt-tokens"),
         )
 
     def rate(

@@ -134,4 +134,6 @@ def no_room(
     if is_limited:
         ways.append(f"--max-memory {math.ceil(max(least_bytes) / 2**20)}MB")
     advice = f"It would with {', or with '.join(ways)}." if ways else "Pick a smaller model."
+    if node.allowed_bytes == math.inf:
+        advice += " This is an estimate: --parallel dp tries all the same."
     return NoRoom(f"{text} {advice}")

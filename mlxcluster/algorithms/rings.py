@@ -6,6 +6,7 @@ fastest, and the deal with the shortest step wins. A rank that would only slow i
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -95,7 +96,8 @@ class Planner:
     def no_room(self, nodes: Sequence[Node]) -> NoRoom:
         if self.may_split:
             ranks = range(len(nodes))
-            cut = self._cut(ranks, lambda r, h: self._least(h) - nodes[r].room_bytes, 0)
+            ring = _in_ring_order(nodes, ranks)
+            cut = self._cut(ring, lambda r, h: self._least(h) - nodes[r].room_bytes, 0)
             least = [self._least(cut[r]) + nodes[r].process_bytes for r in ranks]
         else:
             least = list(self._whole(nodes).least_bytes)
@@ -153,8 +155,10 @@ class Planner:
             flops = (self._passes + is_tight) * 2 * self._stage(holding).multiplied
             return flops / node.flops + self._token_bytes / link
 
-        least = int(not self._is_auto and count <= self._units)
-        for first in dict.fromkeys([0, max(range(count), key=lambda i: nodes[ring[i]].room_bytes)]):
+        # A pipeline that the user asked for gives every rank a layer, if all have room for one.
+        fewest_units = [0] if self._is_auto else [1, 0]
+        firsts = dict.fromkeys([0, max(range(count), key=lambda i: nodes[ring[i]].room_bytes)])
+        for least, first in itertools.product(fewest_units, firsts):
             if cut := self._cut([*ring[first:], *ring[:first]], token_seconds, least):
                 held = {rank: holding for rank, holding in cut.items() if not holding.is_empty}
                 seconds = max(token_seconds(*pair) for pair in held.items())
@@ -258,7 +262,11 @@ class Planner:
         counts = range(1, _MOST_NODES_TO_ADD + 1) if self.may_split else ()
         if more := next(filter(fits, counts), 0):
             remedies[f"{more} more node{'s' * (more > 1)} like {roomiest.name}"] = {"more": more}
-        return {name: functools.partial(fits, **changes) for name, changes in remedies.items()}
+        return {
+            name: functools.partial(fits, **changes)
+            for name, changes in remedies.items()
+            if not name.startswith(demand.fixed)
+        }
 
 
 def _deal(nodes: Sequence[Node], ranks: Sequence[int], count: int) -> list[list[int]]:

@@ -75,6 +75,7 @@ def run(settings: GenerateSettings, session: Session) -> None:
         prompt_tokens=len(prompt.tokens),
         row_tokens=settings.max_tokens,
         micro_batch=1,
+        fixed=("--max-prompt-tokens",),
     )
     model = session.load(demand, settings, settings.dtype)
     sampling = Sampling(

@@ -35,6 +35,7 @@ class Demand:
     samples: bool = True
     tuning: ModelSettings | None = None  # None if nothing is learned.
     judge: ModelSource | None = None  # A second model, which is split in the same proportions.
+    fixed: tuple[str, ...] = ()  # Flags that do not change it, and so are no remedy.
 
 
 class Footprint:

@@ -70,6 +70,10 @@ def test_a_node_that_would_slow_its_pipeline_is_a_spare(lay_out):
     assert depths(lay_out([0.45] * 3, slow_link=1)) == [2, 2, 2]
 
 
+def test_a_pipeline_leaves_out_a_rank_that_has_no_room_for_a_layer(lay_out):
+    assert depths(lay_out([0.7, 0.15, 0.7], parallel="pipeline")) == [3, 0, 3]
+
+
 def test_every_layer_is_held_once_in_each_copy_and_fits(lay_out):
     for memories in itertools.product([0.25, 0.5, 1.2], repeat=3):
         if sum(memories) > 1.4:
@@ -85,6 +89,8 @@ def test_every_layer_is_held_once_in_each_copy_and_fits(lay_out):
 def test_what_is_offered_when_nothing_fits_does_fit(lay_out, built):
     with pytest.raises(NoRoom, match=r"does not fit, by .*--quantize 8.*1 more node like rank 0"):
         lay_out([0.45, 0.45])
+    with pytest.raises(NoRoom, match=r"MB\. It would with --dtype bf16.*--parallel dp tries"):
+        lay_out([0.45, 0.45], fixed=("--quantize",))
     assert lay_out([0.45] * 3).is_split
     assert lay_out([0.45] * 2, source=replace(find_model(str(built("heavy"))), quantize=8))
 
