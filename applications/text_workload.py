@@ -40,8 +40,9 @@ class TextWorkload(Workload):
         self.objective = self
 
     def load(self, layout: Layout, group: Group) -> None:
-        for lack in filter(None, group.gather_json(self._lack(layout.holdings[group.rank]))):
-            raise NoRoom(lack)
+        for rank, lack in enumerate(group.gather_json(self._lack(layout.holdings[group.rank]))):
+            if lack:
+                raise NoRoom(f"On {group.name(rank)}: {lack}")
         self._replica = replica = Replica(layout, group)
         if replica.holding != self._holding:
             self._exchange_for(replica.holding)

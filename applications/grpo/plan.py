@@ -51,6 +51,7 @@ def plan(given: GrpoSettings) -> Plan:
         demand=Demand(
             source=chats.source,
             tuning=settings,
+            keeps_reference=given.kl_beta > 0,
             judge=next((reward.judge for reward in rewards if reward.judge), None),
             prompts=given.prompts_per_step,
             rows=given.group_size,

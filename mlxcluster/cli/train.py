@@ -61,10 +61,10 @@ def run(arguments: list[str]) -> Path | None:
 
 
 def _show_outcome(given: TrainArguments, outcome: Outcome, display: Progress) -> None:
-    group, folder, step, total_steps, _, is_split = outcome
+    group, folder, step, total_steps, _, parallel = outcome
     summary, latest = given.application.outcome(folder), str(folder.path / "latest")
     more_steps = None if step < total_steps else 2 * total_steps
-    commands = [folder.resume_command(group.size, more_steps, is_split=is_split)]
+    commands = [folder.resume_command(group.size, more_steps, parallel=parallel)]
     if step < total_steps:
         summary["Stopped"] = f"at step {step} of {total_steps}"
     if given.settings.hostfile:

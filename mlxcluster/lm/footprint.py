@@ -34,6 +34,7 @@ class Demand:
     micro_batch: int  # The most rows in a backward pass, and prompts that are sampled at once.
     samples: bool = True
     tuning: ModelSettings | None = None  # None if nothing is learned.
+    keeps_reference: bool = False  # A copy of what trains, as it was at step 0.
     judge: ModelSource | None = None  # A second model, which is split in the same proportions.
     fixed: tuple[str, ...] = ()  # Flags that do not change it, and so are no remedy.
 
@@ -89,6 +90,7 @@ class StageFootprint:
             self.frozen += holding.in_proportion(sizes, model.judge).weight_bytes(model.judge)
         self.trainable = sum(model.trainable[unit.blocks.start] for unit in units)
         self.trainable += holding.ends * model.trainable_ends
+        self.frozen += 4 * self.trainable * model.demand.keeps_reference
         self.multiplied = sum(unit.multiplied for unit in units) + vocabulary * sizes.width
 
     def learning(
@@ -98,10 +100,13 @@ class StageFootprint:
         whole, copies = prompt + length, 1 if self._caching.uses_slots else rows
         prompts = 1 + math.ceil((held - 1) / math.ceil(self._group_rows / rows))
         own = whole if self._caching.rereads_to_train else length
-        queries = min(prompt, MOST_QUERIES) / 2 if self._caching.uses_slots else prompt
+        # Our attention keeps the scores of no more than one tile of a long sequence's queries.
+        queries, own_queries = prompt, length
+        if self._caching.uses_slots:
+            queries, own_queries = min(prompt, MOST_QUERIES) // 2, min(length, MOST_QUERIES // 2)
 
         def activations(unit: Part, prompts: int, rows: int) -> float:
-            scores = self._sizes.heads * (prompts * prompt * queries + rows * length * whole)
+            scores = self._sizes.heads * (prompts * prompt * queries + rows * own_queries * whole)
             tokens = prompts * prompt + rows * own
             return unit.activations * tokens + len(unit.blocks) * _PER_SCORE * scores
 

@@ -59,7 +59,7 @@ class Outcome(NamedTuple):
     step: int
     total_steps: int
     has_result: bool  # Whether this rank reports where the last checkpoint is.
-    is_split: bool  # Whether the run needed several ranks to hold the model.
+    parallel: str  # As auto settled it.
 
 
 def train(
@@ -129,8 +129,8 @@ class _Driver:
                 f"The other half ({hosts}) may be going on with this run. To end it too, run "
                 "`mlxcluster stop` there."
             )
-        is_split = self._loop.algorithm.settings.splits_model
-        return Outcome(self.fleet.group, recorder.folder, step, total_steps, has_result, is_split)
+        parallel = self._loop.algorithm.settings.parallel
+        return Outcome(self.fleet.group, recorder.folder, step, total_steps, has_result, parallel)
 
     def _take_part(self) -> None:
         try:
@@ -153,6 +153,7 @@ class _Driver:
             if has_beginners:
                 self._meet(group)
             self._show(layout := self._lay_out(group), group)
+            self.fleet.amend_terms(is_split=layout.is_split)
             layout.require_room(group.rank)
             loop = self._recover(layout, group)
             if has_beginners:
@@ -221,7 +222,7 @@ class _Driver:
     def _load_early(self) -> None:
         """So that nobody waits for a newcomer, if it is likely to hold the whole model."""
         workload, alone = self._built(), Group()
-        if not self.plan.settings.splits_model:
+        if not (self.fleet.terms.get("is_split") or self.plan.settings.splits_model):
             with contextlib.suppress(NoRoom):
                 workload.load(self._lay_out(alone), alone)
 
@@ -298,9 +299,9 @@ class _Driver:
         if is_worth_it and (step := self._save_alone()) is not None:
             # A launcher's ranks all exit with it. A node that exits alone may be the last one.
             have_ended = not self.rank_env.is_nearby and not isinstance(error, PeerLost)
-            is_split = loop.algorithm.settings.splits_model
-            ranks = None if have_ended or is_split else 1
-            command = loop.copies.recorder.folder.resume_command(ranks, is_split=is_split)
+            settings = loop.algorithm.settings
+            ranks = None if have_ended or settings.splits_model else 1
+            command = loop.copies.recorder.folder.resume_command(ranks, parallel=settings.parallel)
             where = f"On {socket.gethostname()}: " if self.plan.settings.hostfile else ""
             log.info(f"{where}Step {step} is saved. To go on: {command}")
         if not self.fleet.others_may_go_on(error):

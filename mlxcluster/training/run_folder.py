@@ -52,14 +52,13 @@ class RunFolder:
         return cls(next(path for path in names if not path.exists()))
 
     def resume_command(
-        self, ranks: int | None = None, steps: int | None = None, *, is_split: bool = False
+        self, ranks: int | None = None, steps: int | None = None, *, parallel: str | None = None
     ) -> str:
         """`ranks` is how many are left, by default those of the last step. `steps` is a total."""
         saved = {}
         with contextlib.suppress(InputError):
             saved = read_yaml(self.path / CONFIG)
-        if is_split:  # As auto may have chosen.
-            saved["parallel"] = "pipeline"
+        saved["parallel"] = parallel or saved.get("parallel")  # What auto chose is not stored.
         sizes = (line["world_size"] for line in self.read(METRICS) if "world_size" in line)
         return resume_command(self.path, saved, ranks or [1, *sizes][-1], steps)
 

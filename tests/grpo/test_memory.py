@@ -5,11 +5,12 @@ import pytest
 
 from mlxcluster.arrays import load_backend
 from mlxcluster.errors import OutOfMemory
+from mlxcluster.lm.datum import Datum
 from mlxcluster.rl.rollouts import Rollouts
 from mlxcluster.training.sampler import Draw
 from tests.grpo.parts import objective_of, workload_of
 from tests.support import needs_kernels, needs_mlx
-from tests.support.language_models import load, nudged, relative_error
+from tests.support.language_models import load, nudged, our_grads, relative_error
 
 PROMPT, COMPLETIONS = list(range(40, 140)), [list(range(g, g + 60)) for g in range(8)]
 
@@ -104,3 +105,16 @@ def test_running_out_while_sampling_changes_no_completion(tiny, xp):
     )
     assert workload.collect(params, 1, draws)[1] == expected
     assert sizes[-4:] == [4] * 4
+
+
+@needs_mlx
+def test_the_estimate_bounds_a_long_row_and_grows_with_its_length_alone(tiny):
+    import mlx.core as mx
+
+    model, params = load(tiny("llama"), load_backend("mlx", "cpu"))
+    stage = objective_of(model, params, tiny("llama"), 1).budget._rooms[0].footprint
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    our_grads(model, params, [Datum(PROMPT * 20, [True] * 2000)])
+    assert mx.get_peak_memory() - before < stage.learning(0, 1, 2000, False)
+    assert stage.learning(0, 1, 8000, False) <= 4 * stage.learning(0, 1, 2000, False)

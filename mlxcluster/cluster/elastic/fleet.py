@@ -176,6 +176,12 @@ class Fleet:
             text += f" This side {ours}."
         log.log(logging.INFO if speaks else logging.DEBUG, text)
 
+    def amend_terms(self, **terms: Any) -> None:
+        """For the nodes that come from now on."""
+        if self.terms | terms != self.terms:
+            self.terms |= terms
+            self._publish_view()
+
     def mark_synced(self) -> None:
         """Record that this rank now holds its group's state."""
         self._synced_view = self.view
@@ -350,7 +356,10 @@ class Fleet:
                 # Behind NAT, a node's own list lacks this address.
                 if address := group.address(rank):
                     self._membership.routes.setdefault(info.node, Route(address, info.port))
-        self._publish(takes_newcomers=self._takes_newcomers and len(view.members) < MAX_NODES)
+        self._publish_view()
+
+    def _publish_view(self) -> None:
+        self._publish(takes_newcomers=self._takes_newcomers and len(self.view.members) < MAX_NODES)
 
     def _publish(self, **how: Any) -> None:
         if self._membership and self._rank_env.spec:
