@@ -1,8 +1,11 @@
 """`mlxcluster train`: as a lone rank, as the launcher of several, or as one of those."""
 
 import logging
+import re
 import shlex
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 from mlxcluster.arrays import load_backend
@@ -16,6 +19,8 @@ from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.cluster.launch.start import launch
 from mlxcluster.cluster.rendezvous.join import join
 from mlxcluster.cluster.shipping.bundle import FileBundle
+from mlxcluster.errors import InputError
+from mlxcluster.lm import ModelSettings
 from mlxcluster.paths import expanded
 from mlxcluster.training.checkpoints import BEST, may_link
 from mlxcluster.training.driver import Outcome, train
@@ -39,7 +44,11 @@ def run(arguments: list[str]) -> Path | None:
         return None
 
     def checked_inputs() -> FileBundle:
-        check_start(given.plan())  # Fail before the user sets up other machines.
+        # Fail before the user sets up other machines.
+        if isinstance(settings, ModelSettings):
+            _dry_run_apart(arguments)
+        else:
+            check_start(given.plan())
         return pack(given.typed | vars(settings), data_files=given.application.data_files)
 
     if launch(settings, rank_env, ["train", *arguments], checked_inputs):
@@ -58,6 +67,15 @@ def run(arguments: list[str]) -> Path | None:
     if outcome.has_result:
         _show_outcome(given, outcome, display)
     return outcome.folder.path
+
+
+def _dry_run_apart(arguments: list[str]) -> None:
+    """In a process of its own, or the launcher would hold 300 MB of libraries beside its rank."""
+    command = [sys.executable, "-m", "mlxcluster", "train", *arguments, "--dry-run"]
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
+    if done.returncode:
+        text = done.stderr.decode(errors="replace")
+        raise InputError(re.split(r"^error: ", text, maxsplit=1, flags=re.MULTILINE)[-1].strip())
 
 
 def _show_outcome(given: TrainArguments, outcome: Outcome, display: Progress) -> None:
