@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from evaluation.judges import options
-from mlxcluster.cli import export
+from mlxcluster.cli import export_checks
 from mlxcluster.errors import InputError
 from mlxcluster.lm import ModelSettings, find_model
 from tests.support import needs, needs_mlx
@@ -61,7 +61,7 @@ def test_a_mixed_fleet_equals_one_process_and_both_libraries_load_its_adapter(cl
 
 @needs_llama_cpp
 def test_our_export_in_llama_cpps_server_is_a_judge(cli, monkeypatch):
-    monkeypatch.setattr(export, "PROBES", 1)
+    monkeypatch.setattr(export_checks, "PROBES", 1)
     monkeypatch.setattr(options, "REPLY_TOKENS", 32)  # So small a judge rambles to the limit.
     cli.command(
         f"export {downloaded(ModelSettings.model)} --format gguf --quantize q8_0 --out m.gguf"

@@ -60,6 +60,7 @@ class Probe:
     def decodes(self, decoder: Decoder) -> bool:
         """A prefill in two parts, a fork, and then tokens at different positions in one batch."""
         runner, found = Runner(decoder), np.zeros_like(self._expected_btd)
+        has_run = np.zeros(_TOKENS.shape, bool)
         for parts in _BATCHES:
             changes = [Change(1, 0, _SHARED)] if parts[0][1] == _SHARED else []
             pieces = [Piece(row, start, end - start, True) for row, start, end in parts]
@@ -67,9 +68,8 @@ class Probe:
             hidden = runner.run(
                 Batch(self._tokens[cells], pieces, changes), self._x(decoder.xp, cells)
             )
-            found[cells] = _host(decoder.xp, hidden)
-        ran = np.nonzero(found.any(-1))
-        return self._is_close(found[ran], self._expected_btd[ran], self._x(None, ran))
+            found[cells], has_run[cells] = _host(decoder.xp, hidden), True
+        return self._is_close(found[has_run], self._expected_btd[has_run], self._x(None, has_run))
 
     def has_logits_of(self, decoder: Decoder) -> bool:
         xp, hidden_nd = self._xp, self._expected_btd[0]

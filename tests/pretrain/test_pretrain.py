@@ -35,7 +35,9 @@ def held_out_losses(run):
 def test_a_tracked_and_sharded_fleet_equals_one_process(train, fleet, monkeypatch, tmp_path):
     keep_offline(monkeypatch, tmp_path)
     flags = "--model gpt2-tiny --optimizer sgd --warmup-steps 0"
-    assert "by fsdp stage 3" in train(f"--algo fsdp {flags} --local {fleet} --wandb").ok().out
+    assert (
+        "Parallel  fsdp stage 3" in train(f"--algo fsdp {flags} --local {fleet} --wandb").ok().out
+    )
     train(f"{flags} --backend torch --out alone").ok()
     assert column(steps("run"), "loss") == pytest.approx(column(steps("alone"), "loss"), abs=1e-4)
     assert held_out_losses("run") == pytest.approx(held_out_losses("alone"), abs=1e-4)

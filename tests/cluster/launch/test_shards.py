@@ -66,7 +66,7 @@ def test_a_pipeline_waits_for_the_first_node_if_that_alone_has_a_shard(on, tmp_p
     first = on(0, f"train --algo sft --data rows.jsonl --model model {flags} --timeout 3", **CODE)
     second = on(1, "join --backend mlx", hiding=hidden, **CODE).wait_for(" 2/9999")
     os.killpg(first.process.pid, signal.SIGKILL)
-    second.wait_for("Waiting for a node to join. This node needs the model's model-")
+    second.wait_for("Waiting for a node to join. On rank ").wait_for("needs the model's model-")
     steps = second.output()[0].count("/9999")
     assert "ends" not in shards_of(1)
     on(0, "join --backend mlx", **CODE)
