@@ -28,6 +28,8 @@ from mlxcluster.units import parse_size
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 WORK = {"task": "arithmetic", "max_tokens": 32, **runs.STEADY}
+# Quantizing changes the completions. These are all cut off at one length, so the work is equal.
+CUT_OFF = {"system_prompt": "Explain your reasoning step by step, at length.", "max_tokens": 12}
 LINK = "100mbit"
 # The stages, their link, and the bits of their weights.
 FLEETS = {
@@ -86,14 +88,15 @@ def speed(args: argparse.Namespace, top: Path) -> None:
     for name in args.only:
         stages, link, bits = FLEETS[name]
         flags = {"model": args.model, "quantize": bits, "steps": args.steps, "out": top / name}
+        flags |= CUT_OFF if args.cut_off else {}
         train([args.backend] * stages, link=link, pinned=True, prompts_per_step=4, **flags)
         lines = runs.metrics(top / name)
         seconds = sum(line["step_seconds"] for line in lines)
         tokens = sum(4 * runs.GROUP_SIZE * line["completion_tokens"] for line in lines)
         speeds[name] = tokens / seconds
         ratio = f", {speeds[name] / speeds['one']:.2f}x one 4-bit rank" if "one" in speeds else ""
-        each = f"{seconds / len(lines):.1f} s a step"
-        print(f"{name}: {each}, {speeds[name]:.2f} sampled tokens a second{ratio}", flush=True)
+        each = f"{seconds / len(lines):.1f} s and {tokens / len(lines):.0f} tokens a step"
+        print(f"{name}: {each}, {speeds[name]:.2f} a second{ratio}", flush=True)
 
 
 def main() -> None:
@@ -104,6 +107,7 @@ def main() -> None:
     parser.add_argument("--ranks", default="mlx,torch,mlx", help="for memory")
     parser.add_argument("--limits", nargs="+", default=["1200MB", "none"], help="for memory")
     parser.add_argument("--backend", default="torch", help="for speed")
+    parser.add_argument("--cut-off", action="store_true", help="for speed")
     parser.add_argument("--only", nargs="+", choices=FLEETS, default=list(FLEETS))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -141,10 +141,8 @@ def main() -> None:
     (out := args.out.absolute()).mkdir(parents=True)
     train(out, more)
     report(out / "run")
-    metrics = "--metric=reward", "--metric=world_size"
-    subprocess.run(
-        runs.command("plot", str(out / "run"), *metrics, out=out / "curves.png"), check=True
-    )
+    plot = runs.command("plot", "run", "--metric=reward", "--metric=completion_tokens")
+    subprocess.run([*plot, "--out=curves.png"], cwd=out, check=True)
 
 
 if __name__ == "__main__":
