@@ -230,7 +230,7 @@ def test_ranks_in_two_time_zones_are_told_one_date(cli, tiny, tmp_path):
     Path("zone/sitecustomize.py").write_text(
         (ROOT / "tests/support/site/sitecustomize.py").read_text() + "import time\n"
         "from mlxcluster.cluster.launch.rank_env import read_rank_env\n"
-        "os.environ['TZ'] = 'W+12' if read_rank_env().rank == 1 else 'E-14'\n"
+        "os.environ['TZ'] = 'WEST+12' if read_rank_env().rank == 1 else 'EAST-14'\n"
         "open(f'zone/{os.environ[\"TZ\"]}', 'w').close()\n"
         "time.tzset()\n"
     )
@@ -242,7 +242,7 @@ def test_ranks_in_two_time_zones_are_told_one_date(cli, tiny, tmp_path):
     days = {str(datetime.datetime.now(east).date())}
     process = cli.spawn([*arguments.split(), '{"dated": 1}'], env=os.environ | {"PYTHONPATH": path})
     cli.finish(process).ok()
-    assert Path("zone/W+12").exists()
+    assert Path("zone/WEST+12").exists()
     days.add(str(datetime.datetime.now(east).date()))
     assert read("run/latest/manifest.json")["settings"]["chat_template_date"] in days
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import signal
+import sys
 import threading
 import time
 from types import FrameType
@@ -67,6 +68,15 @@ def stop_on_signals(spec: LaunchSpec | None) -> None:
             already_stopping()
             raise KeyboardInterrupt
 
+    def ask_again(lost: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that is raised inside a finalizer."""
+        global _stopping_since  # noqa: PLW0603
+        if lost.exc_type is not KeyboardInterrupt:
+            return usual_hook(lost)
+        _stopping_since = None
+        threading.Timer(0.05, interrupt_main).start()
+
+    usual_hook, sys.unraisablehook = sys.unraisablehook, ask_again
     signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, interrupt)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
