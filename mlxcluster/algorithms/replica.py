@@ -32,12 +32,9 @@ class Replica:
 
     def lead(self, work: Callable[[], T]) -> T:
         """The first ranks do the work, which must give all of them the same JSON. All get that."""
-        return self.from_first(self.ring.lead(work))
-
-    def from_first(self, value: T | None) -> T:
-        first = self.layout.rings[0][0]
         if not self.layout.is_split:
-            return value  # type: ignore[return-value]
+            return work()
+        value, first = self.ring.lead(work), self.layout.rings[0][0]
         return self.group.gather_json(value if self.group.rank == first else None)[first]
 
     def check(self, predictor: Predictor) -> None:

@@ -30,9 +30,8 @@ def libraries_differ(ring: Ring, stage: Stage, tokens: int) -> str | None:
             takes_part = ring.place in (before, after)
             outputs = ring.gather(_output(stage, unit, tokens) if takes_part else None)
             gc.collect()
-            if (found := gap(*map(np.array, outputs[before : after + 1]))) <= TOLERANCE[
-                stage.dtype
-            ]:
+            found = gap(np.array(outputs[before]), np.array(outputs[after]))
+            if found <= TOLERANCE[stage.dtype]:
                 return None
             return (
                 f"mlx-lm and transformers compute layer {unit.start} of {stage.source.name} "

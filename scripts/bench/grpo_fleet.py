@@ -20,9 +20,7 @@ import argparse
 import contextlib
 import itertools
 import os
-import secrets
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -48,12 +46,7 @@ USUAL = ["one", "slow", "slow-pair", "slow-pair:8"]
 def started(words: list[str], kind: str) -> Iterator[tuple[list[runs.Child], list[int]]]:
     """The ranks, and the ids of all the processes."""
     shares, shaped = FLEETS[kind], kind == "link"
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        variables = {"MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": len(shares)}
-    variables |= {"MASTER_ADDR": "10.0.0.1" if shaped else "127.0.0.1"}
-    variables |= {"MLXCLUSTER_TOKEN": secrets.token_hex(16)}
-    variables |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), 1)
+    variables = runs.by_hand(len(shares), shaped=shaped)
     with contextlib.ExitStack() as stack:
         link = shaped_link(f"{LINK_BITS:.0f}bit", burst="16kb")
         prefixes = stack.enter_context(link) if shaped else [[], []]

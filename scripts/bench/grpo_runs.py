@@ -2,6 +2,8 @@
 
 import json
 import os
+import secrets
+import socket
 import subprocess
 import sys
 import tempfile
@@ -44,6 +46,17 @@ def command(*words: str, **flags: Any) -> list[str]:
 def train(**flags: Any) -> list[str]:
     usual = {"device": "cpu", "dtype": "fp32", "group_size": GROUP_SIZE, "max_tokens": MAX_TOKENS}
     return command("train", algo="grpo", **usual | flags)
+
+
+def by_hand(ranks: int, *, shaped: bool) -> dict[str, Any]:
+    """All variables but RANK, for ranks with a thread each on loopback or on a shaped link."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        variables = {"MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": ranks}
+    variables |= {"MASTER_ADDR": "10.0.0.1" if shaped else "127.0.0.1"}
+    variables |= {"MLXCLUSTER_TOKEN": secrets.token_hex(16)}
+    threads = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+    return variables | dict.fromkeys(threads, 1)
 
 
 class Child:

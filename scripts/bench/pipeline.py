@@ -13,8 +13,6 @@ import argparse
 import contextlib
 import os
 import re
-import secrets
-import socket
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -44,12 +42,7 @@ def train(
     backends: Sequence[str], *, link: str | None = None, pinned: bool = False, **flags: Any
 ) -> list[float]:
     """On ranks with a thread each. Gives their peak gigabytes."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        variables = {"MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": len(backends)}
-    variables |= {"MASTER_ADDR": "10.0.0.1" if link else "127.0.0.1"}
-    variables |= {"MLXCLUSTER_TOKEN": secrets.token_hex(16)}
-    variables |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), 1)
+    variables = runs.by_hand(len(backends), shaped=bool(link))
     with contextlib.ExitStack() as stack:
         hosts = stack.enter_context(shaped_link(link, burst="16kb")) if link else None
         cores, ranks = sorted(os.sched_getaffinity(0)), []

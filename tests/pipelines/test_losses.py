@@ -47,11 +47,7 @@ def test_the_others_take_the_layers_of_a_stage_that_is_killed_or_frozen(on, flag
         faults = itertools.product(range(3), phases, ("SIGKILL", "SIGSTOP"))
     nodes = Nodes(on, "--parallel pipeline", train=endless(flags))
     for fault in faults:
-        victim = int(strike(*fault))
-        survivor = nodes.folder((victim + 1) % 3)
-        await_step(survivor, 2)
-        nodes.bring_back(victim, fault[2])
-        await_step(survivor, 3)
+        nodes.lose_and_regain(*fault)
     on(1, "stop lab").finish().ok()
     for result in finish(nodes.jobs.values()):
         assert "Going back" not in result.ok().err

@@ -93,5 +93,13 @@ class Nodes:
         else:
             self._on.hosts[host].run("ip link set eth0 up")
 
+    def lose_and_regain(self, rank, phase, how):
+        """Of three nodes: two must take a step without that one, and then all three another."""
+        victim = int(strike(rank, phase, how))
+        survivor = self.folder((victim + 1) % 3)
+        await_step(survivor, 2)
+        self.bring_back(victim, how)
+        await_step(survivor, 3)
+
     def folder(self, host):
         return next(Path(f"home-{host}/runs").glob("*/run")) if host else Path("run")

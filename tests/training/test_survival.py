@@ -45,11 +45,7 @@ def test_each_rank_is_killed_frozen_or_cut_off_at_each_phase(on, jobs):
     random.Random(0).shuffle(faults)
     nodes = Nodes(on, "--timeout 1.5")
     for fault in faults:
-        victim = int(strike(*fault))
-        survivor = nodes.folder((victim + 1) % 3)
-        await_step(survivor, 2)
-        nodes.bring_back(victim, fault[2])
-        await_step(survivor, 3)
+        nodes.lose_and_regain(*fault)
 
     on(1, "stop lab").finish().ok()
     assert [result.code for result in finish(nodes.jobs.values())] == [0, 0, 0]
