@@ -17,6 +17,7 @@ _name_of = functools.cache(lambda dtype: str(dtype.name))
 class NumpyArrays:
     name = "numpy"
     device = "cpu"
+    as_cpu = True
 
     def asarray(self, host: Host) -> Array:
         return host.astype(np.float32) if host.dtype == np.float64 else host

@@ -7,6 +7,7 @@ arithmetic, comparisons, `@`, basic slices, `.shape`, `.T` on matrices and `.res
 Nothing is changed in place. Dtypes are named as in NumPy, with "bfloat16" from ml_dtypes.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
@@ -22,11 +23,17 @@ Pullback: TypeAlias = Callable[[Params], Params]
 CAUSAL = "causal"
 
 
+def takes_cpu_path(device: str) -> bool:
+    """With MLXCLUSTER_AS_GPU=1 a CPU runs a GPU's code, which can so be tested and counted."""
+    return device == "cpu" and os.environ.get("MLXCLUSTER_AS_GPU") != "1"
+
+
 class Arrays(Protocol):
     """Operations on one framework's arrays, on one device."""
 
     name: str
     device: str
+    as_cpu: bool  # Whether to run the code that is tuned for a CPU. See `takes_cpu_path`.
 
     def asarray(self, host: Host) -> Array:
         """Put host data on the device, perhaps sharing its memory. float64 becomes float32."""

@@ -90,7 +90,7 @@ class Attention:
 
 def _tiles(xp: Arrays, spans: Sequence[Span], window: int | None, dtype: str) -> Iterator[Tile]:
     first = 0
-    for members in _group([*_visible(spans, window)], xp.device == "cpu"):
+    for members in _group([*_visible(spans, window)], xp.as_cpu):
         slots, count = members[0]
         mask: Any = CAUSAL
         if len(members) > 1 or (window and len(slots) > window):

@@ -56,7 +56,7 @@ class Engine:
         if len(kept) < len(predicting):  # Some were removed on the way.
             hidden_nd = xp.take(hidden_nd, indices(xp, kept))
         logits_rv, rows = self._runner.logits(hidden_nd), [running[predicting[i]] for i in kept]
-        if xp.device == "cpu" and not self._launch:  # NumPy reads the same memory, and faster.
+        if xp.as_cpu and not self._launch:  # NumPy reads the same memory, and faster.
             choice = Choice(NUMPY, xp.to_host(xp.astype(logits_rv, "float32")), rows)
         else:
             choice = Choice(xp, logits_rv, rows)

@@ -72,7 +72,7 @@ class Predictor:
             return
         self.held |= {None} if ends or stage.blocks_read_ends else set()
         model.load_weights([name for name in model.shapes if block_of(name) in self.held])
-        if xp.device == "cpu":
+        if xp.as_cpu:
             self._accelerator = side_of(xp, "cpu").Accelerator(stage, frozen=frozen, ends=ends)
         probe = Probe(stage, ends=ends)
         with loading(source, xp):

@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mlxcluster.arrays.protocol import CAUSAL, Array, Backend, Host, Params, Pullback
+from mlxcluster.arrays.protocol import (
+    CAUSAL,
+    Array,
+    Backend,
+    Host,
+    Params,
+    Pullback,
+    takes_cpu_path,
+)
 from mlxcluster.backends.mlx.attention import Attend, fused, sparing
 from mlxcluster.backends.mlx.setup import mx, nn
 from mlxcluster.errors import InputError
@@ -25,7 +33,7 @@ def create(device: str) -> Backend:
         raise InputError("MLX finds no GPU on this machine. Pass --device cpu.")
     if device != "auto":
         mx.set_default_device(getattr(mx, device))
-    if sys.platform == "linux" and mx.default_device() == mx.cpu:
+    if sys.platform == "linux" and MlxBackend().as_cpu:
         from mlxcluster.backends.mlx.cpu_arrays import MlxCpuBackend
 
         mx.set_cache_limit(0)  # Here the heap keeps freed memory, and for any shape.
@@ -47,6 +55,7 @@ class MlxBackend:
 
     def __init__(self) -> None:
         self.device = "gpu" if mx.default_device() == mx.gpu else "cpu"
+        self.as_cpu = takes_cpu_path(self.device)
         self._attend: Attend = fused
         # Starts to compute some arrays, so that the device need not wait for Python.
         self.launch: Callable[..., None] | None = mx.async_eval

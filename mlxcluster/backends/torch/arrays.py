@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from mlxcluster.arrays import spares
-from mlxcluster.arrays.protocol import Array, Backend, Host, Params, Pullback
+from mlxcluster.arrays.protocol import Array, Backend, Host, Params, Pullback, takes_cpu_path
 from mlxcluster.backends.torch.attention import attention
 from mlxcluster.errors import InputError, first_line
 
@@ -54,7 +54,7 @@ class TorchBackend:
     name = "torch"
 
     def __init__(self, device: str) -> None:
-        self.device = device
+        self.device, self.as_cpu = device, takes_cpu_path(device)
 
     def fast_bfloat16(self) -> bool:
         if self.device.startswith("cuda"):
@@ -81,7 +81,7 @@ class TorchBackend:
         return {}
 
     def to_host(self, x: Array) -> Host:
-        if x.requires_grad or self.device != "cpu" or x.is_sparse or not x.is_contiguous():
+        if x.requires_grad or not self.as_cpu or x.is_sparse or not x.is_contiguous():
             x = x.detach().to_dense().contiguous().cpu()
         if x.dtype == torch.bfloat16:
             return x.view(torch.int16).numpy().view("bfloat16")

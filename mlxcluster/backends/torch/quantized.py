@@ -29,7 +29,7 @@ class PackedWeight(torch.Tensor):
     def __init__(self, tensor: QuantizedTensor, xp: Backend, dtype: torch.dtype) -> None:
         packed, self._transposed, self._dtype = tensor.packed(), tensor.transposed, dtype
         self._on_device = DeviceWeight.of(packed, xp)  # On a CPU, the same memory.
-        self.host = HostWeight(packed) if xp.device == "cpu" else None
+        self.host = HostWeight(packed) if xp.as_cpu else None
 
     def times(self, x: Array, runs: Runs | None = None) -> Array:
         """What its layer makes of `x`, without a bias. Experts take the `runs` of its rows."""
