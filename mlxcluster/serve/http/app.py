@@ -9,9 +9,10 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from mlxcluster.serve.http import chat_routes, openai_routes
+from mlxcluster.serve.http import chat_routes
+from mlxcluster.serve.http.apis import chat_completions, completions, models
 from mlxcluster.serve.http.clients import key_of
-from mlxcluster.serve.http.refusal import Refusal
+from mlxcluster.serve.http.refusal import Refusal, openai_error
 from mlxcluster.serve.http.service import Service
 from mlxcluster.transport.interfaces import is_loopback
 
@@ -43,7 +44,7 @@ def create_app(service: Service) -> FastAPI:
             _check_key(request, keys)
 
     app = FastAPI(openapi_url=None)  # Its pages of documentation load from a CDN.
-    for module in (openai_routes, chat_routes):
+    for module in (models, completions, chat_completions, chat_routes):
         app.include_router(module.routes(service), dependencies=[Depends(admit)])
     for point in entry_points(group="mlxcluster.pages", name="chat"):
         for file in point.load().iterdir():
@@ -90,5 +91,5 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = Refusal(error.status_code, f"{error.detail}: {request.method} {path}")
     assert isinstance(error, Refusal)
     is_ours = path in ("/chat", "/query", "/config", "/health")
-    body = chat_routes.error_body(error, path) if is_ours else openai_routes.error_body(error)
+    body = chat_routes.error_body(error, path) if is_ours else openai_error(error)
     return JSONResponse(body, error.status, error.headers)

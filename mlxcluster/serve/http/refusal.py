@@ -1,5 +1,7 @@
 """An error for a client, which each family of routes puts into its own shape."""
 
+from typing import Any
+
 
 class Refusal(Exception):
     def __init__(
@@ -16,3 +18,10 @@ class Refusal(Exception):
             429: {"Retry-After": "1"},
         }
         return extra.get(self.status, {})
+
+
+def openai_error(refusal: Refusal) -> dict[str, Any]:
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    usual = "invalid_request_error" if refusal.status < 500 else "server_error"
+    details = {"type": kinds.get(refusal.status, usual), "param": refusal.param}
+    return {"error": {"message": str(refusal), **details, "code": refusal.code}}

@@ -1,0 +1,110 @@
+"""What OpenAI's two kinds of completion share: a list of choices, whole or in chunks."""
+
+import functools
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Protocol
+
+from fastapi import Request, Response
+from pydantic import ConfigDict, Field
+
+from mlxcluster.serve.http.bodies import Body, Options
+from mlxcluster.serve.http.refusal import Refusal, openai_error
+from mlxcluster.serve.http.reply import Completions, Delta, Reply, event_stream
+from mlxcluster.serve.http.service import Service
+
+MAX_LOGPROBS, MAX_CHOICES = 20, 128
+# To ignore these would give an answer to another question. Each has its harmless values.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "functions": ([],),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "audio": (),
+    "echo": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+}
+
+
+class _StreamOptions(Body):
+    include_usage: bool = False
+
+
+class ChoicesBody(Options):
+    model_config = ConfigDict(extra="allow")
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+
+
+def check_supported(body: ChoicesBody) -> None:
+    for name, value in (body.model_extra or {}).items():
+        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
+            message = f"This server does not support {name}."
+            raise Refusal(400, message, param=name, code="unsupported_parameter")
+
+
+class Form(Protocol):
+    """What differs between the two kinds of completion."""
+
+    id_prefix: str
+    whole: str
+    chunk: str
+
+    def choice(self, index: int, deltas: Sequence[Delta], streamed: bool) -> dict[str, Any]: ...
+
+
+def spelled(raw: bytes) -> str:
+    return raw.decode(errors="backslashreplace")
+
+
+async def answer(
+    service: Service, request: Request, completions: Completions, body: ChoicesBody, form: Form
+) -> Response:
+    reply = service.begin(request, completions)
+    head = {
+        "id": f"{form.id_prefix}-{secrets.token_hex(12)}",
+        "object": form.chunk if body.stream else form.whole,
+        "created": int(time.time()),
+        "model": reply.model,
+    }
+
+    def choice(index: int, deltas: Sequence[Delta]) -> dict[str, Any]:
+        content = form.choice(index, deltas, body.stream)
+        return {"index": index, **content, "finish_reason": deltas[-1].finish}
+
+    async def chunks() -> AsyncIterator[Any]:
+        try:
+            async for delta in reply:
+                yield {**head, "choices": [choice(delta.choice, [delta])]}
+        except Refusal as refusal:
+            yield openai_error(refusal)
+        else:
+            if body.stream_options.include_usage:
+                yield {**head, "choices": [], "usage": _usage(reply)}
+        yield "[DONE]"
+
+    def whole() -> str:
+        """With log-probabilities it can be huge, and no other thread runs during a `dumps`."""
+        dumps = functools.partial(json.dumps, ensure_ascii=False)
+        choices = (dumps(choice(i, each.deltas)) for i, each in enumerate(reply.choices))
+        rest = dumps({**head, "usage": _usage(reply)}).removesuffix("}")
+        return f'{rest}, "choices": [{", ".join(choices)}]}}'
+
+    if body.stream:
+        return event_stream(chunks())
+    await reply.wait()
+    return Response(await service.off_loop(request, whole), media_type="application/json")
+
+
+def _usage(reply: Reply) -> dict[str, Any]:
+    return {
+        "prompt_tokens": reply.prompt_tokens,
+        "completion_tokens": reply.completion_tokens,
+        "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
+    }
