@@ -58,7 +58,7 @@ class MlxBackend:
         self.as_cpu = takes_cpu_path(self.device)
         self._attend: Attend = fused
         # Starts to compute some arrays, so that the device need not wait for Python.
-        self.launch: Callable[..., None] | None = mx.async_eval
+        self.launch: Callable[..., None] | None = lambda *arrays: mx.async_eval(arrays)
 
     def fast_bfloat16(self) -> bool:
         return self.device == "gpu"
