@@ -82,8 +82,8 @@ class WatchedCommunicator:
             return None
 
         def evaluated() -> Array:
-            with self.communicator.working():
-                self.communicator.xp.eval(result := work())
+            result = work()
+            self.communicator.xp.eval(result)
             return result
 
         assert self._team.mesh

@@ -23,9 +23,6 @@ class Communicator(Protocol):
 
     def start(self) -> None: ...
 
-    def working(self) -> contextlib.AbstractContextManager[object]:
-        """The context in which arrays for this communicator are computed."""
-
     def all_reduce(self, flat: Array, op: str) -> Array:
         """`op` is sum, max or min. `flat` may be overwritten."""
 

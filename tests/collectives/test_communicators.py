@@ -106,3 +106,29 @@ group = mlxcluster.init()
     result = ranks[0].finish()
     assert result.code == -signal.SIGKILL
     assert "mx.distributed (ring) got no call on rank 0 in 8 s, so the rank is killed" in result.err
+
+
+@needs_mlx
+def test_a_collective_leaves_the_default_device_to_the_main_thread(jobs):
+    script = """
+import mlx.core as mx
+communicator, seen = group._operations.communicator.communicator, [mx.default_device()]
+reduce = communicator.all_reduce
+communicator.all_reduce = lambda *given: seen.append(mx.default_device()) or reduce(*given)
+del mx.stream, mx.set_default_device  # Without a GPU, their effect would not show.
+say([group.all_reduce(mx.ones(4)).tolist(), seen == 2 * seen[:1], group.transport])
+"""
+    result = jobs.run(script, "--local mlx,mlx --transport mlx")
+    assert said(result) == [[[2] * 4, True, "mx.distributed (ring)"]] * 2
+
+
+def test_the_store_answers_nccls_monitor_without_waiting():
+    from mlxcluster.backends.torch.communicator import _store, dist
+
+    published = {"/theirs": b"2"}
+    store = _store(published.__setitem__, published.__getitem__)
+    through_cpp = dist.PrefixStore("", store)
+    assert not through_cpp.check(["exception_dump"])
+    through_cpp.set("ours", "1")
+    assert through_cpp.get("theirs") == b"2"
+    assert through_cpp.check(["ours", "theirs"])

@@ -1,4 +1,9 @@
-"""`mx.distributed` as a communicator: its TCP ring, or JACCL (RDMA over Thunderbolt 5)."""
+"""`mx.distributed` as a communicator: its TCP ring, or JACCL (RDMA over Thunderbolt 5).
+
+Both run on a CPU stream of their own. Each collective is evaluated before any operation uses it,
+because Metal kills a command buffer that waits for some seconds. `mx.stream` must not be used here:
+it changes the default device of every thread.
+"""
 
 import contextlib
 import json
@@ -51,10 +56,6 @@ class MlxCommunicator:
         with killed_after(limit_s, why), _environment(self._variables), self._sockets.noting():
             self._group = mx.distributed.init(strict=True, backend=self._backend)
 
-    def working(self) -> contextlib.AbstractContextManager[object]:
-        # Metal kills a command buffer that waits some seconds, as one behind a collective would.
-        return mx.stream(mx.cpu)
-
     def all_reduce(self, flat: Array, op: str) -> Array:
         return _evaluated(getattr(mx.distributed, _REDUCE[op])(flat, group=self._group))
 
@@ -65,7 +66,7 @@ class MlxCommunicator:
         return _evaluated(total.view(flat.dtype))
 
     def all_gather(self, flat: Array) -> list[Array]:
-        rows = mx.distributed.all_gather(flat[None], group=self._group)
+        rows = _evaluated(mx.distributed.all_gather(flat[None], group=self._group))
         return _evaluated([rows[self._order.index(rank)] for rank in sorted(self._order)])
 
     def abort(self) -> None:

@@ -4,7 +4,6 @@ The process group is private, so a script's own default group is left alone. Its
 authenticated links, because torch's TCPStore would listen to anyone.
 """
 
-import contextlib
 import json
 import os
 from collections.abc import Callable
@@ -68,8 +67,11 @@ class TorchCommunicator:
         self._group: Any = None
 
     def start(self) -> None:
+        torch.set_grad_enabled(False)  # For this thread, which runs all the collectives.
         if self._backend == "nccl":
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # Raise, do not exit.
+            # Or a thread of NCCL's polls the store, and so takes the GIL, even while Python exits.
+            os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
             if is_loopback(self._address):
                 os.environ.update(NCCL_ON_ONE_MACHINE)
             torch.cuda.set_device(self.xp.device)
@@ -85,9 +87,6 @@ class TorchCommunicator:
         options._timeout = GIVE_UP
         with self._sockets.noting():
             self._group = gloo(self._store, *self._place, options)
-
-    def working(self) -> contextlib.AbstractContextManager[object]:
-        return torch.no_grad()
 
     def all_reduce(self, flat: Array, op: str) -> Array:
         options = dist.AllreduceOptions()
@@ -119,15 +118,24 @@ class TorchCommunicator:
 
 
 def _store(publish: Callable[[str, bytes], None], fetch: Callable[[str], bytes]) -> Any:
+    seen: set[str] = set()
+
     class Store(dist.Store):  # type: ignore[misc]
         def set(self, key: str, value: Any) -> None:
             publish(key, value.encode() if isinstance(value, str) else bytes(value))
+            seen.add(key)
 
         def get(self, key: str) -> bytes:
-            return fetch(key)
+            value = fetch(key)
+            seen.add(key)
+            return value
 
         def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
             for key in keys:
-                fetch(key)
+                self.get(key)
+
+        def check(self, keys: list[str]) -> bool:
+            """NCCL's monitor calls this from its own thread, so it must not use the links."""
+            return seen.issuperset(keys)
 
     return Store()
