@@ -41,7 +41,8 @@ def run(settings: Gsm8kSettings, session: Session) -> None:
                 f"{example.row.where}: the answer holds no number. Fix or drop the row."
             )
     sampling = (count, settings.temperature, settings.seed)
-    identity = subject.identity | {"command": "gsm8k", "sampling": sampling if count else None}
+    identity = subject.identity(session)
+    identity |= {"command": "gsm8k", "sampling": sampling if count else None}
 
     with open_store(session, settings.out, subject.tag, identity) as store:
         session.display.summary(subject.summary)

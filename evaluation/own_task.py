@@ -61,7 +61,7 @@ def run(settings: RewardSettings, session: Session) -> None:
     has_judge = any(reward.judge for reward in rewards)
     local_judge = session.group.gather_json(judge.local_judge if has_judge else None)[0]
     about = subject.summary | {"Reward": ", ".join(reward.spec for reward in rewards)}
-    identity = subject.identity | {"command": "reward", "reward": scoring}
+    identity = subject.identity(session) | {"command": "reward", "reward": scoring}
 
     def score_all() -> list[Record]:
         rows = []

@@ -42,8 +42,10 @@ class ResultSettings(SplitSettings, PlacementSettings):
     out: str | None = setting(
         None, "The results' folder. By default eval-rollouts/RUN__CHECKPOINT__TIME.", metavar="DIR"
     )
-    dtype: Literal["fp32", "bf16"] = setting(
-        "fp32", "For the models that the ranks run. In fp32, any fleet gives the same result."
+    dtype: Literal["auto", "fp32", "bf16"] = setting(
+        "auto",
+        "For the models that the ranks run. auto is bf16 when every rank has a GPU that suits it. "
+        "In fp32, any fleet gives the same result.",
     )
 
 
@@ -146,13 +148,12 @@ class Subject:
         self.prompts = encoder.encode_all(settings.sample(examples))
         self._model: FleetPredictor | None = None
 
-    @property
-    def identity(self) -> dict[str, Any]:
+    def identity(self, session: Session) -> dict[str, Any]:
         return {
             "model": self.source.fingerprint,
             "set of prompts": key_of([list(prompt.tokens) for prompt in self.prompts]),
             "--max-tokens": self._max_tokens,
-            "--dtype": self.settings.dtype,
+            "--dtype": session.settle_dtype(self.settings.dtype),
         }
 
     @property

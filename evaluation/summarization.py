@@ -58,7 +58,7 @@ def run(settings: SummarizationSettings, session: Session) -> None:
     else:
         subject = Subject(settings, "summarize", PUBLIC_DATA, session.group)
         examples = [prompt.example for prompt in subject.prompts]
-        tag, about, identity = subject.tag, subject.summary, subject.identity
+        tag, about, identity = subject.tag, subject.summary, subject.identity(session)
     about["Judge"] = settings.judge_model if panel else "none"
     identity |= {"command": "summarization", "judge": panel and panel.identity}
 

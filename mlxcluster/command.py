@@ -36,12 +36,20 @@ class Session:
         placement = self.placement()
         return load_backend(placement.backend, placement.device)
 
+    def settle_dtype(self, asked: str) -> str:
+        """A collective. `auto` is bf16 on GPUs, and with any CPU fp32, which its kernels need."""
+        if asked != "auto":
+            return asked
+        is_half = not self.xp.as_cpu and self.xp.fast_bfloat16()
+        return "bf16" if all(self.group.gather_json(is_half)) else "fp32"
+
     def load(self, demand: Demand, settings: SplitSettings, dtype: str) -> FleetPredictor:
         """A collective. Drop one model before loading the next, which may take all the memory."""
         if self._measured:
             free_unused_models()
         self._measured = self._measured or measure(self.xp, settings.allowed_bytes())
-        model = FleetPredictor(demand, settings, DTYPES[dtype], self.xp, self.group, self._measured)
+        dtype = DTYPES[self.settle_dtype(dtype)]
+        model = FleetPredictor(demand, settings, dtype, self.xp, self.group, self._measured)
         if (layout := model.replica.layout).is_split and self.group.rank == 0:
             log.info(f"{demand.source.name} runs as {layout.describe()}. {layout.stages('; ')}.")
         return model

@@ -51,7 +51,9 @@ class GenerateSettings(ChatSettings, QuantizeSettings, SplitSettings, PlacementS
         1.0, "Sample only from the likeliest tokens that add up to this.", above=0, at_most=1
     )
     seed: int = setting(0, "For sampling.")
-    dtype: Literal["fp32", "bf16"] = setting("fp32", "For compute and weights.")
+    dtype: Literal["auto", "fp32", "bf16"] = setting(
+        "auto", "For compute and weights. auto is bf16 when every rank has a GPU that suits it."
+    )
 
 
 def run(settings: GenerateSettings, session: Session) -> None:
