@@ -60,11 +60,20 @@ class RemoteError(ClusterError):
     """A function raised an exception on a worker. The message holds its traceback."""
 
 
+_NO_MEMORY = (
+    "out of memory|allocate memory|unable to allocate|bad_alloc",
+    "metal::malloc|insufficient memory",  # MLX on Metal.
+    "invalid buffer size",  # MPS.
+    "_STATUS_ALLOC_FAILED",  # cuBLAS, cuDNN and their like.
+    r"NVML_SUCCESS == r\b",  # On a Jetson, torch fails while it gathers the figures for its error.
+    "not enough memory|paging file is too small",  # Windows.
+)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Not one of ours, which may only tell of another rank's trouble."""
-    signs = "out of memory|allocate memory|unable to allocate|metal::malloc|insufficient memory"
-    says_so = not isinstance(error, ClusterError) and re.search(signs, str(error).lower())
-    return isinstance(error, MemoryError) or bool(says_so)
+    says_so = re.search("|".join(_NO_MEMORY), str(error), re.IGNORECASE)
+    return isinstance(error, MemoryError) or bool(says_so and not isinstance(error, ClusterError))
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

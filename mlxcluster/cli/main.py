@@ -111,5 +111,8 @@ def _explain(error: BaseException, spec: LaunchSpec | None) -> ExitReport:
     who = f"rank {spec.rank}" if spec else "mlxcluster"
     if is_out_of_memory(error):
         return ExitReport(str(OutOfMemory.of(who)), 1)
+    if "ImpactingInteractivity" in str(error):  # Metal's watchdog, which some Macs do not relax.
+        advice = "Let the display sleep while it runs, or lower --micro-batch."
+        return ExitReport(f"macOS stopped the GPU work of {who} for the display. {advice}", 1)
     details = "".join(traceback.format_exception(error)).rstrip()
     return ExitReport(f"{who} failed unexpectedly. Please report this:\n{details}", 1)

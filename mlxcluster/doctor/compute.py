@@ -14,6 +14,7 @@ from mlxcluster.arrays.conformance import TOLERANCES, wrong_operations
 from mlxcluster.backends.cpu.kernels import NoKernels, open_kernels
 from mlxcluster.doctor import Finding
 from mlxcluster.errors import InputError, first_line
+from mlxcluster.lm.backend import check_torch_version
 from mlxcluster.optim import OptimizerSettings, make_optimizer
 
 # A reference BLAS reaches about 4, and a tuned one over 10 on one core of a Raspberry Pi 5.
@@ -55,6 +56,10 @@ def _describe(xp: Backend) -> Iterator[Finding]:
     if xp.name == "torch":
         found = importlib.import_module("mlxcluster.backends.torch.communicator").offer(xp.device)
         yield Finding("  collectives", found or "sockets, as this build has no torch.distributed")
+        try:
+            check_torch_version()
+        except InputError as error:
+            yield Finding("  models", "no language model loads", str(error), fatal=True)
 
 
 def _device_advice(xp: Backend) -> str:

@@ -16,7 +16,7 @@ def facts(name: str) -> dict[str, Any]:
         cuda = module.cuda
         count = cuda.device_count() if cuda.is_available() else 0
         devices = map(cuda.get_device_properties, range(count))
-        found["mps"] = module.backends.mps.is_available()
+        found["mps"] = importlib.import_module("mlxcluster.backends.torch.arrays").has_mps()
         found["cuda"] = [{"name": x.name, "memory_bytes": x.total_memory} for x in devices]
     return found
 

@@ -1,12 +1,11 @@
 """What a framework supplies of a language model. All else in this package is written once."""
 
 import contextlib
+import importlib.metadata
 import importlib.util
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-
-import psutil
 
 from mlxcluster.arrays import Backend
 from mlxcluster.errors import ClusterError, InputError, first_line, is_out_of_memory
@@ -47,9 +46,8 @@ def load_errors(folder: Path, backends: Iterable[str]) -> dict[str, str | None]:
         library, package = _LIBRARIES[backend]
         if not (importlib.util.find_spec(backend) and importlib.util.find_spec(package)):
             continue
-        side = importlib.import_module(f"mlxcluster.backends.{backend}.weights")
         try:
-            side.check_loads(folder)
+            _import(backend, "weights").check_loads(folder)
             errors[library] = None
         except (Exception, SystemExit) as error:
             if is_out_of_memory(error):
@@ -58,15 +56,28 @@ def load_errors(folder: Path, backends: Iterable[str]) -> dict[str, str | None]:
     return errors
 
 
-def free_bytes(xp: Backend) -> int:
-    """How much memory this device has for a model."""
-    return side_of(xp, "weights").free_device_bytes(xp) or psutil.virtual_memory().available
+def check_torch_version() -> None:
+    """transformers replaces its models by dummies if torch is too old for it."""
+    from transformers.utils import is_torch_available
+
+    if not is_torch_available():
+        torch, transformers = map(importlib.metadata.version, ("torch", "transformers"))
+        raise InputError(
+            f"torch {torch} is too old for transformers {transformers}. Run: pip install --upgrade "
+            "torch. On a Jetson, install a CUDA build of torch 2.6 or later for your JetPack."
+        )
 
 
 def side_of(xp: Backend, module: str) -> ModuleType:
     """That module of this backend's package."""
+    return _import(xp.name, module)
+
+
+def _import(backend: str, module: str) -> ModuleType:
+    if backend == "torch":
+        check_torch_version()
     try:
-        return importlib.import_module(f"mlxcluster.backends.{xp.name}.{module}")
+        return importlib.import_module(f"mlxcluster.backends.{backend}.{module}")
     except ModuleNotFoundError as error:
         package = (error.name or "").replace("_", "-")
-        raise InputError(f"{xp.name} ranks need {package}. Run: pip install {package}") from error
+        raise InputError(f"{backend} ranks need {package}. Run: pip install {package}") from error

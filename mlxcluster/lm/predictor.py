@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from mlxcluster.arrays import Array, Backend, Host
+from mlxcluster.arrays.capacity import free_bytes
 from mlxcluster.arrays.random import Stream
 from mlxcluster.collectives import Group
 from mlxcluster.inference.generate import Sampled, Sampling, generate
@@ -14,7 +15,7 @@ from mlxcluster.inference.ring import Ring
 from mlxcluster.inference.runner import Decoder, Runner
 from mlxcluster.lm import passes
 from mlxcluster.lm.adapters import load_adapter
-from mlxcluster.lm.backend import free_bytes, load_model, loading, side_of
+from mlxcluster.lm.backend import load_model, loading, side_of
 from mlxcluster.lm.datum import Datum, PrefixGroup, Rows, by_prefix, per_datum
 from mlxcluster.lm.head import Head
 from mlxcluster.lm.probe import Probe, compare_logits, long_probe

@@ -12,6 +12,7 @@ import psutil
 
 from mlxcluster import units
 from mlxcluster.arrays import DTYPES, Backend
+from mlxcluster.arrays.capacity import free_bytes
 from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.elastic.fleet import Fleet
 from mlxcluster.cluster.launch.rank_env import RankEnv
@@ -23,7 +24,6 @@ from mlxcluster.inference.ring import Ring
 from mlxcluster.inference.runner import Runner
 from mlxcluster.inference.scheduler import Limits
 from mlxcluster.lm import Predictor, load_predictor
-from mlxcluster.lm.backend import free_bytes
 from mlxcluster.lm.holding import Holding
 from mlxcluster.lm.sizes import measure
 from mlxcluster.serve.channel import POLL_S, AsyncChannel

@@ -1,5 +1,8 @@
 import itertools
 import time
+from types import SimpleNamespace
+
+import pytest
 
 from mlxcluster.arrays import capacity
 
@@ -26,3 +29,27 @@ def test_one_stall_does_not_end_the_timing(xp):
     pauses = iter([0, 0, 0.3, *30 * [0.01]])
     capacity.sustained_flops(Interrupted(xp, pauses), 32)
     assert len(list(pauses)) < 30
+
+
+@pytest.mark.parametrize(
+    ("held", "limit", "is_unified", "available", "free"),
+    [
+        pytest.param(1, 11, True, 4, 4, id="a Mac with other programs open"),
+        pytest.param(1, 11, True, 14, 10, id="an idle Mac"),
+        pytest.param(12, 11, True, 2, 0, id="a Mac past its working set"),
+        pytest.param(1, 24, False, 4, 23, id="a card with more memory than its host"),
+    ],
+)
+def test_unified_memory_is_free_only_if_the_system_has_it(
+    monkeypatch, held, limit, is_unified, available, free
+):
+    memory = capacity.DeviceMemory(held, limit, is_unified)
+    monkeypatch.setattr(capacity, "_device_memory", lambda xp: memory)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=available))
+    assert capacity.free_bytes(None) == free
+    assert capacity.memory_bytes(None) == held + free
+
+
+def test_what_a_process_holds_counts_as_its_memory_but_not_as_free(xp):
+    xp.eval(held := xp.zeros([1 << 24]) + 1)
+    assert 0 < capacity.free_bytes(xp) <= capacity.memory_bytes(xp) - 4 * held.shape[0] / 2

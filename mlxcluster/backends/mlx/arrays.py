@@ -39,6 +39,8 @@ def create(device: str) -> Backend:
         mx.set_cache_limit(0)  # Here the heap keeps freed memory, and for any shape.
         return MlxCpuBackend()
     mx.set_cache_limit(CACHE_BYTES)
+    if working_set_bytes := mx.device_info().get("max_recommended_working_set_size"):
+        mx.set_wired_limit(working_set_bytes)  # Or macOS pages a large model out between steps.
     return MlxBackend()
 
 

@@ -22,6 +22,8 @@ def _preload_openblas() -> None:
 
 # M5 Macs would otherwise round float32 products to TF32, and drift from the other ranks.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+# Or macOS kills long GPU work while the display is on (ml-explore/mlx#3267).
+os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
 if sys.platform == "linux":
     # Idle threads spin for 2^16 cycles. For longer, they would take the core of MLX's own thread.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")

@@ -154,13 +154,6 @@ class LibraryModel(ModelBackend):
         return self._dtype if is_cast and not native.endswith("global_scale") else mx.float32
 
 
-def free_device_bytes(xp: Backend) -> int | None:
-    if xp.device == "cpu":
-        return None
-    about = mx.device_info()
-    return about.get("max_recommended_working_set_size") or about.get("free_memory")
-
-
 def check_loads(folder: Path) -> None:
     """With mlx-lm's own loader, which insists on exactly the model's tensors."""
     utils.load_model(folder, lazy=True)

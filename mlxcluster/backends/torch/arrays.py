@@ -18,6 +18,7 @@ from mlxcluster.errors import InputError, first_line
 
 
 def create(device: str) -> Backend:
+    os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")  # See mlx/setup.py.
     device = _resolve(device)
     try:
         torch.zeros(1, device=device)
@@ -40,9 +41,18 @@ def attach(device: str) -> Backend:
     return TorchBackend(_resolve(device))
 
 
+@functools.cache
+def has_mps() -> bool:
+    """A virtual Mac reports MPS, but cannot allocate on it."""
+    try:
+        return torch.backends.mps.is_available() and bool(torch.ones(1, device="mps"))
+    except RuntimeError:
+        return False
+
+
 def _resolve(device: str) -> str:
     if device in ("auto", "gpu"):
-        gpus = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+        gpus = {"cuda": torch.cuda.is_available(), "mps": has_mps()}
         fallback = "cpu" if device == "auto" else "cuda"
         device = next((name for name, present in gpus.items() if present), fallback)
     if device == "cuda" and (count := torch.cuda.device_count()):  # A machine's ranks take turns.
@@ -59,6 +69,8 @@ class TorchBackend:
     def fast_bfloat16(self) -> bool:
         if self.device.startswith("cuda"):
             return torch.cuda.get_device_capability(self.device) >= (8, 0)
+        if self.device.startswith("mps"):
+            return torch.backends.mps.is_macos_or_newer(14, 0)
         has_avx512_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
         return self.device == "cpu" and has_avx512_bf16()
 

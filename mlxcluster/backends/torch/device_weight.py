@@ -69,7 +69,7 @@ class DeviceWeight(NamedTuple):
 
     def _suits_int4(self, x_ni: Array) -> bool:
         (rows, inputs), (group_size, bits, mode) = x_ni.shape, self.format
-        fits = rows <= _FEW_ROWS and inputs % (16 * _INNER_TILES) == len(self.octets) % 32 == 0
+        fits = 0 < rows <= _FEW_ROWS and inputs % (16 * _INNER_TILES) == len(self.octets) % 32 == 0
         is_int4 = (bits, mode, x_ni.dtype) == (4, "affine", torch.bfloat16)
         return fits and is_int4 and _int4_works(x_ni.device, group_size)
 
@@ -93,7 +93,10 @@ def _fp4_values(device: torch.device) -> Array:
 
 @functools.cache
 def _int4_works(device: torch.device, group_size: int) -> bool:
-    """These operators are private, and CUDA has them only from compute capability 8."""
+    """These operators are private, so they are tried once against the unpacked weight."""
+    # Older GPUs lack the kernels, and a failed launch would surface in some later operation.
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return False
     weight, x = np.split(np.random.default_rng(0).standard_normal((67, 256), np.float32), [64])
     packed = quantize(weight, 4, group_size)
     words, *scaling = packed.parts.values()

@@ -174,12 +174,6 @@ class _Conversion:
         return {native: x[0] if isinstance(x, list) else x for native, x in made.items()}
 
 
-def free_device_bytes(xp: Backend) -> int | None:
-    if xp.device.startswith("cuda"):
-        return torch.cuda.mem_get_info(xp.device)[0]
-    return torch.mps.recommended_max_memory() if xp.device.startswith("mps") else None
-
-
 def check_loads(folder: Path) -> None:
     """With transformers' own loader, which would fill a missing tensor at random.
 
