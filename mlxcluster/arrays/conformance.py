@@ -22,6 +22,7 @@ OPERATIONS: dict[str, tuple[Callable[[Arrays, Array], Array], Any]] = {
     "matmul": (lambda xp, x: x @ x[0].T, X @ X[0].T),
     "slice": (lambda xp, x: x[1:, None, ..., -2:].reshape(-1), X[1:, :, -2:].ravel()),
     "concat": (lambda xp, x: xp.concat([x, x[:, :1]], 1), np.hstack([X, X[:, :1]])),
+    "unstack": (lambda xp, x: xp.concat(xp.unstack(x)[::-1]), X[::-1].reshape(12, 5)),
     "transpose": (lambda xp, x: xp.transpose(x, (2, 0, 1)), np.einsum("abc->cab", X)),
     "take": (lambda xp, x: xp.take(x, xp.asarray(_ROWS), 1), X[:, _ROWS]),
     "take_along": (

@@ -51,6 +51,9 @@ class NumpyArrays:
     def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
         return np.concatenate(xs, axis)
 
+    def unstack(self, x: Array) -> Sequence[Array]:
+        return list(x)
+
     def transpose(self, x: Array, axes: Sequence[int]) -> Array:
         return np.transpose(x, axes)
 

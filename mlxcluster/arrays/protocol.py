@@ -59,6 +59,9 @@ class Arrays(Protocol):
     def concat(self, xs: Sequence[Array], axis: int = 0) -> Array: ...
     def transpose(self, x: Array, axes: Sequence[int]) -> Array: ...
 
+    def unstack(self, x: Array) -> Sequence[Array]:
+        """Its rows. Indexing would give each row's gradient the size of all of `x`."""
+
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
         """Select along `axis` by a vector of indices."""
 

@@ -1,7 +1,8 @@
 """Checking a stage against its library's plain forward pass, when it loads.
 
 Nothing is assumed of an architecture. Each shortcut is tried on a few tokens, and kept only if it
-gives what the library gives: cutting off the head, cutting between blocks, and each way of caching.
+gives what the library gives: cutting off the head, cutting between blocks, each way of caching, and
+linear attention in chunks.
 """
 
 import functools
@@ -16,6 +17,7 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.inference import states
 from mlxcluster.inference.runner import Batch, Caching, Change, Decoder, Piece, Runner
+from mlxcluster.lm.delta_rule import DeltaRule
 from mlxcluster.lm.stage import Past, Stage, unless_unsupported
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 # How far two ways to compute one result may differ, relative to its spread.
 TOLERANCE = {"float32": 2e-3, "bfloat16": 0.2}
 _SHARED, _LENGTH = 5, 9
+_CHUNK = 4  # Of linear attention, so that these few tokens fill several.
 # Two sequences that begin alike.
 _TOKENS = np.array([[21, 34, 27, 48, 55, 42, 29, 63, 36], [21, 34, 27, 48, 55, 70, 23, 51, 44]])
 # Each piece as its sequence, its start and its end.
@@ -45,8 +48,13 @@ class Probe:
 
     def settle(self) -> None:
         """Leave the stage with the cuts and the fastest caching that are right."""
-        stage = self._stage
         self._settle_cuts()
+        self._settle_caching()
+        if self._stage.has_linear_attention:
+            self._settle_delta_rule()
+
+    def _settle_caching(self) -> None:
+        stage = self._stage
         for stage.caching in (Caching.PACKED, Caching.HYBRID, Caching.LIBRARY, Caching.STEPWISE):
             with unless_unsupported():
                 if self._shares_a_prompt() and self.decodes(stage):
@@ -55,6 +63,19 @@ class Probe:
         log.warning(
             f"{stage.source.name}'s cache does not work on {stage.xp.name}. It reads a sequence "
             "again for each new token, which is right but slow."
+        )
+
+    def _settle_delta_rule(self) -> None:
+        stage = self._stage
+        stage.delta_rule = DeltaRule(self._xp, _CHUNK)
+        with unless_unsupported():
+            if self._shares_a_prompt() and self.decodes(stage):
+                stage.delta_rule = DeltaRule(self._xp)
+                return
+        stage.delta_rule = None
+        log.warning(
+            f"{stage.source.name}'s linear attention gives other results in chunks on "
+            f"{stage.xp.name}. It uses the library's own, which is right but takes more memory."
         )
 
     def decodes(self, decoder: Decoder) -> bool:

@@ -18,8 +18,10 @@ from mlxcluster.inference import states
 from mlxcluster.inference.attention import Attention
 from mlxcluster.inference.runner import Caching
 from mlxcluster.inference.states import State
+from mlxcluster.lm import linear_attention
 from mlxcluster.lm.backend import side_of
 from mlxcluster.lm.cut import Cut, Exit, units_of
+from mlxcluster.lm.delta_rule import DeltaRule
 from mlxcluster.lm.grid import Grid
 from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weights import ModelBackend
@@ -78,6 +80,8 @@ class Stage:
         self._library: Library = side_of(xp, "stage").Library(model, xp, self._cut)
         self.launch = self._library.launch
         self.caching = Caching.NONE
+        self.has_linear_attention: bool = side_of(xp, "linear_attention").hook(model.library)
+        self.delta_rule: DeltaRule | None = None  # The library's own, until the probe has run.
         self.blocks = range(self._depth) if blocks is None else blocks
         self.units = units_of(source.text_config, self._depth)
         self._is_divisible = True
@@ -191,7 +195,8 @@ class Stage:
     ) -> Array:
         x = None if x is None else x.reshape(*tokens_bt.shape, *self.hidden_shape)
         try:
-            hidden = self._cut.run(forward, blocks if self.can_cut else None, x)
+            with linear_attention.using(self.delta_rule):
+                hidden = self._cut.run(forward, blocks if self.can_cut else None, x)
         except Exit as cut:
             hidden = cut.args[0]
         return hidden.reshape(tokens_bt.shape[0] * tokens_bt.shape[1], -1)

@@ -113,6 +113,9 @@ class MlxBackend:
     def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
         return mx.concatenate(list(xs), axis)
 
+    def unstack(self, x: Array) -> Sequence[Array]:
+        return mx.unstack(x)
+
     def transpose(self, x: Array, axes: Sequence[int]) -> Array:
         return mx.transpose(x, axes)
 

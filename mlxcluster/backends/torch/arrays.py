@@ -114,6 +114,9 @@ class TorchBackend:
     def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
         return torch.cat(list(xs), axis)
 
+    def unstack(self, x: Array) -> Sequence[Array]:
+        return x.unbind()
+
     def transpose(self, x: Array, axes: Sequence[int]) -> Array:
         return x.permute(*axes)
 
