@@ -1,12 +1,13 @@
 """From a batch's logits to each sequence's next token, by that sequence's own settings."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from mlxcluster.arrays import NUMPY, Array, Arrays, Host, indices
 from mlxcluster.arrays.random import Stream
+from mlxcluster.inference.processors import process
 from mlxcluster.inference.requests import Token
 from mlxcluster.inference.sampling import Filter, draw
 from mlxcluster.inference.scheduler import Running
@@ -21,7 +22,7 @@ class Choice:
         self.rows, self._xp = rows, xp
         self.positions = [len(running.tokens) for running in rows]
         self._logits_rv = logits_rv = xp.astype(logits_rv, "float32")
-        self.tokens_r = _draw(xp, _biased(xp, logits_rv, rows), rows)
+        self.tokens_r = _draw(xp, process(xp, logits_rv, rows), rows)
         self.log_probs_r: Array = []
         if any(running.request.scored for running in rows):
             temperatures_r1 = np.array([[running.request.temperature or 1.0] for running in rows])
@@ -34,7 +35,11 @@ class Choice:
         for i, (running, drawn) in enumerate(zip(self.rows, self.tokens_r.tolist(), strict=True)):
             request = running.request
             is_last = self.positions[i] + 1 == request.prompt_tokens + request.max_tokens
-            finish = "stop" if drawn in request.end_tokens else "length" if is_last else None
+            if running.matcher and running.matcher.error:
+                yield Token(request.id, drawn, "error", 0, error=running.matcher.error)
+                continue
+            end_tokens = (running.matcher or request).end_tokens
+            finish = "stop" if drawn in end_tokens else "length" if is_last else None
             token = Token(request.id, drawn, finish, running.cached_tokens, log_probs[i])
             if request.logprobs is not None:
                 token = _with_logprobs(
@@ -48,7 +53,7 @@ def _draw(xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> Array:
     alike: dict[Filter, list[int]] = defaultdict(list)
     for i, running in enumerate(rows):
         request = running.request
-        alike[Filter(request.temperature, request.top_p, request.top_k)].append(i)
+        alike[Filter(request.temperature, request.top_p, request.top_k, request.min_p)].append(i)
     streams = [r.request.noise or Stream(*r.request.seed, r.written) for r in rows]
     if len(alike) == 1:
         return draw(xp, logits_rv, streams, *alike)
@@ -58,19 +63,6 @@ def _draw(xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> Array:
     ]
     order = np.concatenate(list(alike.values()))
     return xp.take(xp.concat(parts), indices(xp, np.argsort(order)))
-
-
-def _biased(xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> Array:
-    if not any(r.request.logit_bias or r.request.reads_its_tokens for r in rows):
-        return logits_rv
-    bias_rv = np.zeros(logits_rv.shape, np.float32)
-    for bias, running in zip(bias_rv, rows, strict=True):
-        request = running.request
-        for token, times in Counter(running.tokens[request.prompt_tokens :]).items():
-            bias[token] -= request.presence_penalty + request.frequency_penalty * times
-        for token, amount in request.logit_bias:
-            bias[token] += amount
-    return logits_rv + xp.asarray(bias_rv)
 
 
 def _with_logprobs(token: Token, logits_v: Host, count: int) -> Token:

@@ -6,6 +6,7 @@ import numpy as np
 
 from mlxcluster.arrays import NUMPY, indices
 from mlxcluster.inference.choice import Choice
+from mlxcluster.inference.grammar import Grammars
 from mlxcluster.inference.pipeline import Pipeline
 from mlxcluster.inference.requests import Token
 from mlxcluster.inference.runner import Batch
@@ -21,8 +22,10 @@ class Engine:
     device never waits for Python, and a sequence runs one token past its end.
     """
 
-    def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
-        self.scheduler = Scheduler(limits)
+    def __init__(
+        self, pipeline: Pipeline, limits: Limits, grammars: Grammars | None = None
+    ) -> None:
+        self.scheduler = Scheduler(limits, grammars)
         self._pipeline, self._runner, self._stages = pipeline, pipeline.runner, limits.stages
         self._launch = self._runner.decoder.launch if limits.stages == 1 else None
         self._under_way: deque[Batch] = deque()

@@ -27,11 +27,15 @@ class Request(NamedTuple):
     scope: str = ""  # Only requests of one scope share a prefix.
     scored: bool = False  # Give each token's log-probability by the full softmax at `temperature`.
     noise: Stream | None = None  # In place of `seed`, for a request that never leaves its process.
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # As in transformers, it counts the prompt's tokens too.
+    grammar: str = ""  # See `grammar.py`. Its own end tokens replace `end_tokens`.
 
     @property
     def reads_its_tokens(self) -> bool:
         """Whether choosing a token depends on which were chosen before."""
-        return bool(self.presence_penalty or self.frequency_penalty)
+        is_penalized = self.presence_penalty or self.frequency_penalty
+        return bool(is_penalized or self.repetition_penalty != 1 or self.grammar)
 
 
 class Token(NamedTuple):
@@ -41,3 +45,4 @@ class Token(NamedTuple):
     cached_tokens: int  # How much of the prompt did not have to be read.
     logprob: float = 0.0
     likeliest: Sequence[tuple[int, float]] = ()
+    error: str = ""  # Why the request has failed. There is then no token.

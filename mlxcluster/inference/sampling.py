@@ -16,13 +16,14 @@ from mlxcluster.arrays import Array, Arrays
 from mlxcluster.arrays.random import Stream
 
 BLOCK = 256
-_IMPOSSIBLE = -1e30  # Finite, so that a block with no candidate gives no NaN.
+IMPOSSIBLE = -1e30  # Finite, so that a block with no candidate gives no NaN.
 
 
 class Filter(NamedTuple):
     temperature: float = 1.0  # 0 always takes the likeliest token.
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all.
+    min_p: float = 0.0  # Of the likeliest token's probability.
 
 
 def draw(xp: Arrays, logits_rv: Array, streams: Sequence[Stream], sampling: Filter) -> Array:
@@ -34,12 +35,16 @@ def draw(xp: Arrays, logits_rv: Array, streams: Sequence[Stream], sampling: Filt
     logits_rv = logits_rv / sampling.temperature
     if 0 < sampling.top_k < vocabulary:
         least_kept = xp.sort(logits_rv)[:, -sampling.top_k, None]
-        logits_rv = xp.where(logits_rv >= least_kept, logits_rv, _IMPOSSIBLE)
+        logits_rv = xp.where(logits_rv >= least_kept, logits_rv, IMPOSSIBLE)
     if sampling.top_p < 1:
         logits_rv = _nucleus(xp, logits_rv, sampling.top_p)
+    if sampling.min_p:
+        most_r1 = xp.take_along(logits_rv, xp.argmax(logits_rv)[:, None])
+        is_kept = logits_rv >= most_r1 + math.log(sampling.min_p)
+        logits_rv = xp.where(is_kept, logits_rv, IMPOSSIBLE)
     blocks = math.ceil(vocabulary / BLOCK)
     if padding := blocks * BLOCK - vocabulary:
-        logits_rv = xp.concat([logits_rv, xp.zeros((rows, padding)) + _IMPOSSIBLE], 1)
+        logits_rv = xp.concat([logits_rv, xp.zeros((rows, padding)) + IMPOSSIBLE], 1)
     noise = xp.asarray(np.stack([stream.gumbel(blocks + BLOCK) for stream in streams]))
 
     by_block = logits_rv.reshape(rows, blocks, BLOCK)
@@ -55,4 +60,4 @@ def _nucleus(xp: Arrays, logits_rv: Array, top_p: float) -> Array:
     is_tail = xp.cumsum(xp.softmax(ascending))[:, :-1] <= 1 - top_p
     tail_sizes = xp.sum(xp.astype(is_tail, "int32"), 1)
     least_kept = xp.take_along(ascending, tail_sizes[:, None])
-    return xp.where(logits_rv >= least_kept, logits_rv, _IMPOSSIBLE)
+    return xp.where(logits_rv >= least_kept, logits_rv, IMPOSSIBLE)

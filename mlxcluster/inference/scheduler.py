@@ -11,6 +11,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from mlxcluster.inference.grammar import Grammars, Matcher
 from mlxcluster.inference.prefix_cache import PrefixCache
 from mlxcluster.inference.requests import Request
 from mlxcluster.inference.runner import Batch, Piece
@@ -33,6 +34,11 @@ class Running:
     tokens: list[int]
     cached_tokens: int
     sent: int  # How many of the tokens have been in a batch.
+    matcher: Matcher | None = None
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.request.prompt_tokens :]
 
     @property
     def unsent(self) -> int:
@@ -44,10 +50,10 @@ class Running:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, grammars: Grammars | None = None) -> None:
         self.running: dict[int, Running] = {}  # Who has waited longest comes first.
         self.waiting: dict[int, Request] = {}
-        self._limits = limits
+        self._limits, self._grammars = limits, grammars
         self._cache = PrefixCache(
             limits.cache_tokens, forks_anywhere=limits.forks_anywhere, most_idle=limits.max_batch
         )
@@ -122,7 +128,11 @@ class Scheduler:
     def _start(self, request: Request, most_tokens: int) -> None:
         tokens = list(request.tokens)
         cached = self._cache.open(request.id, tokens, _scope(request), most_tokens)
-        self.running[request.id] = Running(self.waiting.pop(request.id), tokens, cached, cached)
+        running = Running(self.waiting.pop(request.id), tokens, cached, cached)
+        if request.grammar:
+            assert self._grammars, "this engine was given no tokenizer"
+            running.matcher = self._grammars.matcher(request.grammar)
+        self.running[request.id] = running
         # Clients with equal shares take turns.
         for later in [other for other in self.waiting.values() if other.client == request.client]:
             self.waiting[later.id] = self.waiting.pop(later.id)

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from llguidance import LLTokenizer
+
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.source import ModelSource
 
@@ -89,6 +91,19 @@ class Tokenizer:
         if "\ufffd" in text and set(piece) <= _BYTES.keys():
             return bytes(_BYTES[character] for character in piece)
         return (piece.replace("\u2581", " ") if "\u2581" in piece else text).encode()
+
+    def for_grammars(self) -> LLTokenizer:
+        """An end token that text can spell must not end a reply in the middle of its grammar."""
+        from llguidance.hf import from_tokenizer
+
+        end_tokens = sorted(self.stop_tokens or {self.eos_token})
+        try:
+            with self._encoding:
+                return from_tokenizer(self._inner, eos_token=end_tokens)
+        except ValueError as error:
+            raise InputError(
+                f"{self._source.name}'s tokenizer cannot be held to a grammar: {first_line(error)}."
+            ) from error
 
     def encode_document(self, text: str) -> list[int]:
         """As transformers does it: with the start token, and with control tokens obeyed."""

@@ -19,11 +19,12 @@ from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.collectives import Group
 from mlxcluster.errors import ClusterError, InputError, Leaving, Mismatch, PeerLost, first_line
 from mlxcluster.inference.engine import Engine
+from mlxcluster.inference.grammar import Grammars
 from mlxcluster.inference.requests import Request, Token
 from mlxcluster.inference.ring import Ring
 from mlxcluster.inference.runner import Runner
 from mlxcluster.inference.scheduler import Limits
-from mlxcluster.lm import Predictor, load_predictor
+from mlxcluster.lm import Predictor, Tokenizer, load_predictor
 from mlxcluster.lm.holding import Holding
 from mlxcluster.lm.sizes import measure
 from mlxcluster.serve.channel import POLL_S, AsyncChannel
@@ -64,6 +65,9 @@ class Node:
         self._has_served = False
         is_first = rank_env.rank == 0 and not rank_env.is_newcomer
         self.server = Server(settings, served) if is_first else None
+        self._grammars = Grammars(lambda: Tokenizer(served.source).for_grammars())
+        if self.server:
+            self._grammars = self.server.grammars
 
     def __enter__(self) -> "Node":
         return self
@@ -141,7 +145,8 @@ class Node:
             if pipeline and ring.is_first:
                 max_batch = self._settings.max_batch
                 limits = Limits(max_batch, cache_tokens, ring.size, pipeline.forks_anywhere)
-                self._run_engine(EngineLoop(Engine(pipeline, limits)), group, plan, control_loop)
+                engine = Engine(pipeline, limits, self._grammars)
+                self._run_engine(EngineLoop(engine), group, plan, control_loop)
                 pipeline.dismiss()
             elif pipeline:
                 pipeline.relay(control_loop.has_ended, POLL_S)
@@ -161,13 +166,22 @@ class Node:
             server.attach(plan, self._dtype, [engine.tell, *(c.send for c in async_channels)])
         else:
             async_channels = [
-                AsyncChannel(group, 0, lambda note: engine.tell(_order(note)), engine.tell)
+                AsyncChannel(group, 0, lambda note: engine.tell(self._order(note)), engine.tell)
             ]
         try:
             engine.run(server.hear if server else async_channels[0].send, control_loop.has_ended)
         finally:
             for async_channel in async_channels:
                 async_channel.close()
+
+    def _order(self, note: Any) -> Order:
+        """On the channel's thread, so that the engine does not wait for a grammar to compile."""
+        if isinstance(note, int):
+            return note
+        request = Request(*note)
+        if request.grammar:
+            self._grammars.check(request.grammar)
+        return request
 
     def _load(self, share: Holding) -> Predictor | None:
         if self._held and self._held[0] == share:
@@ -211,7 +225,3 @@ def _allowed_bytes(memory: Sequence[float], rank_env: RankEnv) -> float | None:
             f"which there are {rank_env.size}."
         )
     return memory[rank_env.rank]
-
-
-def _order(note: Any) -> Order:
-    return note if isinstance(note, int) else Request(*note)

@@ -94,7 +94,12 @@ class Dispatcher:
 
     def hear(self, tokens: Sequence[Token]) -> None:
         for token in tokens:
-            if in_flight := self._in_flight.get(token.request):
+            in_flight = self._in_flight.get(token.request)
+            if in_flight and token.error:
+                self._end(in_flight)
+                message = f"The reply cannot be held to its grammar: {token.error}."
+                in_flight.listen(Refusal(400, message, code="grammar_failed"))
+            elif in_flight:
                 self.tokens_written += 1
                 if not in_flight.written:
                     self.first_token_s = time.monotonic() - in_flight.since

@@ -31,6 +31,7 @@ class Server:
         settings.check_exposure()
         service = Service(settings, served)
         self.dispatcher = service.dispatcher  # Other threads may only read its figures.
+        self.grammars = service.grammars
         config = uvicorn.Config(
             create_app(service),
             http=cast(Any, Connections(settings.max_batch + settings.max_queue)),

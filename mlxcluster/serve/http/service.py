@@ -14,6 +14,7 @@ from fastapi import Request
 
 from mlxcluster.errors import InputError
 from mlxcluster.inference import requests
+from mlxcluster.inference.grammar import Grammars
 from mlxcluster.lm import ChatEncoder
 from mlxcluster.lm.template import Chat
 from mlxcluster.lm.tokenizer import LONGEST_TOKEN_CHARS
@@ -39,6 +40,7 @@ class Service:
         self.settings, self.served = settings, served
         self._chats = ChatEncoder(served.source, served.chat)
         self.tokenizer = self._chats.tokenizer
+        self.grammars = Grammars(self.tokenizer.for_grammars)
         self.dispatcher = Dispatcher(settings.max_batch, settings.max_queue)
         self._watchers: set[asyncio.Task[None]] = set()
         self._has_keys = bool(settings.keys)
@@ -88,6 +90,7 @@ class Service:
         each: int = 1,
         logprobs: int | None = None,
         continues: bool = False,
+        grammar: str = "",
     ) -> Completions:
         """`each` completions of every prompt. With `continues`, they go on from its last word."""
         if (count := each * len(prompts)) > (limit := self.dispatcher.client_limit):
@@ -96,6 +99,8 @@ class Service:
         seed = secrets.randbits(63) if options.seed is None else options.seed
         model, stops = self.model_named(options.model), [stop for stop in options.stop if stop]
         self._check_tokens(list(options.logit_bias), "logit_bias")
+        if grammar:
+            self._check_grammar(grammar)
         asked, transcripts = [], []
         for prompt in prompts:
             request = requests.Request(
@@ -112,6 +117,7 @@ class Service:
                 presence_penalty=options.presence_penalty,
                 frequency_penalty=options.frequency_penalty,
                 logit_bias=list(options.logit_bias.items()),
+                grammar=grammar,
             )
             asked += [request._replace(seed=(seed, i)) for i in range(each)]
             before = prompt[-_LEAD_IN_TOKENS:] if continues else ()
@@ -137,6 +143,13 @@ class Service:
         size = self.served.source.text_config["vocab_size"]
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise Refusal(400, f"{param}: Token ids run from 0 to {size - 1}.", param=param)
+
+    def _check_grammar(self, grammar: str) -> None:
+        try:
+            self.grammars.check(grammar)
+        except InputError as error:
+            message = f"The reply cannot be held to this schema. {error}"
+            raise Refusal(400, message, code="invalid_schema") from None
 
     def _check_chars(self, chars: int) -> None:
         """Before the tokenizer takes its time over it."""
