@@ -40,21 +40,24 @@ def write_report(
         title=title,
         about=about,
         table=table,
-        plot=base64.b64encode(_histograms(present)).decode(),
+        histograms={name: _histogram(name, values) for name, values in present.items()},
+        by=by,
         groups={
-            f"Best by {by}": examples(ranked[:count]),
-            f"Worst by {by}": examples(ranked[count:][::-1][:count]),
+            "Best": examples(ranked[:count]),
+            "Worst": examples(ranked[count:][::-1][:count]),
         },
     )
 
 
-def _histograms(metrics: Mapping[str, Sequence[Any]]) -> bytes:
-    figure, panels = figures.grid(len(metrics), columns=4, panel_inches=(2.5, 1.9))
-    for axes, (name, values) in zip(panels, metrics.items(), strict=True):
-        numbers = [float(value) for value in values if value is not None]
-        is_share = min(numbers) >= 0 and max(numbers) <= 1 and name != "composite"
-        axes.hist(numbers, bins=20, range=(0, 1) if is_share else None, color=figures.BLUE)
-        axes.axvline(mean(numbers), color=figures.ORANGE)
-        axes.yaxis.get_major_locator().set_params(integer=True, nbins=4)
-        axes.set_title(name, parse_math=False)
-    return figures.render(figure, "svg")
+def _histogram(name: str, values: Sequence[Any]) -> str:
+    """An SVG in base64. One for each metric, so that a narrow screen stacks and never shrinks them.
+
+    Its title is left to the browser, which has the fonts and the letter order of every script.
+    """
+    figure, [axes] = figures.grid(1, columns=1, panel_inches=(2.3, 1.6))
+    numbers = [float(value) for value in values if value is not None]
+    is_share = min(numbers) >= 0 and max(numbers) <= 1 and name != "composite"
+    axes.hist(numbers, bins=20, range=(0, 1) if is_share else None, color=figures.BLUE)
+    axes.axvline(mean(numbers), color=figures.ORANGE)
+    axes.yaxis.get_major_locator().set_params(integer=True, nbins=4)
+    return base64.b64encode(figures.render(figure, "svg")).decode()

@@ -15,7 +15,7 @@ def no_real_judge(monkeypatch):
 @pytest.fixture
 def no_histograms(monkeypatch):
     """For tests that never open the report, since drawing is most of a small evaluation's time."""
-    monkeypatch.setattr(report, "_histograms", lambda metrics: b"")
+    monkeypatch.setattr(report, "_histogram", lambda name, values: "")
 
 
 @pytest.fixture
