@@ -27,6 +27,7 @@ class _Body(Options):
     temperature: float = Field(TEMPERATURE, ge=0, le=2)
     decoding_strategy: Literal["greedy", "sampling", "top_p", "top_k"] | None = None
     session_id: Text = Field("", max_length=256)
+    clamp_max_tokens: bool = False
 
     def options(self) -> Options:
         """A strategy picks the one setting that counts. With none, all that are given do."""
@@ -77,7 +78,10 @@ def routes(service: Service) -> APIRouter:
         def prepare(body: _Body) -> tuple[Completions, _Session, Chat]:
             session = _Session(service.client_of(request), body.session_id)
             chat = sessions.chat_for(session, body)
-            return service.completions([service.encode_chat(chat)], body.options()), session, chat
+            prompt = service.encode_chat(chat)
+            if body.clamp_max_tokens and body.max_tokens:
+                body.max_tokens = max(1, min(body.max_tokens, service.served.context - len(prompt)))
+            return service.completions([prompt], body.options()), session, chat
 
         completions, session, chat = await service.prepare(request, _Body, prepare)
         return service.begin(request, completions), session, chat
@@ -90,7 +94,7 @@ def routes(service: Service) -> APIRouter:
             try:
                 async for delta in reply:
                     if delta.text:
-                        yield {"token": delta.text, "done": False}
+                        yield {"token": delta.text, "done": False, "model": reply.model}
             except Refusal as refusal:
                 yield error_body(refusal, "/chat")
             else:
@@ -163,6 +167,7 @@ def _figures(reply: Reply) -> dict[str, Any]:
     tokens, writing_s = reply.completion_tokens, reply.last_at - reply.first_at
     total_s = reply.last_at - reply.began_at
     return {
+        "model": reply.model,
         "total_time_ms": round(1000 * total_s, 1),
         "time_to_first_token_ms": round(1000 * (reply.first_at - reply.began_at), 1),
         "tokens_per_second": round((tokens - 1) / writing_s if writing_s else tokens / total_s, 2),

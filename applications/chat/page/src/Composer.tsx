@@ -1,31 +1,28 @@
-import { type KeyboardEvent, useEffect, useLayoutEffect, useRef, useState } from "react";
+import { type KeyboardEvent, useEffect, useLayoutEffect, useRef } from "react";
 import { Button } from "./Button";
+import { type Chat, saveDraft } from "./chats";
+import { isBusy, stop } from "./requests";
 
-interface Props {
-  chatId: string;
-  lastPrompt?: string;
-  isWriting: boolean;
-  onSend: (prompt: string) => void;
-  onStop: () => void;
-}
-
-export function Composer({ chatId, lastPrompt, isWriting, onSend, onStop }: Props) {
-  const [text, setText] = useState("");
+export function Composer({ chat, onSend }: { chat: Chat; onSend: (prompt: string) => void }) {
+  const text = chat.draft;
+  const setText = (text: string) => saveDraft(chat.id, text);
+  const lastPrompt = chat.turns.at(-1)?.prompt.text;
+  const canSend = !isBusy(chat) && !!text.trim();
   const box = useRef<HTMLTextAreaElement>(null);
   // A touch keyboard has no Shift+Enter, and would cover half the screen unasked.
   const isTouch = matchMedia("(pointer: coarse)").matches;
   useEffect(() => {
     if (!isTouch) box.current!.focus();
-  }, [chatId, isTouch]);
+  }, [chat.id, isTouch]);
   useLayoutEffect(() => {
     box.current!.style.height = "auto";
     box.current!.style.height = `${box.current!.scrollHeight}px`;
   }, [text]);
 
   function send() {
-    if (isWriting || !text.trim()) return;
-    onSend(text);
+    if (!canSend) return;
     setText("");
+    onSend(text);
     if (!isTouch) box.current!.focus();
   }
 
@@ -50,11 +47,9 @@ export function Composer({ chatId, lastPrompt, isWriting, onSend, onStop }: Prop
         onChange={(event) => setText(event.target.value)}
         onKeyDown={onKeyDown}
       />
-      {isWriting ? (
-        <Button icon="stop" label="Stop" onClick={onStop} />
-      ) : (
-        <Button icon="send" label="Send" onClick={send} disabled={!text.trim()} />
-      )}
+      {/* Stop has a place of its own, or a double click on Send would hit it. */}
+      {isBusy(chat) && <Button icon="stop" label="Stop" onClick={() => stop(chat)} />}
+      <Button icon="send" label="Send" onClick={send} disabled={!canSend} />
     </div>
   );
 }

@@ -1,15 +1,16 @@
 // Markdown as React elements. No string ever becomes HTML, and no image is ever fetched.
 
-import { Lexer, type MarkedToken, type Token, type Tokens } from "marked";
+import { type MarkedToken, type Token, type Tokens } from "marked";
 import { createElement, Fragment, memo, type ReactNode } from "react";
 import { Copy } from "./Button";
+import { isMarkup, lex } from "./syntax";
 
-const ENTITIES: Record<string, string> = { amp: "&", lt: "<", gt: ">", quot: '"', nbsp: "\xa0" };
+const BLOCKS = ["paragraph", "heading", "blockquote", "list", "table"];
 
 export const Markdown = memo(({ text }: { text: string }) => {
   let content: ReactNode = text;
   try {
-    content = all(Lexer.lex(text, { gfm: true, breaks: true }));
+    content = all(lex(text));
   } catch {
     // Nested deeper than the stack is. It is shown as it stands.
   }
@@ -17,13 +18,22 @@ export const Markdown = memo(({ text }: { text: string }) => {
 });
 
 function all(tokens: Token[]): ReactNode {
-  return tokens.map((token, i) => <Fragment key={i}>{one(token as MarkedToken)}</Fragment>);
+  return (tokens as MarkedToken[]).map((token, i) => {
+    const [before, after] = [tokens[i - 1]?.raw ?? "", tokens[i + 1]?.raw ?? ""];
+    return (
+      <Fragment key={i}>{isMarkup(token, before, after) ? markup(token) : plain(token)}</Fragment>
+    );
+  });
 }
 
-function one(token: MarkedToken): ReactNode {
+function plain(token: MarkedToken): ReactNode {
+  const isBlock = token.type === "html" ? token.block : BLOCKS.includes(token.type);
+  return isBlock ? <p dir="auto">{token.raw.trimEnd()}</p> : token.raw;
+}
+
+function markup(token: MarkedToken): ReactNode {
   switch (token.type) {
     case "space":
-    case "def":
       return null;
     case "br":
     case "hr":
@@ -36,36 +46,26 @@ function one(token: MarkedToken): ReactNode {
     case "paragraph":
       return <p dir="auto">{all(token.tokens)}</p>;
     case "heading":
-      return createElement(`h${Math.min(token.depth + 1, 6)}`, null, all(token.tokens));
+      return createElement(`h${Math.min(token.depth + 1, 6)}`, { dir: "auto" }, all(token.tokens));
     case "text":
-      if (token.tokens) return all(token.tokens);
-      return token.text.replace(/&(amp|lt|gt|quot|nbsp);/g, (_, name) => ENTITIES[name]);
-    case "escape":
-      return token.text;
+      return token.tokens ? all(token.tokens) : token.raw;
     case "codespan":
       return <code>{token.text}</code>;
     case "code":
       return <Code {...token} />;
-    case "list": {
-      const items = all(token.items);
-      return token.ordered ? <ol start={Number(token.start)}>{items}</ol> : <ul>{items}</ul>;
-    }
-    case "list_item":
-      return <li>{all(token.tokens)}</li>;
+    case "list":
+      return <List {...token} />;
     case "checkbox":
       return token.checked ? "☑ " : "☐ ";
     case "table":
       return <Table {...token} />;
     case "link":
     case "image":
-      if (!/^(https?|mailto):/i.test(token.href)) return token.raw;
       return (
         <a href={token.href} title={token.href} target="_blank" rel="noreferrer">
           {token.text ? all(token.tokens) : token.href}
         </a>
       );
-    case "html":
-      return token.block ? <p className="verbatim">{token.raw.trimEnd()}</p> : token.raw;
   }
 }
 
@@ -78,6 +78,22 @@ function Code({ lang, text }: Tokens.Code) {
       </figcaption>
       <pre tabIndex={0}>{text}</pre>
     </figure>
+  );
+}
+
+/** Each item has the number or sign that it was written with. */
+function List({ ordered, items }: Tokens.List) {
+  const markers = items.map((item) => item.raw.trimStart().split(/\s/, 1)[0].replace("*", "•"));
+  const Tag = ordered ? "ol" : "ul";
+  const width = Math.max(...markers.map((marker) => marker.length));
+  return (
+    <Tag dir="auto" style={{ paddingInlineStart: `${width + 2}ch` }}>
+      {items.map((item, i) => (
+        <li key={i} style={{ listStyleType: `"${markers[i]} "` }}>
+          {all(item.tokens)}
+        </li>
+      ))}
+    </Tag>
   );
 }
 

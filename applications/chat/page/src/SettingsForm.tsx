@@ -1,28 +1,25 @@
 import type { Config } from "./server";
-import { type Change, SAMPLING, type Settings } from "./settings";
+import { change, mostTokens, SAMPLING, type Settings } from "./settings";
 
-interface Props {
-  settings: Settings;
-  change: Change;
-  config: Config;
-}
-
-export function SettingsForm({ settings, change, config }: Props) {
-  const slider = (label: string, name: "temperature" | "topP", max: number) => (
+export function SettingsForm({ settings, config }: { settings: Settings; config: Config }) {
+  const slider = (label: string, name: "temperature" | "topP", usual: number, max: number) => (
     <label>
       {label}
-      <span aria-hidden>{settings[name].toFixed(2)}</span>
+      <span aria-hidden>
+        {settings[name] === null && "default "}
+        {(settings[name] ?? usual).toFixed(2)}
+      </span>
       <input
         type="range"
         min={0}
         max={max}
         step={0.05}
-        value={settings[name]}
+        value={settings[name] ?? usual}
         onChange={(event) => change({ [name]: event.target.valueAsNumber })}
       />
     </label>
   );
-  const count = (label: string, name: "topK" | "maxTokens" | "seed", unset: string) => (
+  const count = (label: string, name: "topK" | "maxTokens" | "seed", unset: string, least = 0) => (
     <label>
       {label}
       <input
@@ -31,7 +28,7 @@ export function SettingsForm({ settings, change, config }: Props) {
         placeholder={unset}
         value={settings[name] ?? ""}
         onChange={({ target: { value } }) =>
-          /^\d*$/.test(value) && change({ [name]: value ? Number(value) : null })
+          /^\d*$/.test(value) && change({ [name]: value ? Math.max(least, Number(value)) : null })
         }
       />
     </label>
@@ -42,15 +39,22 @@ export function SettingsForm({ settings, change, config }: Props) {
         Sampling
         <button onClick={() => change(SAMPLING)}>Reset</button>
       </h2>
-      {slider("Temperature", "temperature", 2)}
-      {slider("Top p", "topP", 1)}
-      {count("Top k", "topK", "all")}
-      {count("Max tokens", "maxTokens", String(config.max_new_tokens))}
+      {slider("Temperature", "temperature", config.temperature, 2)}
+      {slider("Top p", "topP", config.top_p, 1)}
+      {count("Top k", "topK", String(config.top_k || "all"))}
+      {count(
+        "Max tokens",
+        "maxTokens",
+        String(Math.min(config.max_new_tokens, mostTokens(config))),
+        1,
+      )}
+      <p className="hint">1 to {mostTokens(config)}, as far as the context allows</p>
       {count("Seed", "seed", "random")}
       <label>
         System prompt
         <textarea
           rows={3}
+          dir="auto"
           placeholder={config.system_prompt || "The model's own"}
           value={settings.system}
           onChange={(event) => change({ system: event.target.value })}

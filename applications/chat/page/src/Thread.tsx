@@ -1,37 +1,44 @@
-import { type ReactNode, useLayoutEffect, useRef } from "react";
-import { Button, Copy } from "./Button";
-import { type Answer, type Chat, isWriting } from "./chats";
-import { Markdown } from "./Markdown";
+import { useLayoutEffect, useRef } from "react";
+import type { Card, Chat } from "./chats";
+import { isLeftOut } from "./history";
+import { ReplyCard } from "./ReplyCard";
+import { isBusy } from "./requests";
 
 const NEAR_THE_END_PX = 48;
 
-export function Thread({ chat, onRetry }: { chat: Chat; onRetry: () => void }) {
+export function Thread({ chat, onRetry }: { chat: Chat; onRetry: (card: Card) => void }) {
   const scroller = useRef<HTMLDivElement>(null);
   const follows = useRef(true); // Until the reader scrolls up.
-  useLayoutEffect(() => void (follows.current = true), [chat.at]);
+  const last = chat.turns.at(-1)!;
+  const progress = last.cards
+    .map(({ latest }) => [latest.state, latest.reasoning.length, latest.text.length])
+    .join();
+  useLayoutEffect(() => void (follows.current = true), [last.prompt.id]);
   useLayoutEffect(() => {
     if (follows.current) scroller.current!.scrollTop = scroller.current!.scrollHeight;
-  }, [chat]);
+  }, [last.prompt.id, progress]);
   function onScroll() {
     const { scrollHeight, scrollTop, clientHeight } = scroller.current!;
     follows.current = scrollHeight - scrollTop - clientHeight < NEAR_THE_END_PX;
   }
 
-  const isWide = chat.turns.some((turn) => turn.answers.length > 1);
-  const retry = !isWriting(chat) && <Button icon="retry" label="Retry" onClick={onRetry} />;
+  const isWide = chat.turns.some((turn) => turn.cards.length > 1);
   return (
     <div className="scroller" ref={scroller} onScroll={onScroll}>
-      <div className={isWide ? "thread wide" : "thread"} role="log" aria-busy={isWriting(chat)}>
-        {chat.turns.map(({ prompt, answers }, i) => (
-          <section key={i}>
-            <p className="prompt" dir="auto">
-              {prompt}
+      <div className={isWide ? "thread wide" : "thread"} role="log" aria-busy={isBusy(chat)}>
+        {chat.turns.map((turn, i) => (
+          <section key={turn.prompt.id}>
+            <p className={isLeftOut(chat.turns, i) ? "prompt left-out" : "prompt"} dir="auto">
+              {turn.prompt.text}
             </p>
-            <div className={answers.length > 1 ? "pair" : undefined}>
-              {answers.map((answer) => (
-                <Reply key={answer.side} answer={answer} isNamed={answers.length > 1}>
-                  {i === chat.turns.length - 1 && retry}
-                </Reply>
+            <div className={turn.cards.length > 1 ? "pair" : undefined}>
+              {turn.cards.map((card) => (
+                <ReplyCard
+                  key={card.latest.column}
+                  card={card}
+                  isCompared={turn.cards.length > 1}
+                  onRetry={turn === last ? () => onRetry(card) : undefined}
+                />
               ))}
             </div>
           </section>
@@ -39,31 +46,4 @@ export function Thread({ chat, onRetry }: { chat: Chat; onRetry: () => void }) {
       </div>
     </div>
   );
-}
-
-function Reply(props: { answer: Answer; isNamed: boolean; children: ReactNode }) {
-  const { side, text, state, error } = props.answer;
-  return (
-    <article className={state}>
-      {props.isNamed && <header>{side === "base" ? "Base" : "Trained"}</header>}
-      <Markdown text={text} />
-      {error && <p role="alert">{error}</p>}
-      <footer>
-        {text && state !== "writing" && <Copy text={text} label="Copy reply" />}
-        {props.children}
-        <span>{caption(props.answer)}</span>
-      </footer>
-    </article>
-  );
-}
-
-function caption({ state, figures }: Answer): string {
-  if (!figures) return state === "stopped" ? "Stopped" : "";
-  const parts = [
-    `${figures.tokens_per_second.toFixed(1)} tokens/s`,
-    `${figures.num_tokens} token${figures.num_tokens === 1 ? "" : "s"}`,
-    `first in ${(figures.time_to_first_token_ms / 1000).toFixed(2)} s`,
-    ...(figures.finish_reason === "length" ? ["cut off at the limit"] : []),
-  ];
-  return parts.map((part) => part.replaceAll(" ", "\xa0")).join(" · ");
 }

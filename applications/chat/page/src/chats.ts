@@ -1,48 +1,115 @@
-// The conversations, and the requests that write them. They live outside React, so a reply goes
-// on while another conversation is shown. Each is stored under its own name, so two tabs never
-// overwrite each other's.
+// The conversations, put together from the stored prompts, replies and drafts.
 
-import { useSyncExternalStore } from "react";
-import { type Figures, streamChat } from "./server";
-import type { Settings } from "./settings";
-import { load, names, save } from "./storage";
+import * as format1 from "./format1";
+import type { Figures } from "./server";
+import { all, put } from "./storage";
 
-/** "base" is the model without its adapter. */
-export type Side = "base" | "trained";
+/** Every turn has the chosen model's reply, and a comparison has the base model's beside it. */
+export type Column = "base" | "chosen";
 
-export interface Answer {
-  side: Side;
+export interface Prompt {
+  id: string;
+  chat: string;
+  at: number;
   text: string;
-  state: "writing" | "done" | "stopped" | "failed";
+}
+
+export interface Reply {
+  id: string;
+  prompt: string;
+  at: number;
+  column: Column;
+  model?: string;
+  checkpoint?: string;
+  reasoning: string;
+  text: string;
+  /** "refused": the fault lies with what was sent, which is most often too long. */
+  state: "writing" | "done" | "stopped" | "failed" | "refused";
   error?: string;
   figures?: Figures;
+  /** How many earlier turns had a reply only from another model. */
+  unseen?: number;
+  /** The earlier try that is shown in its place. */
+  shows?: string;
+}
+
+/** The tries of one column at one prompt, oldest first. A retry adds one, and replaces none. */
+export interface Card {
+  tries: Reply[];
+  latest: Reply;
+  shown: Reply;
 }
 
 export interface Turn {
-  prompt: string;
-  answers: Answer[];
+  prompt: Prompt;
+  cards: Card[];
 }
 
 export interface Chat {
   id: string;
-  at: number;
   turns: Turn[];
+  draft: string;
 }
 
-const NAME = "chat.";
-const requests = new Map<string, AbortController>();
-const listeners = new Set<() => void>();
-let state = { chats: stored(), isKept: true };
+interface Draft {
+  chat: string;
+  at: number;
+  text: string;
+}
 
-addEventListener("storage", () => {
-  const ours = state.chats.filter((chat) => requests.has(chat.id));
-  publish([...ours, ...stored().filter((chat) => !requests.has(chat.id))]);
-});
-addEventListener("pagehide", () => requests.forEach((_, id) => keep(id)));
+/** The newest first. A chat that has only a draft is among them. */
+export function chats(): Chat[] {
+  const byChat = Map.groupBy(prompts(), (prompt) => prompt.chat);
+  const byPrompt = Map.groupBy(replies(), (reply) => reply.prompt);
+  const drafts = new Map(all<Draft>("draft.").map((draft) => [draft.chat, draft]));
+  const at = (id: string) => (byChat.get(id)?.at(-1) ?? drafts.get(id)!).at;
+  const ids = [...new Set([...byChat.keys(), ...drafts.keys()])].sort((a, b) => at(b) - at(a));
+  const turn = (prompt: Prompt) => ({ prompt, cards: cards(byPrompt.get(prompt.id) ?? []) });
+  return ids.map((id) => ({
+    id,
+    turns: (byChat.get(id) ?? []).map(turn),
+    draft: drafts.get(id)?.text ?? "",
+  }));
+}
 
-/** The newest first. */
-export function useChats() {
-  return useSyncExternalStore(subscribe, () => state);
+export function prompts(): Prompt[] {
+  return oldestFirst([...format1.prompts(), ...all<Prompt>("prompt.")]);
+}
+
+export function hasWords(reply: Reply): boolean {
+  return !!(reply.text || reply.reasoning);
+}
+
+export function addPrompt({ id, turns }: Chat, text: string): Prompt {
+  const prompt = { ...after(turns.at(-1)?.prompt), chat: id, text };
+  put(`prompt.${prompt.id}`, prompt);
+  return prompt;
+}
+
+export function saveReply(reply: Reply) {
+  put(`reply.${reply.id}`, reply);
+}
+
+export function removeReply(reply: Reply) {
+  put(`reply.${reply.id}`);
+}
+
+export function saveDraft(chat: string, text: string) {
+  put(`draft.${chat}`, text ? { chat, at: Date.now(), text } : undefined);
+}
+
+export function remove({ id, turns }: Chat) {
+  format1.remove(id);
+  for (const { prompt, cards } of turns) {
+    put(`prompt.${prompt.id}`);
+    cards.flatMap((card) => card.tries).forEach(removeReply);
+  }
+  saveDraft(id, "");
+}
+
+/** A new id, and a time that sorts after `last` even if the clock has been set back. */
+export function after(last?: { at: number }): { id: string; at: number } {
+  return { id: newId(), at: Math.max(Date.now(), (last?.at ?? 0) + 1) };
 }
 
 /** Not randomUUID, which a page lacks that comes over plain HTTP from another machine. */
@@ -50,107 +117,19 @@ export function newId(): string {
   return crypto.getRandomValues(new Uint32Array(2)).join("-");
 }
 
-export function isWriting(chat?: Chat): boolean {
-  return !!chat?.turns.at(-1)?.answers.some((answer) => answer.state === "writing");
+function replies(): Reply[] {
+  return oldestFirst([...format1.replies(), ...all<Reply>("reply.")]);
 }
 
-/** Answer `prompt` after the turns `before`, which replace those that the chat has. */
-export async function ask(
-  id: string,
-  before: Turn[],
-  prompt: string,
-  sides: Side[],
-  settings: Settings,
-) {
-  const answers = sides.map((side): Answer => ({ side, text: "", state: "writing" }));
-  const chat = { id, at: Date.now(), turns: [...before, { prompt, answers }] };
-  const request = new AbortController();
-  requests.set(id, request);
-  publish([chat, ...state.chats.filter((other) => other.id !== id)]);
-  keep(id);
-  const sampling = {
-    temperature: settings.temperature,
-    top_p: settings.topP,
-    top_k: settings.topK,
-    max_tokens: settings.maxTokens,
-    // Both sides draw the same noise, so they differ only where the training made them.
-    seed: settings.seed ?? Math.floor(Math.random() * 2 ** 31),
-  };
-
-  async function write(side: Side) {
-    const body = { ...sampling, model: side, messages: messages(chat, side, settings.system) };
-    const amend = (how: (old: Answer) => Partial<Answer>) => amendAnswer(id, side, how);
-    try {
-      const figures = await streamChat(body, settings.key, request.signal, (text) =>
-        amend((old) => ({ text: old.text + text })),
-      );
-      amend(() => ({ state: "done", figures }));
-    } catch (error) {
-      const failure = { state: "failed", error: (error as Error).message } as const;
-      amend(() => (request.signal.aborted ? { state: "stopped" } : failure));
-    }
-  }
-
-  await Promise.all(sides.map(write));
-  requests.delete(id);
-  keep(id);
-}
-
-export function stop(id: string) {
-  requests.get(id)?.abort();
-}
-
-export function remove(id: string) {
-  stop(id);
-  publish(state.chats.filter((chat) => chat.id !== id));
-  keep(id);
-}
-
-/** Each side goes on from its own answers. A turn that got none is left out. */
-function messages(chat: Chat, side: Side, system: string) {
-  const earlier = chat.turns.slice(0, -1).flatMap(({ prompt, answers }) => {
-    const { text } = answers.find((answer) => answer.side === side) ?? answers[0];
-    return text ? [message("user", prompt), message("assistant", text)] : [];
+function cards(replies: Reply[]): Card[] {
+  return ["base", "chosen"].flatMap((column) => {
+    const tries = replies.filter((reply) => reply.column === column);
+    const latest = tries.at(-1);
+    if (!latest) return [];
+    return [{ tries, latest, shown: tries.find(({ id }) => id === latest.shows) ?? latest }];
   });
-  const opening = system.trim() ? [message("system", system)] : [];
-  return [...opening, ...earlier, message("user", chat.turns.at(-1)!.prompt)];
 }
 
-function message(role: string, content: string) {
-  return { role, content };
-}
-
-function amendAnswer(id: string, side: Side, how: (old: Answer) => Partial<Answer>) {
-  const amend = (old: Answer) => (old.side === side ? { ...old, ...how(old) } : old);
-  publish(state.chats.map((chat) => (chat.id === id ? withLastAnswers(chat, amend) : chat)));
-}
-
-function withLastAnswers(chat: Chat, change: (old: Answer) => Answer): Chat {
-  const last = chat.turns.at(-1)!;
-  return { ...chat, turns: chat.turns.with(-1, { ...last, answers: last.answers.map(change) }) };
-}
-
-function stored(): Chat[] {
-  const cutShort = (old: Answer): Answer =>
-    old.state === "writing" ? { ...old, state: "stopped" } : old;
-  const chats = names().flatMap((name) => {
-    const chat = name.startsWith(NAME) ? load<Chat>(name) : undefined;
-    return chat?.turns?.length ? [withLastAnswers(chat, cutShort)] : [];
-  });
-  return chats.sort((a, b) => b.at - a.at);
-}
-
-function keep(id: string) {
-  const chat = state.chats.find((chat) => chat.id === id);
-  publish(state.chats, save(NAME + id, chat));
-}
-
-function publish(chats: Chat[], isKept = state.isKept) {
-  state = { chats, isKept };
-  listeners.forEach((listener) => listener());
-}
-
-function subscribe(listener: () => void) {
-  listeners.add(listener);
-  return () => void listeners.delete(listener);
+function oldestFirst<T extends { id: string; at: number }>(list: T[]): T[] {
+  return list.sort((a, b) => a.at - b.at || a.id.localeCompare(b.id));
 }

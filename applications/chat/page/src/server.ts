@@ -2,6 +2,9 @@
 
 import { useEffect, useState } from "react";
 
+/** The name of the model without any adapter. */
+export const BASE = "base";
+
 export interface Node {
   rank: number;
   name: string;
@@ -14,14 +17,29 @@ export interface Node {
 }
 
 export interface Config {
-  model_name: string;
   models: string[];
   parallel: "mp" | "dp";
   dtype: string;
   system_prompt: string;
   max_new_tokens: number;
+  temperature: number;
+  top_p: number;
+  top_k: number;
   limits: { context: number };
   nodes: Node[];
+}
+
+export interface Message {
+  role: "user" | "assistant";
+  content: string;
+  reasoning_content?: string;
+}
+
+export interface Delta {
+  model: string;
+  checkpoint?: string;
+  reasoning: string;
+  text: string;
 }
 
 export interface Figures {
@@ -32,6 +50,9 @@ export interface Figures {
 }
 
 export type Status = "connecting" | "ready" | "loading" | "locked" | "unreachable";
+
+/** The server will not take these messages, however often they are sent. */
+export class Refused extends Error {}
 
 const POLL_MS = 2000;
 const PATIENCE_MS = 10_000;
@@ -73,12 +94,17 @@ async function ask(key: string): Promise<{ config?: Config; status: Status }> {
   }
 }
 
+function figuresOf(event: Figures): Figures {
+  const { num_tokens, tokens_per_second, time_to_first_token_ms, finish_reason } = event;
+  return { num_tokens, tokens_per_second, time_to_first_token_ms, finish_reason };
+}
+
 /** Throws an error that is fit to be shown. */
 export async function streamChat(
   body: object,
   key: string,
   signal: AbortSignal,
-  onText: (text: string) => void,
+  onDelta: (delta: Delta) => void,
 ): Promise<Figures> {
   const request = { method: "POST", body: JSON.stringify(body), headers: headers(key), signal };
   const response = await fetch("chat", request).catch(() => {
@@ -86,7 +112,8 @@ export async function streamChat(
   });
   if (!response.ok) {
     const refusal = await response.json().catch(() => ({}));
-    throw new Error(refusal.error ?? `The server answered ${response.status}.`);
+    const kind = [400, 413].includes(response.status) ? Refused : Error;
+    throw new kind(refusal.error ?? `The server answered ${response.status}.`);
   }
   const reader = response.body!.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
@@ -96,10 +123,11 @@ export async function streamChat(
     const lines = (rest + chunk.value).split("\n");
     rest = lines.pop()!;
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      const { error, done, token, full_text, ...figures } = JSON.parse(line.slice(6));
+      const event = JSON.parse(line.slice(6));
+      const { error, done, token, reasoning = "", model, checkpoint } = event;
       if (error) throw new Error(error);
-      if (done) return figures;
-      onText(token);
+      onDelta({ model, checkpoint, reasoning, text: token });
+      if (done) return figuresOf(event);
     }
   }
 }

@@ -1,28 +1,58 @@
-import { useEffect, useState } from "react";
-import { load, save } from "./storage";
+import * as format1 from "./format1";
+import { BASE, type Config } from "./server";
+import { get, put } from "./storage";
 
+/** null leaves the choice to the server. */
 export interface Settings {
-  temperature: number;
-  topP: number;
+  model: string;
+  compare: boolean;
+  temperature: number | null;
+  topP: number | null;
   topK: number | null;
   maxTokens: number | null;
   seed: number | null;
   system: string;
-  compare: boolean;
   theme: "system" | "light" | "dark";
   key: string;
 }
 
-export type Change = (some: Partial<Settings>) => void;
+export const SAMPLING = { temperature: null, topP: null, topK: null, maxTokens: null, seed: null };
+const DEFAULTS: Settings = {
+  ...SAMPLING,
+  model: "",
+  compare: true,
+  system: "",
+  theme: "system",
+  key: "",
+};
 
-export const SAMPLING = { temperature: 0.7, topP: 1, topK: null, maxTokens: null, seed: null };
-const DEFAULTS: Settings = { ...SAMPLING, system: "", compare: true, theme: "system", key: "" };
+export function storedSettings(): Settings {
+  const older = Object.entries({ ...DEFAULTS, ...format1.settings() });
+  const entries = older.map(([name, value]) => {
+    const stored = get(`setting.${name}`);
+    return [name, stored === undefined ? value : stored];
+  });
+  return Object.fromEntries(entries);
+}
 
-export function useSettings(): [Settings, Change] {
-  const [settings, set] = useState(() => ({ ...DEFAULTS, ...load<Settings>("settings") }));
-  useEffect(() => {
-    save("settings", settings);
-    document.documentElement.dataset.theme = settings.theme;
-  }, [settings]);
-  return [settings, (some) => set((old) => ({ ...old, ...some }))];
+export function change(some: Partial<Settings>) {
+  for (const [name, value] of Object.entries(some)) put(`setting.${name}`, value);
+}
+
+/** The settings that hold on this server, which may not be the one that they were chosen on. */
+export function applied(settings: Settings, config?: Config): Settings {
+  const models = config?.models ?? [settings.model];
+  const model = models.includes(settings.model) ? settings.model : models[0];
+  const { maxTokens } = settings;
+  return {
+    ...settings,
+    model,
+    compare: settings.compare && models.includes(BASE) && model !== BASE,
+    maxTokens: maxTokens ? Math.min(maxTokens, mostTokens(config)) : null,
+  };
+}
+
+/** The prompt takes at least one token of the context. */
+export function mostTokens(config?: Config): number {
+  return (config?.limits.context ?? Infinity) - 1;
 }
