@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from mlxcluster.arrays import load_backend
-from tests.support import BACKENDS, PYTHONPATH, needs_mlx, tiny_models
+from tests.support import BACKENDS, PYTHONPATH, tiny_models
+from tests.support.backends import AS_GPU, backend_named
 from tests.support.hosts import Lab
 from tests.support.jobs import Jobs
 from tests.support.nearby import three_hosts
@@ -29,14 +29,9 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.fixture(params=[*BACKENDS, pytest.param("mlx-as-on-metal", marks=needs_mlx)])
+@pytest.fixture(params=[*BACKENDS, AS_GPU[0]])
 def xp(request):
-    if request.param == "mlx-as-on-metal":  # The fused kernels, which a Linux CPU avoids.
-        from mlxcluster.backends.mlx.arrays import MlxBackend
-
-        load_backend("mlx", "cpu")
-        return MlxBackend()
-    return load_backend(request.param, "cpu")
+    return backend_named(request.param)
 
 
 @pytest.fixture(scope="session")

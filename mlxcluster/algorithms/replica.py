@@ -56,7 +56,7 @@ class Replica:
         """`uncounted_bytes` are what this process is known to hold beyond the estimate."""
         layout, rank, footprint = self.layout, self.group.rank, self.footprint
         free = layout.nodes[rank].memory_bytes - layout.held_bytes[rank] - uncounted_bytes
-        free -= predictor.copy_for_kernels(free / 2)
+        free -= predictor.copy_weights(free / 2)
         stages = self.ring.gather((predictor.stage.caching.name, free))
         rooms = [
             Room(footprint.of(layout.holdings[rank], Caching[caching]), free)

@@ -39,6 +39,12 @@ class NumpyArrays:
     def eval(self, *pytrees: Any) -> None:
         pass
 
+    def launch(self, *pytrees: Any) -> None:
+        pass
+
+    def download(self, arrays: dict[str, Host]) -> Callable[[], dict[str, Host]]:
+        return lambda: arrays
+
     def dtype(self, x: Array) -> str:
         return _name_of(np.asarray(x).dtype)
 
@@ -47,6 +53,9 @@ class NumpyArrays:
 
     def zeros(self, shape: Sequence[int], dtype: str = "float32") -> Array:
         return np.zeros(shape, dtype)
+
+    def arange(self, stop: int) -> Array:
+        return np.arange(stop, dtype=np.int32)
 
     def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
         return np.concatenate(xs, axis)

@@ -50,12 +50,19 @@ class Arrays(Protocol):
     def eval(self, *pytrees: Any) -> None:
         """Finish the computations behind these arrays, where the framework defers them."""
 
+    def launch(self, *pytrees: Any) -> None:
+        """As `eval`, but a GPU computes them while Python goes on."""
+
+    def download(self, arrays: Params) -> Callable[[], dict[str, Host]]:
+        """Launch these and their copy to the host. The result waits for them, and nothing later."""
+
     def channels_first(self, model: Any) -> dict[str, tuple[int, ...]]:
         """The axes that bring a module's parameters to torch's layouts, for those that differ."""
 
     def dtype(self, x: Array) -> str: ...
     def astype(self, x: Array, dtype: str) -> Array: ...
     def zeros(self, shape: Sequence[int], dtype: str = "float32") -> Array: ...
+    def arange(self, stop: int) -> Array: ...
     def concat(self, xs: Sequence[Array], axis: int = 0) -> Array: ...
     def transpose(self, x: Array, axes: Sequence[int]) -> Array: ...
 
@@ -117,6 +124,10 @@ class Autodiff(Protocol):
 class Device(Protocol):
     """What a framework knows of its device, and its global state there."""
 
+    # Records a function's kernels on these inputs. The result launches them on others of the same
+    # shapes, and is None if the function needs the host. None itself where there are no graphs.
+    capture: Callable[[Callable[..., Array], Sequence[Array]], Callable[..., Array] | None] | None
+
     def fast_bfloat16(self) -> bool:
         """Whether this device multiplies faster in bfloat16 than in float32."""
 
@@ -160,7 +171,8 @@ class Layers(Protocol):
     ) -> Array:
         """Neighbouring query heads share a key head where there are fewer of those.
 
-        `mask` is added to the scores of (t, s). With CAUSAL, the queries are the last positions.
+        `mask` is added to the scores: as (t, s), or for one position as (b, 1, 1, s). With CAUSAL,
+        the queries are the last positions.
         """
 
 

@@ -8,7 +8,7 @@ Axes: b row, t position in a row, n flat token, s slot, h head, d feature.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -38,15 +38,8 @@ class Tile(NamedTuple):
     mask: Any
 
 
-class Attention:
+class Attend(Protocol):
     """What the library's attention layers call during one forward pass."""
-
-    def __init__(self, xp: Backend, spans: Sequence[Span], store: Store) -> None:
-        self.spans, self.store = spans, store
-        self._xp = xp
-        self.tiles: dict[int | None, list[Tile]] = {}  # By sliding window.
-        self._layers = 0
-        self._stored: dict[int | None, tuple[Array, tuple[Array, Array]]] = {}
 
     def __call__(
         self,
@@ -58,17 +51,54 @@ class Attention:
         sinks: Array | None = None,
     ) -> Array:
         """Gives (b, t, h, d)."""
-        xp, (b, h, t, _) = self._xp, q_bhtd.shape
-        if k_bhtd.shape[2] != t:
+
+
+class LayerNumbers:
+    """Counts the layers of one pass that have keys of their own."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._last: dict[int | None, tuple[Array, int]] = {}  # By sliding window.
+
+    def of(self, q_bhtd: Array, k_bhtd: Array, window: int | None) -> tuple[int, bool]:
+        """The number of the layer that these keys are from, and whether they are new.
+
+        Gemma 4's last layers attend to the keys of an earlier one.
+        """
+        if k_bhtd.shape[2] != q_bhtd.shape[2]:
             raise NotImplementedError("this layer keeps its own keys")
-        # Gemma 4's last layers attend to the keys of an earlier one.
-        if window not in self._stored or self._stored[window][0] is not k_bhtd:
-            stored = self.store(self._layers, self._flat(k_bhtd), self._flat(v_bhtd))
-            self._stored[window] = k_bhtd, stored
-            self._layers += 1
+        if is_new := window not in self._last or self._last[window][0] is not k_bhtd:
+            self._last[window] = k_bhtd, self._count
+            self._count += 1
+        return self._last[window][1], is_new
+
+
+class Attention:
+    """An `Attend` over slots."""
+
+    def __init__(self, xp: Backend, spans: Sequence[Span], store: Store) -> None:
+        self.spans, self.store = spans, store
+        self._xp = xp
+        self.tiles: dict[int | None, list[Tile]] = {}  # By sliding window.
+        self._numbers = LayerNumbers()
+        self._stored: dict[int | None, tuple[Array, Array]] = {}
+
+    def __call__(
+        self,
+        q_bhtd: Array,
+        k_bhtd: Array,
+        v_bhtd: Array,
+        scale: float,
+        window: int | None = None,
+        sinks: Array | None = None,
+    ) -> Array:
+        xp, (b, h, t, _) = self._xp, q_bhtd.shape
+        layer, is_new = self._numbers.of(q_bhtd, k_bhtd, window)
+        if is_new:
+            self._stored[window] = self.store(layer, self._flat(k_bhtd), self._flat(v_bhtd))
         if window not in self.tiles:
             self.tiles[window] = [*_tiles(xp, self.spans, window, xp.dtype(q_bhtd))]
-        q_nhd, (k_shd, v_shd) = self._flat(q_bhtd), self._stored[window][1]
+        q_nhd, (k_shd, v_shd) = self._flat(q_bhtd), self._stored[window]
         parts = []
         for queries, keys, mask in self.tiles[window]:
             q, k, v = self._pick(q_nhd, queries), self._pick(k_shd, keys), self._pick(v_shd, keys)

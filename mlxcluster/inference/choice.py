@@ -19,20 +19,25 @@ class Choice:
     """The tokens lie on the device, and nothing waits for them until `read`."""
 
     def __init__(self, xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> None:
-        self.rows, self._xp = rows, xp
+        self.rows = rows
         self.positions = [len(running.tokens) for running in rows]
-        self._logits_rv = logits_rv = xp.astype(logits_rv, "float32")
+        wide_rv = logits_rv = xp.astype(logits_rv, "float32")
         self.tokens_r = _draw(xp, process(xp, logits_rv, rows), rows)
-        self.log_probs_r: Array = []
+        wanted = {"tokens_r": self.tokens_r}
         if any(running.request.scored for running in rows):
             temperatures_r1 = np.array([[running.request.temperature or 1.0] for running in rows])
             logits_rv = logits_rv / xp.asarray(temperatures_r1)
             chosen_r = xp.take_along(logits_rv, self.tokens_r[:, None])[:, 0]
-            self.log_probs_r = chosen_r - xp.logsumexp(logits_rv)
+            wanted["log_probs_r"] = chosen_r - xp.logsumexp(logits_rv)
+        if any(running.request.logprobs is not None for running in rows):
+            wanted["logits_rv"] = wide_rv
+        self._download = xp.download(wanted)
 
     def read(self) -> Iterator[Token]:
-        log_probs = self.log_probs_r.tolist() if len(self.log_probs_r) else [0.0] * len(self.rows)
-        for i, (running, drawn) in enumerate(zip(self.rows, self.tokens_r.tolist(), strict=True)):
+        found = self._download()
+        log_probs = found.get("log_probs_r", np.zeros(len(self.rows))).tolist()
+        tokens = found["tokens_r"].tolist()
+        for i, (running, drawn) in enumerate(zip(self.rows, tokens, strict=True)):
             request = running.request
             is_last = self.positions[i] + 1 == request.prompt_tokens + request.max_tokens
             if running.matcher and running.matcher.error:
@@ -42,9 +47,7 @@ class Choice:
             finish = "stop" if drawn in end_tokens else "length" if is_last else None
             token = Token(request.id, drawn, finish, running.cached_tokens, log_probs[i])
             if request.logprobs is not None:
-                token = _with_logprobs(
-                    token, self._xp.to_host(self._logits_rv[i]), request.logprobs
-                )
+                token = _with_logprobs(token, found["logits_rv"][i], request.logprobs)
             yield token
 
 

@@ -5,11 +5,11 @@ from collections import deque
 import numpy as np
 
 from mlxcluster.arrays import NUMPY, indices
+from mlxcluster.inference.batch import Batch
 from mlxcluster.inference.choice import Choice
 from mlxcluster.inference.grammar import Grammars
 from mlxcluster.inference.pipeline import Pipeline
 from mlxcluster.inference.requests import Token
-from mlxcluster.inference.runner import Batch
 from mlxcluster.inference.scheduler import Limits, Scheduler
 
 _UNREAD = -1  # In place of a token that is still on the device.
@@ -18,7 +18,7 @@ _UNREAD = -1  # In place of a token that is still on the device.
 class Engine:
     """Add requests to its `scheduler`, and call `step` until it `is_idle`.
 
-    On one lazy device, a step's tokens are read only after the next step has been launched. So the
+    On a single GPU, a step's tokens are read only after the next step has been launched. So the
     device never waits for Python, and a sequence runs one token past its end.
     """
 
@@ -27,7 +27,7 @@ class Engine:
     ) -> None:
         self.scheduler = Scheduler(limits, grammars)
         self._pipeline, self._runner, self._stages = pipeline, pipeline.runner, limits.stages
-        self._launch = self._runner.decoder.launch if limits.stages == 1 else None
+        self._runs_ahead = limits.stages == 1 and not self._runner.xp.as_cpu
         self._under_way: deque[Batch] = deque()
         self._unread: Choice | None = None
 
@@ -37,18 +37,22 @@ class Engine:
 
     def step(self) -> list[Token]:
         scheduler, running = self.scheduler, self.scheduler.running.values()
-        # Admitting a request looks at the others' tokens, and so does a penalty.
-        if self._unread and (scheduler.waiting or any(r.request.reads_its_tokens for r in running)):
-            unread, self._unread = self._unread, None
-            return self._read(unread)
+        if self._unread and scheduler.may_preempt:  # A request goes back in line with its tokens.
+            return self._catch_up()
         while len(self._under_way) < self._stages and (batch := scheduler.next_batch()):
             alone = not (self._under_way or any(r.unsent for r in running))
             self._pipeline.start(self._with_unread_tokens(batch), alone=alone)
             self._under_way.append(batch)
+        # A penalty or a grammar needs the last token, but not until the layers are under way.
+        tokens = self._catch_up() if any(r.request.reads_its_tokens for r in running) else []
         choice = self._choose(self._under_way.popleft()) if self._under_way else None
-        if self._launch:
+        if self._runs_ahead:
             choice, self._unread = self._unread, choice
-        return self._read(choice) if choice else []
+        return tokens + (self._read(choice) if choice else [])
+
+    def _catch_up(self) -> list[Token]:
+        unread, self._unread = self._unread, None
+        return self._read(unread) if unread else []
 
     def _choose(self, batch: Batch) -> Choice | None:
         xp, hidden_nd, running = self._runner.xp, self._pipeline.finish(), self.scheduler.running
@@ -59,12 +63,10 @@ class Engine:
         if len(kept) < len(predicting):  # Some were removed on the way.
             hidden_nd = xp.take(hidden_nd, indices(xp, kept))
         logits_rv, rows = self._runner.logits(hidden_nd), [running[predicting[i]] for i in kept]
-        if xp.as_cpu and not self._launch:  # NumPy reads the same memory, and faster.
+        if xp.as_cpu:  # NumPy reads the same memory, and faster.
             choice = Choice(NUMPY, xp.to_host(xp.astype(logits_rv, "float32")), rows)
         else:
             choice = Choice(xp, logits_rv, rows)
-        if self._launch:
-            self._launch(choice.tokens_r, choice.log_probs_r)
         for row in rows:
             if row.written + 1 < row.request.max_tokens:
                 row.tokens.append(_UNREAD)
@@ -90,5 +92,7 @@ class Engine:
             batch.pieces, np.cumsum([p.tokens for p in batch.pieces]), strict=True
         ):
             sources[end - 1] = unread.get(piece.sequence, end - 1)
+        if np.array_equal(sources, count + np.arange(len(unread))):
+            return batch._replace(tokens=self._unread.tokens_r)
         both = xp.concat([indices(xp, batch.tokens), self._unread.tokens_r])
         return batch._replace(tokens=xp.take(both, indices(xp, sources)))

@@ -1,12 +1,15 @@
-"""One stage's KV cache, for all its sequences. It is written in place, and has no gradient."""
+"""A CPU's KV cache, and the libraries' own states. They are written in place, with no gradient."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from mlxcluster.arrays import Array, Arrays, Host
+from mlxcluster.arrays import Array, Arrays, Backend, Host, indices
 from mlxcluster.inference import states
+from mlxcluster.inference.attention import Attention, Span
+from mlxcluster.inference.batch import Piece
 from mlxcluster.inference.states import State
 
 _NO_SLOTS = np.zeros(0, np.int32)
@@ -19,7 +22,7 @@ class SlotPool:
     2023), with pages of one token.
     """
 
-    def __init__(self, xp: Arrays, most_slots: int | None = None) -> None:
+    def __init__(self, xp: Backend, most_slots: int | None = None) -> None:
         self._xp, self._most = xp, most_slots or np.inf
         self._users = np.zeros(0, np.int32)
         self._slots: dict[int, Host] = {}
@@ -31,6 +34,21 @@ class SlotPool:
 
     def forget(self, sequence: int) -> None:
         self._users[self._slots.pop(sequence, _NO_SLOTS)] -= 1
+
+    def arrange(self, pieces: Sequence[Piece]) -> list[int]:
+        """Any order will do."""
+        return list(range(len(pieces)))
+
+    def attention(self, pieces: Sequence[Piece]) -> Attention:
+        spans = [Span(self.extend(piece.sequence, piece.tokens), piece.tokens) for piece in pieces]
+        new = indices(self._xp, np.concatenate([slots[-count:] for slots, count in spans]))
+        return Attention(self._xp, spans, functools.partial(self.write, new))
+
+    def written(self) -> dict[int, list[Array]]:
+        return self.layers
+
+    def compact(self, batches: int) -> None:
+        """No slot is kept for a sequence before it needs it."""
 
     def extend(self, sequence: int, tokens: int) -> Host:
         """All the sequence's slots, with so many new ones."""

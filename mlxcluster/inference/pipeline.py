@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from mlxcluster.arrays import Array
 from mlxcluster.errors import Timeout
+from mlxcluster.inference.batch import Batch, Change, Piece
 from mlxcluster.inference.ring import Ring, Way
-from mlxcluster.inference.runner import Batch, Change, Piece, Runner
+from mlxcluster.inference.runner import Runner
 
 
 class Pipeline:
@@ -13,7 +14,7 @@ class Pipeline:
 
     def __init__(self, runner: Runner, ring: Ring | None = None) -> None:
         self.runner, self.ring = runner, ring or Ring()
-        self.stages = self.ring.size
+        self.stages = runner.stages = self.ring.size
         self.forks_anywhere = all(self.ring.gather(runner.forks_anywhere))
 
     def start(self, batch: Batch, *, alone: bool, x_nd: Array | None = None) -> None:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from mlxcluster.inference.runner import Change
+from mlxcluster.inference.batch import Change
 
 
 @dataclass

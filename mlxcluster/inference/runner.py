@@ -1,18 +1,23 @@
 """`Runner`: takes batches through one stage of a model, and keeps that stage's KV cache."""
 
 import enum
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from mlxcluster.arrays import Array, Backend, Host, indices
 from mlxcluster.inference import states
-from mlxcluster.inference.attention import Attention, Span
+from mlxcluster.inference.attention import Attend
+from mlxcluster.inference.batch import Batch, Change, Piece
 from mlxcluster.inference.kv_cache import SlotPool, StateTable
+from mlxcluster.inference.row_attention import Decoding, RowAttention, tiles_of
+from mlxcluster.inference.row_cache import Block, RowCache
 from mlxcluster.inference.states import State
+
+# Recording a graph costs about three steps, which a batch that keeps changing would not repay.
+STEPS_BEFORE_A_GRAPH = 4
 
 
 class Caching(enum.Enum):
@@ -39,15 +44,13 @@ class Decoder(Protocol):
 
     xp: Backend
     caching: Caching
-    # Where arrays are lazy and Python would keep the device waiting: starts to compute some.
-    launch: Callable[..., None] | None
 
     def run(
         self,
         tokens_bt: Array,
-        starts_b: Host,
+        starts_b: Host | Array,
         x_nd: Array | None,
-        attention: Attention | None,
+        attention: Attend | None,
         state: State,
     ) -> tuple[Array, State]:
         """The output for each token, and the state after them. `x_nd` is the last stage's."""
@@ -58,54 +61,33 @@ class Decoder(Protocol):
         """Scale the adapter's part by a weight for each token, or by one for all."""
 
 
-class Piece(NamedTuple):
-    """A sequence's share of a batch."""
-
-    sequence: int
-    start: int
-    tokens: int
-    predicts: bool  # Whether the logits after its last token are wanted.
-    adapted: bool = True  # Whether the adapter applies, if there is one.
-
-
-class Change(NamedTuple):
-    """A sequence starts with another's first tokens or, with no source, is forgotten."""
-
-    sequence: int
-    source: int | None = None
-    tokens: int = 0
-
-
-class Batch(NamedTuple):
-    tokens: Any  # The pieces', end to end: a list, or an array on the device.
-    pieces: Sequence[Piece]
-    changes: Sequence[Change] = ()
-
-
 class Runner:
     def __init__(self, decoder: Decoder, cache_tokens: int | None = None) -> None:
         self.decoder, self.xp = decoder, decoder.xp
         # A recurrent state cannot go back, so it is forked only at its sequence's end.
         self.forks_anywhere = decoder.caching is Caching.PACKED
-        self._pool, self._states = SlotPool(self.xp, cache_tokens), StateTable(self.xp)
+        self.stages = 1  # So many batches take turns.
+        self._states = StateTable(self.xp)
+        self._keys: SlotPool | RowCache = SlotPool(self.xp, cache_tokens)
+        if decoder.caching.uses_slots and not self.xp.as_cpu:
+            static = self.forks_anywhere and self.xp.capture is not None
+            self._keys = RowCache(self.xp, cache_tokens, static=static)
 
     def run(self, batch: Batch, x_nd: Array | None = None) -> Array:
         """The stage's output for each token."""
         xp, pieces = self.xp, batch.pieces
         with xp.inference():
             self._apply(batch.changes)
-            tokens_n, groups = indices(xp, batch.tokens), self._groups(pieces)
-            if len(groups) == 1:
-                return self._run_group(pieces, tokens_n, x_nd)
-            rows = np.split(np.arange(len(batch.tokens)), np.cumsum([p.tokens for p in pieces]))
-            order, parts = list[int](), []
-            for group in groups:
-                mine = np.concatenate([rows[i] for i in group])
-                order.extend(mine)
-                pick = functools.partial(xp.take, indices=indices(xp, mine))
-                x = None if x_nd is None else pick(x_nd)
-                parts.append(self._run_group([pieces[i] for i in group], pick(tokens_n), x))
-            return xp.take(xp.concat(parts), indices(xp, np.argsort(order)))
+            ends = np.cumsum([piece.tokens for piece in pieces]).tolist()
+            tokens_n, order, parts = indices(xp, batch.tokens), list[int](), []
+            for members in self._groups(pieces):
+                group = [members[i] for i in self._keys.arrange([pieces[i] for i in members])]
+                rows = [row for i in group for row in range(ends[i] - pieces[i].tokens, ends[i])]
+                order += rows
+                inputs = (x if x is None else _rows(xp, x, rows) for x in (tokens_n, x_nd))
+                parts.append(self._run_group([pieces[i] for i in group], *inputs))
+            self._keys.compact(2 * self.stages)
+            return _rows(xp, xp.concat(parts) if parts[1:] else parts[0], np.argsort(order))
 
     def predicting(self, hidden_nd: Array, pieces: Sequence[Piece]) -> Array:
         """The rows from which a next token is wanted."""
@@ -122,10 +104,10 @@ class Runner:
     def _apply(self, changes: Sequence[Change]) -> None:
         for sequence, source, tokens in changes:
             if source is None:
-                self._pool.forget(sequence)
+                self._keys.forget(sequence)
                 self._states.forget(sequence)
             else:
-                self._pool.fork(sequence, source, tokens)
+                self._keys.fork(sequence, source, tokens)
                 self._states.fork(sequence, source)
 
     def _groups(self, pieces: Sequence[Piece]) -> list[list[int]]:
@@ -142,10 +124,17 @@ class Runner:
     def _run_group(self, pieces: Sequence[Piece], tokens_n: Array, x_nd: Array | None) -> Array:
         decoder, sequences = self.decoder, [piece.sequence for piece in pieces]
         if decoder.caching is Caching.PACKED:
-            starts = np.concatenate([np.arange(p.start, p.start + p.tokens) for p in pieces])
+            starts = np.array([p.start + i for p in pieces for i in range(p.tokens)])
         else:
             starts = np.array([piece.start for piece in pieces])
-        attention = self._attention(pieces) if decoder.caching.uses_slots else None
+        attention: Attend | None = None
+        if isinstance(self._keys, RowCache):
+            blocks = self._keys.extend(pieces)
+            if len(blocks) == 1 and pieces[0].tokens == 1 and self._keys.is_static(*blocks):
+                return self._run_block(*blocks.popitem(), pieces, tokens_n, x_nd)
+            attention = RowAttention(self.xp, tiles_of(self.xp, blocks, pieces))
+        elif decoder.caching.uses_slots:
+            attention = self._keys.attention(pieces)
         tokens_bt = tokens_n.reshape(len(starts), -1)
         decoder.gate_lora(self._lora_weights(pieces))
         hidden_nd, state = decoder.run(
@@ -154,15 +143,35 @@ class Runner:
         decoder.gate_lora(None)
         if state is not None:
             self._states.put(sequences, state)
-        written = list(self._pool.layers.values()), states.arrays_in(state)
-        (decoder.launch or self.xp.eval)(hidden_nd, written)
+        self.xp.launch(hidden_nd, self._keys.written(), states.arrays_in(state))
         return hidden_nd
 
-    def _attention(self, pieces: Sequence[Piece]) -> Attention:
-        spans = [Span(self._pool.extend(p.sequence, p.tokens), p.tokens) for p in pieces]
-        new = indices(self.xp, np.concatenate([slots[-count:] for slots, count in spans]))
-        store = functools.partial(self._pool.write, new)
-        return Attention(self.xp, spans, store)
+    def _run_block(
+        self, block: Block, rows: list[int], pieces: Sequence[Piece], *inputs: Array | None
+    ) -> Array:
+        """A token for every row of the block, so that no shape changes and a graph can replay it.
+
+        An idle row takes another's token, and writes it past its own end.
+        """
+        xp, decoder = self.xp, self.decoder
+        sources_b, positions_b = np.zeros(len(block.owners), int), block.lengths_b.copy()
+        sources_b[rows], positions_b[rows] = range(len(rows)), positions_b[rows] - 1
+        given = [indices(xp, positions_b)]
+        given += [_rows(xp, x, sources_b) for x in inputs if x is not None]
+
+        def step(positions_b: Array, tokens_b: Array, x_bd: Array | None = None) -> Array:
+            attention = RowAttention(xp, [Decoding(xp, block, positions_b)])
+            return decoder.run(tokens_b[:, None], positions_b, x_bd, attention, None)[0]
+
+        decoder.gate_lora(weights := self._lora_weights([pieces[i] for i in sources_b]))
+        block.steps += weights is None
+        if block.steps == STEPS_BEFORE_A_GRAPH and weights is None:
+            assert xp.capture and isinstance(self._keys, RowCache)
+            block.replay = xp.capture(step, given)
+            self._keys.static = block.replay is not None
+        hidden_bd = (block.replay if block.replay and weights is None else step)(*given)
+        decoder.gate_lora(None)
+        return _rows(xp, hidden_bd, rows)
 
     def _lora_weights(self, pieces: Sequence[Piece]) -> Array | None:
         if all(piece.adapted for piece in pieces):
@@ -171,3 +180,8 @@ class Runner:
             return self.xp.zeros((1, 1))
         weights = np.repeat([float(p.adapted) for p in pieces], [p.tokens for p in pieces])
         return self.xp.asarray(weights[:, None])
+
+
+def _rows(xp: Backend, x: Array, rows: Sequence[int] | Host) -> Array:
+    is_all = np.array_equal(rows, np.arange(x.shape[0]))
+    return x if is_all else xp.take(x, indices(xp, rows))

@@ -11,10 +11,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from mlxcluster.inference.batch import Batch, Piece
 from mlxcluster.inference.grammar import Grammars, Matcher
 from mlxcluster.inference.prefix_cache import PrefixCache
 from mlxcluster.inference.requests import Request
-from mlxcluster.inference.runner import Batch, Piece
 
 PROMPT_CHUNK_TOKENS = 256
 
@@ -57,6 +57,13 @@ class Scheduler:
         self._cache = PrefixCache(
             limits.cache_tokens, forks_anywhere=limits.forks_anywhere, most_idle=limits.max_batch
         )
+
+    @property
+    def may_preempt(self) -> bool:
+        """Whether a client that waits runs two requests fewer than another."""
+        shares = self._shares() if self.waiting else Counter()
+        most = max(shares.values(), default=0)
+        return any(most >= shares[request.client] + 2 for request in self.waiting.values())
 
     def add(self, request: Request) -> None:
         self.waiting[request.id] = request

@@ -1,6 +1,8 @@
 """The layers of a library's model that take LoRA. `backends/*/lora.py` finds and adapts them."""
 
 import abc
+import contextlib
+from collections.abc import Iterator
 
 from mlxcluster.arrays import Array
 from mlxcluster.lm.lora_targets import Layers, can_take_lora
@@ -34,6 +36,20 @@ class LoraLayers(abc.ABC):
         """All those that can take LoRA."""
         layers: Layers = {**self.linears, **self.experts}
         return {path: shape for path, shape in layers.items() if can_take_lora(path)}
+
+    @contextlib.contextmanager
+    def merged(self) -> Iterator[None]:
+        """Meanwhile each adapted linear layer is one product, with a copy of its float32 weight."""
+        try:
+            for path in self.linears:
+                self._merge(path, merged=True)
+            yield
+        finally:
+            for path in self.linears:
+                self._merge(path, merged=False)
+
+    @abc.abstractmethod
+    def _merge(self, path: str, *, merged: bool) -> None: ...
 
     @abc.abstractmethod
     def set(self, path: str, down: Array, up: Array) -> None:

@@ -1,5 +1,6 @@
 """`Predictor`: a loaded and probed stage of a model, to sample from and to score with."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
@@ -67,6 +68,8 @@ class Predictor:
         self.stage = stage = Stage(model, source, xp, dtype, blocks)
         self._accelerator: Accelerator | None = None
         self._has_cpu_decoder = False
+        may_merge = frozen and dtype == "float32" and not source.is_quantized
+        self._merged_bytes: int | None = None if may_merge else 0
         # The blocks whose weights are here, with None for the ends.
         self.held: set[int | None] = {*stage.blocks}
         if not (ends or stage.blocks):
@@ -86,7 +89,7 @@ class Predictor:
     def join(self, ring: Ring, role: str = "model") -> None:
         """Be one stage in this ring. Its first rank then uses the model, within `ring.lead`."""
         self.ring, self._role = ring, role
-        ring.relays[f"{role} samples"] = lambda: self._pipeline().relay()
+        ring.relays[f"{role} samples"] = self._relay_sampling
         ring.relays[f"{role} scores"] = self._relay_scoring
 
     def decoder(self) -> Decoder:
@@ -94,9 +97,19 @@ class Predictor:
         accelerator = self._accelerator if self._has_cpu_decoder else None
         return (accelerator and accelerator.decoder()) or self.stage
 
-    def copy_for_kernels(self, most_bytes: float) -> int:
-        """Settle, once, whether the CPU kernels may copy the weights. Gives the bytes they take."""
-        return self._accelerator.copy_weights(most_bytes) if self._accelerator else 0
+    def copy_weights(self, most_bytes: float) -> int:
+        """Settle, once, whether sampling may copy the weights. Gives the bytes that takes.
+
+        A CPU lays them out for its kernels. A GPU merges LoRA into them, but only in float32,
+        since fewer bits would round a small update away.
+        """
+        if self._accelerator:
+            return self._accelerator.copy_weights(most_bytes)
+        if self._merged_bytes is None:
+            linears = self.stage.model.lora.linears
+            size = 4 * sum(i * o for path, (i, o) in linears.items() if block_of(path) in self.held)
+            self._merged_bytes = size if size <= most_bytes else 0
+        return self._merged_bytes
 
     def use_threads(self, count: int) -> None:
         if self._accelerator:
@@ -110,8 +123,9 @@ class Predictor:
     ) -> list[list[Sampled]]:
         """For each prompt, a completion per stream."""
         self.ring.call(f"{self._role} samples")
-        completions = generate(pipeline := self._pipeline(), prompts, streams, sampling)
-        pipeline.dismiss()
+        with self._pipeline() as pipeline:
+            completions = generate(pipeline, prompts, streams, sampling)
+            pipeline.dismiss()
         return completions
 
     def sample(
@@ -149,9 +163,15 @@ class Predictor:
             [(_, hidden_nd)] = self._outputs(by_prefix(data))
             compare_logits(self.stage, group, self.stage.logits(hidden_nd[-8:]))
 
-    def _pipeline(self) -> Pipeline:
-        self.copy_for_kernels(free_bytes(self.xp) / 2)
-        return Pipeline(Runner(self.decoder()), self.ring)
+    @contextlib.contextmanager
+    def _pipeline(self) -> Iterator[Pipeline]:
+        self.copy_weights(free_bytes(self.xp) / 2)
+        with self.stage.model.lora.merged() if self._merged_bytes else contextlib.nullcontext():
+            yield Pipeline(Runner(self.decoder()), self.ring)
+
+    def _relay_sampling(self) -> None:
+        with self._pipeline() as pipeline:
+            pipeline.relay()
 
     def _outputs(self, groups: Iterable[PrefixGroup]) -> Iterator[tuple[Rows, Array]]:
         self.ring.call(f"{self._role} scores")

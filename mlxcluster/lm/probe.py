@@ -16,7 +16,8 @@ from mlxcluster.arrays.random import Stream
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.inference import states
-from mlxcluster.inference.runner import Batch, Caching, Change, Decoder, Piece, Runner
+from mlxcluster.inference.batch import Batch, Change, Piece
+from mlxcluster.inference.runner import Caching, Decoder, Runner
 from mlxcluster.lm.delta_rule import DeltaRule
 from mlxcluster.lm.stage import Past, Stage, unless_unsupported
 

@@ -15,7 +15,7 @@ import numpy as np
 from mlxcluster.arrays import Array, Backend, Host, indices, pytree
 from mlxcluster.errors import ClusterError, InputError, is_out_of_memory
 from mlxcluster.inference import states
-from mlxcluster.inference.attention import Attention
+from mlxcluster.inference.attention import Attend, Attention
 from mlxcluster.inference.runner import Caching
 from mlxcluster.inference.states import State
 from mlxcluster.lm import linear_attention
@@ -34,7 +34,6 @@ _MOST_EXTRA_OUTPUTS = 4
 class Library(Protocol):
     """Calls a library's model, whose blocks go through a `Cut`. Each backend has one."""
 
-    launch: Callable[..., None] | None
     # The length beyond which the rotary embedding changes for all positions, if there is one.
     rope_switch: int | None
 
@@ -45,7 +44,7 @@ class Library(Protocol):
         self,
         tokens_bt: Array,
         starts_b: Host | None = None,
-        attention: Attention | None = None,
+        attention: Attend | None = None,
         state: State = None,
         *,
         training: bool | None = None,
@@ -78,10 +77,10 @@ class Stage:
         self.model, self.source, self.xp, self.dtype = model, source, xp, dtype
         self._cut, self._depth = Cut(), len(model.layers)
         self._library: Library = side_of(xp, "stage").Library(model, xp, self._cut)
-        self.launch = self._library.launch
         self.caching = Caching.NONE
         self.has_linear_attention: bool = side_of(xp, "linear_attention").hook(model.library)
         self.delta_rule: DeltaRule | None = None  # The library's own, until the probe has run.
+        self._unused_state: State = None  # What the library gets where we keep all the keys.
         self.blocks = range(self._depth) if blocks is None else blocks
         self.units = units_of(source.text_config, self._depth)
         self._is_divisible = True
@@ -126,7 +125,7 @@ class Stage:
         tokens_bt: Array,
         starts_b: Host,
         x_nd: Array | None,
-        attention: Attention | None,
+        attention: Attend | None,
         state: State,
         blocks: range | None = None,
         *,
@@ -144,6 +143,8 @@ class Stage:
             if starts_b[0] + tokens_bt.shape[1] > switch and starts_b[0] <= switch:
                 return self._restart(tokens_bt, x_nd, state, blocks, training)
             seen, state = state or (tokens_bt[:, :0], None)
+        if self.caching is Caching.PACKED:
+            state = self._unused_state
         if state is None:
             state = self._library.new_state(our_attention=attention is not None)
         forward = functools.partial(
@@ -151,8 +152,9 @@ class Stage:
         )
         hidden_nd = self._hidden(forward, blocks, tokens_bt, x_nd)
         if self.caching is Caching.PACKED:
-            if states.arrays_in(state):
+            if state is not self._unused_state and states.arrays_in(state):
                 raise NotImplementedError("a layer keeps a state of its own")
+            self._unused_state = state
             return hidden_nd, None
         return hidden_nd, (self.xp.concat([seen, tokens_bt], 1), state) if switch else state
 

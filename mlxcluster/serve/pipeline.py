@@ -1,9 +1,10 @@
 """A server's pipeline, which also counts its tokens and shares the machine's cores."""
 
 from mlxcluster.arrays import Array
+from mlxcluster.inference.batch import Batch
 from mlxcluster.inference.pipeline import Pipeline
 from mlxcluster.inference.ring import Ring
-from mlxcluster.inference.runner import Batch, Runner
+from mlxcluster.inference.runner import Runner
 from mlxcluster.serve.cores import Cores
 
 

@@ -3,8 +3,9 @@
 MLX's launches are read off each graph as it is evaluated. A view is free, and a concatenation costs
 one for each input. A stall is a wait for work that was not launched ahead.
 
-torch's are the operations that reach its dispatcher, less views. A sync is a call that makes the
-host wait for a CUDA stream. Blocking uploads also do, but a CPU has none to count.
+torch's are the operations that reach its dispatcher, less views, and a graph's replay is one. A
+sync is a call that makes the host wait for a CUDA stream. Blocking uploads also do, but a CPU has
+none to count.
 """
 
 import contextlib
@@ -116,7 +117,9 @@ def torch_counts() -> Iterator[Counts]:
     from torch.overrides import TorchFunctionMode
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    counts = Counts()
+    from mlxcluster.backends.torch.graph import Tape
+
+    counts, replay = Counts(), Tape.replay
 
     class Operations(TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -137,7 +140,12 @@ def torch_counts() -> Iterator[Counts]:
             counts.waits += func in (torch.Tensor.tolist, torch.Tensor.cpu)
             return func(*args, **kwargs or {})
 
-    with Downloads(), Operations():
+    def launch_graph(tape: Tape) -> None:
+        before = counts.kinds.copy()
+        replay(tape)
+        counts.kinds = before + Counter(graph=1)
+
+    with Downloads(), Operations(), patch.object(Tape, "replay", launch_graph):
         yield counts
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import needs_mlx
 
-pytestmark = [needs_mlx, pytest.mark.parametrize("xp", ["mlx", "mlx-as-on-metal"], indirect=True)]
+pytestmark = [needs_mlx, pytest.mark.parametrize("xp", ["mlx", "mlx-as-gpu"], indirect=True)]
 
 
 def gradient(xp, f, **hosts):

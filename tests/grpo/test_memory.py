@@ -82,7 +82,7 @@ def test_a_long_prompt_is_not_charged_for_scores_that_are_not_kept(tiny):
 def test_mlx_copies_its_weights_for_the_kernels_only_where_there_is_room(tiny):
     for room, is_copied in [(5e5, True), (4e4, False)]:
         model, _ = load(tiny("llama", "bfloat16"), load_backend("mlx", "cpu"))
-        model.predictor.copy_for_kernels(room)
+        model.predictor.copy_weights(room)
         assert bool(model.predictor.decoder().kernels) == is_copied
 
 

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from mlxcluster.arrays import NUMPY, load_backend
+from mlxcluster.inference.batch import Batch, Change, Piece
 from mlxcluster.inference.engine import Engine
 from mlxcluster.inference.kv_cache import SlotPool
 from mlxcluster.inference.pipeline import Pipeline
 from mlxcluster.inference.requests import Request
-from mlxcluster.inference.runner import Batch, Change, Piece, Runner
+from mlxcluster.inference.runner import Runner
 from mlxcluster.inference.scheduler import Limits
 from mlxcluster.lm import find_model, load_predictor
 from mlxcluster.lm.sizes import measure

@@ -8,7 +8,8 @@ import pytest
 from mlxcluster.arrays import load_backend
 from mlxcluster.arrays.files import load_tensors, save_tensors
 from mlxcluster.errors import InputError
-from mlxcluster.inference.runner import Batch, Piece, Runner
+from mlxcluster.inference.batch import Batch, Piece
+from mlxcluster.inference.runner import Runner
 from mlxcluster.lm import ModelSettings, find_model
 from mlxcluster.lm.adapters import MLX_FILE, PEFT_FILE
 from mlxcluster.lm.backend import load_model

@@ -9,10 +9,12 @@ import torch
 
 from mlxcluster.arrays import NUMPY, load_backend
 from mlxcluster.arrays.random import Stream
-from mlxcluster.inference.runner import Batch, Caching, Change, Piece, Runner
+from mlxcluster.inference.batch import Batch, Change, Piece
+from mlxcluster.inference.runner import Caching, Runner
 from mlxcluster.inference.sampling import Filter, draw
 from mlxcluster.lm import Sampling, find_model, load_predictor
 from mlxcluster.lm.weight_mapping import canonical
+from tests.support.backends import on_all_paths
 from tests.support.language_models import (
     COMPLETIONS,
     PROMPT,
@@ -64,6 +66,7 @@ def assert_samples(predictor, folder):
         assert len(tokens) == 10 or tokens[-1] in MORE_ENDS
 
 
+@on_all_paths
 def test_scores_samples_and_gradients(tiny, xp, family):
     """With a shared prompt, in one pass, in micro-batches and with blocks run again."""
     model, params = load(folder := tiny(family), xp, lora_rank=0)

@@ -21,8 +21,9 @@ def prompts(*lengths):
     return [[draw.randrange(30, 256) for _ in range(length)] for length in lengths]
 
 
+@needs_mlx
 @pytest.mark.parametrize("family", ["qwen3", "lfm2"])
-@pytest.mark.parametrize("fleet", fleets("mlx,torch,mlx-as-on-metal"))
+@pytest.mark.parametrize("fleet", ["mlx,torch,mlx-as-gpu", "torch-as-gpu,mlx-as-gpu,torch-as-gpu"])
 def test_three_mixed_ranks_write_what_transformers_does(family, fleet, tmp_path):
     tiny_models.build(family, tmp_path, **LAYERS.get(family, {"num_hidden_layers": 5}))
     reference = with_transformers(tmp_path)

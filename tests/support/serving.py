@@ -15,7 +15,6 @@ import pytest
 from rich.console import Console
 
 from mlxcluster import cancel
-from mlxcluster.arrays import load_backend
 from mlxcluster.cluster.elastic.fleet import Fleet
 from mlxcluster.cluster.launch.rank_env import BY_HAND, RankEnv
 from mlxcluster.cluster.placement import Placement
@@ -24,6 +23,7 @@ from mlxcluster.serve.node import Node
 from mlxcluster.serve.settings import ServeSettings
 from mlxcluster.tui.progress import Progress
 from tests.support import tiny_models
+from tests.support.backends import backend_named
 from tests.support.jobs import free_port, until
 from tests.support.ranks import on_ranks
 
@@ -154,7 +154,7 @@ def serving(model, fleet="torch", **settings):
     settings = ServeSettings(model=str(model), port=free_port(), **{"dtype": "fp32", **settings})
     client = Client(settings.port, [*settings.api_key, "none"][0])
     client.pause_s, client.doomed, client.errors = 0, set(), {}
-    devices = [_backend(name) for name in fleet.split(",")]
+    devices = [backend_named(name) for name in fleet.split(",")]
     backends = [xp.name for xp in devices]
 
     def work(node, fleet, rank):
@@ -195,15 +195,6 @@ def serving(model, fleet="torch", **settings):
             stop.set()
             ranks.result(60)
         assert client.doomed or not client.errors
-
-
-def _backend(name):
-    xp = load_backend(name.removesuffix("-as-on-metal"), "cpu")
-    if name == "mlx-as-on-metal":  # The fused kernels, which a Linux CPU avoids.
-        from mlxcluster.backends.mlx.arrays import MlxBackend
-
-        return MlxBackend()
-    return xp
 
 
 @functools.cache

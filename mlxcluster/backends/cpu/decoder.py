@@ -70,7 +70,6 @@ class CpuDecoder:
 
     xp: Any = _Arrays()
     caching = Caching.PACKED
-    launch: Callable[..., None] | None = None
 
     def __init__(self, stage: Stage, weights: HostWeights, kernels: Kernels | None) -> None:
         self._stage, self._weights, self._host = stage, weights, stage.xp.to_host

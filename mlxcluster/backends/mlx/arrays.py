@@ -54,13 +54,12 @@ def _mlx_dtype(name: str) -> Any:
 
 class MlxBackend:
     name = "mlx"
+    capture: Any = None
 
     def __init__(self) -> None:
         self.device = "gpu" if mx.default_device() == mx.gpu else "cpu"
         self.as_cpu = takes_cpu_path(self.device)
         self._attend: Attend = fused
-        # Starts to compute some arrays, so that the device need not wait for Python.
-        self.launch: Callable[..., None] | None = lambda *arrays: mx.async_eval(arrays)
 
     def fast_bfloat16(self) -> bool:
         return self.device == "gpu"
@@ -101,6 +100,13 @@ class MlxBackend:
     def eval(self, *pytrees: Any) -> None:
         mx.eval(pytrees)
 
+    def launch(self, *pytrees: Any) -> None:
+        (mx.eval if self.as_cpu else mx.async_eval)(pytrees)
+
+    def download(self, arrays: Params) -> Callable[[], dict[str, Host]]:
+        self.launch(arrays)
+        return lambda: {name: self.to_host(x) for name, x in arrays.items()}
+
     def dtype(self, x: Array) -> str:
         return str(x.dtype).removeprefix("mlx.core.")
 
@@ -109,6 +115,9 @@ class MlxBackend:
 
     def zeros(self, shape: Sequence[int], dtype: str = "float32") -> Array:
         return mx.zeros(shape, _mlx_dtype(dtype))
+
+    def arange(self, stop: int) -> Array:
+        return mx.arange(stop)
 
     def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
         return mx.concatenate(list(xs), axis)

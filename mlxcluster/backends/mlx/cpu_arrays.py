@@ -128,7 +128,7 @@ class MlxCpuBackend(MlxBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        self._attend, self.launch = self._attend_by_blocks, None
+        self._attend = self._attend_by_blocks
         self._softmax = _differentiable(_softmax, _softmax_vjp)
         self._log_softmax_at = _differentiable(_log_softmax_at, _log_softmax_at_vjp)
         self._swiglu = _differentiable(_swiglu, _swiglu_vjp)

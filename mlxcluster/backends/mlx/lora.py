@@ -36,6 +36,12 @@ class MlxLoraLayers(LoraLayers):
         # The underscore keeps them out of the parameters.
         layer[f"_{name}"] = down.swapaxes(-1, -2), up.swapaxes(-1, -2)
 
+    def _merge(self, path: str, *, merged: bool) -> None:
+        layer = self._modules[path]
+        layer.pop("_merged", None)
+        if merged and "_lora" in layer and type(layer).__bases__[-1] is nn.Linear:
+            layer["_merged"] = mx.addmm(layer.weight, *(x.T for x in layer["_lora"][::-1]))
+
     def _add_experts(self, path: str, layer: Any) -> None:
         is_gated = isinstance(layer, SwitchGLU)
         last = layer.down_proj if is_gated else layer.fc2
@@ -54,6 +60,9 @@ def factors(layer: Any) -> tuple[Array, Array] | None:
 class _LoraLinear(nn.Module):  # type: ignore[misc]
     def __call__(self, x: Array) -> Array:
         """On rows, or the gradient of `up` would be a product for each row, and their sum."""
+        if "_merged" in self and self._gate.weights_n1 is None:
+            weight_io = self["_merged"].T
+            return mx.addmm(self.bias, x, weight_io) if "bias" in self else x @ weight_io
         down_ir, up_ro = self["_lora"]
         x_ni = x.reshape(-1, x.shape[-1])
         y_no = mx.addmm(super().__call__(x_ni), self._gate(x_ni @ down_ir), up_ro)

@@ -13,7 +13,7 @@ from mlx_lm.models import base, cache
 
 from mlxcluster.backends.mlx.corrections import rope_switch
 from mlxcluster.backends.mlx.patching import wrap
-from mlxcluster.inference.attention import Attention
+from mlxcluster.inference.attention import Attend
 from mlxcluster.inference.states import State, with_stand_ins
 from mlxcluster.lm.cut import Cut
 from mlxcluster.lm.weights import ModelBackend
@@ -23,7 +23,7 @@ from mlxcluster.lm.weights import ModelBackend
 class _Mask:
     """Takes a mask's way to mlx-lm's attention helper. A model that looks into it fails."""
 
-    attention: Attention
+    attention: Attend
     window: int | None
 
 
@@ -31,7 +31,7 @@ class _Mask:
 class _NoCache:
     """In place of a layer's KV cache, since our attention keeps the keys."""
 
-    attention: Attention
+    attention: Attend
     window: int | None
     offset: Array
 
@@ -46,7 +46,6 @@ class Library:
     def __init__(self, model: ModelBackend, xp: Backend, cut: Cut) -> None:
         self._model, self._xp, self._is_training = model.library, xp, False
         self.rope_switch = rope_switch(self._model)
-        self.launch = getattr(xp, "launch", None)
         for number, layer in enumerate(model.layers):
             wrap(layer, functools.partial(cut.call, number))
         for name in {kind.__module__ for m in self._model.modules() for kind in type(m).__mro__}:
@@ -61,7 +60,7 @@ class Library:
         self,
         tokens_bt: Array,
         starts_b: Host | None = None,
-        attention: Attention | None = None,
+        attention: Attend | None = None,
         state: State = None,
         *,
         training: bool | None = None,

@@ -16,6 +16,8 @@ from mlxcluster.arrays.protocol import Array, Backend, Host, Params, Pullback, t
 from mlxcluster.backends.torch.attention import attention
 from mlxcluster.errors import InputError, first_line
 
+_MOST_PINNED_BYTES = 1 << 24
+
 
 def create(device: str) -> Backend:
     os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")  # See mlx/setup.py.
@@ -65,6 +67,7 @@ class TorchBackend:
 
     def __init__(self, device: str) -> None:
         self.device, self.as_cpu = device, takes_cpu_path(device)
+        self.capture: Any = None if self.as_cpu or device.startswith("mps") else _capture
 
     def fast_bfloat16(self) -> bool:
         if self.device.startswith("cuda"):
@@ -83,6 +86,8 @@ class TorchBackend:
         if host.dtype == np.float64 and self.device.startswith("mps"):
             return self.asarray(host)
         x = torch.from_numpy(host if host.flags.carray else np.array(host, order="C"))
+        if self.device.startswith("cuda") and host.nbytes <= _MOST_PINNED_BYTES:
+            return x.pin_memory().to(self.device, non_blocking=True)  # Or it waits for the stream.
         return x if self.device == "cpu" else x.to(self.device)
 
     def staging(self, elements: int, dtype: str) -> tuple[Host, Callable[[], Array]]:
@@ -102,6 +107,23 @@ class TorchBackend:
     def eval(self, *pytrees: Any) -> None:
         pass
 
+    def launch(self, *pytrees: Any) -> None:
+        pass
+
+    def download(self, arrays: Params) -> Callable[[], dict[str, Host]]:
+        if self.device.startswith("mps"):
+            return lambda: {name: self.to_host(x) for name, x in arrays.items()}
+        copies = {name: x.to("cpu", non_blocking=True) for name, x in arrays.items()}
+        on_cuda = self.device.startswith("cuda")
+        copied = torch.cuda.current_stream(self.device).record_event() if on_cuda else None
+
+        def wait() -> dict[str, Host]:
+            if copied is not None:
+                copied.synchronize()
+            return {name: x.numpy() for name, x in copies.items()}
+
+        return wait
+
     def dtype(self, x: Array) -> str:
         return str(x.dtype).removeprefix("torch.")
 
@@ -110,6 +132,9 @@ class TorchBackend:
 
     def zeros(self, shape: Sequence[int], dtype: str = "float32") -> Array:
         return torch.zeros(tuple(shape), dtype=getattr(torch, dtype), device=self.device)
+
+    def arange(self, stop: int) -> Array:
+        return torch.arange(stop, device=self.device)
 
     def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
         return torch.cat(list(xs), axis)
@@ -257,6 +282,12 @@ class TorchBackend:
 @functools.cache  # Comparing versions takes longer than a small tensor's update.
 def _has_fused_adamw(device: str) -> bool:
     return device.startswith("cuda") or (device == "cpu" and torch.__version__ >= "2.4")
+
+
+def _capture(f: Callable[..., Array], inputs: Sequence[Array]) -> Callable[..., Array] | None:
+    from mlxcluster.backends.torch import graph
+
+    return graph.capture(f, inputs)
 
 
 def _nchw(x_nhwc: Array) -> Array:

@@ -26,6 +26,11 @@ def attention(
                 q_bhtd, k_bhsd, v_bhsd, is_causal=True, scale=scale
             )
         mask = q_bhtd.new_full((t, s), -torch.inf).triu(s - t + 1) if t > 1 else None
+    if sinks_h is None and t == 1 and (mask is None or mask.ndim == 4):
+        # Heads that share keys go in place of the positions, so that each key is read once.
+        q = q_bhtd.reshape(b, key_heads, sharing, d)
+        mixed = functional.scaled_dot_product_attention(q, k_bhsd, v_bhsd, mask, scale=scale)
+        return mixed.reshape(b, h, t, -1)
     if sinks_h is None:  # Heads that share keys go along the batch, so that nothing is copied.
         q = q_bhtd.reshape(b * key_heads, sharing, t, d)
         k, v = (x.flatten(0, 1)[:, None].expand(-1, sharing, -1, -1) for x in (k_bhsd, v_bhsd))

@@ -48,6 +48,13 @@ class TorchLoraLayers(LoraLayers):
         for path in self.experts:
             self._taken_over(path.rpartition(".")[0])
 
+    def _merge(self, path: str, *, merged: bool) -> None:
+        layer = self._modules[path]
+        vars(layer).pop("merged_io", None)
+        if merged and hasattr(layer, "lora") and type(layer) in (torch.nn.Linear, Conv1D):
+            weight_io = layer.weight if isinstance(layer, Conv1D) else layer.weight.T
+            vars(layer)["merged_io"] = torch.addmm(weight_io, *layer.lora).detach()
+
     def _taken_over(self, path: str) -> Any:
         experts = self._modules[path]
         if not hasattr(experts, "loras"):
@@ -76,6 +83,8 @@ def factors(layer: Any) -> tuple[Array, Array] | None:
 
 def _lora_linear(layer: Any, base: Callable[[Array], Array], gate: LoraGate, x: Array) -> Array:
     """On rows, so that the product is added in place to a tensor that is no view."""
+    if "merged_io" in vars(layer) and gate.weights_n1 is None:
+        return torch.nn.functional.linear(x, layer.merged_io.T, layer.bias)
     down_ir, up_ro = layer.lora
     x_ni = x.reshape(-1, x.shape[-1])
     y_no = base(x_ni).addmm_(gate(x_ni.mm(down_ir)), up_ro)

@@ -6,26 +6,35 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from transformers import cache_utils
 
 from mlxcluster.arrays import Array, Backend, Host, indices
-from mlxcluster.inference.attention import Attention
+from mlxcluster.inference.attention import Attend
 from mlxcluster.inference.states import State, arrays_in, with_stand_ins
 from mlxcluster.lm.cut import Cut
 from mlxcluster.lm.weights import ModelBackend
 
 _OURS = "mlxcluster"
+# For a pass in which no block runs. Making its mask would wait for the device.
+_MASKLESS = "mlxcluster-maskless"
 # The name depends on the architecture and on the release of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _PLAIN_CACHES = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 # What some models ask of attention beyond a scale and sinks.
 _UNSUPPORTED = ("softcap", "position_bias", "alibi", "indices", "block_indices")
 
-_current: ContextVar[tuple[Attention, Cut]] = ContextVar("attention")
+
+class _Pass(NamedTuple):
+    attention: Attend
+    cut: Cut
+    plain_masks: set[tuple[Any, int | None]]  # Those of this model that `_mask` has checked.
+
+
+_current: ContextVar[_Pass] = ContextVar("pass")
 
 
 @dataclass
@@ -42,14 +51,12 @@ class _NoCache(cache_utils.DynamicLayer):  # type: ignore[misc]
         return keys, values
 
     def get_seq_length(self) -> int:
-        if _current.get()[1].is_in_block:
+        if _current.get().cut.is_in_block:
             raise NotImplementedError("a layer takes its position from the cache")
         return 0
 
 
 class Library:
-    launch: Callable[..., None] | None = None
-
     def __init__(self, model: ModelBackend, xp: Backend, cut: Cut) -> None:
         self._model, self._xp, self._cut = model.library, xp, cut
         self._config = self._model.config
@@ -57,6 +64,7 @@ class Library:
             layer.forward = functools.partial(cut.call, number, layer.forward)
         self._arguments = inspect.signature(self._model.forward).parameters
         self._cache_name = next((x for x in _CACHE_NAMES if x in self._arguments), "cache")
+        self._plain_masks: set[tuple[Any, int | None]] = set()
         self.rope_switch = model.files.source.rope_switch
 
     def new_state(self, *, our_attention: bool) -> State:
@@ -69,19 +77,20 @@ class Library:
         self,
         tokens_bt: Array,
         starts_b: Host | None = None,
-        attention: Attention | None = None,
+        attention: Attend | None = None,
         state: State = None,
         *,
         training: bool | None = None,
     ) -> Array:
         if state is None or starts_b is None:
-            return self._model(tokens_bt.long(), use_cache=False).logits
+            with self._implementing(_MASKLESS if training is None else None):
+                return self._model(tokens_bt.long(), use_cache=False).logits
         given = {self._cache_name: state}
         if "position_ids" in self._arguments:
             steps_t = torch.arange(tokens_bt.shape[1], device=tokens_bt.device)
             given["position_ids"] = indices(self._xp, starts_b)[:, None] + steps_t
         layers = state.layers
-        state.layers = with_stand_ins(layers) if starts_b.any() else layers
+        state.layers = with_stand_ins(layers)
         try:
             with self._attending(attention), _keeping_for_backward(arrays_in(layers)):
                 return self._model(tokens_bt.long(), use_cache=True, **given).logits
@@ -89,17 +98,25 @@ class Library:
             state.layers = layers
 
     @contextlib.contextmanager
-    def _attending(self, attention: Attention | None) -> Iterator[None]:
+    def _attending(self, attention: Attend | None) -> Iterator[None]:
         if attention is None:
             yield
             return
-        usual, token = self._config._attn_implementation, _current.set((attention, self._cut))
-        self._config._attn_implementation = _OURS
+        token = _current.set(_Pass(attention, self._cut, self._plain_masks))
+        try:
+            with self._implementing(_OURS):
+                yield
+        finally:
+            _current.reset(token)
+
+    @contextlib.contextmanager
+    def _implementing(self, attention: str | None) -> Iterator[None]:
+        usual = self._config._attn_implementation
+        self._config._attn_implementation = attention or usual
         try:
             yield
         finally:
             self._config._attn_implementation = usual
-            _current.reset(token)
 
 
 def _keeping_for_backward(arrays: list[Array]) -> contextlib.AbstractContextManager[Any]:
@@ -116,12 +133,16 @@ def _keeping_for_backward(arrays: list[Array]) -> contextlib.AbstractContextMana
 
 def _mask(mask_function: Callable[..., Array], local_size: int | None = None, **_: Any) -> _Mask:
     """Only for a mask that is causal, and perhaps slides."""
+    checked, kind = _current.get().plain_masks, (mask_function.__code__, local_size)
+    if kind in checked:
+        return _Mask(local_size)
     size = local_size or 2
     queries, keys = torch.tensor([[size], [size + 1]]), torch.arange(size + 3)
     zero, age = torch.tensor(0), queries - keys
     expected = (age >= 0) & (age < (local_size or len(keys)))
     if not torch.equal(mask_function(zero, zero, queries, keys), expected):
         raise NotImplementedError("the mask is of another kind")
+    checked.add(kind)
     return _Mask(local_size)
 
 
@@ -131,7 +152,7 @@ def _attend(
     if any(given.get(name) is not None for name in _UNSUPPORTED):
         raise NotImplementedError("attention is of another kind")
     scale = given.get("scaling") or query.shape[-1] ** -0.5
-    attention, _ = _current.get()
+    attention = _current.get().attention
     return attention(query, key, value, scale, attention_mask.window, given.get("s_aux")), None
 
 
