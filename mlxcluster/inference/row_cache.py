@@ -185,6 +185,11 @@ class _Part(NamedTuple):
     length: int
 
 
+def most_held(tokens: int, rows: int) -> int:
+    """How many positions a cache of so many tokens may take, of which so many rows decode."""
+    return tokens + tokens // 16 + min(MOST_PADDING, tokens // 4) + rows * GROWTH_TOKENS * 5 // 4
+
+
 def room_for(block: Block, x_bhtd: Array) -> tuple[int, ...]:
     """The shape of the block's array for such keys or values."""
     return len(block.owners), x_bhtd.shape[1], block.capacity, x_bhtd.shape[3]
