@@ -11,7 +11,13 @@ class Piece(NamedTuple):
     start: int
     tokens: int
     predicts: bool  # Whether the logits after its last token are wanted.
-    adapted: bool = True  # Whether the adapter applies, if there is one.
+    adapter: int = 1  # One of `Runner.adapters`, or 0 for none.
+    scored: bool = False  # Whether the logits after its other tokens are wanted too.
+
+    @property
+    def outputs(self) -> int:
+        """How many of its last rows go to the head."""
+        return self.tokens if self.scored else int(self.predicts)
 
 
 class Change(NamedTuple):

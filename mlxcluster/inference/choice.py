@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mlxcluster.arrays import NUMPY, Array, Arrays, Host, indices
+from mlxcluster.arrays import Array, Arrays, indices
 from mlxcluster.arrays.random import Stream
 from mlxcluster.inference.processors import process
-from mlxcluster.inference.requests import Token
+from mlxcluster.inference.requests import NO_TOKEN, Token
 from mlxcluster.inference.sampling import Filter, draw
 from mlxcluster.inference.scheduler import Running
-
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+from mlxcluster.inference.scores import score
 
 
 class Choice:
@@ -38,17 +37,25 @@ class Choice:
         log_probs = found.get("log_probs_r", np.zeros(len(self.rows))).tolist()
         tokens = found["tokens_r"].tolist()
         for i, (running, drawn) in enumerate(zip(self.rows, tokens, strict=True)):
-            request = running.request
-            is_last = self.positions[i] + 1 == request.prompt_tokens + request.max_tokens
-            if running.matcher and running.matcher.error:
-                yield Token(request.id, drawn, "error", 0, error=running.matcher.error)
-                continue
-            end_tokens = (running.matcher or request).end_tokens
-            finish = "stop" if drawn in end_tokens else "length" if is_last else None
-            token = Token(request.id, drawn, finish, running.cached_tokens, log_probs[i])
-            if request.logprobs is not None:
-                token = _with_logprobs(token, found["logits_rv"][i], request.logprobs)
+            token = _token(running, self.positions[i], drawn, log_probs[i])
+            if (count := running.request.logprobs) is not None:
+                logprob, likeliest = score(found["logits_rv"][i], drawn, count)
+                token = token._replace(logprob=logprob, likeliest=likeliest)
             yield token
+
+
+def _token(running: Running, position: int, drawn: int, logprob: float) -> Token:
+    request, matcher = running.request, running.matcher
+    if matcher and matcher.error:
+        return Token(request.id, NO_TOKEN, "error", 0, error=matcher.error)
+    if not request.max_tokens:
+        drawn = NO_TOKEN
+    is_last = position + 1 >= request.prompt_tokens + request.max_tokens
+    finish = "stop" if drawn in (matcher or request).end_tokens else "length" if is_last else None
+    token = Token(request.id, drawn, finish, running.cached_tokens, logprob)
+    if running.scores and position == request.prompt_tokens:
+        return token._replace(prompt_scores=running.scores)
+    return token
 
 
 def _draw(xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> Array:
@@ -66,11 +73,3 @@ def _draw(xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> Array:
     ]
     order = np.concatenate(list(alike.values()))
     return xp.take(xp.concat(parts), indices(xp, np.argsort(order)))
-
-
-def _with_logprobs(token: Token, logits_v: Host, count: int) -> Token:
-    """The model's own, before any temperature, filter or bias."""
-    logprobs = np.fmax(logits_v - NUMPY.logsumexp(logits_v), _LEAST_LOGPROB)
-    best = np.argpartition(-logprobs, min(count, len(logprobs) - 1))[:count]
-    likeliest = [(int(i), float(logprobs[i])) for i in best[np.argsort(-logprobs[best])]]
-    return token._replace(logprob=float(logprobs[token.token]), likeliest=likeliest)

@@ -11,6 +11,7 @@ from mlxcluster.inference.grammar import Grammars
 from mlxcluster.inference.pipeline import Pipeline
 from mlxcluster.inference.requests import Token
 from mlxcluster.inference.scheduler import Limits, Scheduler
+from mlxcluster.inference.scores import score_prompts
 
 _UNREAD = -1  # In place of a token that is still on the device.
 
@@ -56,6 +57,8 @@ class Engine:
 
     def _choose(self, batch: Batch) -> Choice | None:
         xp, hidden_nd, running = self._runner.xp, self._pipeline.finish(), self.scheduler.running
+        if any(piece.scored for piece in batch.pieces):
+            hidden_nd = score_prompts(self._runner, batch.pieces, running, hidden_nd)
         predicting = [piece.sequence for piece in batch.pieces if piece.predicts]
         kept = [row for row, sequence in enumerate(predicting) if sequence in running]
         if not kept:

@@ -26,11 +26,10 @@ def process(xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> Array:
 
 def _penalize_repetition(xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> Array:
     """After CTRL (Keskar et al., 2019), with negative logits multiplied, as in transformers."""
-    penalties_rv = np.ones(logits_rv.shape, np.float32)
-    for penalties, running in zip(penalties_rv, rows, strict=True):
-        penalties[running.tokens] = running.request.repetition_penalty
-    by_rv = xp.asarray(penalties_rv)
-    return xp.where(logits_rv < 0, logits_rv * by_rv, logits_rv / by_rv)
+    is_seen_rv = np.stack([running.seen(logits_rv.shape[1]) for running in rows])
+    by_r1 = xp.asarray(np.array([[r.request.repetition_penalty] for r in rows], np.float32))
+    penalized_rv = xp.where(logits_rv < 0, logits_rv * by_r1, logits_rv / by_r1)
+    return xp.where(xp.asarray(is_seen_rv), penalized_rv, logits_rv)
 
 
 def _bias(xp: Arrays, logits_rv: Array, rows: Sequence[Running]) -> Array:

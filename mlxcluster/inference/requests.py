@@ -1,9 +1,13 @@
 """What an engine is asked for, and what it answers. Both travel between ranks as JSON."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from mlxcluster.arrays.random import Stream
+
+# A token's log-probability, and the likeliest tokens in its place with theirs.
+Score: TypeAlias = tuple[float, Sequence[tuple[int, float]]]
+NO_TOKEN = -1  # The one `Token` of a request for none.
 
 
 class Request(NamedTuple):
@@ -14,7 +18,7 @@ class Request(NamedTuple):
     prompt_tokens: int  # Any after these were written before the request moved to this engine.
     max_tokens: int
     end_tokens: Collection[int]
-    adapted: bool = True
+    adapter: int = 1  # As in a `Piece`.
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -30,6 +34,7 @@ class Request(NamedTuple):
     min_p: float = 0.0
     repetition_penalty: float = 1.0  # As in transformers, it counts the prompt's tokens too.
     grammar: str = ""  # See `grammar.py`. Its own end tokens replace `end_tokens`.
+    scores_prompt: bool = False
 
     @property
     def reads_its_tokens(self) -> bool:
@@ -46,3 +51,4 @@ class Token(NamedTuple):
     logprob: float = 0.0
     likeliest: Sequence[tuple[int, float]] = ()
     error: str = ""  # Why the request has failed. There is then no token.
+    prompt_scores: Sequence[Score] = ()  # On the first: of each of the prompt's but its first.

@@ -57,8 +57,8 @@ class Decoder(Protocol):
 
     def logits(self, hidden_nd: Array) -> Array: ...
 
-    def gate_lora(self, weights_n1: Array | None) -> None:
-        """Scale the adapter's part by a weight for each token, or by one for all."""
+    def gate_lora(self, weights_na: Array | None) -> None:
+        """Scale each adapter's part by a weight for each token, or by one for all."""
 
 
 class Runner:
@@ -67,6 +67,7 @@ class Runner:
         # A recurrent state cannot go back, so it is forked only at its sequence's end.
         self.forks_anywhere = decoder.caching is Caching.PACKED
         self.stages = 1  # So many batches take turns.
+        self.adapters = [1]  # The ids of those that the decoder's LoRA joins, in their order.
         self._states = StateTable(self.xp)
         self._keys: SlotPool | RowCache = SlotPool(self.xp, cache_tokens)
         if decoder.caching.uses_slots and not self.xp.as_cpu:
@@ -90,9 +91,10 @@ class Runner:
             return _rows(xp, xp.concat(parts) if parts[1:] else parts[0], np.argsort(order))
 
     def predicting(self, hidden_nd: Array, pieces: Sequence[Piece]) -> Array:
-        """The rows from which a next token is wanted."""
+        """The rows whose logits are wanted."""
         ends = np.cumsum([piece.tokens for piece in pieces])
-        rows = [end - 1 for end, piece in zip(ends, pieces, strict=True) if piece.predicts]
+        spans = (range(end - piece.outputs, end) for end, piece in zip(ends, pieces, strict=True))
+        rows = [row for span in spans for row in span]
         if len(rows) == hidden_nd.shape[0] or not rows:
             return hidden_nd[: len(rows)]
         return self.xp.take(hidden_nd, indices(self.xp, rows))
@@ -115,10 +117,10 @@ class Runner:
         caching, groups = self.decoder.caching, defaultdict(list)
         if caching is Caching.PACKED:
             return [list(range(len(pieces)))]
-        for i, (sequence, start, tokens, _, adapted) in enumerate(pieces):
+        for i, (sequence, start, tokens, _, adapter, _) in enumerate(pieces):
             layout = self._states.layout(sequence)
             position = None if caching.uses_slots else start  # A library's cache has one for all.
-            groups[tokens, layout, adapted, position].append(i)
+            groups[tokens, layout, adapter, position].append(i)
         return list(groups.values())
 
     def _run_group(self, pieces: Sequence[Piece], tokens_n: Array, x_nd: Array | None) -> Array:
@@ -174,12 +176,12 @@ class Runner:
         return _rows(xp, hidden_bd, rows)
 
     def _lora_weights(self, pieces: Sequence[Piece]) -> Array | None:
-        if all(piece.adapted for piece in pieces):
+        used = {piece.adapter for piece in pieces}
+        if not self.adapters or (len(self.adapters) == 1 and used == {*self.adapters}):
             return None
-        if not any(piece.adapted for piece in pieces):
-            return self.xp.zeros((1, 1))
-        weights = np.repeat([float(p.adapted) for p in pieces], [p.tokens for p in pieces])
-        return self.xp.asarray(weights[:, None])
+        ids_n = np.repeat([p.adapter for p in pieces], [p.tokens for p in pieces])
+        one_hot_na = np.equal.outer(ids_n if len(used) > 1 else ids_n[:1], self.adapters)
+        return self.xp.asarray(one_hot_na.astype(np.float32))
 
 
 def _rows(xp: Backend, x: Array, rows: Sequence[int] | Host) -> Array:

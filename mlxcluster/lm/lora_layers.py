@@ -9,18 +9,25 @@ from mlxcluster.lm.lora_targets import Layers, can_take_lora
 
 
 class LoraGate:
-    """Scales LoRA's part token by token, so that one batch can hold the base model's too."""
+    """Scales LoRA's part token by token, so that one batch can hold the base model's too.
 
-    weights_n1: Array | None = None
+    Several adapters lie side by side along the rank, in equal parts. Each has a column of weights.
+    """
+
+    weights_na: Array | None = None
 
     def __call__(self, x: Array, tokens: Array | None = None) -> Array:
         """`x` holds the n tokens in order along its leading axes, or else those at `tokens`."""
-        if self.weights_n1 is None:
+        if self.weights_na is None:
             return x
-        if self.weights_n1.shape[0] == 1:  # One for all.
-            return x * self.weights_n1.reshape(())
-        weights = self.weights_n1 if tokens is None else self.weights_n1[tokens]
-        return x * weights.reshape(*x.shape[:-1], 1)
+        if self.weights_na.shape[0] == 1:  # One for all.
+            return gated(x, self.weights_na)
+        return gated(x, self.weights_na if tokens is None else self.weights_na[tokens])
+
+
+def gated(x: Array, weights_na: Array) -> Array:
+    x_nar = x.reshape(-1, weights_na.shape[1], x.shape[-1] // weights_na.shape[1])
+    return (x_nar * weights_na[:, :, None]).reshape(x.shape)
 
 
 class LoraLayers(abc.ABC):

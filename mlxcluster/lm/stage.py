@@ -99,9 +99,9 @@ class Stage:
                 "state passes between its layers. Pass --parallel dp."
             )
 
-    def gate_lora(self, weights_n1: Array | None) -> None:
+    def gate_lora(self, weights_na: Array | None) -> None:
         gate = self.model.lora.gate
-        gate.weights_n1 = None if weights_n1 is None else self.xp.astype(weights_n1, self.dtype)
+        gate.weights_na = None if weights_na is None else self.xp.astype(weights_na, self.dtype)
 
     def embed(self, tokens_bt: Array) -> Array:
         return self._hidden(functools.partial(self._library, tokens_bt), range(0), tokens_bt, None)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mlxcluster import units
 from mlxcluster.algorithms.partition import partition
 from mlxcluster.errors import InputError
+from mlxcluster.inference.prefix_cache import most_idle
 from mlxcluster.lm.holding import Holding
 from mlxcluster.lm.sizes import Sizes
 
@@ -54,9 +55,9 @@ def make_plan(
         offer.allowed_bytes or USABLE * offer.free_bytes / sharers[offer.machine, offer.device]
         for offer in offers
     ]
-    # As many recurrent states again are kept for their prefixes.
+    states = max_batch + most_idle(max_batch)
     costs = [
-        unit.weight_bytes + unit.token_bytes * cache_tokens + unit.sequence_bytes * 2 * max_batch
+        unit.weight_bytes + unit.token_bytes * cache_tokens + unit.sequence_bytes * states
         for unit in sizes.units
     ]
     ranks, totals = range(len(offers)), [0, *itertools.accumulate(costs)]

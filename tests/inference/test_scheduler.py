@@ -1,5 +1,6 @@
 """The scheduler and the prefix cache, with lists of tokens for a model."""
 
+import itertools
 import random
 
 import pytest
@@ -7,12 +8,14 @@ import pytest
 from mlxcluster.inference.requests import Request
 from mlxcluster.inference.scheduler import PROMPT_CHUNK_TOKENS, Limits, Scheduler
 
+IDS = itertools.count()
+
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_traffic_leaves_each_sequence_its_own_tokens_within_the_cache(seed):
     """Lists of tokens stand in for the stages' caches."""
     draw, stages = random.Random(seed), 1 + seed % 3
-    limits, owners = Limits(4, 1024, stages, forks_anywhere=seed % 5 > 1), {}
+    limits, owners = Limits(4, 1024, stages, seed % 5 > 1, rewritten_tokens=seed % 4 * 16), {}
     scheduler, caches, under_way, unfinished = Scheduler(limits), {}, [], set()
 
     def client_of(request):
@@ -43,7 +46,7 @@ def test_any_traffic_leaves_each_sequence_its_own_tokens_within_the_cache(seed):
                     assert limits.forks_anywhere or length == len(caches[source])
                     caches[sequence] = caches[source][:length]
             tokens = iter(batch.tokens)
-            for sequence, start, count, predicts, _ in batch.pieces:
+            for sequence, start, count, predicts, *_ in batch.pieces:
                 cache = caches.setdefault(sequence, [])
                 assert len(cache) == start
                 cache += [next(tokens) for _ in range(count)]
@@ -113,3 +116,47 @@ def test_a_long_prompt_is_prefilled_once_for_all_its_completions_and_for_a_retry
                 if piece.predicts:
                     scheduler.remove(piece.sequence)
     assert tokens == 599 + 5
+
+
+def prefilled(scheduler, prompt, reply):
+    """How many of the prompt's tokens are run."""
+    request, count = next(IDS), 0
+    scheduler.add(Request(request, prompt, len(prompt), len(reply), ()))
+    for token in reply:
+        while True:
+            [piece] = scheduler.next_batch().pieces
+            count += piece.tokens
+            if piece.predicts:
+                break
+        scheduler.running[request].tokens.append(token)
+    scheduler.remove(request)
+    return count - (len(reply) - 1)
+
+
+def words(count):
+    return [next(IDS) for _ in range(count)]
+
+
+@pytest.mark.parametrize("cache_tokens", [12_000, 100_000])
+@pytest.mark.parametrize("forks_anywhere", [True, False])
+def test_an_agents_prompt_is_prefilled_once_though_its_reasoning_is_dropped(
+    forks_anywhere, cache_tokens
+):
+    """Qwen's template keeps reasoning through a loop of tool calls, until the user speaks."""
+    scheduler = Scheduler(Limits(1, cache_tokens, 1, forks_anywhere, rewritten_tokens=32))
+    think, history, new = words(2), words(2000), 2000
+    for steps in (1, 1, 12, 1, 3):
+        with_reasoning, plain = list(history), []
+        for _ in range(steps):
+            reasoning, call, result = words(10), words(5), words(40)
+            assert prefilled(scheduler, with_reasoning + think, reasoning + call) <= new + 32 + 2
+            with_reasoning += think + reasoning + call + result
+            plain += call + result
+            new = len(result)
+        history, new = history + plain, len(plain)
+
+
+def test_conversations_share_a_system_prompt_on_a_recurrent_model():
+    scheduler, system = Scheduler(Limits(4, 99_999, 1, False, rewritten_tokens=32)), words(900)
+    counts = [prefilled(scheduler, system + words(100), words(3)) for _ in range(9)]
+    assert counts == [1000, 1000] + [100] * 7

@@ -18,6 +18,7 @@ from mlxcluster.arrays.protocol import CAUSAL
 from mlxcluster.backends.cpu.kernels import Dense, Kernels, Panels, QuantizedMatrix
 from mlxcluster.inference.attention import HIDDEN, Attention
 from mlxcluster.inference.runner import Caching
+from mlxcluster.lm.lora_layers import gated
 from mlxcluster.lm.quantization import Packed, dequantize
 from mlxcluster.lm.stage import Stage
 
@@ -79,8 +80,8 @@ class CpuDecoder:
         self._cos = self._signed_sin = np.empty(0)
         self._blocks = [self._block(stage.model.layers[i]) for i in stage.blocks]
 
-    def gate_lora(self, weights_n1: Host | None) -> None:
-        self._gate[0] = weights_n1
+    def gate_lora(self, weights_na: Host | None) -> None:
+        self._gate[0] = weights_na
 
     def run(
         self, tokens_bt: Host, starts_b: Host, x_nd: Host | None, attention: Any, state: None
@@ -153,7 +154,7 @@ class CpuDecoder:
 
         def adapted(x_ni: Host) -> Host:
             if gate[0] is not None:
-                return (gate[0] * (x_ni @ lora[0])) @ lora[1] + base(x_ni)
+                return gated(x_ni @ lora[0], gate[0]) @ lora[1] + base(x_ni)
             return fused(x_ni) if fused else x_ni @ lora[0] @ lora[1] + base(x_ni)
 
         return adapted

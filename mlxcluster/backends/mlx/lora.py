@@ -60,7 +60,7 @@ def factors(layer: Any) -> tuple[Array, Array] | None:
 class _LoraLinear(nn.Module):  # type: ignore[misc]
     def __call__(self, x: Array) -> Array:
         """On rows, or the gradient of `up` would be a product for each row, and their sum."""
-        if "_merged" in self and self._gate.weights_n1 is None:
+        if "_merged" in self and self._gate.weights_na is None:
             weight_io = self["_merged"].T
             return mx.addmm(self.bias, x, weight_io) if "bias" in self else x @ weight_io
         down_ir, up_ro = self["_lora"]

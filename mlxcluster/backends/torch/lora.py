@@ -83,7 +83,7 @@ def factors(layer: Any) -> tuple[Array, Array] | None:
 
 def _lora_linear(layer: Any, base: Callable[[Array], Array], gate: LoraGate, x: Array) -> Array:
     """On rows, so that the product is added in place to a tensor that is no view."""
-    if "merged_io" in vars(layer) and gate.weights_n1 is None:
+    if "merged_io" in vars(layer) and gate.weights_na is None:
         return torch.nn.functional.linear(x, layer.merged_io.T, layer.bias)
     down_ir, up_ro = layer.lora
     x_ni = x.reshape(-1, x.shape[-1])

@@ -109,7 +109,7 @@ class Service:
                 prompt_tokens=len(prompt),
                 max_tokens=self._room_after(prompt, options.max_tokens),
                 end_tokens=sorted(self.tokenizer.end_tokens),
-                adapted=model != BASE,
+                adapter=int(model != BASE),
                 temperature=0 if options.temperature < _COLDEST else options.temperature,
                 top_p=options.top_p,
                 top_k=max(0, options.top_k),
