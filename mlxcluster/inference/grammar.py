@@ -54,6 +54,10 @@ class Grammars:
         if error := self._compiled(grammar).get_error():
             raise InputError(f"{_reason(error)}.")
 
+    def is_special(self, token: int) -> bool:
+        """Whether a grammar must name it by its id, since no text matches it."""
+        return self._tokenizer().is_special_token(token)
+
     def matcher(self, grammar: str) -> Matcher:
         return Matcher(self._compiled(grammar).deep_copy(), self._tokenizer().eos_tokens)
 

@@ -6,10 +6,11 @@ rewrite a turn once another follows, for instance without its reasoning. So each
 on its own, and turns share a sequence only where their tokens turn out to agree.
 """
 
+import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mlxcluster.lm.datum import Datum
@@ -50,6 +51,19 @@ class ChatEncoder:
         tokens = self._encode(self.template.render(chat, tools, to_answer=True), limit)
         self.template.check(chat, tools, to_answer=True)
         return tokens
+
+    def unfinished(self, chat: Chat, tools: Tools = None) -> list[int]:
+        """The tokens after which the assistant goes on with the message that ends `chat`."""
+        chat, tools = self._escaped([list(chat), tools])
+        chat[-1]["content"] += ANCHOR
+        self.template.check(chat, tools, to_answer=False)
+        text = self.template.render(chat, tools, to_answer=False)
+        return self._encode(text.rpartition(ANCHOR)[0], math.inf)
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "ChatEncoder":
+        changed = copy.copy(self)
+        changed.template = self.template.with_variables(self._escaped(dict(variables)))
+        return changed
 
     def shortened(self, chat: Chat, tools: Tools, limit: int) -> Chat:
         """The chat without the middle of its longest message, so that its prompt fits.

@@ -17,8 +17,8 @@ S = TypeVar("S", bound="ChatSettings")
 NO_TEMPLATE = "none"
 MAX_TEMPLATE_BYTES = 1 << 19
 # What a chat supplies, and the arguments with which transformers would do something else.
-_NOT_VARIABLES = {"messages", "conversation", "tools", "add_generation_prompt", "chat_template"}
-_NOT_VARIABLES |= {"tokenize", "continue_final_message", "return_assistant_tokens_mask"}
+NOT_VARIABLES = {"messages", "conversation", "tools", "add_generation_prompt", "chat_template"}
+NOT_VARIABLES |= {"tokenize", "continue_final_message", "return_assistant_tokens_mask"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +114,7 @@ class ChatSettings(Settings):
                 f"false}}', not {self.chat_template_kwargs!r:.80}."
             )
         for name in variables:
-            if name in _NOT_VARIABLES or not name.isidentifier():
+            if name in NOT_VARIABLES or not name.isidentifier():
                 raise InputError(f"--chat-template-kwargs cannot set {name!r:.80}. Remove it.")
         return variables
 

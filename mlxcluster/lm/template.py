@@ -5,15 +5,19 @@ what they do not know without a word. So a template is asked both questions by e
 part of a chat is tagged, and the tags are looked for in the text.
 """
 
+import copy
+import functools
 import json
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from typing import Any, NamedTuple, TypeAlias
 
+import jinja2.nodes
+
 from mlxcluster.errors import InputError, first_line
-from mlxcluster.lm.settings import ChatSettings
+from mlxcluster.lm.settings import NOT_VARIABLES, ChatSettings
 from mlxcluster.lm.tokenizer import ESCAPE, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -31,6 +35,8 @@ _REASONING_KEYS = (REASONING, "thinking", "reasoning")
 # Keeps a template from seeing what it would strip. Unicode sets it aside for such uses.
 _SHIELD = "\ufdd1"
 _INDENT = re.compile(r"\n*(\t|  )")
+_JINJA = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' own.
 
 _QUESTION: Message = {"role": "user", "content": "?"}
 _ANSWER: Message = {"role": "assistant", "content": "!"}
@@ -70,6 +76,19 @@ class Template:
         if unused := [x for x in self._variables if x not in str(tokenizer.template)]:
             log.warning(f"{name} never reads {' or '.join(unused)}. Check --chat-template-kwargs.")
 
+    def holds(self, text: str) -> bool:
+        return text in str(self._tokenizer.template)
+
+    def reads(self, variable: str) -> bool:
+        """Whether it is one that the template takes from its caller."""
+        return variable in self._inputs
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Template":
+        """They take the place of the settings' own."""
+        changed = copy.copy(self)
+        changed._variables = {**self._variables, **variables}
+        return changed
+
     def render(self, chat: Chat, tools: Tools, *, to_answer: bool) -> str:
         """With `to_answer`, the text ends where the assistant's next turn begins."""
         return self._render(chat, tools, to_answer, self._dialect)
@@ -105,6 +124,13 @@ class Template:
             for name, value in self._variables.items()
         )
         return f"{defaults}\n{self._source(has_tools=False)}"
+
+    @functools.cached_property
+    def _inputs(self) -> set[str]:
+        sources = {self._source(has_tools=has_tools) for has_tools in (False, True)}
+        trees = (_JINJA.parse(_GENERATION_TAG.sub("", source)) for source in sources)
+        names = (name for tree in trees for name in tree.find_all(jinja2.nodes.Name))
+        return {name.name for name in names if name.ctx == "load"} - NOT_VARIABLES
 
     def _refuse(self, lost: list[str]) -> None:
         if lost:

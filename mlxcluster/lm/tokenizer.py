@@ -5,7 +5,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from llguidance import LLTokenizer
@@ -56,7 +56,9 @@ class Tokenizer:
         self.end_tokens = frozenset((source.end_tokens | {self._inner.eos_token_id}) - {None})
         # The end tokens that only a template writes, unlike those that text can spell too.
         self.stop_tokens = self.end_tokens.intersection(added)
+        self.added_tokens = {token.content: id_ for id_, token in added.items()}
         self._controls = {token.content: id_ for id_, token in added.items() if token.special}
+        self._control_ids = frozenset(self._controls.values())
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -76,11 +78,9 @@ class Tokenizer:
             tokens = tokens[:-1]
         return self._inner.decode(list(tokens), skip_special_tokens=True)
 
-    def spell(self, tokens: Sequence[int]) -> str:
-        """The text with no tidying of spaces, so that more tokens only ever add to it."""
-        return self._inner.decode(
-            list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+    def spell(self, tokens: Sequence[int], kept: Collection[int] = ()) -> str:
+        """The text without control tokens but those `kept`. More tokens only ever add to it."""
+        return self.show([x for x in tokens if x in kept or x not in self._control_ids])
 
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be part of a character."""

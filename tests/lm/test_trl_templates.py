@@ -1,10 +1,8 @@
 """Every chat template that TRL ships, against transformers' own tokens and loss."""
 
-import importlib.util
 import json
 import os
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,15 +12,12 @@ from mlxcluster.arrays import load_backend
 from mlxcluster.lm import ChatEncoder, ChatSettings, find_model, load_predictor
 from mlxcluster.lm.chat import join_turns
 from mlxcluster.lm.template import TemplateError
-from tests.support import ROOT, tiny_models
+from tests.support import ROOT, scripted, tiny_models
+from tests.support.scripted import ENDS
 
-TRL = importlib.util.find_spec("trl")
-TEMPLATES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []
+TEMPLATES = list(scripted.TEMPLATES.values())
 pytestmark = pytest.mark.skipif(not TEMPLATES, reason="TRL needs Python 3.11")
 
-ENDS = "</s> <|im_end|> <|eot_id|> <|eom_id|> <end_of_turn> <turn|> <|tool_response> <|return|> "
-ENDS += "<|call|> <|END_OF_TURN_TOKEN|> <|eot|> <end_of_utterance> </assistant> <|user|> "
-ENDS += "<|observation|> <|content_model_end_sampling|> <\uff5cend\u2581of\u2581sentence\uff5c>"
 CONTROL = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>")
 TOOLS = [
     {

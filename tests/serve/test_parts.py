@@ -9,6 +9,7 @@ import pytest
 from applications.chat import PAGE
 from mlxcluster.errors import InputError
 from mlxcluster.lm import Tokenizer, find_model
+from mlxcluster.lm.replies import text_of
 from mlxcluster.lm.sizes import Part, Sizes, measure
 from mlxcluster.serve.http.transcript import Transcript
 from mlxcluster.serve.plan import Offer, make_plan
@@ -88,7 +89,7 @@ def test_text_streams_in_whole_characters_up_to_the_first_stop(tokenizer):
         transcript, shown = Transcript(tokenizer, stops, before=tokens[:1]), ""
         for i, token in enumerate(tokens[1:], 2):
             if not transcript.stopped:
-                shown += transcript.add(token, is_last=i == len(tokens))
+                shown += text_of(transcript.add(token, is_last=i == len(tokens)), "content")
         assert shown == text.partition(stops[0])[0]
         assert b"".join(map(tokenizer.token_bytes, tokens[1:])) == text.encode()
 

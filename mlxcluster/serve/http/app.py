@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from mlxcluster.serve.http import chat_routes
-from mlxcluster.serve.http.apis import chat_completions, completions, models
+from mlxcluster.serve.http.apis import chat_completions, completions, messages, models, responses
 from mlxcluster.serve.http.clients import key_of
 from mlxcluster.serve.http.refusal import Refusal, openai_error
 from mlxcluster.serve.http.service import Service
@@ -44,7 +44,7 @@ def create_app(service: Service) -> FastAPI:
             _check_key(request, keys)
 
     app = FastAPI(openapi_url=None)  # Its pages of documentation load from a CDN.
-    for module in (models, completions, chat_completions, chat_routes):
+    for module in (models, completions, chat_completions, responses, messages, chat_routes):
         app.include_router(module.routes(service), dependencies=[Depends(admit)])
     for point in entry_points(group="mlxcluster.pages", name="chat"):
         for file in point.load().iterdir():
@@ -61,7 +61,7 @@ def create_app(service: Service) -> FastAPI:
 def _check_key(request: Request, keys: list[str]) -> None:
     given = key_of(request).encode()
     if not any(secrets.compare_digest(given, key.encode()) for key in keys):
-        message = "The API key is missing or wrong. Send it as: Authorization: Bearer KEY."
+        message = "The API key is missing or wrong. Send Authorization: Bearer KEY, or x-api-key."
         raise Refusal(401, message, code="invalid_api_key")
 
 
@@ -90,6 +90,10 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(error.status_code, f"{error.detail}: {request.method} {path}")
     assert isinstance(error, Refusal)
-    is_ours = path in ("/chat", "/query", "/config", "/health")
-    body = chat_routes.error_body(error, path) if is_ours else openai_error(error)
+    if path in ("/chat", "/query", "/config", "/health"):
+        body = chat_routes.error_body(error, path)
+    elif path.startswith("/v1/messages"):
+        body = messages.error_body(error)
+    else:
+        body = openai_error(error)
     return JSONResponse(body, error.status, error.headers)

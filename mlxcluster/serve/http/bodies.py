@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Request
 from pydantic import (
@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect
 
 from mlxcluster.errors import first_line
 from mlxcluster.serve.http.refusal import Refusal
+from mlxcluster.serve.http.unsupported import check_supported
 
 BODY_TIMEOUT_S = 30.0
 MAX_STOPS, MAX_STOP_CHARS, MAX_BIASES = 16, 256, 1024
@@ -31,17 +32,17 @@ def _encodable(text: str) -> str:
     return text
 
 
-def _joined_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("This server takes only parts of type text")
-    return "".join(part["text"] for part in content)
+def _joined(separator: str) -> BeforeValidator:
+    def join(content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        parts = (part if isinstance(part, dict) else {} for part in content)
+        texts: list[Any] = [part.get("text", part.get("refusal")) for part in parts]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError("This server takes only parts of type text")
+        return separator.join(texts)
 
-
-def _no_calls(calls: Any) -> None:
-    if calls:
-        raise ValueError("This server does not support tools")
+    return BeforeValidator(join)
 
 
 def _few_biases(biases: Any) -> Any:
@@ -55,7 +56,18 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+T = TypeVar("T")
 Text = Annotated[str, AfterValidator(_encodable)]
+# Text, or a list of parts that have some.
+Content = Annotated[Text, _joined("")]
+Paragraphs = Annotated[Text, _joined("\n\n")]
+Items = Annotated[list[T], Field(fail_fast=True)]
+BY_TYPE = Field(discriminator="type")
+Stops = Annotated[
+    list[Annotated[Text, Field(max_length=MAX_STOP_CHARS)]],
+    Field(max_length=MAX_STOPS, fail_fast=True),
+    BeforeValidator(listed),
+]
 
 
 class Body(BaseModel):
@@ -71,18 +83,6 @@ class Body(BaseModel):
         return {name: value for name, value in raw.items() if value is not None}
 
 
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text, BeforeValidator(_joined_parts)]
-    reasoning_content: Text = ""
-    tool_calls: Annotated[Any, AfterValidator(_no_calls)] = None
-
-    def plain(self) -> dict[str, str]:
-        message = {"role": self.role.replace("developer", "system"), "content": self.content}
-        reasoning = {"reasoning_content": self.reasoning_content} if self.reasoning_content else {}
-        return message | reasoning
-
-
 class Options(Body):
     model: Text = ""
     max_tokens: int | None = Field(None, ge=1)
@@ -90,11 +90,7 @@ class Options(Body):
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[
-        list[Annotated[Text, Field(max_length=MAX_STOP_CHARS)]],
-        Field(max_length=MAX_STOPS, fail_fast=True),
-        BeforeValidator(listed),
-    ] = []
+    stop: Stops = []
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: Annotated[
@@ -116,8 +112,10 @@ def parse(raw: bytes, kind: type[B], max_messages: int) -> B:
     """As JSON whatever the content type says, since `curl -d` names a wrong one."""
     try:
         fields = json.loads(raw)
-        if "messages" in kind.model_fields and isinstance(fields, dict):
-            _check_count(fields.get("messages"), max_messages)
+        if isinstance(fields, dict):
+            check_supported(fields, kind.model_fields)
+            for name in kind.model_fields.keys() & {"messages", "input"}:
+                _check_count(fields.get(name), max_messages)
         return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]

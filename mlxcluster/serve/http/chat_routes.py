@@ -8,7 +8,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from mlxcluster.serve.http.bodies import Message, Options, Text
+from mlxcluster.lm.replies import text_of
+from mlxcluster.serve.http.apis.chat_completions import ChatMessage
+from mlxcluster.serve.http.bodies import Items, Text
+from mlxcluster.serve.http.chat_request import ChatOptions, ChatRequest
 from mlxcluster.serve.http.clients import Client
 from mlxcluster.serve.http.refusal import Refusal
 from mlxcluster.serve.http.reply import Completions, Reply, event_stream
@@ -18,18 +21,18 @@ from mlxcluster.serve.plan import Plan
 MAX_SESSIONS = 256
 TEMPERATURE, TOP_P, TOP_K = 0.7, 0.9, 50
 
-Chat = list[dict[str, str]]
+Chat = list[dict[str, Any]]
 
 
-class _Body(Options):
+class _Body(ChatOptions):
     text: Text = ""
-    messages: tuple[Message, ...] = ()
+    messages: Items[ChatMessage] = []
     temperature: float = Field(TEMPERATURE, ge=0, le=2)
     decoding_strategy: Literal["greedy", "sampling", "top_p", "top_k"] | None = None
     session_id: Text = Field("", max_length=256)
     clamp_max_tokens: bool = False
 
-    def options(self) -> Options:
+    def options(self) -> ChatOptions:
         """A strategy picks the one setting that counts. With none, all that are given do."""
         top_p = self.top_p if "top_p" in self.model_fields_set else TOP_P
         changes: dict[str | None, dict[str, float]] = {
@@ -78,10 +81,10 @@ def routes(service: Service) -> APIRouter:
         def prepare(body: _Body) -> tuple[Completions, _Session, Chat]:
             session = _Session(service.client_of(request), body.session_id)
             chat = sessions.chat_for(session, body)
-            prompt = service.encode_chat(chat)
-            if body.clamp_max_tokens and body.max_tokens:
-                body.max_tokens = max(1, min(body.max_tokens, service.served.context - len(prompt)))
-            return service.completions([prompt], body.options()), session, chat
+            asked = ChatRequest(
+                messages=chat, options=body.options(), clamps_max_tokens=body.clamp_max_tokens
+            )
+            return asked.completions(service), session, chat
 
         completions, session, chat = await service.prepare(request, _Body, prepare)
         return service.begin(request, completions), session, chat
@@ -93,6 +96,8 @@ def routes(service: Service) -> APIRouter:
         async def events() -> AsyncIterator[Any]:
             try:
                 async for delta in reply:
+                    if delta.reasoning:
+                        yield {"token": "", "reasoning": delta.reasoning, "done": False}
                     if delta.text:
                         yield {"token": delta.text, "done": False, "model": reply.model}
             except Refusal as refusal:
@@ -167,6 +172,7 @@ def _figures(reply: Reply) -> dict[str, Any]:
     tokens, writing_s = reply.completion_tokens, reply.last_at - reply.first_at
     total_s = reply.last_at - reply.began_at
     return {
+        "full_reasoning": text_of(reply.choices[0].pieces, "reasoning"),
         "model": reply.model,
         "total_time_ms": round(1000 * total_s, 1),
         "time_to_first_token_ms": round(1000 * (reply.first_at - reply.began_at), 1),

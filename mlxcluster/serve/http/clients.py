@@ -18,7 +18,7 @@ class Client(NamedTuple):
 
 def key_of(request: Request) -> str:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else ""
+    return key.strip() if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
 
 
 def client_of(request: Request, *, key_is_checked: bool) -> Client:

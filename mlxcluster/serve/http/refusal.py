@@ -20,6 +20,10 @@ class Refusal(Exception):
         return extra.get(self.status, {})
 
 
+def invalid_schema(error: Exception) -> Refusal:
+    return Refusal(400, f"The reply cannot be held to this schema. {error}", code="invalid_schema")
+
+
 def openai_error(refusal: Refusal) -> dict[str, Any]:
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     usual = "invalid_request_error" if refusal.status < 500 else "server_error"

@@ -8,9 +8,10 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fastapi.responses import StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 
 from mlxcluster.inference.requests import Request, Token
+from mlxcluster.lm.replies import Piece, text_of
 from mlxcluster.serve.http.clients import Client
 from mlxcluster.serve.http.dispatcher import Dispatcher, InFlight
 from mlxcluster.serve.http.refusal import Refusal
@@ -24,6 +25,11 @@ class Delta(NamedTuple):
     text: str
     token: Token
     finish: str | None
+    pieces: Sequence[Piece] = ()  # `text` is the content among them.
+
+    @property
+    def reasoning(self) -> str:
+        return text_of(self.pieces, "reasoning")
 
 
 @dataclass
@@ -34,6 +40,10 @@ class Choice:
     @property
     def text(self) -> str:
         return "".join(delta.text for delta in self.deltas)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for delta in self.deltas for piece in delta.pieces]
 
 
 class Completions(NamedTuple):
@@ -64,6 +74,14 @@ class Reply:
     @property
     def completion_tokens(self) -> int:
         return sum(len(choice.deltas) for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """Each choice's, up to the last that added to its reasoning."""
+        return sum(
+            max((i for i, delta in enumerate(choice.deltas, 1) if delta.reasoning), default=0)
+            for choice in self.choices
+        )
 
     @property
     def cached_tokens(self) -> int:
@@ -99,18 +117,28 @@ class Reply:
         if not self.completion_tokens:
             self.first_at = self.last_at
         choice, finish = self.choices[index], token.finish
-        text = choice.transcript.add(
+        pieces = choice.transcript.add(
             None if finish == "stop" else token.token, is_last=bool(finish)
         )
         if choice.transcript.stopped:
             self._dispatcher.cancel(self._in_flight[index])
             finish = "stop"
-        choice.deltas.append(Delta(index, text, token, finish))
+        choice.deltas.append(Delta(index, text_of(pieces, "content"), token, finish, pieces))
         self._news.put_nowait(choice.deltas[-1])
 
 
-def event_stream(events: AsyncIterator[Any]) -> StreamingResponse:
-    """Server-sent events: a string as it is, and anything else as JSON."""
-    lines = (f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n" async for e in events)
+def json_response(body: Any) -> Response:
+    """In ASCII, since what is echoed of a request may hold half of a surrogate pair."""
+    return Response(json.dumps(body), media_type="application/json")
+
+
+def event_stream(events: AsyncIterator[Any], *, named: bool = False) -> StreamingResponse:
+    """Server-sent events: a string as it is, and anything else as JSON, `named` by its type."""
+
+    def line(event: Any) -> str:
+        name = f"event: {event['type']}\n" if named else ""
+        return f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
+
+    lines = (line(event) async for event in events)
     unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(lines, media_type="text/event-stream", headers=unbuffered)

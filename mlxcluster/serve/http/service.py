@@ -16,12 +16,12 @@ from mlxcluster.errors import InputError
 from mlxcluster.inference import requests
 from mlxcluster.inference.grammar import Grammars
 from mlxcluster.lm import ChatEncoder
-from mlxcluster.lm.template import Chat
+from mlxcluster.lm.replies import Assistant, ReplyParser
 from mlxcluster.lm.tokenizer import LONGEST_TOKEN_CHARS
 from mlxcluster.serve.http.bodies import B, Options, parse, read
 from mlxcluster.serve.http.clients import Client, client_of
 from mlxcluster.serve.http.dispatcher import Dispatcher
-from mlxcluster.serve.http.refusal import Refusal
+from mlxcluster.serve.http.refusal import Refusal, invalid_schema
 from mlxcluster.serve.http.reply import Completions, Reply
 from mlxcluster.serve.http.transcript import Transcript
 from mlxcluster.serve.model import BASE, Served
@@ -38,8 +38,8 @@ T = TypeVar("T")
 class Service:
     def __init__(self, settings: ServeSettings, served: Served) -> None:
         self.settings, self.served = settings, served
-        self._chats = ChatEncoder(served.source, served.chat)
-        self.tokenizer = self._chats.tokenizer
+        chats = ChatEncoder(served.source, served.chat)
+        self.tokenizer, self.assistant = chats.tokenizer, Assistant(chats)
         self.grammars = Grammars(self.tokenizer.for_grammars)
         self.dispatcher = Dispatcher(settings.max_batch, settings.max_queue)
         self._watchers: set[asyncio.Task[None]] = set()
@@ -66,17 +66,8 @@ class Service:
         is_base = self.served.source.adapter and name in (BASE, self.served.source.name)
         return BASE if is_base else self.served.names[0]
 
-    def encode_chat(self, chat: Chat) -> list[int]:
-        if self.served.system_prompt and not any(m["role"] == "system" for m in chat):
-            chat = [{"role": "system", "content": self.served.system_prompt}, *chat]
-        self._check_chars(sum(len(message["content"]) + 1 for message in chat))
-        try:
-            return self._chats.prompt(chat)
-        except InputError as error:
-            raise Refusal(400, f"messages: {error}", param="messages") from None
-
     def encode_text(self, text: str) -> list[int]:
-        self._check_chars(len(text))
+        self.check_chars(len(text))
         try:
             return self.tokenizer.encode_document(text)
         except InputError as error:
@@ -91,6 +82,7 @@ class Service:
         logprobs: int | None = None,
         continues: bool = False,
         grammar: str = "",
+        parser: Callable[[], ReplyParser | None] = lambda: None,
     ) -> Completions:
         """`each` completions of every prompt. With `continues`, they go on from its last word."""
         if (count := each * len(prompts)) > (limit := self.dispatcher.client_limit):
@@ -121,7 +113,9 @@ class Service:
             )
             asked += [request._replace(seed=(seed, i)) for i in range(each)]
             before = prompt[-_LEAD_IN_TOKENS:] if continues else ()
-            transcripts += [Transcript(self.tokenizer, stops, before) for _ in range(each)]
+            transcripts += [
+                Transcript(self.tokenizer, stops, before, parser()) for _ in range(each)
+            ]
         return Completions(asked, transcripts, model, sum(map(len, prompts)))
 
     def begin(self, request: Request, completions: Completions) -> Reply:
@@ -148,10 +142,9 @@ class Service:
         try:
             self.grammars.check(grammar)
         except InputError as error:
-            message = f"The reply cannot be held to this schema. {error}"
-            raise Refusal(400, message, code="invalid_schema") from None
+            raise invalid_schema(error) from None
 
-    def _check_chars(self, chars: int) -> None:
+    def check_chars(self, chars: int) -> None:
         """Before the tokenizer takes its time over it."""
         if chars > self.served.context * LONGEST_TOKEN_CHARS:
             raise self._too_long(f"{chars} characters")

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any, Protocol
 
 from fastapi import Request, Response
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from mlxcluster.serve.http.bodies import Body, Options
 from mlxcluster.serve.http.refusal import Refusal, openai_error
@@ -16,17 +16,6 @@ from mlxcluster.serve.http.reply import Completions, Delta, Reply, event_stream
 from mlxcluster.serve.http.service import Service
 
 MAX_LOGPROBS, MAX_CHOICES = 20, 128
-# To ignore these would give an answer to another question. Each has its harmless values.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "functions": ([],),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "audio": (),
-    "echo": (False,),
-    "suffix": ("",),
-    "best_of": (1,),
-}
 
 
 class _StreamOptions(Body):
@@ -34,18 +23,9 @@ class _StreamOptions(Body):
 
 
 class ChoicesBody(Options):
-    model_config = ConfigDict(extra="allow")
-
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-
-
-def check_supported(body: ChoicesBody) -> None:
-    for name, value in (body.model_extra or {}).items():
-        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-            message = f"This server does not support {name}."
-            raise Refusal(400, message, param=name, code="unsupported_parameter")
 
 
 class Form(Protocol):
@@ -75,7 +55,7 @@ async def answer(
 
     def choice(index: int, deltas: Sequence[Delta]) -> dict[str, Any]:
         content = form.choice(index, deltas, body.stream)
-        return {"index": index, **content, "finish_reason": deltas[-1].finish}
+        return {"index": index, "finish_reason": deltas[-1].finish, **content}
 
     async def chunks() -> AsyncIterator[Any]:
         try:
@@ -107,4 +87,5 @@ def _usage(reply: Reply) -> dict[str, Any]:
         "completion_tokens": reply.completion_tokens,
         "total_tokens": reply.prompt_tokens + reply.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
     }

@@ -12,7 +12,6 @@ from mlxcluster.serve.http.apis.choices import (
     MAX_LOGPROBS,
     ChoicesBody,
     answer,
-    check_supported,
     spelled,
 )
 from mlxcluster.serve.http.bodies import Text, listed
@@ -38,7 +37,6 @@ def routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     def prepare_text(body: _TextBody) -> tuple[_TextBody, Completions]:
-        check_supported(body)
         prompts = [service.encode_text(p) if isinstance(p, str) else p for p in body.prompt]
         return body, service.completions(
             prompts, body, each=body.n, logprobs=body.logprobs, continues=True

@@ -1,0 +1,156 @@
+"""`Assistant`: the model's side of a chat with tools and reasoning.
+
+prompt = assistant.prompt(chat, tools)
+chat.append(assistant.parse(prompt, tokens_written_after(prompt.tokens)))
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+from mlxcluster.errors import InputError
+from mlxcluster.lm.chat import ChatEncoder
+from mlxcluster.lm.replies.formats import find_format
+from mlxcluster.lm.replies.grammar import Constraints, ReplyGrammar
+from mlxcluster.lm.replies.history import History
+from mlxcluster.lm.replies.parser import ReplyParser, Start
+from mlxcluster.lm.replies.pieces import as_message
+from mlxcluster.lm.replies.schemas import Schema
+from mlxcluster.lm.template import OTHER_TEMPLATE, Chat, Message, TemplateError, Tools
+
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_EFFORTS = get_args(Effort)
+_USUAL_EFFORTS = ("low", "medium", "high")
+_EFFORT = "reasoning_effort"
+_SWITCHES = ("enable_thinking", "thinking")
+_MARKER_TOKENS = 32  # Enough for any marker, even spelled in bytes.
+
+
+class Reasoning(NamedTuple):
+    """None leaves either to the template."""
+
+    is_on: bool | None = None
+    effort: Effort | None = None
+
+    @classmethod
+    def at(cls, effort: Effort | None) -> "Reasoning":
+        return cls(effort != "none", effort) if effort else cls()
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    tools: dict[str, Schema]  # Each one's parameters, by its name.
+    start: Start
+    may_reason: bool  # Whether the reply can still open its reasoning.
+
+
+class Assistant:
+    """Chats and tools have OpenAI's shape, but with a call's arguments as a dict."""
+
+    def __init__(self, chats: ChatEncoder) -> None:
+        self._chats, self._tokenizer = chats, chats.tokenizer
+        self.format = find_format(chats.template, chats.tokenizer)
+        self._history = History(chats.template)
+        self._switches = [name for name in _SWITCHES if chats.template.reads(name)]
+
+    def prompt(
+        self,
+        chat: Chat,
+        tools: Tools = None,
+        reasoning: Reasoning = Reasoning(),  # noqa: B008
+        variables: Mapping[str, Any] | None = None,
+        *,
+        continues: bool = False,
+    ) -> Prompt:
+        """With `continues`, the reply goes on from the assistant's message that ends the chat."""
+        if tools and not self.format.calls:
+            raise TemplateError(
+                f"{self._chats.template.name} has no tool calls that can be read. "
+                f"{OTHER_TEMPLATE}, or leave the tools out."
+            )
+        variables = dict(variables or {})
+        for name in _SWITCHES:
+            if isinstance(variables.get(name), bool):
+                reasoning = reasoning._replace(is_on=variables.pop(name))
+        if unread := [name for name in variables if not self._chats.template.reads(name)]:
+            raise InputError(f"{self._chats.template.name} has no variable {unread[0]!r:.80}.")
+        chats = self._chats.with_variables(self._variables_for(reasoning) | variables)
+        chat, tools = self._history.fitted(chat), self._history.fitted_tools(tools)
+        functions = [tool["function"] for tool in tools or []]
+        schemas = {function["name"]: function.get("parameters", {}) for function in functions}
+        channels = self.format.channels
+
+        if continues:
+            said = chat[-1]["content"]
+            is_open = said.rfind(channels.reasoning) > said.rfind(channels.reasoning_end)
+            start: Start = "reasoning" if is_open else "content"
+            return Prompt(chats.unfinished(chat, tools), schemas, start, may_reason=False)
+
+        tokens = chats.prompt(chat, tools)
+        tail = self._tokenizer.show(tokens[-_MARKER_TOKENS:]).rstrip()
+        is_open = tail.endswith(channels.reasoning)
+        # Where content has a header, all messages end as reasoning does.
+        is_closed = tail.endswith(channels.reasoning_end) and not channels.content
+        may_reason = self.format.reasons and not is_closed
+        if reasoning.is_on is False and may_reason:
+            if is_open or not self._can_switch_off:
+                empty = channels.gap[:1] if is_open else channels.reasoning + channels.gap
+                empty += channels.reasoning_end + channels.gap
+                tokens += self._tokenizer.encode_continuation(empty)
+            is_open = may_reason = False
+        return Prompt(tokens, schemas, "reasoning" if is_open else "turn", may_reason)
+
+    def parser(self, prompt: Prompt, *, parallel: bool = True) -> ReplyParser:
+        return ReplyParser(self.format, prompt.tools, prompt.start, parallel=parallel)
+
+    def parse(self, prompt: Prompt, tokens: Sequence[int]) -> Message:
+        """A finished reply, with or without its end token."""
+        if tokens and tokens[-1] in self._tokenizer.end_tokens:
+            tokens = tokens[:-1]
+        text = self._tokenizer.spell(tokens, self.format.markers)
+        return as_message(self.parser(prompt).feed(text, is_last=True))
+
+    def grammar(
+        self, prompt: Prompt, wanted: Constraints, is_special: Callable[[int], bool]
+    ) -> str:
+        """Empty if the reply is free. `is_special` says which tokens llguidance sees as no text."""
+        is_limited = wanted.reasoning_tokens is not None and prompt.may_reason
+        if wanted.schema is None and not wanted.holds_calls and not is_limited:
+            return ""
+        if prompt.start == "content":
+            raise InputError("A message that is continued cannot be held to a schema or to calls.")
+        grammar = ReplyGrammar(self.format, self._tokenizer.added_tokens, is_special)
+        return grammar.text(prompt.start, prompt.may_reason, prompt.tools, wanted)
+
+    @property
+    def _can_switch_off(self) -> bool:
+        return bool(self._switches) or "none" in self._efforts
+
+    def _variables_for(self, reasoning: Reasoning) -> dict[str, Any]:
+        """A template that lacks the effort gets the nearest one that it has."""
+        is_on, effort = reasoning
+        variables: dict[str, Any] = {} if is_on is None else dict.fromkeys(self._switches, is_on)
+        if is_on is False:
+            effort = "none"
+        elif is_on and not effort and not self._switches and "none" in self._efforts:
+            effort = "high"
+        if effort and (known := [x for x in self._efforts if x != "none" or effort == "none"]):
+            level = _EFFORTS.index(effort)
+            variables[_EFFORT] = min(reversed(known), key=lambda x: abs(_EFFORTS.index(x) - level))
+        return variables
+
+    @functools.cached_property
+    def _efforts(self) -> list[Effort]:
+        template = self._chats.template
+
+        def takes(effort: str) -> bool:
+            is_named = template.holds(f"'{effort}'") or template.holds(f'"{effort}"')
+            changed = self._chats.with_variables({_EFFORT: effort})
+            try:
+                changed.prompt([{"role": "user", "content": "?"}])
+            except TemplateError:
+                return False
+            return is_named or effort in _USUAL_EFFORTS
+
+        return list(filter(takes, _EFFORTS)) if template.reads(_EFFORT) else []
