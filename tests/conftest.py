@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.support import BACKENDS, PYTHONPATH, tiny_models
-from tests.support.backends import AS_GPU, backend_named
+from tests.support.backends import AS_GPU, MAY_HAVE_GPU, backend_named, leave_the_gpu
 from tests.support.hosts import Lab
 from tests.support.jobs import Jobs
 from tests.support.nearby import three_hosts
@@ -29,7 +29,12 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.fixture(params=[*BACKENDS, AS_GPU[0]])
+@pytest.fixture(autouse=MAY_HAVE_GPU)
+def on_the_cpu_at_first():
+    leave_the_gpu()
+
+
+@pytest.fixture(params=[*BACKENDS, *(AS_GPU if MAY_HAVE_GPU else AS_GPU[:1])])
 def xp(request):
     return backend_named(request.param)
 

@@ -1,8 +1,13 @@
-"""Backends by name, where "-as-gpu" after it means a GPU's code, as with MLXCLUSTER_AS_GPU=1."""
+"""Backends by name, where "-as-gpu" after it means a GPU's code.
+
+That runs on this machine's GPU, or without one on the CPU, as with MLXCLUSTER_AS_GPU=1.
+"""
 
 import functools
-import importlib
+import importlib.util
 import os
+import shutil
+import sys
 from unittest import mock
 
 import pytest
@@ -11,12 +16,38 @@ from mlxcluster.arrays import load_backend
 from tests.support import BACKENDS, needs_mlx
 
 AS_GPU = [pytest.param("mlx-as-gpu", marks=needs_mlx), "torch-as-gpu"]
+# Told without loading a framework.
+MAY_HAVE_GPU = sys.platform == "darwin" or bool(shutil.which("nvidia-smi"))
 on_gpu_paths = pytest.mark.parametrize("xp", AS_GPU, indirect=True)
 on_all_paths = pytest.mark.parametrize("xp", [*BACKENDS, *AS_GPU], indirect=True)
 
 
 @functools.cache
+def has_gpu(backend):
+    if not (MAY_HAVE_GPU and importlib.util.find_spec(backend)):
+        return False
+    side = importlib.import_module(f"mlxcluster.backends.{backend}.arrays")
+    if backend == "mlx":
+        return side.mx.metal.is_available()
+    return side.torch.cuda.is_available() or side.has_mps()
+
+
 def backend_named(name):
+    backend = name.removesuffix("-as-gpu")
+    if name == backend or not has_gpu(backend):
+        return _on_the_cpu(name)
+    load_backend(backend, "cpu")  # Its first call would move MLX back there.
+    return importlib.import_module(f"mlxcluster.backends.{backend}.arrays").create("gpu")
+
+
+def leave_the_gpu():
+    """MLX's device is the whole process's, and the next test may expect the CPU."""
+    if mx := sys.modules.get("mlx.core"):
+        mx.set_default_device(mx.cpu)
+
+
+@functools.cache
+def _on_the_cpu(name):
     usual = load_backend(name.removesuffix("-as-gpu"), "cpu")
     if name == usual.name:
         return usual
