@@ -36,7 +36,7 @@ def check_backends(device: str, *, self_test: bool) -> Iterator[Finding]:
             continue
         yield from _describe(xp)
         if self_test:
-            yield from _self_test(xp)
+            yield from self_test_of(xp)
     if sys.platform == "linux" and installed:
         yield _check_kernels()
 
@@ -81,7 +81,7 @@ def _check_kernels() -> Finding:
     return Finding("kernels", f"built for this CPU, with vectors of {32 * kernels.lanes} bits")
 
 
-def _self_test(xp: Backend) -> Iterator[Finding]:
+def self_test_of(xp: Backend) -> Iterator[Finding]:
     fix = f"Upgrade {xp.name} or pass --device cpu, and please report this."
     try:
         for dtype in TOLERANCES:
