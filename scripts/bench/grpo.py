@@ -17,7 +17,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -34,52 +33,22 @@ def length(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def train_with_trl(args: argparse.Namespace, contender: str, folder: Path) -> None:
-    from datasets import Dataset
-    from peft import LoraConfig
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    class Timer(TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.began = time.perf_counter()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            self.seconds = time.perf_counter() - self.began
-
-        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            if tokens := logs.get("completions/mean_length"):
-                line = {"step_seconds": self.seconds, "completion_tokens": tokens}
-                with (folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
-                    print(json.dumps(line), file=file)
+    from mlxcluster.backends.torch import peer
 
     rows = (folder / "prompts.jsonl").read_text(encoding="utf-8").splitlines()
-    config = GRPOConfig(
-        output_dir=str(folder / "trl"),
-        max_steps=args.steps,
-        per_device_train_batch_size=GROUP_SIZE,
-        num_generations=GROUP_SIZE,
-        max_completion_length=MAX_TOKENS,
-        learning_rate=LEARNING["lr"] if args.learn else runs.LR,
-        lr_scheduler_type="constant",
-        shuffle_dataset=False,
-        model_init_kwargs={"dtype": "float32"},
-        bf16=False,
-        use_cpu=True,
-        gradient_checkpointing=contender == "trl-checkpointing",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-    )
-    trainer = GRPOTrainer(
-        args.model,
-        length if args.learn else runs.reward,
-        config,
-        Dataset.from_list([json.loads(row) for row in rows]),
-        peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"),
-        callbacks=[Timer()],
-    )
-    trainer.train()
-    trainer.model.save_pretrained(folder / "adapter")
+    prompts = [json.loads(row)["prompt"] for row in rows]
+    options = {
+        "output_dir": str(folder / "adapter"),
+        "max_steps": args.steps,
+        "per_device_train_batch_size": GROUP_SIZE,
+        "num_generations": GROUP_SIZE,
+        "max_completion_length": MAX_TOKENS,
+        "learning_rate": LEARNING["lr"] if args.learn else runs.LR,
+        "gradient_checkpointing": contender == "trl-checkpointing",
+    }
+    reward = "__main__:length" if args.learn else "mlxcluster.doctor.harness:reward"
+    records = peer.grpo(args.model, "cpu", "float32", prompts, reward, options)
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))
 
 
 def trl(args: argparse.Namespace, contender: str, folder: Path, prompts: list[Any]) -> Child:

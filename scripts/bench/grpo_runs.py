@@ -11,15 +11,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from mlxcluster.doctor import harness
+from mlxcluster.doctor.harness import metrics as metrics
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM_PROMPT = "Summarize the post in one sentence."
 GROUP_SIZE, MAX_TOKENS, LR = 8, 64, 1e-7
 # For timing: a reward that never ties, and a rate too small to change the completions' lengths.
-STEADY = {"reward": f"{__file__}:reward", "lr": LR, "val_examples": 0}
-
-
-def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    return [float(sum(ids) % 1009) for ids in completion_ids]
+STEADY = {"reward": f"{harness.__file__}:reward", "lr": LR, "val_examples": 0}
 
 
 def chat(prompt: Any) -> list[dict[str, str]]:
@@ -39,8 +38,7 @@ def write_prompts(path: Path, prompts: Sequence[Any]) -> Path:
 
 
 def command(*words: str, **flags: Any) -> list[str]:
-    typed = [f"--{k.replace('_', '-')}" + f"={v}" * (v is not True) for k, v in flags.items()]
-    return [sys.executable, "-m", "mlxcluster", *words, *typed]
+    return [sys.executable, "-m", "mlxcluster", *words, *harness.flags(**flags)]
 
 
 def train(**flags: Any) -> list[str]:
@@ -85,9 +83,3 @@ class Child:
     def _fail(self) -> NoReturn:
         self._output.seek(0)
         sys.exit(f"{self.process.args} failed:\n{self._output.read().decode()[-3000:]}")
-
-
-def metrics(run: Path, key: str = "step_seconds") -> list[dict[str, Any]]:
-    """The lines that have this key."""
-    text = (run / "metrics.jsonl").read_text(encoding="utf-8")
-    return [line for line in map(json.loads, text.split("\n")[:-1]) if key in line]
