@@ -30,10 +30,10 @@ jobs:
         include:
           - { os: ubuntu-latest, python: "3.11" }
           - { os: ubuntu-latest, python: "3.10" } # As on a Jetson: torch alone.
-          - { os: macos-15, python: "3.12" } # Apple Silicon.
+          - { os: macos-15, python: "3.12" } # Apple Silicon, with a virtual GPU: Metal but no MPS.
           - { os: windows-latest, python: "3.12" }
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 45
+    timeout-minutes: 90
     env:
       PYTHON: python
     steps:
@@ -42,3 +42,13 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: scripts/test.sh
+
+  # Metal's results against the CPU's. A virtual GPU's timings say little.
+  report:
+    runs-on: macos-15
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/setup.sh mlxcluster doctor --report --out report.md
+      - if: always()
+        run: cat report.md >>"$GITHUB_STEP_SUMMARY"
