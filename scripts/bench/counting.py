@@ -34,6 +34,7 @@ _TORCH_SYNCS = {"_local_scalar_dense", "equal", "is_nonzero", "masked_select", "
 class Counts:
     kinds: Counter[str] = field(default_factory=Counter)
     waits: int = 0  # MLX's stalls, or torch's syncs.
+    replayed: int = 0  # Operations within torch's graphs, which the host does not launch.
     evaluating_s: float = 0.0  # Of `time.thread_time`, what went to evaluating and counting.
 
     @property
@@ -43,11 +44,13 @@ class Counts:
     def take(self) -> "Counts":
         """Those so far. Counting starts again."""
         taken = copy.copy(self)
-        self.kinds, self.waits, self.evaluating_s = Counter(), 0, 0.0
+        vars(self).update(vars(Counts()))
         return taken
 
     def __sub__(self, other: "Counts") -> "Counts":
-        return Counts(self.kinds - other.kinds, self.waits - other.waits)
+        return Counts(
+            self.kinds - other.kinds, self.waits - other.waits, self.replayed - other.replayed
+        )
 
 
 @contextlib.contextmanager
@@ -143,6 +146,7 @@ def torch_counts() -> Iterator[Counts]:
     def launch_graph(tape: Tape) -> None:
         before = counts.kinds.copy()
         replay(tape)
+        counts.replayed += counts.launches - before.total()
         counts.kinds = before + Counter(graph=1)
 
     with Downloads(), Operations(), patch.object(Tape, "replay", launch_graph):
@@ -161,9 +165,11 @@ class Row(NamedTuple):
     def show(self, *, kinds: bool) -> None:
         ours, peer = (side.launches / self.times for side in (self.ours, self.peer))
         waits = ", ".join(f"{side.waits / self.times:.3g}" for side in (self.ours, self.peer))
+        launches = f"{ours:,.0f}"
+        if self.ours.replayed:
+            launches += f", and {self.ours.replayed / self.times:,.0f} in a graph"
         python = f"{self.python_s[0] / self.python_s[1]:.2f}" if self.python_s else ""
-        print(
-            f"| {self.work} | {ours:,.0f} | {peer:,.0f} | {ours / peer:.2f} | {waits} | {python} |"
-        )
+        cells = self.work, launches, f"{peer:,.0f}", f"{ours / peer:.2f}", waits, python
+        print("|", " | ".join(cells), "|")
         for side in (self.ours, self.peer) if kinds else ():
             print("   ", *(f"{x} {n / self.times:g}," for x, n in side.kinds.most_common()))
