@@ -11,6 +11,7 @@ import numpy as np
 from mlxcluster.inference.attention import MOST_QUERIES
 from mlxcluster.inference.generate import prefill_chunk
 from mlxcluster.inference.runner import Caching
+from mlxcluster.lm import delta_rule
 from mlxcluster.lm.head import CHUNK_TOKENS
 from mlxcluster.lm.holding import Holding
 from mlxcluster.lm.settings import ModelSettings
@@ -81,6 +82,7 @@ class StageFootprint:
         self._trained = [unit for unit in units if model.trainable[unit.blocks.start]]
         self._token_bytes = sum(unit.token_bytes for unit in units)
         self._sequence_bytes = sum(unit.sequence_bytes for unit in units)
+        self._chunk_bytes = max((unit.chunk_bytes for unit in units), default=0)
         vocabulary = holding.ends * (model.demand.source.vocabulary_size or 0)
         self._logits = 4 * _COPIES_OF_LOGITS * vocabulary
         self.frozen = 0 if model.trains_all else holding.weight_bytes(sizes)
@@ -108,7 +110,10 @@ class StageFootprint:
         def activations(unit: Part, prompts: int, rows: int) -> float:
             scores = self._sizes.heads * (prompts * prompt * queries + rows * own_queries * whole)
             tokens = prompts * prompt + rows * own
-            return unit.activations * tokens + len(unit.blocks) * _PER_SCORE * scores
+            return (
+                unit.activations * tokens
+                + (len(unit.blocks) - unit.recurrent) * _PER_SCORE * scores
+            )
 
         # One more block's worth is under way in the backward pass.
         working = max((activations(unit, 1, rows) for unit in self._trained), default=0)
@@ -119,7 +124,8 @@ class StageFootprint:
         cached = prompts * copies * prompt + held * rows * length
         cache = self._token_bytes * cached + held * rows * self._sequence_bytes
         predicted = min(rows * length, CHUNK_TOKENS) if self._chunks_logits else rows * length
-        return self._item * (kept + working) + cache + self._logits * predicted
+        chunks = max(self._in_chunks(prompt), rows * self._in_chunks(own))
+        return self._item * (kept + working) + chunks + cache + self._logits * predicted
 
     def sampling(self, prompts: int, prompt: int, rows: int, length: int, stages: int = 1) -> float:
         """The cache exists twice while it grows, and a chunk is prefilled a block at a time."""
@@ -128,4 +134,8 @@ class StageFootprint:
         block = max((unit.activations / len(unit.blocks) for unit in self._units), default=0)
         chunk = prefill_chunk(prompts * prompt, stages)
         prefill = chunk * (block + _PER_SCORE * self._sizes.heads * prompt / 2)
-        return 2 * cache + self._item * prefill + self._logits * rows
+        return 2 * cache + self._item * prefill + self._in_chunks(chunk) + self._logits * rows
+
+    def _in_chunks(self, tokens: int) -> int:
+        """What linear attention works in for a row, in one block at a time."""
+        return self._chunk_bytes * math.ceil(tokens / delta_rule.CHUNK)

@@ -13,6 +13,7 @@ import numpy as np
 from mlxcluster.arrays.streamed import LazyTensor
 from mlxcluster.errors import InputError
 from mlxcluster.lm.cut import units_of
+from mlxcluster.lm.delta_rule import CHUNK
 from mlxcluster.lm.lora_targets import Layers, can_take_lora, trained_layers
 from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.quantized_tensors import QuantizedTensor, swapped
@@ -42,6 +43,8 @@ class Part:
     token_bytes: int = 0  # Of the KV cache.
     sequence_bytes: int = 0  # Of recurrent states.
     layers: Layers = field(default_factory=dict)  # Those that can take LoRA.
+    recurrent: int = 0  # How many of its blocks have no attention scores.
+    chunk_bytes: int = 0  # That the delta rule's backward pass works in, for a chunk of a row.
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,8 @@ def measure(source: ModelSource, dtype: str) -> Sizes:
             item_bytes * (len(blocks) - recurrent) * _cached_features(config, heads),
             4 * recurrent * _state_features(config, width),
             _lora_layers(source.model_type, tensors),
+            recurrent,
+            4 * bool(recurrent) * _chunk_features(config),
         )
 
     return Sizes(part(range(0)), [*map(part, units_of(config, depth))], width, heads)
@@ -143,9 +148,24 @@ def _cached_features(config: Mapping[str, Any], heads: int) -> int:
 
 
 def _state_features(config: Mapping[str, Any], width: int) -> int:
-    gated_delta = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
-    matrix = math.prod(config.get(key, 0) for key in gated_delta)
+    matrix = math.prod(_delta_state(config))
     return matrix or 2 * width * (_first(config, "mamba_d_state", "state_size") or 2)
+
+
+def _delta_state(config: Mapping[str, Any]) -> tuple[int, int, int]:
+    """Linear attention's heads, and the features of a key and of a value."""
+    return (
+        _first(config, "linear_num_value_heads", "linear_num_heads"),
+        _first(config, "linear_key_head_dim", "linear_head_dim"),
+        _first(config, "linear_value_head_dim", "linear_head_dim"),
+    )
+
+
+def _chunk_features(config: Mapping[str, Any]) -> int:
+    """Copies of a state, of a chunk's tokens and of their pairs: a little above what MLX takes."""
+    heads, key, value = _delta_state(config)
+    per_key = 88 if "linear_head_dim" in config else 12  # Kimi's has a decay for each feature.
+    return heads * (8 * key * value + CHUNK * (per_key * key + 12 * value + 14 * CHUNK))
 
 
 def _first(config: Mapping[str, Any], *keys: str) -> int:

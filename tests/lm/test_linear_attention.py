@@ -6,10 +6,11 @@ import torch
 
 from mlxcluster.arrays import load_backend
 from mlxcluster.inference.runner import Caching
-from mlxcluster.lm import find_model
+from mlxcluster.lm import ModelSettings, find_model
 from mlxcluster.lm.delta_rule import CHUNK, DeltaRule
+from mlxcluster.lm.footprint import Demand, Footprint
 from mlxcluster.lm.weight_mapping import canonical
-from tests.support import needs_mlx
+from tests.support import needs_mlx, tiny_models
 from tests.support.language_models import (
     as_data,
     load,
@@ -162,7 +163,7 @@ def test_a_model_trains_in_chunks_with_transformers_gradient(tiny, xp, monkeypat
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_probe_keeps_the_librarys_rule_if_ours_is_wrong(tiny, xp, dtype, monkeypatch, caplog):
-    """This fault loses the state between chunks, so one chunk alone would not show it."""
+    """This fault spoils the state that a chunk passes on, which one chunk would not show."""
     right, params = load(tiny("qwen3_5_text"), xp, dtype)
     assert right.predictor.stage.delta_rule
     expected = our_log_probs(right, params)
@@ -173,3 +174,37 @@ def test_the_probe_keeps_the_librarys_rule_if_ours_is_wrong(tiny, xp, dtype, mon
     assert "other results in chunks" in caplog.text
     if dtype == "float32":
         np.testing.assert_allclose(our_log_probs(model, params), expected, atol=1e-4)
+
+
+def test_torch_keeps_only_the_inputs_for_the_backward_pass():
+    from mlxcluster.backends.torch.linear_attention import chunk_gated_delta_rule
+
+    xp, kept = load_backend("torch", "cpu"), []
+    given = [xp.asarray(x).requires_grad_() for x in inputs(100)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()), lambda _: None):
+        chunk_gated_delta_rule(DeltaRule(xp), *given[:-1])
+    assert kept == [x.numel() for x in given]
+
+
+@needs_mlx
+def test_memory_is_within_the_estimate_and_a_quarter_of_the_loops(tmp_path):
+    """With Qwen3.5's head sizes."""
+    import mlx.core as mx
+
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    folder = tiny_models.build("qwen3_5_text", tmp_path, **heads)
+    model, params = load(folder, load_backend("mlx", "cpu"))
+    stage = model.predictor.stage
+
+    def peak():
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        our_grads(model, params, as_data([1], [list(range(128))]))
+        return mx.get_peak_memory() - before
+
+    sizes = {"prompts": 1, "rows": 1, "prompt_tokens": 0, "row_tokens": 128, "micro_batch": 1}
+    whole = Footprint(Demand(source=stage.source, tuning=ModelSettings(), **sizes), "float32")
+    estimate = whole.of(whole.whole, stage.caching).learning(0, 1, 128, False)
+    assert estimate / 2 < (in_chunks := peak()) < estimate
+    stage.delta_rule = None
+    assert in_chunks < peak() / 4
