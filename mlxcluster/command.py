@@ -1,21 +1,24 @@
 """A command other than `train`: its settings, and a function that each of its ranks runs."""
 
+from __future__ import annotations
+
 import functools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mlxcluster.algorithms.fleet_predictor import FleetPredictor, SplitSettings
-from mlxcluster.algorithms.nodes import Measurement, measure
 from mlxcluster.arrays import DTYPES, Backend, load_backend
 from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.cluster.placement import Placement
 from mlxcluster.collectives import Group
-from mlxcluster.lm.footprint import Demand
-from mlxcluster.lm.model import free_unused_models
 from mlxcluster.settings import Settings
 from mlxcluster.tui.progress import Progress
+
+if TYPE_CHECKING:
+    from mlxcluster.algorithms.fleet_predictor import FleetPredictor, SplitSettings
+    from mlxcluster.algorithms.nodes import Measurement
+    from mlxcluster.lm.footprint import Demand
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,11 @@ class Session:
 
     def load(self, demand: Demand, settings: SplitSettings, dtype: str) -> FleetPredictor:
         """A collective. Drop one model before loading the next, which may take all the memory."""
+        # Lazy, so that commands with no model start sooner.
+        from mlxcluster.algorithms.fleet_predictor import FleetPredictor
+        from mlxcluster.algorithms.nodes import measure
+        from mlxcluster.lm.model import free_unused_models
+
         if self._measured:
             free_unused_models()
         self._measured = self._measured or measure(self.xp, settings.allowed_bytes())

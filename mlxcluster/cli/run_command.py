@@ -4,7 +4,6 @@ import contextlib
 import os
 
 from mlxcluster.cli.flags import Parser
-from mlxcluster.cli.inputs import pack
 from mlxcluster.cli.logs import Logs, open_console
 from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.launch.rank_env import RankEnv, read_rank_env
@@ -41,6 +40,8 @@ def run_command(command: Command, name: list[str], arguments: list[str]) -> None
     logs = Logs(voice)
 
     def checked_inputs() -> FileBundle:
+        from mlxcluster.cli.inputs import pack  # Lazy, since it imports all that models need.
+
         command.check(settings)
         return pack(vars(settings) | {"config": file})
 

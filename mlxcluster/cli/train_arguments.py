@@ -1,7 +1,7 @@
 """The arguments of `mlxcluster train`: flags over a YAML file over a checkpoint over defaults."""
 
 from dataclasses import dataclass, replace
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -61,27 +61,27 @@ def parse_train_arguments(arguments: list[str]) -> TrainArguments:
     found = vars(early.parse_known_args(arguments)[0])
     resume_path = Path(found["resume_checkpoint"]) if "resume_checkpoint" in found else None
     resume = find_checkpoint(resume_path) if resume_path else None
-    applications = {
-        point.name: point.load() for point in entry_points(group="mlxcluster.applications")
-    }
-    file = _find_config(found["config"], applications) if "config" in found else None
+    points = entry_points(group="mlxcluster.applications")
+    file = _find_config(found["config"], points) if "config" in found else None
     from_file = read_yaml(file) if file else {}
     saved = resume.manifest.settings if resume else {}
 
     algo = found.get("algo") or from_file.get("algo") or saved.get("algo") or TrainSettings.algo
     chosen = {"algo": str(algo).lower()}
     if chosen["algo"] in (ways := options(TrainSettings)["parallel"].choices):
-        meant = saved.get("algo") or _fitting(applications, from_file | found)
+        meant = saved.get("algo") or _fitting(_loaded(points), from_file | found)
         chosen = {"algo": meant, "parallel": chosen["algo"]}
-    if (algo := chosen["algo"]) not in applications:
+    if (algo := chosen["algo"]) not in points.names:
         raise InputError(
-            f"--algo must be one of {', '.join(sorted(applications))}, not {algo!r}."
-            + did_you_mean(algo, [*applications, *ways])
+            f"--algo must be one of {', '.join(sorted(points.names))}, not {algo!r}."
+            + did_you_mean(algo, [*points.names, *ways])
         )
-    application: Application = applications[algo]
+    application: Application = points[algo].load()
     schema = application.settings
     for key in (key for key in from_file if key not in options(schema)):
-        if owners := [name for name, app in applications.items() if key in options(app.settings)]:
+        if owners := [
+            name for name, app in _loaded(points).items() if key in options(app.settings)
+        ]:
             raise InputError(
                 f"{file}: {algo} has no setting {key!r}. Remove it, or set algo to "
                 f"{' or '.join(sorted(owners))}."
@@ -120,6 +120,11 @@ def parse_train_arguments(arguments: list[str]) -> TrainArguments:
     return TrainArguments(application, settings, resume, "dry_run" in found, typed, overruled)
 
 
+def _loaded(points: EntryPoints) -> dict[str, Application]:
+    """Every application. A run that names its own imports no other, and starts sooner."""
+    return {point.name: point.load() for point in points}
+
+
 def _shown(value: Any) -> str:
     text = ",".join(value) if isinstance(value, list) else str(value)
     return "the default" if value in (None, []) else text
@@ -146,10 +151,10 @@ def _description(application: Application) -> str:
     return f"Train a model. Recipes for --config: {', '.join(_recipes(application))}."
 
 
-def _find_config(name: str, applications: dict[str, Application]) -> Path:
-    recipes = {k: path for app in applications.values() for k, path in _recipes(app).items()}
+def _find_config(name: str, points: EntryPoints) -> Path:
     if (path := user_path(name)).exists():
         return path
+    recipes = {k: path for app in _loaded(points).values() for k, path in _recipes(app).items()}
     if (stem := name.lower().removesuffix(".yaml")) in recipes:
         return recipes[stem]
     raise InputError(

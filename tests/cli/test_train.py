@@ -184,6 +184,16 @@ def test_help_loads_neither_framework():
     assert not imported & {"torch", "mlx", "transformers"}
 
 
+@pytest.mark.parametrize(
+    ("line", "unused"),
+    [("train --algo pretrain --help", "applications.grpo"), ("join --help", "mlxcluster.lm")],
+)
+def test_a_command_does_not_import_what_only_others_need(line, unused):
+    command = [sys.executable, "-X", "importtime", "-m", "mlxcluster", *line.split()]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "mlxcluster.settings" in imported and unused not in imported
+
+
 def test_the_environment_can_choose_the_backend(cli, monkeypatch):
     monkeypatch.setitem(os.environ, "MLXCLUSTER_BACKEND", "jax")
     cli.train().fails(2, "MLXCLUSTER_BACKEND is 'jax'")
