@@ -6,7 +6,9 @@ process sees them all.
 """
 
 import atexit
+import functools
 import gc
+import importlib.machinery
 import importlib.util
 import itertools
 import json
@@ -30,6 +32,44 @@ def find_spec(name, package=None):
 
 
 importlib.util.find_spec = find_spec
+
+
+class SharedModelIndex:
+    """On import, transformers reads all its models' sources twice to index their names.
+
+    That is 0.6 s a process, so the first process saves the index for the others, in the folder that
+    MODEL_INDEX_CACHE names.
+    """
+
+    def find_spec(self, name, path, target=None):
+        if name != "transformers.utils.import_utils" or "MODEL_INDEX_CACHE" not in os.environ:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def exec_module(module):
+            execute(module)
+            index = module.define_import_structure
+            module.define_import_structure = functools.partial(self.cached, index)
+
+        spec.loader.exec_module = exec_module
+        return spec
+
+    def cached(self, index, path, prefix=None):
+        import pickle
+        from pathlib import Path
+
+        if Path(str(path).removesuffix("__init__.py")).name != "models":
+            return index(path, prefix)
+        file = Path(os.environ["MODEL_INDEX_CACHE"], f"{prefix}.pickle")
+        if not file.exists():
+            draft = file.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(pickle.dumps(index(path, prefix)))
+            draft.replace(file)
+        return pickle.loads(file.read_bytes())
+
+
+sys.meta_path.insert(0, SharedModelIndex())
 
 # Garbage collection during imports and at exit takes a third of a short torch process's time.
 gc.set_threshold(20_000, 10, 200)
