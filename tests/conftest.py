@@ -10,6 +10,7 @@ from tests.support import BACKENDS, PYTHONPATH, tiny_models
 from tests.support.backends import AS_GPU, MAY_HAVE_GPU, backend_named, leave_the_gpu
 from tests.support.hosts import Lab
 from tests.support.jobs import Jobs
+from tests.support.matrices import skip_all_but_samples
 from tests.support.nearby import three_hosts
 from tests.support.runs import Cli
 
@@ -17,8 +18,10 @@ for variable in [name for name in os.environ if name.startswith("MLXCLUSTER_")]:
     del os.environ[variable]
 
 
+@pytest.hookimpl(trylast=True)  # After -k has chosen.
 def pytest_collection_modifyitems(items):
-    """The longest go first, so that no worker is left alone with one at the end."""
+    skip_all_but_samples(items)
+    # The longest go first, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: not item.get_closest_marker("real_model"))
 
 
@@ -27,6 +30,12 @@ def pytest_collection_finish():
     # Or garbage collections would keep walking all of torch and transformers.
     gc.set_threshold(20_000, 10, 200)
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def model_index_cache(tmp_path_factory):
+    """For `site/sitecustomize.py`."""
+    os.environ["MODEL_INDEX_CACHE"] = str(tmp_path_factory.mktemp("model-index"))
 
 
 @pytest.fixture(autouse=MAY_HAVE_GPU)

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 0"
 
 permissions:
   contents: read
@@ -42,6 +44,18 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: scripts/test.sh
+
+  # Every case of the long matrices, once a week. Hosts are network namespaces, which need root.
+  all-faults:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: sudo env PYTHON="$(command -v python)" ALL_FAULTS=1 scripts/test.sh
 
   # Metal's results against the CPU's. A virtual GPU's timings say little.
   report:

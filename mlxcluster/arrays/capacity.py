@@ -11,6 +11,8 @@ import psutil
 
 from mlxcluster.arrays.protocol import Arrays
 
+BENCHMARK_S = 0.2
+
 
 class DeviceMemory(NamedTuple):
     held_bytes: int  # By this process, with the freed buffers that its framework keeps.
@@ -54,8 +56,8 @@ def _device_memory(xp: Arrays) -> DeviceMemory:
     return DeviceMemory(psutil.Process().memory_info().rss, math.inf, True)
 
 
-def sustained_flops(xp: Arrays, n: int = 384, seconds: float = 0.2) -> float:
-    """The mean float32 FLOP/s of matrix products over so many seconds.
+def sustained_flops(xp: Arrays, n: int = 384) -> float:
+    """The mean float32 FLOP/s of matrix products over `BENCHMARK_S`.
 
     Not the best product's: one can slip in between other programs' time slices, which makes a busy
     machine look idle. The slowest is left out, since a single stall would outweigh the rest.
@@ -63,7 +65,7 @@ def sustained_flops(xp: Arrays, n: int = 384, seconds: float = 0.2) -> float:
     times, products, spent = _product_seconds(xp, n), 0, 0.0
     next(times)  # Warm-up.
     slowest = next(times)
-    while spent < seconds:
+    while spent < BENCHMARK_S:
         took = next(times)
         products, spent, slowest = products + 1, spent + min(took, slowest), max(took, slowest)
     return 2 * n**3 * products / spent

@@ -15,6 +15,7 @@ from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.models.modules import view_of
 from mlxcluster.training.sampler import draws
 from tests.algorithms.toy import MIXED
+from tests.support.matrices import by_default_only
 from tests.support.ranks import on_ranks
 
 _rng = np.random.default_rng(0)
@@ -109,7 +110,9 @@ def start():
     return network("torch")
 
 
-@pytest.mark.parametrize("way", WAYS, ids=lambda way: "-".join(map(str, way.values())))
+@pytest.mark.parametrize(
+    "way", by_default_only(WAYS[::3], WAYS), ids=lambda way: "-".join(map(str, way.values()))
+)
 def test_a_run_that_is_resumed_on_other_ranks_equals_plain_torch(start, tmp_path, way):
     settings = {"out": tmp_path / "run", "resume": True, "validation": (X[:9], Y[:9]), **way}
     fit(["torch", *MIXED[:2]], start, steps=4, **settings)

@@ -23,6 +23,7 @@ WAYS = {
 every_way = pytest.mark.parametrize("way", WAYS)
 
 
+@pytest.mark.sampled(optimizer=["sgd"])  # Adam would hide a gradient of the wrong scale.
 @pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 0.5), ("adamw", 0.02)])
 @every_way
 def test_three_mixed_ranks_give_one_process_s_losses_and_weights(way, optimizer, lr):

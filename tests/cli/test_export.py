@@ -50,6 +50,7 @@ def loss_change(result):
     return float(re.search(r"unfused \((\S+),", result.out)[1])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2"])
 def test_transformers_loads_the_fused_model(cli, tiny, backend, family):

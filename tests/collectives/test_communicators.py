@@ -32,6 +32,7 @@ say([[float(group.all_reduce(np.full(1 << 18, i, "f")).mean()) for i in range(5)
 """
 
 
+@pytest.mark.sampled
 @communicators
 @pytest.mark.parametrize("fault", ["communicator.abort()", "time.sleep(4)"], ids=["cut", "stuck"])
 def test_after_the_communicator_fails_the_call_is_redone_over_sockets(jobs, communicator, fault):
@@ -43,6 +44,7 @@ def test_after_the_communicator_fails_the_call_is_redone_over_sockets(jobs, comm
     assert "The job goes on over sockets" in result.err
 
 
+@pytest.mark.sampled
 @communicators
 @pytest.mark.parametrize(("how", "words"), [("SIGKILL", "died"), ("SIGSTOP", "nothing for 5 s")])
 def test_every_survivor_is_freed_and_names_the_lost_rank(jobs, communicator, how, words):

@@ -11,10 +11,11 @@ from mlxcluster.collectives.team import Team
 from mlxcluster.transport import mailbox, shared_memory
 from tests.collectives.suite import CHECKS
 from tests.support import BACKENDS, ROOT, needs_mlx, needs_posix
+from tests.support.matrices import by_default_only
 from tests.support.ranks import on_ranks
 
 
-@pytest.mark.parametrize("size", range(1, 8))
+@pytest.mark.parametrize("size", by_default_only(range(1, 6), range(1, 8)))
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_the_suite_in_every_world(check, size, monkeypatch, tmp_path):
     """Worlds of 3 and 4 are encrypted, and those of 5 and 6 find no shared memory."""
@@ -60,6 +61,7 @@ def traffic(size, call):
     return on_ranks(size, work)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize(
     ("call", "share"),

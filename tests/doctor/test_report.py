@@ -2,7 +2,6 @@
 
 import getpass
 import importlib
-import os
 import re
 import socket
 from pathlib import Path
@@ -20,8 +19,7 @@ from mlxcluster.doctor.report import Report
 from mlxcluster.doctor.speed import Figure, Race
 from tests.support import BACKENDS, LIGHT_BACKEND, needs
 from tests.support.backends import has_gpu
-
-ALL_FAULTS = os.environ.get("ALL_FAULTS")
+from tests.support.matrices import ALL_FAULTS
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -62,6 +62,7 @@ def unpadded(batch, name):
     return [ids[mask.bool()].tolist() for ids, mask in rows]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("loss", ["dapo", "grpo", "dr_grpo", "stale"])
 def test_loss_and_gradient_with_a_trained_adapter_a_moved_ratio_and_kl(tiny, xp, tmp_path, loss):
     """A stale batch has an asymmetric clip, truncated weights, and the sampler's own record."""

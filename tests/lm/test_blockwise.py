@@ -13,6 +13,7 @@ from tests.support.language_models import COMPLETIONS, PROMPT, torch_log_probs, 
 PAIRS = [(PROMPT, completion) for completion in COMPLETIONS]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", ["gpt2", "phi", "gemma4"])
 def test_losses_are_transformers_with_few_weights_loaded_at_a_time(tiny, xp, family, monkeypatch):
     """With learned positions, a head with a bias, and an embedding for each block."""

@@ -82,6 +82,7 @@ def test_all_load_an_adapter_of_the_last_block(tiny, xp, tmp_path):
     close(ours, our_log_probs(*load(adapter, xp)))
 
 
+@pytest.mark.sampled
 @needs_peft
 @pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.parametrize(
@@ -149,6 +150,7 @@ def test_pickled_weights_are_never_loaded(tiny, tmp_path):
         find_model(str(folder))
 
 
+@pytest.mark.sampled
 @needs_mlx
 @every_family
 def test_an_mlx_conversion_loads_on_either_backend(tiny, xp, family, tmp_path):

@@ -16,6 +16,7 @@ from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.lora_targets import place, select_targets
 from mlxcluster.models.pretrained import outline
 from tests.support import BACKENDS, needs, needs_mlx, tiny_models
+from tests.support.architectures import ONE_OF_EACH_KIND
 from tests.support.language_models import (
     PROMPT,
     load,
@@ -26,6 +27,7 @@ from tests.support.language_models import (
     torch_log_probs,
     with_transformers,
 )
+from tests.support.matrices import by_default_only
 from tests.support.tiny_models import ARCHITECTURES
 
 needs_peft = needs("peft")
@@ -66,7 +68,7 @@ def with_mlx_lm(folder, adapter):
 
 @needs_mlx
 @needs_peft
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", by_default_only(ONE_OF_EACH_KIND, ARCHITECTURES))
 def test_both_backends_and_both_libraries_agree_on_an_adapter_of_all_layers(tiny, family, tmp_path):
     check_everywhere(tiny(family), tmp_path)
 
@@ -98,6 +100,7 @@ def check_everywhere(base, tmp_path, targets="all"):
     close(our_log_probs(model, fused), on_torch)
 
 
+@pytest.mark.sampled
 @needs_peft
 @every_backend
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

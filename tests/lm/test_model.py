@@ -44,6 +44,7 @@ def assert_samples_as_transformers(model, params, reference, prompt=PROMPT, toke
     np.testing.assert_allclose([x for row in rows for x in row.log_probs], expected, atol=1e-4)
 
 
+@pytest.mark.sampled
 @needs("peft")
 @every_caching
 def test_loras_gradient_at_any_micro_batch(tiny, xp, tmp_path, family):
@@ -59,6 +60,7 @@ def test_loras_gradient_at_any_micro_batch(tiny, xp, tmp_path, family):
             assert relative_error(ours, torch_grads(reference)) < 1e-4
 
 
+@pytest.mark.sampled(xp=["mlx-as-gpu"])
 @pytest.mark.parametrize("caching", list(Caching))
 def test_every_way_of_caching_gives_the_same_past_a_window(tiny, xp, caching):
     """The last is for a model whose cache fails the probe. Rows are longer than one tile."""
@@ -89,6 +91,7 @@ def test_a_rotary_embedding_that_changes_with_the_length_changes_for_cached_keys
     )
 
 
+@pytest.mark.sampled
 @needs_kernels
 @needs("peft")
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -119,6 +122,7 @@ def test_an_mlp_that_is_not_swiglu_is_left_to_torch(tmp_path):
     assert_samples_as_transformers(model, params, with_transformers(folder))
 
 
+@pytest.mark.sampled
 @needs("peft")
 @pytest.mark.parametrize("again", [False, True])
 def test_lora_on_the_last_block_of_a_tuned_model_over_several_chunks(tiny, xp, tmp_path, again):
@@ -160,6 +164,7 @@ def test_weights_saved_in_16_bits_give_float32s_gradient(tiny, tmp_path, saved_a
     assert relative_error(our_grads(model, params), torch_grads(reference)) < 1e-5
 
 
+@pytest.mark.sampled(xp=["mlx-as-gpu"])
 @every_caching
 @pytest.mark.parametrize("rank", [0, 4])
 def test_bfloat16_computes_nearly_the_same_and_trains_in_float32(tiny, xp, family, rank):

@@ -18,8 +18,9 @@ from mlxcluster.lm.model_files import ModelFiles
 from mlxcluster.lm.quantization import Format, Packed, dequantize, quantize, widen
 from mlxcluster.lm.sizes import measure
 from tests.support import needs_mlx, tiny_models
-from tests.support.architectures import QUANTIZABLE
+from tests.support.architectures import ONE_OF_EACH_KIND, QUANTIZABLE
 from tests.support.language_models import load, nudged, our_grads, our_log_probs, relative_error
+from tests.support.matrices import by_default_only
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (1, 12))
 BACKENDS = ("mlx", "torch")
@@ -105,7 +106,7 @@ def test_mxfp4_unpacks_as_in_mlx():
 
 
 @needs_mlx
-@pytest.mark.parametrize("family", QUANTIZABLE)
+@pytest.mark.parametrize("family", by_default_only([*ONE_OF_EACH_KIND, "qwen3_5_moe"], QUANTIZABLE))
 def test_quantizing_on_load_gives_the_model_of_mlx_lms_convert(built, family, tmp_path):
     expected = converted(built(family), tmp_path)
     on_load, stored = replace(find_model(str(built(family))), quantize=4), find_model(str(tmp_path))
@@ -131,6 +132,7 @@ def mixed_precision(path, _):
     return not path.endswith("k_proj") and {"group_size": group_size, "bits": bits}
 
 
+@pytest.mark.sampled
 @needs_mlx
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
 @pytest.mark.parametrize(
@@ -157,6 +159,7 @@ def test_torch_names_a_format_that_only_mlx_runs(built, tmp_path):
         loaded(find_model(str(tmp_path)), "torch")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", ["llama3", "qwen3_moe", "qwen3_5_moe"])
 def test_lora_has_the_gradient_that_it_has_on_the_dequantized_model(built, family, xp, tmp_path):
     files = ModelFiles(replace(find_model(str(built(family))), quantize=4))

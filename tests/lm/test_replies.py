@@ -1,7 +1,6 @@
 """Tool calls and reasoning under real templates. What a template writes must parse back."""
 
 import json
-import os
 import random
 
 import pytest
@@ -13,6 +12,7 @@ from mlxcluster.lm.replies import Assistant, Constraints, Reasoning, merged, tex
 from mlxcluster.lm.replies.pieces import as_message
 from mlxcluster.lm.template import TemplateError
 from tests.support import scripted, tiny_models
+from tests.support.matrices import ALL_FAULTS
 from tests.support.scripted import FAMILIES, TEMPLATES, render, written
 
 OTHERS = ["glm4moe", "glm4_7", "lfm2_2_5_v4", "olmo3_instruct", "deepseekv4_1_flash", "muse_spark"]
@@ -103,7 +103,7 @@ def script(assistant, name, content="", calls=(), thought="Let me see."):
     return text, simple(answer)
 
 
-EVERY = [x for x in TEMPLATES if "training" not in x] if os.environ.get("ALL_FAULTS") else FORMS
+EVERY = [x for x in TEMPLATES if "training" not in x] if ALL_FAULTS else FORMS
 # The first three write no calls that can be read, and the others do not escape their strings.
 UNREADABLE = ["inkling", "lfm2", "lfm2_v3"]
 LOSSY = ["lfm2_2_5", "lfm2_2_5_v2", "lfm2_2_5_vl_v2"]
@@ -346,7 +346,7 @@ def test_whatever_a_grammar_allows_parses_and_fits(model, name):
         Constraints(strict=frozenset(schemas)),
         Constraints(schema=STRICT, strict=frozenset(schemas)),
     ]
-    for seed in range(200 if os.environ.get("ALL_FAULTS") else 12):
+    for seed in range(200 if ALL_FAULTS else 12):
         wanted = cases[seed % len(cases)]
         message = assistant.parse(prompt, random_reply(assistant, prompt, wanted, seed))
         _, content, calls = simple(message)

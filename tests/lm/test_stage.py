@@ -1,4 +1,4 @@
-"""Every architecture on every backend, against transformers run one sequence at a time."""
+"""Every architecture on a stage, against transformers run one sequence at a time."""
 
 import functools
 from importlib.util import find_spec
@@ -14,6 +14,7 @@ from mlxcluster.inference.runner import Caching, Runner
 from mlxcluster.inference.sampling import Filter, draw
 from mlxcluster.lm import Sampling, find_model, load_predictor
 from mlxcluster.lm.weight_mapping import canonical
+from tests.support.architectures import ONE_OF_EACH_KIND
 from tests.support.backends import on_all_paths
 from tests.support.language_models import (
     COMPLETIONS,
@@ -26,9 +27,8 @@ from tests.support.language_models import (
     torch_log_probs,
     with_transformers,
 )
+from tests.support.matrices import by_default_only
 from tests.support.tiny_models import ARCHITECTURES, MORE_ENDS
-
-pytestmark = pytest.mark.parametrize("family", ARCHITECTURES)
 
 LONG = (PROMPT * 3)[:19]  # Past every window and RoPE threshold.
 HYBRIDS = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe", "qwen3_5", "lfm2")
@@ -66,7 +66,9 @@ def assert_samples(predictor, folder):
         assert len(tokens) == 10 or tokens[-1] in MORE_ENDS
 
 
+@pytest.mark.sampled(xp=["mlx-as-gpu", "torch-as-gpu"])  # test_architectures has the CPU's code.
 @on_all_paths
+@pytest.mark.parametrize("family", ARCHITECTURES)
 def test_scores_samples_and_gradients(tiny, xp, family):
     """With a shared prompt, in one pass, in micro-batches and with blocks run again."""
     model, params = load(folder := tiny(family), xp, lora_rank=0)
@@ -81,6 +83,7 @@ def test_scores_samples_and_gradients(tiny, xp, family):
     assert_gradients(model, params, folder, family)
 
 
+@pytest.mark.parametrize("family", by_default_only(ONE_OF_EACH_KIND, ARCHITECTURES))
 def test_stages_on_alternating_backends(tiny, family):
     """The first holds only the embedding and the head. A fork goes on beside its source."""
     source = find_model(str(tiny(family)))

@@ -13,9 +13,12 @@ from mlxcluster.lm import ChatEncoder, ChatSettings, find_model, load_predictor
 from mlxcluster.lm.chat import join_turns
 from mlxcluster.lm.template import TemplateError
 from tests.support import ROOT, scripted, tiny_models
+from tests.support.matrices import by_default_only
 from tests.support.scripted import ENDS
 
 TEMPLATES = list(scripted.TEMPLATES.values())
+# Without other revisions of the same template, and TRL's copies with a mask for training.
+ORIGINALS = [path for path in TEMPLATES if not re.search(r"_(v\d+|training)$", path.stem)]
 pytestmark = pytest.mark.skipif(not TEMPLATES, reason="TRL needs Python 3.11")
 
 CONTROL = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>")
@@ -126,7 +129,7 @@ def opens_reasoning(tokenizer, path):
     return prompt.rstrip().endswith("<think>")
 
 
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", by_default_only(ORIGINALS, TEMPLATES), ids=lambda path: path.stem)
 def test_each_turn_has_transformers_tokens_and_loss(folder, theirs, ours, path):
     tokenizer, model = theirs
     chats, tools = encoder(folder, path), TOOLS if has_tools(tokenizer, path) else None

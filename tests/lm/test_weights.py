@@ -17,8 +17,9 @@ from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.model_config import config_for_both
 from mlxcluster.lm.moments import canonical_moments
 from tests.support import needs_mlx, tiny_models
-from tests.support.architectures import ARCHITECTURES
+from tests.support.architectures import ARCHITECTURES, ONE_OF_EACH_KIND
 from tests.support.language_models import relative_error, with_transformers
+from tests.support.matrices import by_default_only
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (1, 24))
 LONG_ROPE = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 4.0, 8.0, 16.0]}
@@ -80,7 +81,7 @@ def test_both_config_styles_agree_with_transformers(built, family, backend):
 
 
 @needs_mlx
-@every_architecture
+@pytest.mark.parametrize("family", by_default_only(ONE_OF_EACH_KIND, ARCHITECTURES))
 def test_backends_agree_on_names_and_gradients(built, family):
     (first, mlx), (second, xp) = load(built(family), "mlx"), load(built(family, "hub"), "torch")
     assert first.shapes == second.shapes

@@ -67,6 +67,7 @@ def assert_matches_transformers(folder, xp):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "lfm2", "gemma4"])
 def test_loss_and_gradients_match_transformers(tiny, family, xp):
     assert_matches_transformers(tiny(family), xp)

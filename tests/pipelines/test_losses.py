@@ -8,8 +8,9 @@ import pytest
 from mlxcluster.training.checkpoints import saved_steps
 from tests.pipelines.parts import GRPO, REWARD, assert_same_run, limit_for
 from tests.support import needs_mlx, needs_posix
-from tests.support.elastic import ALL_FAULTS, CODE, Nodes, await_step, printed_command, strike
+from tests.support.elastic import CODE, Nodes, await_step, printed_command, strike
 from tests.support.jobs import finish, until
+from tests.support.matrices import ALL_FAULTS
 from tests.support.runs import column, steps, train_in_threads
 
 pytestmark = [needs_posix, needs_mlx]
@@ -19,6 +20,7 @@ pytestmark = [needs_posix, needs_mlx]
 def flags(built, jobs, monkeypatch):
     monkeypatch.setenv("FAULT", str(Path("armed").resolve()))
     monkeypatch.setenv("MLXCLUSTER_CODE", CODE)
+    monkeypatch.setenv("STEP_S", "0.4")
     Path("faulty.py").write_text(f"import faults\n{REWARD}")
     small = "--prompts-per-step 2 --group-size 2 --max-tokens 4 --val-examples 0 --lr 0.002"
     return f"{GRPO} --model {built('dense')} --quantize 4 {small} --checkpoint-steps 0"

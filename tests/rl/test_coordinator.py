@@ -21,6 +21,7 @@ from tests.support.language_models import (
     torch_log_probs,
     with_transformers,
 )
+from tests.support.matrices import long_matrix
 from tests.support.ranks import on_ranks
 
 BY_PLACE = """
@@ -59,7 +60,10 @@ def ranks_of(lines):
     [
         {"prompts_per_step": 1, "kl_beta": 0.1},
         {"prompts_per_step": 1, "rollout_lag": 2, "mask_truncated": True, "loss": "grpo"},
-        {"prompts_per_step": 2, "rollout_lag": 2, "mask_truncated": True, "loss": "grpo"},
+        pytest.param(
+            {"prompts_per_step": 2, "rollout_lag": 2, "mask_truncated": True, "loss": "grpo"},
+            marks=long_matrix,
+        ),
         {"prompts_per_step": 5, "rollout_lag": 1, "balance": True, "resample_tied": 2},
     ],
 )

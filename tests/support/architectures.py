@@ -26,6 +26,8 @@ ARCHITECTURES = {
     "granite": "Granite",
     "gpt2": "GPT-2",
 }
+# Dense, two layouts of experts, a recurrent state, shared keys, latent attention and Conv1D.
+ONE_OF_EACH_KIND = ["llama3", "mixtral", "gpt_oss", "qwen3_5", "gemma4", "deepseek_v3", "gpt2"]
 WINDOW = 8
 VOCABULARY = 300
 

@@ -22,8 +22,6 @@ TRAIN = (
 )
 PHASES = ["sampling", "exchanging", "updating", "committing", "committed", "saving", "validating"]
 HOWS = ["SIGKILL", "SIGSTOP", "cut"]
-ALL_FAULTS = os.environ.get("ALL_FAULTS")
-long_matrix = pytest.mark.skipif(not ALL_FAULTS, reason="needs ALL_FAULTS=1")
 
 
 def write_inputs(monkeypatch):

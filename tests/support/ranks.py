@@ -2,7 +2,9 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+from mlxcluster.arrays import capacity
 from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.cluster.placement import LinkSettings, Placement
 from mlxcluster.cluster.rendezvous.join import assemble
@@ -40,7 +42,8 @@ def on_ranks(size, work, *, before=None, raises=False, encrypt=None, backends=No
         with open_group(listeners[rank], listeners[0].port, backend, **settings) as group:
             return work(group)
 
-    with ThreadPoolExecutor(size) as pool:
+    # Threads of one process differ in speed only by chance, so timing them for long tells nothing.
+    with mock.patch.object(capacity, "BENCHMARK_S", 0.02), ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(rank_main, rank) for rank in range(size)]
         errors = [future.exception() for future in futures]
     if raises:

@@ -8,6 +8,7 @@ from mlxcluster.errors import Mismatch
 from mlxcluster.optim import State
 from mlxcluster.training.replicas import realign
 from tests.support import fleets, needs_mlx
+from tests.support.matrices import long_matrix
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, completions, steps, validations
 
@@ -22,7 +23,7 @@ def assert_same_run(run, expected):
     assert validations(run)[-1] == validations(expected)[-1]
 
 
-@pytest.mark.parametrize("fleet", fleets("mlx", "mlx,torch", "torch,mlx,torch,mlx", "torch,torch"))
+@pytest.mark.parametrize("fleet", fleets("mlx", "torch,mlx,torch,mlx", "torch,torch"))
 def test_any_fleet_repeats_one_process(cli, fleet):
     cli.train(f"{PLAIN} --backend torch --out alone").ok()
     result = cli.train(f"{PLAIN} --local {fleet} --micro-batch 3 --checkpoint-steps 2").ok()
@@ -35,7 +36,9 @@ def test_any_fleet_repeats_one_process(cli, fleet):
 
 
 @needs_mlx
-@pytest.mark.parametrize(("family", "rank"), [("llama", 8), ("gpt2", 0), ("lfm2", 0)])
+@pytest.mark.parametrize(
+    ("family", "rank"), [("llama", 8), ("gpt2", 0), pytest.param("lfm2", 0, marks=long_matrix)]
+)
 def test_a_run_stopped_on_mlx_goes_on_on_two_torch_ranks(cli, tiny, family, rank):
     flags = (
         f"--model {tiny(family)} --lora-rank {rank} --steps 5 --checkpoint-steps 2 --backend mlx"

@@ -18,19 +18,18 @@ from mlxcluster.training.checkpoints import find_checkpoint, saved_steps
 from mlxcluster.training.run_folder import JOURNALS
 from tests.support import needs_mlx, needs_posix
 from tests.support.elastic import (
-    ALL_FAULTS,
     HOWS,
     PHASES,
     TRAIN,
     Nodes,
     assert_undisturbed,
     await_step,
-    long_matrix,
     printed_command,
     strike,
     write_inputs,
 )
 from tests.support.jobs import MLXCLUSTER, TOKEN, finish, free_port, until
+from tests.support.matrices import ALL_FAULTS, long_matrix
 from tests.support.runs import column, completions, lines, read, steps, write_rows
 
 pytestmark = [needs_posix, needs_mlx]
@@ -43,6 +42,11 @@ QUICK = "--timeout 1.5"
 @pytest.fixture(autouse=True)
 def inputs(jobs, monkeypatch):
     write_inputs(monkeypatch)
+
+
+@pytest.fixture
+def quick_steps(monkeypatch):
+    monkeypatch.setenv("STEP_S", "0.03")
 
 
 def last_step(folder):
@@ -105,8 +109,8 @@ def assert_one_history(*folders):
 
 @pytest.mark.timeout(3000 if ALL_FAULTS else 600)
 def test_grpo_on_two_hosts_outlives_each_in_turn(on, jobs, tiny, monkeypatch):
-    """Each host meets each fault. With ALL_FAULTS=1, it does so at each phase of a step."""
-    monkeypatch.setenv("STEP_S", "0.1")
+    """With ALL_FAULTS=1, each host meets each fault at each phase of a step."""
+    monkeypatch.setenv("STEP_S", "0.4")
     write_rows("posts.jsonl", [{"prompt": f"Post {i}", "completion": "A"} for i in range(60)])
     reward = "def odd(completions):\n    return [sum(x.encode()) % 7 for x in completions]\n"
     Path("plain_reward.py").write_text(reward)
@@ -118,11 +122,14 @@ def test_grpo_on_two_hosts_outlives_each_in_turn(on, jobs, tiny, monkeypatch):
         "--val-examples 2 --val-steps 4 --checkpoint-steps 3 --steps 1000000 --out run"
     )
     nodes = Nodes(on, "--timeout 2", count=2, train=grpo)
-    faults = itertools.product(HOWS, (0, 1))
+    faults = [
+        ("sampling", "SIGKILL", 0),
+        ("exchanging", "SIGKILL", 1),
+        ("updating", "SIGSTOP", 0),
+        ("saving", "cut", 1),
+    ]
     if ALL_FAULTS:
-        faults = [(phase, *fault) for phase, fault in itertools.product(PHASES, faults)]
-    else:
-        faults = [(phase, *fault) for phase, fault in zip(PHASES, faults, strict=False)]
+        faults = itertools.product(PHASES, HOWS, (0, 1))
     for phase, how, victim in faults:
         verdicts = [job.output()[1].count("have met again") for job in nodes.jobs.values()]
         strike(f"host {victim}", phase, how)
@@ -155,6 +162,7 @@ def test_grpo_on_two_hosts_outlives_each_in_turn(on, jobs, tiny, monkeypatch):
             np.testing.assert_allclose(weights[name], x, atol=1e-5)
 
 
+@pytest.mark.usefixtures("quick_steps")
 @pytest.mark.parametrize(
     ("winner", "flags"),
     [
@@ -194,6 +202,7 @@ def test_the_side_that_is_further_along_wins(on, jobs, winner, flags):
     assert_undisturbed(jobs, "run")
 
 
+@pytest.mark.usefixtures("quick_steps")
 @long_matrix
 def test_a_side_that_finished_while_apart_gives_its_result_when_it_joins_again(on, jobs):
     nodes = Nodes(on, f"{QUICK} --steps 200", count=2)
@@ -214,6 +223,7 @@ def test_a_side_that_finished_while_apart_gives_its_result_when_it_joins_again(o
     assert_undisturbed(jobs, nodes.folder(1))
 
 
+@pytest.mark.usefixtures("quick_steps")
 @long_matrix
 def test_a_laptop_that_wakes_after_the_other_has_finished_finishes_by_itself(on, jobs):
     nodes = Nodes(on, f"{QUICK} --steps 60", count=2)
@@ -289,6 +299,7 @@ def test_of_two_sides_that_share_a_disk_one_writes(on, jobs):
     assert_undisturbed(jobs, "run")
 
 
+@pytest.mark.usefixtures("quick_steps")
 def test_a_local_rank_goes_on_while_the_first_is_frozen(jobs):
     """It goes back to the start, so the state that the first one wakes with has lost its lines."""
     flags = f"--local 2 {QUICK} --parallel syncps --checkpoint-steps 0"

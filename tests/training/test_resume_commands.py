@@ -15,12 +15,12 @@ from tests.support.elastic import (
     Nodes,
     assert_undisturbed,
     await_step,
-    long_matrix,
     printed_command,
     strike,
     write_inputs,
 )
 from tests.support.jobs import finish, until
+from tests.support.matrices import long_matrix
 from tests.support.runs import column, steps, write_rows
 
 pytestmark = [needs_posix, needs_mlx]

@@ -23,6 +23,7 @@ from tests.support.elastic import (
     write_inputs,
 )
 from tests.support.jobs import finish, until
+from tests.support.matrices import ALL_FAULTS, long_matrix
 from tests.support.runs import all_gone, column, completions, lines, steps
 
 pytestmark = [needs_posix, needs_mlx]  # MLX ranks start in a fraction of torch's time.
@@ -34,14 +35,10 @@ def inputs(jobs, monkeypatch):
 
 
 def test_each_rank_is_killed_frozen_or_cut_off_at_each_phase(on, jobs):
-    """Each pair of rank, phase and fault occurs. With ALL_FAULTS=1, each triple does."""
-    faults = [
-        (rank, phase, how)
-        for rank, (p, phase), (h, how) in itertools.product(
-            range(3), enumerate(PHASES), enumerate(HOWS)
-        )
-        if os.environ.get("ALL_FAULTS") or (rank + p) % 3 == h
-    ]
+    """Each rank meets each fault, and each phase occurs. With ALL_FAULTS=1, each triple does."""
+    blows = list(itertools.product(range(3), HOWS))
+    pairs = itertools.product(blows, PHASES) if ALL_FAULTS else zip(blows, itertools.cycle(PHASES))
+    faults = [(rank, phase, how) for (rank, how), phase in pairs]
     random.Random(0).shuffle(faults)
     nodes = Nodes(on, "--timeout 1.5")
     for fault in faults:
@@ -90,7 +87,7 @@ def test_the_smaller_side_of_a_split_saves_and_says_how_to_resume(on, jobs):
     ("parallel", "victim", "how", "goes_back"),
     [
         ("dp", 0, "SIGSTOP", False),
-        ("syncps", 1, "SIGKILL", False),
+        pytest.param("syncps", 1, "SIGKILL", False, marks=long_matrix),
         ("syncps", 0, "SIGKILL", True),
     ],
 )
@@ -120,7 +117,11 @@ def test_local_ranks_go_on(jobs, parallel, victim, how, goes_back):
 
 @pytest.mark.parametrize(
     ("parallel", "victim", "goes_back"),
-    [("edp", 1, False), ("edp", 0, True), ("diloco --local-steps 4", 0, False)],
+    [
+        ("edp", 1, False),
+        pytest.param("edp", 0, True, marks=long_matrix),
+        ("diloco --local-steps 4", 0, False),
+    ],
 )
 def test_asynchronous_ranks_go_on(jobs, parallel, victim, goes_back):
     job = jobs.mlxcluster(f"{TRAIN} --local 3 --parallel {parallel} --checkpoint-steps 0")

@@ -12,7 +12,7 @@ from mlxcluster.cluster.launch.rank_env import first_slurm_host
 from mlxcluster.errors import InputError
 from tests.support import LIGHT_BACKEND, ROOT, needs_mlx, needs_posix, needs_program
 from tests.support.jobs import MLXCLUSTER, finish, said
-from tests.support.runs import column, steps
+from tests.support.runs import column, light_run, steps
 
 SUM = 'say([group.all_reduce(np.float32([group.rank + 1])).item(), group.transport.split(" ")[0]])'
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -46,7 +46,7 @@ def test_two_jobs_under_mpirun_at_once_do_not_mix(jobs, lab):
 @needs_program("mpirun")
 def test_train_under_mpirun_equals_one_process(jobs, lab, cli):
     [host] = lab.hosts(1)
-    cli.train(f"--backend {LIGHT_BACKEND} --out alone").ok()
+    cli.command(f"train {light_run()} --steps 3 --backend {LIGHT_BACKEND} --out alone").ok()
     again = ["train", "--config", "alone/config.yaml", "--backend", LIGHT_BACKEND, "--out", "mpi"]
     jobs.start([*host.prefix, *MPIRUN, *MLXCLUSTER, *again]).finish().ok()
     assert column(steps("mpi"), "world_size") == [2, 2, 2]

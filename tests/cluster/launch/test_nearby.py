@@ -28,7 +28,7 @@ def test_three_hosts_find_each_other_and_train_as_one_process_would(on, cli, tin
     cli.train("--data own/posts.jsonl --reward own/reward.py:f --backend torch --out alone").ok()
     hidden = [Path("own").resolve(), tiny("llama")]  # The agents have no data, reward or model.
 
-    first = on(0, "train --config alone/config.yaml -n 3 --name lab --out run")
+    first = on(0, "train --config alone/config.yaml --backend mlx -n 3 --name lab --out run")
     [code] = re.findall(
         r"Pairing code: (\d{4}-\d{4})", first.wait_for("Without multicast").output()[1]
     )
@@ -36,7 +36,7 @@ def test_three_hosts_find_each_other_and_train_as_one_process_would(on, cli, tin
         on(1, f"join --backend mlx --code {code}", hiding=hidden),
         on(2, "join LAB", hiding=hidden, MLXCLUSTER_CODE=code.replace("-", " ")),
     ]
-    assert "2 x torch:cpu" in first.finish(400).ok().out
+    assert "2 x mlx:cpu" in first.finish(400).ok().out
     assert all("The job is done" in result.ok().err for result in finish(agents))
     assert column(steps("run"), "world_size") == [3, 3, 3]
     expected = column(steps("alone"), "grad_norm")

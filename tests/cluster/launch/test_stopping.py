@@ -20,9 +20,9 @@ def saved_step():
     return find_checkpoint(Path("run/latest")).manifest.step
 
 
-@pytest.mark.parametrize("ranks", ["", "--local torch,torch"])
+@pytest.mark.parametrize("ranks", ["--backend torch", TWO_RANKS], ids=["alone", "two"])
 def test_ctrl_c_saves_a_checkpoint_that_continues_the_unbroken_run(cli, ranks):
-    process, children = cli.start(f"{ranks} --checkpoint-steps 0 --backend torch")
+    process, children = cli.start(f"{ranks} --checkpoint-steps 0")
     os.killpg(process.pid, signal.SIGINT)
     cli.finish(process, 30).fails(130, "is saved. To go on: mlxcluster train -r run")
     assert all_gone(children)

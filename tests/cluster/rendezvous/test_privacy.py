@@ -14,6 +14,7 @@ from mlxcluster.cli.train_arguments import parse_train_arguments
 from mlxcluster.transport import interfaces
 from tests.support import needs_mlx, needs_program
 from tests.support.jobs import MLXCLUSTER, TOKEN, finish, said
+from tests.support.matrices import long_matrix
 from tests.support.runs import light_run
 from tests.support.sshd import start_sshd
 from tests.support.wiretap import EXCHANGE, MARKER, Wiretap
@@ -71,7 +72,9 @@ def mlx_launch(jobs, hosts, *addresses):
     [
         ({}, "socket", False),
         ({"MLXCLUSTER_ENCRYPT": 0}, "socket", True),
-        ({"MLXCLUSTER_TRANSPORT": "torch"}, "torch.distributed (gloo)", True),
+        pytest.param(
+            {"MLXCLUSTER_TRANSPORT": "torch"}, "torch.distributed (gloo)", True, marks=long_matrix
+        ),
         pytest.param({"MLXCLUSTER_TRANSPORT": "mlx"}, RING, True, marks=needs_mlx),
     ],
     ids=["default", "no-encrypt", "gloo", "ring"],

@@ -12,10 +12,10 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
-from applications.grpo.workload import GrpoWorkload
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.cluster.elastic.fleet import Fleet
 from mlxcluster.cluster.elastic.view_change import ViewChange
@@ -27,7 +27,8 @@ from mlxcluster.training.loop import Loop
 
 ARMED = Path(os.environ["FAULT"])
 HOST = os.environ.get("HOST", "")
-STEP_S = float(os.environ.get("STEP_S", "0.03"))
+# A pause before each step. Ranks step all the while that a test waits, which takes CPU time.
+STEP_S = float(os.environ.get("STEP_S", "0.12"))
 now = {"rank": None}
 
 
@@ -79,4 +80,7 @@ wrap(Loop, "_report", lambda *_: strike("committed"))
 wrap(recorder, "save_streamed", lambda *_: strike("saving"))  # Half of a checkpoint is written.
 wrap(Loop, "_checkpoint", after="saving")
 wrap(Algorithm, "score", after="validating")
-wrap(GrpoWorkload, "validate", after="validating")
+if "applications.grpo" in sys.modules:
+    from applications.grpo.workload import GrpoWorkload
+
+    wrap(GrpoWorkload, "validate", after="validating")
