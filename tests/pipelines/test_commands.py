@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import needs_mlx
 from tests.support.elastic import CODE
+from tests.support.matrices import long_matrix
 from tests.support.runs import read
 
 pytestmark = needs_mlx
@@ -32,7 +33,9 @@ def judged(built, cli):
     cli.train(f"{flags} --steps 1 --prompts-per-step 1 --group-size 2 --val-examples 0").ok()
 
 
-@pytest.mark.parametrize("command", ["summarization --judge-model local:{}", "reward"])
+@pytest.mark.parametrize(
+    "command", ["summarization --judge-model local:{}", pytest.param("reward", marks=long_matrix)]
+)
 def test_eval_splits_both_the_model_and_its_judge(built, judged, cli, command):
     command = f"eval {command.format(built('judge'))} --checkpoint-dir run --num-examples 1"
     cli.command(f"{command} --backend torch --out whole").ok()
@@ -43,7 +46,9 @@ def test_eval_splits_both_the_model_and_its_judge(built, judged, cli, command):
         assert ours[scores] and ours[scores] == pytest.approx(theirs[scores], abs=1e-4)
 
 
-@pytest.mark.parametrize(("parallel", "splits"), [("auto", 0), ("pipeline", 2)])
+@pytest.mark.parametrize(
+    ("parallel", "splits"), [pytest.param("auto", 0, marks=long_matrix), ("pipeline", 2)]
+)
 def test_eval_on_two_hosts_uses_a_judge_that_only_the_first_has(
     built, judged, on, parallel, splits
 ):

@@ -10,7 +10,7 @@ from tests.pipelines.parts import GRPO, REWARD, assert_same_run, limit_for
 from tests.support import needs_mlx, needs_posix
 from tests.support.elastic import CODE, Nodes, await_step, printed_command, strike
 from tests.support.jobs import finish, until
-from tests.support.matrices import ALL_FAULTS
+from tests.support.matrices import ALL_FAULTS, long_matrix
 from tests.support.runs import column, steps, train_in_threads
 
 pytestmark = [needs_posix, needs_mlx]
@@ -69,6 +69,7 @@ def test_stages_with_no_room_for_more_save_and_wait(on, flags):
     assert_undisturbed(flags, "run")
 
 
+@long_matrix
 def test_local_stages_with_no_room_save_and_say_how_to_resume(jobs, flags):
     job = jobs.mlxcluster(f"{endless(flags)} --local 2 {limit_for(flags, stages=2)}")
     until(lambda: steps("run"))

@@ -299,6 +299,7 @@ def test_of_two_sides_that_share_a_disk_one_writes(on, jobs):
     assert_undisturbed(jobs, "run")
 
 
+@long_matrix
 @pytest.mark.usefixtures("quick_steps")
 def test_a_local_rank_goes_on_while_the_first_is_frozen(jobs):
     """It goes back to the start, so the state that the first one wakes with has lost its lines."""

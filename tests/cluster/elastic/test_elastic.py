@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import needs_posix
 from tests.support.jobs import finish, said
+from tests.support.matrices import long_matrix
 
 pytestmark = needs_posix
 
@@ -177,7 +178,7 @@ def test_a_node_that_stays_cut_off_gives_up_and_stop_ends_the_rest_from_outside(
     assert sizes == [3, 2]
 
 
-@pytest.mark.parametrize("either_half", [False, True])
+@pytest.mark.parametrize("either_half", [False, pytest.param(True, marks=long_matrix)])
 def test_both_halves_of_a_script_go_on_only_if_it_says_that_they_may(on, jobs, either_half):
     Path("code").mkdir()
     wait = f"os.path.exists({str(Path('enough').resolve())!r}) or time.sleep(0.1)"

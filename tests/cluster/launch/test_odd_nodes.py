@@ -10,6 +10,7 @@ import pytest
 from mlxcluster import __version__
 from tests.support import LIGHT_BACKEND, ROOT
 from tests.support.jobs import MLXCLUSTER, TOKEN, finish, free_port, said, until
+from tests.support.matrices import long_matrix
 from tests.support.runs import SMALL, write_rows
 
 CODE = {"MLXCLUSTER_CODE": "orange kettle"}
@@ -63,6 +64,7 @@ def test_training_on_other_data_or_another_model_is_refused_with_both(jobs, cli,
     assert not Path("run/metrics.jsonl").exists()
 
 
+@long_matrix
 def test_discovery_goes_on_after_both_ends_lose_their_interface_for_a_while(on, jobs):
     def names():
         return [x["name"] for x in json.loads(on(2, "status --json").finish().ok().out)]

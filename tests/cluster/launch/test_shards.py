@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tests.support import needs_mlx, tiny_models
 from tests.support.jobs import until
+from tests.support.matrices import long_matrix
 
 CODE = {"MLXCLUSTER_CODE": "orange kettle"}
 HOLDER = """
@@ -57,6 +58,7 @@ def test_each_stage_fetches_its_own_shards_and_more_when_a_node_is_lost(on, tmp_
     until(lambda: shards_of(1) == [])
 
 
+@long_matrix
 @needs_mlx
 def test_a_pipeline_waits_for_the_first_node_if_that_alone_has_a_shard(on, tmp_path):
     whole = tiny_models.build("llama", tmp_path / "whole", num_hidden_layers=4)
