@@ -1,6 +1,7 @@
 """`Pipeline`: one rank's part in taking the engine's batches round a ring of stages."""
 
 from collections.abc import Callable
+from typing import Any
 
 from mlxcluster.arrays import Array
 from mlxcluster.errors import Timeout
@@ -45,6 +46,9 @@ class Pipeline:
                 continue
             if note is None:
                 return self.dismiss()
-            tokens, pieces, changes, alone = note
-            batch = Batch(tokens, [Piece(*p) for p in pieces], [Change(*c) for c in changes])
-            self.start(batch, alone=alone, x_nd=x_nd)
+            self._relay(note, x_nd)
+
+    def _relay(self, note: Any, x_nd: Array, /) -> None:
+        tokens, pieces, changes, alone = note
+        batch = Batch(tokens, [Piece(*p) for p in pieces], [Change(*c) for c in changes])
+        self.start(batch, alone=alone, x_nd=x_nd)

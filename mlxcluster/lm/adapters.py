@@ -131,7 +131,7 @@ def load_adapter(folder: Path, source: ModelSource, layers: Layers) -> Adapter:
     if not pairs:
         raise InputError(f"{file} holds no LoRA on a layer of {source.name}'s blocks.")
     rank = max(down.shape[-2] for down, _ in pairs.values())
-    return Adapter({path: _padded(pair, rank) for path, pair in pairs.items()}, rank, scale)
+    return Adapter({path: padded(pair, rank) for path, pair in pairs.items()}, rank, scale)
 
 
 def fused_tensors(files: ModelFiles, layers: Layers) -> Tensors:
@@ -158,7 +158,7 @@ def fused_tensors(files: ModelFiles, layers: Layers) -> Tensors:
     }
 
 
-def _padded(pair: Pair, rank: int) -> Pair:
+def padded(pair: Pair, rank: int) -> Pair:
     down, up = pair
     experts, ranks = [(0, 0)] * (down.ndim - 2), (0, rank - down.shape[-2])
     return np.pad(down, [*experts, ranks, (0, 0)]), np.pad(up, [*experts, (0, 0), ranks])

@@ -99,11 +99,15 @@ class ModelSource:
         return self.folder
 
     @property
+    def generation_config(self) -> dict[str, Any]:
+        path = self.folder / "generation_config.json"
+        return read_json(path) if path.exists() else {}
+
+    @property
     def end_tokens(self) -> set[int]:
         """Chat models often name a second end token in their generation config alone."""
-        path = self.folder / "generation_config.json"
         found: set[int] = set()
-        for config in (self.config, read_json(path) if path.exists() else {}):
+        for config in (self.config, self.generation_config):
             ids = config.get("eos_token_id")
             found.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
         return found

@@ -1,4 +1,7 @@
-"""Requests and tokens between the server and a replica on another rank, as JSON."""
+"""Requests and tokens between the server and a replica on another rank, as JSON.
+
+A note that is a dict may hold arrays too.
+"""
 
 import contextlib
 import queue
@@ -6,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from mlxcluster.collectives import Group
+from mlxcluster.collectives import Group, messages
 from mlxcluster.errors import Timeout
 from mlxcluster.transport.mailbox import Message
 
@@ -29,10 +32,18 @@ class AsyncChannel:
         self._closed = False
 
         def send_next() -> None:
-            message = Message(self._outbox.get(timeout=POLL_S), ())
+            note = self._outbox.get(timeout=POLL_S)
+            message = messages.write(note) if isinstance(note, dict) else Message(note, ())
+            message = message._replace(about=[isinstance(note, dict), message.about])
             group.send_message(message, [rank], _TOPIC, "serving")
 
-        for work in (send_next, lambda: deliver(group.recv_message(rank, _TOPIC, POLL_S).about)):
+        def receive_next() -> None:
+            (has_arrays, note), parts = group.recv_message(rank, _TOPIC, POLL_S)
+            if has_arrays:
+                note = messages.read(Message(note, parts), lambda _, x: x, group.name(rank))
+            deliver(note)
+
+        for work in (send_next, receive_next):
             threading.Thread(target=self._repeat, args=(work, fail), daemon=True).start()
 
     def send(self, note: Any) -> None:

@@ -5,6 +5,7 @@ import gc
 import logging
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -24,22 +25,26 @@ from mlxcluster.inference.requests import Request, Token
 from mlxcluster.inference.ring import Ring
 from mlxcluster.inference.runner import Runner
 from mlxcluster.inference.scheduler import Limits
-from mlxcluster.lm import Predictor, Tokenizer, load_predictor
+from mlxcluster.lm import Predictor, Tokenizer
 from mlxcluster.lm.holding import Holding
 from mlxcluster.lm.sizes import measure
+from mlxcluster.serve.adapters import AdapterStack
 from mlxcluster.serve.channel import POLL_S, AsyncChannel
 from mlxcluster.serve.control_loop import ControlLoop
 from mlxcluster.serve.cores import Cores
 from mlxcluster.serve.figures import Figures
+from mlxcluster.serve.follower import Follower
 from mlxcluster.serve.http.server import Server
 from mlxcluster.serve.model import describe
 from mlxcluster.serve.pipeline import ServingPipeline
-from mlxcluster.serve.plan import Offer, Plan, make_plan
+from mlxcluster.serve.plan import Offer, Plan, roomiest_plan
 from mlxcluster.serve.replica import EngineLoop, Order
 from mlxcluster.serve.settings import ServeSettings
 from mlxcluster.tui.progress import Progress
 
 log = logging.getLogger(__name__)
+
+REWRITTEN_TOKENS = 32  # More than any template writes to open a reply, even in bytes.
 
 
 class Node:
@@ -47,23 +52,27 @@ class Node:
         self, settings: ServeSettings, xp: Backend, rank_env: RankEnv, display: Progress
     ) -> None:
         self._settings, self._xp, self._display = settings, xp, display
+        is_first = rank_env.rank == 0 and not rank_env.is_newcomer
         has_peers = rank_env.size > 1 or rank_env.is_nearby
-        self._served = served = describe(settings, has_peers=has_peers)
+        self._served = served = describe(settings, has_peers=has_peers, is_first=is_first)
+        self._base = replace(served.source, adapter=None)  # Adapters come from the first rank.
         self._cores = Cores(rank_env.spec.local_size if rank_env.spec else 1)
         self._facts: dict[str, Any] = {
             "--parallel": settings.parallel,
             "--cache-tokens": served.cache_tokens,
         }
         if has_peers:  # Before it joins, so that nobody waits for the hash.
-            self._facts["the model"] = served.source.fingerprint
+            self._facts["the model"] = (
+                self._base if settings.follow else served.source
+            ).fingerprint
         self._dtype: str = settings.dtype
         # Two machines may have one name, but hardly booted in the same second too.
         machine = f"{socket.gethostname()} {psutil.boot_time():.0f}"
         allowed = _allowed_bytes(settings.memory_bytes(), rank_env)
         self._offer = Offer("", xp.name, xp.device, machine, free_bytes(xp), allowed)
-        self._held: tuple[Holding, Predictor] | None = None
+        self._held: tuple[Holding, AdapterStack] | None = None
         self._has_served = False
-        is_first = rank_env.rank == 0 and not rank_env.is_newcomer
+        self._follower: Follower | None = None
         self.server = Server(settings, served) if is_first else None
         self._grammars = Grammars(lambda: Tokenizer(served.source).for_grammars())
         if self.server:
@@ -78,6 +87,8 @@ class Node:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if self._follower:
+            self._follower.close()
         if self.server:
             why = f": {first_line(error)}" if isinstance(error, Exception) else ""
             self.server.close(f"The server is stopping{why}.")
@@ -115,7 +126,7 @@ class Node:
         sizes = measure(served.source, DTYPES[self._dtype])
         try:
             group.agree(self._facts)
-            return make_plan(
+            return roomiest_plan(
                 named, sizes, settings.parallel, served.cache_tokens, settings.max_batch
             )
         except (InputError, Mismatch) as error:
@@ -130,27 +141,37 @@ class Node:
         is_split = len(plan.ring_of(group.rank)) > 1
         layers = plan.shares[group.rank].layers if is_split else None
         telemetry.update(status="loading", layers=layers)
-        cache_tokens, runner = self._served.cache_tokens, None
-        if predictor := self._load(plan.shares[group.rank]):
-            runner = Runner(predictor.decoder(), cache_tokens)
-            self._cores.divide(plan, group.rank, predictor.use_threads)
+        runner = None
+        if stack := self._load(plan.shares[group.rank]):
+            runner = Runner(stack.predictor.decoder(), plan.cache_tokens)
+            self._cores.divide(plan, group.rank, stack.predictor.use_threads)
+            if self.server and not self._follower:
+                layers_of_lora = stack.predictor.stage.model.lora.layers
+                self._follower = Follower(self._served.models, layers_of_lora, self.server)
         group.barrier()
         fleet.admit_newcomers()  # Nobody is invited yet. This node has settled in.
         self._has_served = True
         self._show(plan, group)
         ring = Ring(group, plan.ring_of(group.rank))
-        pipeline = ServingPipeline(runner, ring, self._cores) if runner else None
+        pipeline = ServingPipeline(runner, ring, self._cores, stack) if runner and stack else None
         figures = Figures(pipeline, self.server.dispatcher if self.server else None)
         with contextlib.closing(ControlLoop(fleet, figures.show)) as control_loop:
             if pipeline and ring.is_first:
-                max_batch = self._settings.max_batch
-                limits = Limits(max_batch, cache_tokens, ring.size, pipeline.forks_anywhere)
-                engine = Engine(pipeline, limits, self._grammars)
-                self._run_engine(EngineLoop(engine), group, plan, control_loop)
+                self._run_engine(self._engine(pipeline, plan), group, plan, control_loop)
                 pipeline.dismiss()
             elif pipeline:
                 pipeline.relay(control_loop.has_ended, POLL_S)
             control_loop.wait()
+
+    def _engine(self, pipeline: ServingPipeline, plan: Plan) -> EngineLoop:
+        limits = Limits(
+            self._settings.max_batch,
+            plan.cache_tokens,
+            pipeline.stages,
+            pipeline.forks_anywhere,
+            rewritten_tokens=REWRITTEN_TOKENS,
+        )
+        return EngineLoop(Engine(pipeline, limits, self._grammars), pipeline.hold)
 
     def _run_engine(
         self, engine: EngineLoop, group: Group, plan: Plan, control_loop: ControlLoop
@@ -176,14 +197,14 @@ class Node:
 
     def _order(self, note: Any) -> Order:
         """On the channel's thread, so that the engine does not wait for a grammar to compile."""
-        if isinstance(note, int):
+        if isinstance(note, int | dict):
             return note
         request = Request(*note)
         if request.grammar:
             self._grammars.check(request.grammar)
         return request
 
-    def _load(self, share: Holding) -> Predictor | None:
+    def _load(self, share: Holding) -> AdapterStack | None:
         if self._held and self._held[0] == share:
             return self._held[1]
         if self._held:
@@ -191,12 +212,13 @@ class Node:
             gc.collect()  # There may be no room for the old layers beside the new.
         if share.is_empty:
             return None
-        source, dtype = self._served.source, DTYPES[self._dtype]
-        self._held = share, load_predictor(source, self._xp, dtype, share.blocks, ends=share.ends)
+        dtype = DTYPES[self._dtype]
+        predictor = Predictor(self._base, self._xp, dtype, share.blocks, ends=share.ends)
+        self._held = share, AdapterStack(predictor)
         return self._held[1]
 
     def _show(self, plan: Plan, group: Group) -> None:
-        served, parallel = self._served, self._settings.parallel
+        served, parallel = self._served.within(plan.cache_tokens), self._settings.parallel
         ranks = [
             f"{offer.name}, {offer.backend} on {offer.device}: {plan.shares[rank]} "
             f"({units.size(plan.weight_bytes(rank))})"
@@ -204,6 +226,8 @@ class Node:
         ]
         model = f"{served.names[0]}, in {self._dtype}, with a context of {served.context} tokens"
         summary = {"Model": model, f"Ranks ({parallel})" if ranks[1:] else "Rank": "\n".join(ranks)}
+        if self._settings.adapter and self.server:
+            summary["Models"] = ", ".join(served.names)
         telemetry.update(status="serving")
         telemetry.log(ranks[group.rank])
         if self.server:

@@ -1,5 +1,6 @@
 """Which rank holds which layers. Every rank computes the same plan from all ranks' offers."""
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from mlxcluster import units
 from mlxcluster.algorithms.partition import partition
 from mlxcluster.errors import InputError
 from mlxcluster.inference.prefix_cache import most_idle
+from mlxcluster.inference.row_cache import most_held
 from mlxcluster.lm.holding import Holding
 from mlxcluster.lm.sizes import Sizes
 
@@ -34,6 +36,7 @@ class Plan:
     sizes: Sizes
     shares: list[Holding]
     replicas: list[list[int]]  # The ranks of each, in the order of their layers.
+    cache_tokens: int
 
     def ring_of(self, rank: int) -> list[int]:
         return next((ranks for ranks in self.replicas if rank in ranks), [])
@@ -47,6 +50,23 @@ class Plan:
         return self.shares[rank].weight_bytes(self.sizes)
 
 
+def roomiest_plan(
+    offers: Sequence[Offer],
+    sizes: Sizes,
+    parallel: str,
+    cache_tokens: tuple[int, int],
+    max_batch: int,
+) -> Plan:
+    """With the largest KV cache in that range which takes at most half of the spare memory."""
+    least, tokens = cache_tokens
+    while tokens > least:
+        with contextlib.suppress(InputError):
+            make_plan(offers, sizes, parallel, 2 * tokens, max_batch)
+            break
+        tokens = max(least, tokens * 3 // 4 // 1024 * 1024)
+    return make_plan(offers, sizes, parallel, tokens, max_batch)
+
+
 def make_plan(
     offers: Sequence[Offer], sizes: Sizes, parallel: str, cache_tokens: int, max_batch: int
 ) -> Plan:
@@ -56,25 +76,32 @@ def make_plan(
         for offer in offers
     ]
     states = max_batch + most_idle(max_batch)
-    costs = [
-        unit.weight_bytes + unit.token_bytes * cache_tokens + unit.sequence_bytes * states
-        for unit in sizes.units
-    ]
-    ranks, totals = range(len(offers)), [0, *itertools.accumulate(costs)]
+    ranks, units_count = range(len(offers)), len(sizes.units)
+
+    def running_totals(device: str) -> list[int]:
+        tokens = cache_tokens if device == "cpu" else most_held(cache_tokens, max_batch)
+        costs = (
+            unit.weight_bytes + unit.token_bytes * tokens + unit.sequence_bytes * states
+            for unit in sizes.units
+        )
+        return [0, *itertools.accumulate(costs)]
+
+    totals = [running_totals(offer.device) for offer in offers]
 
     def has_ends(rank: int) -> bool:
         return rank == 0 or parallel == "dp"
 
     def needed(rank: int, part: range) -> int:
-        return has_ends(rank) * sizes.ends.weight_bytes + totals[part.stop] - totals[part.start]
+        layers = totals[rank][part.stop] - totals[rank][part.start]
+        return has_ends(rank) * sizes.ends.weight_bytes + layers
 
     def fullness(rank: int, part: range) -> float:
         return needed(rank, part) / budgets[rank]
 
     if parallel == "dp":
-        parts = [range(len(costs))] * len(offers)
+        parts = [range(units_count)] * len(offers)
     else:
-        parts = partition(len(offers), len(costs), fullness, least=0) or []
+        parts = partition(len(offers), units_count, fullness, least=0) or []
 
     shares = []
     for rank, part in zip(ranks, parts, strict=True):
@@ -88,4 +115,5 @@ def make_plan(
             )
         shares.append(Holding.of_units(sizes, part, ends=has_ends(rank)))
     busy = [rank for rank in ranks if not shares[rank].is_empty]
-    return Plan(offers, sizes, shares, [[rank] for rank in busy] if parallel == "dp" else [busy])
+    replicas = [[rank] for rank in busy] if parallel == "dp" else [busy]
+    return Plan(offers, sizes, shares, replicas, cache_tokens)

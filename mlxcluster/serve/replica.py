@@ -7,15 +7,16 @@ from typing import TypeAlias
 
 from mlxcluster.inference.engine import Engine
 from mlxcluster.inference.requests import Request, Token
+from mlxcluster.serve.adapters import Adapters
 from mlxcluster.serve.channel import POLL_S
 
-# A request, or the id of one to drop.
-Order: TypeAlias = Request | int
+# A request, the id of one to drop, or the adapters to hold from now on.
+Order: TypeAlias = Request | int | Adapters
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, hold: Callable[[Adapters], None]) -> None:
+        self._engine, self._hold = engine, hold
         self._inbox: queue.SimpleQueue[Order | Exception] = queue.SimpleQueue()
 
     def tell(self, order: Order | Exception) -> None:
@@ -37,5 +38,7 @@ class EngineLoop:
                     raise order
                 if isinstance(order, int):
                     scheduler.remove(order)
+                elif isinstance(order, dict):
+                    self._hold(order)
                 else:
                     scheduler.add(order)

@@ -9,11 +9,13 @@ from mlxcluster import units
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.errors import InputError
 from mlxcluster.lm.settings import ChatSettings, ModelSettings, QuantizeSettings
+from mlxcluster.paths import user_path
 from mlxcluster.settings import setting
 from mlxcluster.transport.interfaces import is_loopback
 
 KEY_VARIABLE = "MLXCLUSTER_API_KEY"
-USUAL_CONTEXT = 8192
+USUAL_CONTEXT = 8192  # The least by default, and that of a model which names none.
+LEAST_CACHE, MOST_TOKENS = 1 << 14, 1 << 17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,12 @@ class ServeSettings(ChatSettings, QuantizeSettings, PlacementSettings):
         metavar="NAME",
         positional=True,
     )
+    adapter: tuple[str, ...] = setting(
+        (),
+        "One more adapter, checkpoint or run folder of the same base, for requests that name it.",
+        metavar="[NAME=]PATH",
+    )
+    follow: bool = setting(False, "Take up each new checkpoint of the LoRA runs that are served.")
     parallel: Literal["mp", "dp"] = setting(
         "mp", "mp splits the layers over the ranks. dp keeps the whole model on each."
     )
@@ -49,19 +57,22 @@ class ServeSettings(ChatSettings, QuantizeSettings, PlacementSettings):
     system_prompt: str | None = setting(
         None, "For a chat that has none. By default the one that a checkpoint was trained with."
     )
-    max_tokens: int = setting(1024, "The limit on a reply, if its request names none.", at_least=1)
+    max_tokens: int = setting(32768, "The limit on a reply, if its request names none.", at_least=1)
     context: int | None = setting(
         None,
         "The most tokens of a prompt and its reply together. By default as many as the model "
-        f"takes, up to {USUAL_CONTEXT}.",
+        "takes and the KV cache holds.",
         at_least=2,
     )
     max_batch: int = setting(16, "Requests that a replica works on at once.", at_least=1)
     max_queue: int = setting(64, "Requests of one client that may wait. More get 429.", at_least=0)
-    max_body_bytes: int = setting(1 << 20, "A larger request gets 413.", at_least=1)
-    max_messages: int = setting(2048, "A request with more messages gets 400.", at_least=1)
-    cache_tokens: int = setting(
-        16384, "The size of a replica's KV cache. It is never below --context.", at_least=1
+    max_body_bytes: int = setting(8 << 20, "A larger request gets 413.", at_least=1)
+    max_messages: int = setting(4096, "A request with more messages gets 400.", at_least=1)
+    cache_tokens: int | None = setting(
+        None,
+        "The size of a replica's KV cache. It is never below --context. By default two contexts, "
+        f"from {LEAST_CACHE} to {MOST_TOKENS} tokens, as memory allows.",
+        at_least=1,
     )
     memory: tuple[str, ...] = setting(
         (),
@@ -85,6 +96,15 @@ class ServeSettings(ChatSettings, QuantizeSettings, PlacementSettings):
 
     def memory_bytes(self) -> list[float]:
         return [units.parse_limit(text, "--memory") for text in self.memory]
+
+    @property
+    def adapters(self) -> list[tuple[str, str]]:
+        """Each one's name and path. A folder such as runs/lr=0.1 is a path alone."""
+        named = (re.fullmatch(r"([^=]+)=(.+)", text) for text in self.adapter)
+        return [
+            (found[1], found[2]) if found and not user_path(text).exists() else (text, text)
+            for text, found in zip(self.adapter, named, strict=True)
+        ]
 
     @property
     def keys(self) -> list[str]:

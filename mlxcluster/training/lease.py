@@ -61,15 +61,19 @@ def lease_lock(folder: Path) -> Iterator[None]:
         yield
 
 
-def warn_if_left_behind(folder: Path) -> None:
-    if not (found := WriterLease.of(folder)) or not found.elsewhere:
-        return
+def is_being_written(folder: Path) -> bool:
     try:
         filelock.FileLock(folder / LOCK, timeout=0).acquire().lock.release()
     except filelock.Timeout:
-        return  # A run is writing there.
+        return True
     except OSError:
         pass
+    return False
+
+
+def warn_if_left_behind(folder: Path) -> None:
+    if not (found := WriterLease.of(folder)) or not found.elsewhere or is_being_written(folder):
+        return
     warn_once(
         log,
         f"{folder} was left behind: its node dropped out, and the run may have gone on in "

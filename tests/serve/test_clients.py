@@ -97,7 +97,7 @@ def test_a_mebibyte_of_33_000_messages_is_refused_unread(server, path):
     messages = [{"role": "user", "content": "a"}] * 33_000
     raw = json.dumps({"messages": messages}, separators=(",", ":")).encode()
     status, answer = server.call(path, raw, **ANN)
-    assert status == 400 and "33000 messages, and the limit is 2048" in str(answer["error"])
+    assert status == 400 and "33000 messages, and the limit is 4096" in str(answer["error"])
 
 
 @pytest.mark.parametrize(

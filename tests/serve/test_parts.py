@@ -12,7 +12,7 @@ from mlxcluster.lm import Tokenizer, find_model
 from mlxcluster.lm.replies import text_of
 from mlxcluster.lm.sizes import Part, Sizes, measure
 from mlxcluster.serve.http.transcript import Transcript
-from mlxcluster.serve.plan import Offer, make_plan
+from mlxcluster.serve.plan import Offer, make_plan, roomiest_plan
 from tests.support.language_models import with_transformers
 
 GB = 2**30
@@ -45,6 +45,16 @@ def test_layers_go_by_memory():
         make_plan(offers(16, 8), SIZES, "dp", 1, 1)
     with pytest.raises(InputError, match="add a node"):
         counts(offers(6, 6))
+
+
+def test_the_cache_takes_at_most_half_of_the_spare_memory_but_never_less_than_its_least():
+    sizes = Sizes(Part(range(0), {}, 0), [Part(range(1), {}, 8 * GB, token_bytes=1 << 17)])
+
+    def cache_tokens(free_gb):
+        return roomiest_plan(offers(free_gb), sizes, "mp", (16384, 131072), 16).cache_tokens
+
+    assert cache_tokens(64) == 131072 and cache_tokens(13) == 16384
+    assert 3 * GB < cache_tokens(24) * (1 << 17) < (0.9 * 24 - 8) / 2 * GB
 
 
 def test_unequal_blocks_are_cut_where_they_fit():

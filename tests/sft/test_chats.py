@@ -206,7 +206,7 @@ def test_a_checkpoint_remembers_its_template_variables_and_date(sft, cli, lora_r
     assert "differ" not in cli.resume("run --steps 2").ok().err
     assert expected in cli.resume("run --steps 3 --dry-run").ok().out
     served = describe(ServeSettings(model="run"))
-    chats = ChatEncoder(served.source, served.chat)
+    chats = ChatEncoder(served.source, served.default.chat)
     assert chats.tokenizer.show(chats.prompt(HI)) == expected
     later = cli.command("train --algo sft --model run --data rows.jsonl --dry-run").ok().out
     assert re.search(r"\d<\|im_start\|>user:Hi", later)

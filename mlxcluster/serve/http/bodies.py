@@ -89,6 +89,8 @@ class Options(Body):
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stops = []
     presence_penalty: float = Field(0.0, ge=-2, le=2)

@@ -62,7 +62,7 @@ class ChatRequest:
         chat, variables = self.messages, self.options.chat_template_kwargs
         if self.continues and (chat[-1]["role"] != "assistant" or chat[-1].get("tool_calls")):
             raise Refusal(400, "Only an assistant's text can be continued.", param="messages")
-        system_prompt = service.served.system_prompt
+        system_prompt = service.served.models[service.model_named(self.options.model)].system_prompt
         if system_prompt and not any(message["role"] == "system" for message in chat):
             chat = [{"role": "system", "content": system_prompt}, *chat]
         reasoning = self.reasoning
@@ -71,8 +71,8 @@ class ChatRequest:
         tools = [tool.for_template() for tool in self._offered_tools()]
         try:
             whole = json.dumps([chat, tools, variables], ensure_ascii=False)
-            service.check_chars(len(whole.encode().decode()))
-            return service.assistant.prompt(
+            service.check_size(whole.encode().decode())
+            return service.assistant(self.options.model).prompt(
                 chat, tools, reasoning, variables, continues=self.continues
             )
         except InputError as error:
@@ -84,12 +84,13 @@ class ChatRequest:
 
     def completions(self, service: Service) -> Completions:
         prompt, options = self.prompt(service), self.options
+        assistant = service.assistant(options.model)
         if self.clamps_max_tokens and options.max_tokens:
             room = max(1, service.served.context - len(prompt.tokens))
             options = options.model_copy(update={"max_tokens": min(options.max_tokens, room)})
         try:
             wanted = self._constraints(options.max_tokens)
-            grammar = service.assistant.grammar(prompt, wanted, service.grammars.is_special)
+            grammar = assistant.grammar(prompt, wanted, service.grammars.is_special)
         except InputError as error:
             raise invalid_schema(error) from None
         return service.completions(
@@ -99,7 +100,7 @@ class ChatRequest:
             logprobs=self.logprobs,
             continues=self.continues,
             grammar=grammar,
-            parser=functools.partial(service.assistant.parser, prompt, parallel=self.parallel),
+            parser=functools.partial(assistant.parser, prompt, parallel=self.parallel),
         )
 
     def _offered_tools(self) -> Sequence[Tool]:

@@ -96,10 +96,11 @@ def routes(service: Service) -> APIRouter:
         async def events() -> AsyncIterator[Any]:
             try:
                 async for delta in reply:
+                    rest = {"done": False, "model": reply.model, "checkpoint": reply.checkpoint}
                     if delta.reasoning:
-                        yield {"token": "", "reasoning": delta.reasoning, "done": False}
+                        yield {"token": "", "reasoning": delta.reasoning, **rest}
                     if delta.text:
-                        yield {"token": delta.text, "done": False, "model": reply.model}
+                        yield {"token": delta.text, **rest}
             except Refusal as refusal:
                 yield error_body(refusal, "/chat")
             else:
@@ -130,12 +131,10 @@ def routes(service: Service) -> APIRouter:
             "models": served.names,
             "parallel": settings.parallel,
             "dtype": dispatcher.dtype,
-            "system_prompt": served.system_prompt,
+            "system_prompt": served.default.system_prompt,
             "max_new_tokens": settings.max_tokens,
             "decoding_strategy": "sampling",
-            "temperature": TEMPERATURE,
-            "top_p": 1.0,
-            "top_k": 0,
+            **{"temperature": TEMPERATURE, "top_p": 1.0, "top_k": 0, **served.sampling},
             "limits": {
                 "context": served.context,
                 "max_batch": settings.max_batch,
@@ -174,6 +173,7 @@ def _figures(reply: Reply) -> dict[str, Any]:
     return {
         "full_reasoning": text_of(reply.choices[0].pieces, "reasoning"),
         "model": reply.model,
+        "checkpoint": reply.checkpoint,
         "total_time_ms": round(1000 * total_s, 1),
         "time_to_first_token_ms": round(1000 * (reply.first_at - reply.began_at), 1),
         "tokens_per_second": round((tokens - 1) / writing_s if writing_s else tokens / total_s, 2),

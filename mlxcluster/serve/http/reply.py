@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fastapi.responses import Response, StreamingResponse
 
-from mlxcluster.inference.requests import Request, Token
+from mlxcluster.inference.requests import NO_TOKEN, Request, Token
 from mlxcluster.lm.replies import Piece, text_of
 from mlxcluster.serve.http.clients import Client
 from mlxcluster.serve.http.dispatcher import Dispatcher, InFlight
@@ -66,14 +66,22 @@ class Reply:
             InFlight(
                 request._replace(client=client.id, scope=client.scope),
                 functools.partial(self._hear, i),
+                self.model,
             )
             for i, request in enumerate(requests)
         ]
+        self._first = self._in_flight[0]
         dispatcher.submit(self._in_flight)
 
     @property
+    def checkpoint(self) -> str | None:
+        """The one that answers, which is known by the first token."""
+        return self._first.version.checkpoint if self._first.version else None
+
+    @property
     def completion_tokens(self) -> int:
-        return sum(len(choice.deltas) for choice in self.choices)
+        written = (choice.deltas for choice in self.choices if choice.deltas)
+        return sum(len(deltas) for deltas in written if deltas[0].token.token != NO_TOKEN)
 
     @property
     def reasoning_tokens(self) -> int:
@@ -117,9 +125,8 @@ class Reply:
         if not self.completion_tokens:
             self.first_at = self.last_at
         choice, finish = self.choices[index], token.finish
-        pieces = choice.transcript.add(
-            None if finish == "stop" else token.token, is_last=bool(finish)
-        )
+        is_text = finish != "stop" and token.token != NO_TOKEN
+        pieces = choice.transcript.add(token.token if is_text else None, is_last=bool(finish))
         if choice.transcript.stopped:
             self._dispatcher.cancel(self._in_flight[index])
             finish = "stop"

@@ -12,6 +12,7 @@ import uvicorn
 
 from mlxcluster.errors import InputError, PeerLost
 from mlxcluster.inference.requests import Token
+from mlxcluster.serve.adapters import Version
 from mlxcluster.serve.http.app import create_app
 from mlxcluster.serve.http.connections import Connections
 from mlxcluster.serve.http.service import Service
@@ -29,7 +30,8 @@ class Server:
 
     def __init__(self, settings: ServeSettings, served: Served) -> None:
         settings.check_exposure()
-        service = Service(settings, served)
+        self._served = served
+        self._service = service = Service(settings, served)
         self.dispatcher = service.dispatcher  # Other threads may only read its figures.
         self.grammars = service.grammars
         config = uvicorn.Config(
@@ -56,7 +58,11 @@ class Server:
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def attach(self, plan: Plan, dtype: str, replicas: Sequence[Callable[[Order], None]]) -> None:
+        self._service.served = self._served.within(plan.cache_tokens)
         self._soon(self.dispatcher.attach, plan, dtype, replicas)
+
+    def publish(self, model: str, version: Version) -> None:
+        self._soon(self.dispatcher.publish, model, version)
 
     def detach(self, lost: PeerLost | None) -> None:
         self._soon(self.dispatcher.detach, lost)

@@ -7,7 +7,7 @@ Parsing, templates and tokenizing run on threads, and for each client one reques
 import asyncio
 import secrets
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from fastapi import Request
@@ -24,13 +24,15 @@ from mlxcluster.serve.http.dispatcher import Dispatcher
 from mlxcluster.serve.http.refusal import Refusal, invalid_schema
 from mlxcluster.serve.http.reply import Completions, Reply
 from mlxcluster.serve.http.transcript import Transcript
-from mlxcluster.serve.model import BASE, Served
+from mlxcluster.serve.model import Served
+from mlxcluster.serve.names import model_named
 from mlxcluster.serve.settings import ServeSettings
 
 # Below this, dividing by the temperature could overflow.
 _COLDEST = 1e-5
 # Enough for the last character of a prompt.
 _LEAD_IN_TOKENS = 4
+_LONG_CHARS = 1 << 18
 
 T = TypeVar("T")
 
@@ -38,8 +40,10 @@ T = TypeVar("T")
 class Service:
     def __init__(self, settings: ServeSettings, served: Served) -> None:
         self.settings, self.served = settings, served
-        chats = ChatEncoder(served.source, served.chat)
-        self.tokenizer, self.assistant = chats.tokenizer, Assistant(chats)
+        chats = _chat_encoders(served)
+        self.tokenizer = chats[served.names[0]].tokenizer
+        assistants = {each: Assistant(each) for each in set(chats.values())}
+        self._assistants = {name: assistants[each] for name, each in chats.items()}
         self.grammars = Grammars(self.tokenizer.for_grammars)
         self.dispatcher = Dispatcher(settings.max_batch, settings.max_queue)
         self._watchers: set[asyncio.Task[None]] = set()
@@ -62,12 +66,23 @@ class Service:
             return await asyncio.to_thread(work)
 
     def model_named(self, name: str) -> str:
-        """Any name but the base model's means the one model, since many clients fix theirs."""
-        is_base = self.served.source.adapter and name in (BASE, self.served.source.name)
-        return BASE if is_base else self.served.names[0]
+        if found := model_named(name, self.served.names, self.served.source.name):
+            return found
+        message = (
+            f"There is no model {name!r:.200}. Ask for one of: {', '.join(self.served.names)}."
+        )
+        raise Refusal(404, message, param="model", code="model_not_found")
+
+    def assistant(self, model: str) -> Assistant:
+        return self._assistants[self.model_named(model)]
+
+    def checkpoint(self, model: str) -> str | None:
+        """The one that a new request of that model gets."""
+        version = self.dispatcher.versions.get(model)
+        return version.checkpoint if version else self.served.models[model].checkpoint
 
     def encode_text(self, text: str) -> list[int]:
-        self.check_chars(len(text))
+        self.check_size(text)
         try:
             return self.tokenizer.encode_document(text)
         except InputError as error:
@@ -81,6 +96,7 @@ class Service:
         each: int = 1,
         logprobs: int | None = None,
         continues: bool = False,
+        scores_prompts: bool = False,
         grammar: str = "",
         parser: Callable[[], ReplyParser | None] = lambda: None,
     ) -> Completions:
@@ -88,6 +104,8 @@ class Service:
         if (count := each * len(prompts)) > (limit := self.dispatcher.client_limit):
             message = f"This asks for {count} completions, and the server takes {limit}."
             raise Refusal(400, message, param="n")
+        unset = self.served.sampling.keys() - options.model_fields_set
+        options = options.model_copy(update={name: self.served.sampling[name] for name in unset})
         seed = secrets.randbits(63) if options.seed is None else options.seed
         model, stops = self.model_named(options.model), [stop for stop in options.stop if stop]
         self._check_tokens(list(options.logit_bias), "logit_bias")
@@ -101,11 +119,13 @@ class Service:
                 prompt_tokens=len(prompt),
                 max_tokens=self._room_after(prompt, options.max_tokens),
                 end_tokens=sorted(self.tokenizer.end_tokens),
-                adapter=int(model != BASE),
                 temperature=0 if options.temperature < _COLDEST else options.temperature,
                 top_p=options.top_p,
                 top_k=max(0, options.top_k),
+                min_p=options.min_p,
+                repetition_penalty=options.repetition_penalty,
                 logprobs=logprobs,
+                scores_prompt=scores_prompts,
                 presence_penalty=options.presence_penalty,
                 frequency_penalty=options.frequency_penalty,
                 logit_bias=list(options.logit_bias.items()),
@@ -128,10 +148,11 @@ class Service:
         if not prompt:
             raise Refusal(400, "The prompt is empty.", param="prompt")
         self._check_tokens(prompt, "prompt")
-        if (max_tokens or 1) > (room := self.served.context - len(prompt)):
+        room = self.served.context - len(prompt)
+        if room < (1 if max_tokens is None else max_tokens):
             asked = f", and up to {max_tokens} more are asked for" if max_tokens else ""
             raise self._too_long(f"{len(prompt)} tokens{asked}")
-        return max_tokens or min(room, self.settings.max_tokens)
+        return min(room, self.settings.max_tokens) if max_tokens is None else max_tokens
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
         size = self.served.source.text_config["vocab_size"]
@@ -144,10 +165,14 @@ class Service:
         except InputError as error:
             raise invalid_schema(error) from None
 
-    def check_chars(self, chars: int) -> None:
-        """Before the tokenizer takes its time over it."""
-        if chars > self.served.context * LONGEST_TOKEN_CHARS:
-            raise self._too_long(f"{chars} characters")
+    def check_size(self, text: str) -> None:
+        """Before the tokenizer takes its time over it. A long text is counted in pieces, which
+        let other clients take turns."""
+        far_over = 2 * self.served.context
+        if len(text) > self.served.context * LONGEST_TOKEN_CHARS or (
+            len(text) > _LONG_CHARS and self.tokenizer.count(text, far_over) > far_over
+        ):
+            raise self._too_long(f"{len(text)} characters")
 
     def _too_long(self, size: str) -> Refusal:
         message = (
@@ -155,6 +180,19 @@ class Service:
             "Shorten it, ask for fewer, or start a new chat."
         )
         return Refusal(400, message, code="context_length_exceeded")
+
+
+def _chat_encoders(served: Served) -> dict[str, ChatEncoder]:
+    """Models whose chats are written alike share one, since each loads a tokenizer."""
+    by_template: dict[Hashable, ChatEncoder] = {}
+    found = {}
+    for name, model in served.models.items():
+        chat = model.chat
+        key = model.source.chat_template, chat.chat_template_kwargs, chat.chat_template_date
+        if key not in by_template:
+            by_template[key] = ChatEncoder(model.source, chat)
+        found[name] = by_template[key]
+    return found
 
 
 async def _close_when_gone(request: Request, reply: Reply) -> None:

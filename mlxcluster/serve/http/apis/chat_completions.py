@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
 
-from mlxcluster.inference.json_schema import ANY_OBJECT
 from mlxcluster.lm import Tokenizer
 from mlxcluster.lm.replies import Call, Effort, Piece, Reasoning, merged, text_of, tool_call
 from mlxcluster.lm.template import REASONING, Message
@@ -91,24 +90,6 @@ class _AllowedTools(Body):
     allowed_tools: _Allowed
 
 
-class _Schema(Body):
-    schema_: dict[str, Any] = Field(alias="schema")
-
-
-class _Format(Body):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: _Schema | None = None
-    schema_: dict[str, Any] | None = Field(default=None, alias="schema")  # As llama.cpp takes it.
-
-    def wanted(self) -> dict[str, Any] | None:
-        schema = self.json_schema.schema_ if self.json_schema else self.schema_
-        if self.type == "json_schema" and schema is None:
-            raise Refusal(400, "response_format needs a json_schema.", param="response_format")
-        if self.type == "text":
-            return None
-        return ANY_OBJECT if schema is None else schema
-
-
 class _Body(ChoicesBody, ChatOptions):
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -117,7 +98,6 @@ class _Body(ChoicesBody, ChatOptions):
     tools: Items[_Tool] = []
     tool_choice: ToolChoice | _Named | _AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    response_format: _Format = _Format()
     reasoning_effort: Effort | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -158,7 +138,8 @@ def routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     def prepare(body: _Body) -> tuple[_Body, Completions]:
-        if body.reasoning_effort not in (None, "none") and not service.assistant.format.reasons:
+        reasons = service.assistant(body.model).format.reasons
+        if body.reasoning_effort not in (None, "none") and not reasons:
             raise unsupported("reasoning_effort", "This model's template has no reasoning.")
         return body, body.request().completions(service)
 

@@ -13,7 +13,8 @@ def routes(service: Service) -> APIRouter:
     router, started = APIRouter(prefix="/v1"), int(time.time())
 
     def about(name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": started, "owned_by": "mlxcluster"}
+        usual = {"id": name, "object": "model", "created": started, "owned_by": "mlxcluster"}
+        return usual | {"checkpoint": service.checkpoint(name)}
 
     @router.get("/models")
     async def models() -> dict[str, Any]:
