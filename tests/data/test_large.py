@@ -16,6 +16,7 @@ from mlxcluster.data import DataSettings, load_dataset
 from mlxcluster.data.formats import window
 from mlxcluster.data.tables import read_table
 from mlxcluster.errors import InputError
+from tests.support.matrices import long_matrix
 
 
 def random_rows(count):
@@ -135,7 +136,8 @@ def test_an_unused_parquet_column_is_not_read(tmp_path):
 
 @on_linux
 @pytest.mark.parametrize(
-    ("name", "head"), [("a.jsonl.gz", '{"prompt": "'), ("a.csv.gz", "prompt\n")]
+    ("name", "head"),
+    [("a.jsonl.gz", '{"prompt": "'), pytest.param("a.csv.gz", "prompt\n", marks=long_matrix)],
 )
 def test_a_small_file_that_unpacks_to_an_endless_row_is_refused(tmp_path, name, head):
     (tmp_path / name).write_bytes(gzip.compress(head.encode()) + gzip.compress(b"a" * 10**7) * 50)

@@ -6,7 +6,9 @@ import torch
 import torch_compat as dist
 from tests.support import ROOT, needs_mlx, needs_posix
 from tests.support.jobs import TOKEN, finish, free_port, said
+from tests.support.matrices import long_matrix
 
+LEFT_TO_THE_OLDER_TORCH = [long_matrix] if sys.version_info >= (3, 11) else []
 LAUNCH = """
 import torch, torch_compat as dist
 
@@ -24,7 +26,9 @@ if __name__ == "__main__":
 
 
 @needs_posix
-@pytest.mark.parametrize(("transport", "size"), [("socket", 3), ("torch", 2)])
+@pytest.mark.parametrize(
+    ("transport", "size"), [("socket", 3), pytest.param("torch", 2, marks=LEFT_TO_THE_OLDER_TORCH)]
+)
 def test_the_wrapper_gives_the_weights_that_ddp_gives(jobs, transport, size):
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
     command = [
