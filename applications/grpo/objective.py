@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from applications.grpo.loss import token_losses, weigh
 from applications.grpo.settings import GrpoSettings
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Array, Host, Params
 from mlxcluster.lm import LanguageModel, Predictor
-from mlxcluster.lm.backward import Gradient
 from mlxcluster.lm.budget import Batching, Budget
 from mlxcluster.lm.datum import Datum
+from mlxcluster.lm.gradient import Gradient
 from mlxcluster.rl.rollouts import Rollouts
 
 
@@ -49,9 +47,8 @@ class GrpoObjective:
         if self.reference is not None:
             reference = model.at(self.reference)
             reference.ring.lead(partial(self._score, reference, groups, rows))
-        found = model.forward_backward(
-            params, _data(groups), self._loss, temperature, rows, in_flight
-        )
+        data = [*map(self._weighted, _data(groups))]
+        found = model.forward_backward(params, data, self._loss, temperature, rows, in_flight)
         for group, log_probs in zip(groups, _by_group(found.log_probs, groups), strict=True):
             group.old_log_probs = group.old_log_probs or log_probs
         return found
@@ -62,26 +59,22 @@ class GrpoObjective:
         for group, log_probs in zip(unscored, _by_group(found, unscored), strict=True):
             group.reference_log_probs = log_probs
 
-    def _loss(self, log_probs: Array, data: Sequence[Datum]) -> Params:
-        xp, settings, lengths = self.model.xp, self.settings, [datum.trained for datum in data]
-
-        def joined(name: str) -> Array | None:
-            rows = [datum.extras[name] for datum in data]
-            return None if rows[0] is None else xp.asarray(np.concatenate(rows))
-
-        old_log_probs = joined("old_log_probs")
+    def _loss(self, log_probs: Array, extras: Params) -> Params:
+        xp, settings = self.model.xp, self.settings
         terms = token_losses(
             xp,
             log_probs,
-            xp.stop_gradient(log_probs) if old_log_probs is None else old_log_probs,
-            joined("reference_log_probs"),
-            xp.asarray(np.repeat([datum.extras["advantage"] for datum in data], lengths)),
+            extras.get("old_log_probs", xp.stop_gradient(log_probs)),
+            extras.get("reference_log_probs"),
+            extras["advantage"],
             clip=(settings.clip, settings.clip_high or settings.clip),
             kl_beta=settings.kl_beta,
             cap=settings.importance_cap if settings.rollout_lag else None,
         )
-        weights = xp.asarray(np.repeat([self._weigh(length)[0] for length in lengths], lengths))
-        return {name: xp.sum(term * weights) for name, term in terms.items()}
+        return {name: xp.sum(term * extras["weight"]) for name, term in terms.items()}
+
+    def _weighted(self, datum: Datum) -> Datum:
+        return datum._replace(extras={**datum.extras, "weight": self._weigh(datum.trained)[0]})
 
     def _weigh(self, tokens: int) -> tuple[float, float]:
         return weigh(self.settings.loss, tokens, self.max_tokens)

@@ -3,9 +3,9 @@
 Under fsdp's stage 3 and ep, `plan.py` gives the same data and loss to the model's segments.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,9 +17,9 @@ from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
-from mlxcluster.lm.backward import Gradient
 from mlxcluster.lm.budget import Batching
 from mlxcluster.lm.datum import PACKED_TOKENS, Datum, count_inputs, count_trained, cross_entropy
+from mlxcluster.lm.gradient import Launched
 from mlxcluster.optim import State
 from mlxcluster.training.answers import Answered
 from mlxcluster.training.application import Record, Records, Summary
@@ -27,6 +27,7 @@ from mlxcluster.training.encoded import Encoded
 from mlxcluster.training.run_folder import RunFolder
 from mlxcluster.training.sampler import Draw, in_turn
 
+T = TypeVar("T")
 SftInputs: TypeAlias = Inputs[SftSettings, Answered]
 
 
@@ -42,12 +43,19 @@ class SftWorkload(TextWorkload):
         return data, [[] for _ in draws]
 
     def gradient_sums(self, params: Params, batch: list[Datum]) -> Sums:
-        def differentiate() -> Gradient:
-            rows, self._model.recomputes, in_flight = self._batching(batch)
-            return self._model.forward_backward(params, batch, cross_entropy, 1.0, rows, in_flight)
-
-        found = self._budget.shrinking("learning", differentiate)
+        found = self._budget.shrinking("learning", lambda: self._launch(params, batch).wait())
         return Sums(found.grads, found.sums, count_trained(batch))
+
+    def while_launched(self, params: Params, batch: list[Datum], use: Callable[[Sums], T]) -> T:
+        def attempt() -> T:
+            launched = self._launch(params, batch)
+            return use(Sums(launched.grads, launched.sums, count_trained(batch)))
+
+        return self._budget.shrinking("learning", attempt)
+
+    def _launch(self, params: Params, batch: list[Datum]) -> Launched:
+        rows, self._model.recomputes, in_flight = self._batching(batch)
+        return self._model.launch(params, batch, cross_entropy, 1.0, rows, in_flight)
 
     def tokens(self, batch: list[Datum], records: Records) -> int:
         return count_inputs(batch)
@@ -75,9 +83,11 @@ class SftWorkload(TextWorkload):
         if not data:
             return Batching()
         lengths = [len(datum.tokens) for datum in data]
-        packed = min(len(data), max(1, PACKED_TOKENS // max(lengths)))
+        most_tokens = self._budget.packed_tokens
+        packed = min(len(data), max(1, most_tokens // max(lengths)))
         found = self._budget.to_learn(0, [lengths], most_rows=packed)
-        return found if found.rows < packed else found._replace(rows=0)
+        is_as_packed = found.rows == packed and most_tokens == PACKED_TOKENS
+        return found._replace(rows=0) if is_as_packed else found
 
 
 def outcome(folder: RunFolder) -> Summary:

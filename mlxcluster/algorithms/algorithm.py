@@ -13,17 +13,21 @@ import math
 import re
 import statistics
 import time
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from mlxcluster.algorithms.layout import Layout
 from mlxcluster.algorithms.objective import NO_SUMS, Feed, Objective, Sums, Update, added
-from mlxcluster.algorithms.placement import TensorPlacement, gather, scatter, slice_of
+from mlxcluster.algorithms.placement import TensorPlacement, gather, scatter
 from mlxcluster.algorithms.segment_runner import SegmentRunner
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.algorithms.shares import Shares, cut
-from mlxcluster.arrays import Arrays, Host, Params
+from mlxcluster.arrays import NUMPY, Array, Arrays, Host, Params, arrays_of
+from mlxcluster.arrays.flat import Flat
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.models.segments import Context, Fetch, Tensor
@@ -76,6 +80,7 @@ class Algorithm(abc.ABC):
     def __init__(self, setup: Setup, group: Group) -> None:
         self.setup, self.group, self.xp, self.settings = setup, group, setup.xp, setup.settings
         self.optimizer = make_optimizer(setup.settings, setup.xp)
+        self.is_alone_on_gpu = group.size == 1 and not setup.xp.as_cpu
         self.micro_batches = setup.settings.micro_batches(group.size)
         # Batch norm has nothing to normalize in a micro-batch of one.
         least = 2 * self.micro_batches if setup.names("buffer") else 1
@@ -211,10 +216,9 @@ class Algorithm(abc.ABC):
             sums = sums.plus(self.setup.objective.gradient_sums(weights, batch))
             self.xp.eval(sums.grads)
         seconds = share.seconds + time.perf_counter() - began
-        grads = self.filled(sums.grads, self.setup.names("trainable"))
-        return sums._replace(
-            grads=grads, example_s=seconds / share.examples if share.examples else 0.0
-        )
+        if not isinstance(sums.grads, Flat):  # That has all of them.
+            sums = sums._replace(grads=self.filled(sums.grads, self.setup.names("trainable")))
+        return sums._replace(example_s=seconds / share.examples if share.examples else 0.0)
 
     def filled(self, found: Mapping[str, Any], names: Sequence[str]) -> Params:
         """The named tensors, with zeros for those that no batch reached."""
@@ -228,8 +232,19 @@ class Algorithm(abc.ABC):
 
         Clipping and skipping are decided from numbers that all ranks share, so all decide alike.
         """
-        group = self.group
-        report = mine.scalars, float(mine.weight), self._squares_by_layer(grads), mine.example_s
+        xp, group, max_norm = self.xp, self.group, self.settings.max_grad_norm
+        grads = grads if xp.as_cpu else cast(Params, Flat.of(xp, grads))
+        layers, squares_l = squared_norms(xp, grads, self._layer_to_count)
+        applied = None
+        if self.is_alone_on_gpu and mine.weight:
+            # Its own norm is the total, so the update is made at once, and dropped if it is bad.
+            clipped = clip_scale(xp.sqrt(xp.sum(squares_l)) / mine.weight, max_norm)
+            applied = self.optimizer.apply(state, grads, lr, trust / mine.weight * clipped)
+        squares_l, scalars = self._read(squares_l, mine.scalars, applied and vars(applied))
+        mine, terms = mine._replace(scalars=scalars), zip(layers, squares_l.tolist(), strict=True)
+        by_layer = added(*({layer: x} for layer, x in terms if layer is not None))
+
+        report = mine.scalars, float(mine.weight), by_layer, mine.example_s
         by_rank, weights, parts, example_seconds = zip(*group.gather_json(report), strict=True)
         scalars, squares = added(*by_rank), added(*parts)
         if (weight := sum(weights)) == 0:
@@ -241,8 +256,8 @@ class Algorithm(abc.ABC):
         if not math.isfinite(norm):
             return state, Update(metrics, not_finite(self._culprits(mine)))
 
-        scale = trust * clip_scale(norm, self.settings.max_grad_norm) / weight
-        state = self.optimizer.apply(state, grads, lr, scale)
+        scale = trust * clip_scale(norm, max_norm) / weight
+        state = applied or self.optimizer.apply(state, grads, lr, scale)
         if state.buffers:
             shifts = group.all_reduce(self.filled(mine.shifts, list(state.buffers)))
             buffers = {name: x + shifts[name] / weight for name, x in state.buffers.items()}
@@ -282,17 +297,20 @@ class Algorithm(abc.ABC):
     def _placement(self, name: str) -> TensorPlacement:
         return "replicated" if self.setup.tensors[name].role == "buffer" else self.placement(name)
 
-    def _squares_by_layer(self, grads: Params) -> dict[str, float]:
-        """This rank's part of the squared gradient norms: a slice of each replicated tensor."""
-        rank, size = self.group.rank, self.group.size
-        parts = [
-            slice_of(g, rank, size) if self.placement(name) == "replicated" else g
-            for name, g in grads.items()
-        ]
-        squares: dict[str, float] = {}
-        for name, square in zip(grads, squared_norms(self.xp, parts).tolist(), strict=True):
-            squares[layer_of(name)] = squares.get(layer_of(name), 0.0) + square
-        return squares
+    def _layer_to_count(self, name: str) -> str | None:
+        """None if it is another rank's to count in the norm, as replicated layers are dealt out."""
+        layer, group = layer_of(name), self.group
+        if group.size == 1 or self.placement(name) != "replicated":
+            return layer
+        return layer if zlib.crc32(layer.encode()) % group.size == group.rank else None
+
+    def _read(self, squares: Array, scalars: Mapping[str, Any], *also: Any) -> tuple[Host, Params]:
+        """On the host, after one wait for these and for the other arrays."""
+        xp, names = self.xp, [name for name, x in scalars.items() if arrays_of(x) is not NUMPY]
+        numbers = xp.concat([squares, *(scalars[name].reshape(1) for name in names)])
+        xp.eval(numbers, also)
+        found, values = np.split(xp.to_host(numbers), [len(squares)])
+        return found, {**scalars, **dict(zip(names, values.tolist(), strict=True))}
 
     def _culprits(self, mine: Sums) -> list[str]:
         numbers = [global_norm(self.xp, mine.grads), *mine.scalars.values()]

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from mlxcluster.algorithms.algorithm import LONGEST_ROUND, Algorithm, Setup, Share
-from mlxcluster.algorithms.objective import Feed, Sums, Update
+from mlxcluster.algorithms.objective import Feed, Launching, Sums, Update
 from mlxcluster.arrays import Params
 from mlxcluster.collectives import Group, Handle
 from mlxcluster.collectives.worker import Thread
@@ -29,7 +29,11 @@ class DataParallel(Algorithm):
         self._thread: Thread | None = None
 
     def step(self, state: State, share: Share, lr: float) -> tuple[State, Update]:
-        return self.exchange(state, self.gradient_sums(self.weights(state), share), lr)
+        objective, weights = self.setup.objective, self.weights(state)
+        if self.is_alone_on_gpu and len(share.batches) == 1 and isinstance(objective, Launching):
+            exchange = partial(self.exchange, state, lr=lr)
+            return objective.while_launched(weights, share.batches[0], exchange)
+        return self.exchange(state, self.gradient_sums(weights, share), lr)
 
     def exchange(self, state: State, mine: Sums, lr: float) -> tuple[State, Update]:
         grads = self.group.all_reduce(mine.grads) if self.group.size > 1 else mine.grads

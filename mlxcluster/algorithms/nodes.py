@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from mlxcluster import units
 from mlxcluster.arrays import Arrays, capacity
+from mlxcluster.arrays.protocol import takes_cpu_path
 from mlxcluster.collectives import Group
 from mlxcluster.settings import Settings, setting
 
@@ -46,6 +47,7 @@ class Node(NamedTuple):
     process_bytes: float = 0.0
     allowed_bytes: float = math.inf  # --max-memory, which `memory_bytes` is within.
     links: Sequence[float] = ()  # Bytes a second to each rank, if they are known.
+    is_gpu: bool = False
 
     @property
     def room_bytes(self) -> float:
@@ -84,6 +86,7 @@ def nodes_from(names: Sequence[str], measurements: Sequence[Measurement]) -> lis
             fastest if x.flops > AS_FAST * fastest else x.flops,
             PROCESS_BYTES * (x.device == "cpu"),
             x.allowed_bytes,
+            is_gpu=not takes_cpu_path(x.device),
         )
         for name, x, memory in zip(names, measurements, memories, strict=True)
     ]

@@ -1,21 +1,26 @@
 """The interfaces between an algorithm and what it trains: objective, feed and update."""
 
-from collections.abc import Mapping
+import functools
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 from mlxcluster.arrays import Array, Params
+from mlxcluster.arrays.flat import Flat
 from mlxcluster.collectives import Group
 
 Batch_contra = TypeVar("Batch_contra", contravariant=True)
+T = TypeVar("T")
 
 
 class Sums(NamedTuple):
     """One rank's partial sums. They are divided by the total weight after the reduction."""
 
     grads: Params
-    scalars: dict[str, float]  # "loss", and anything else that shares its denominator.
+    # "loss", and anything else that shares its denominator. Arrays only within `while_launched`.
+    scalars: dict[str, Any]
     weight: float
     shifts: Mapping[str, Array] = MappingProxyType({})  # Weighted changes of the buffers.
     example_s: float = 0.0  # The seconds that an example took, where that is known.
@@ -34,6 +39,8 @@ NO_SUMS = Sums({}, {}, 0.0)
 
 def added(*terms: Mapping[str, Any]) -> dict[str, Any]:
     """The sum by name. A name that a term lacks counts as 0 there."""
+    if (given := [term for term in terms if term]) and all(type(x) is Flat for x in given):
+        return functools.reduce(lambda x, y: x.map(operator.add, y), cast(list[Any], given))
     total: dict[str, Any] = {}
     for term in terms:
         total |= {name: total[name] + x if name in total else x for name, x in term.items()}
@@ -42,6 +49,14 @@ def added(*terms: Mapping[str, Any]) -> dict[str, Any]:
 
 class Objective(Protocol[Batch_contra]):
     def gradient_sums(self, params: Params, batch: Batch_contra) -> Sums: ...
+
+
+@runtime_checkable
+class Launching(Protocol):
+    """An objective that can leave the wait for its gradient to whoever uses that."""
+
+    def while_launched(self, params: Params, batch: Any, use: Callable[[Sums], T]) -> T:
+        """If memory runs out, which may show only at that wait, both are done again on less."""
 
 
 class Feed(Protocol):

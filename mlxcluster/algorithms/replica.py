@@ -58,8 +58,11 @@ class Replica:
         free = layout.nodes[rank].memory_bytes - layout.held_bytes[rank] - uncounted_bytes
         free -= predictor.copy_weights(free / 2)
         stages = self.ring.gather((predictor.stage.caching.name, free))
+        in_one_pass = self.ring.size == 1 and not predictor.xp.as_cpu
         rooms = [
-            Room(footprint.of(layout.holdings[rank], Caching[caching]), free)
+            Room(
+                footprint.of(layout.holdings[rank], Caching[caching], in_one_pass=in_one_pass), free
+            )
             for rank, (caching, free) in zip(self.ring.ranks, stages, strict=True)
         ]
         who = self.group.name(rank) + "'s pipeline" * (self.ring.size > 1)

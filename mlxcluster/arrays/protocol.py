@@ -93,6 +93,10 @@ class Arrays(Protocol):
 class Autodiff(Protocol):
     """Reverse-mode differentiation of pure functions, as in MLX and JAX."""
 
+    # Traces a pure function of arrays, once for each set of shapes, and fuses its kernels. None
+    # where the framework runs each operation as it is called.
+    compile: Callable[[Callable[..., Any]], Callable[..., Any]] | None
+
     def stop_gradient(self, x: Array) -> Array: ...
 
     def value_and_grad(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from mlxcluster.arrays import Array, Backend, Host, Params
+from mlxcluster.arrays.flat import Flat
 from mlxcluster.lm.adapters import fused_tensors
 from mlxcluster.lm.lora_targets import Layers
 from mlxcluster.lm.model_files import ModelFiles
@@ -43,6 +44,15 @@ class AllWeights:
 
     def bind(self, params: Params) -> None:
         self._model.set_weights({n: self._xp.astype(w, self._dtype) for n, w in params.items()})
+
+    def scaled(self, tensors: Flat) -> Flat:
+        return tensors
+
+    def bind_scaled(self, scaled: Params) -> None:
+        self.bind(scaled)
+
+    def unbind(self) -> None:
+        self._model.unset_weights(self.shapes)
 
     def save(self, params: Mapping[str, Array], folder: Path) -> None:
         self._model.files.save(params, lambda name: self._xp.to_host(params[name]), folder)

@@ -12,10 +12,11 @@ it is the same on every backend.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mlxcluster.arrays import Array, Host, Params
+from mlxcluster.arrays import Array, Params
 from mlxcluster.arrays.protocol import Pullback
 from mlxcluster.inference import states
-from mlxcluster.lm.datum import Datum, Loss, Rows, per_datum
+from mlxcluster.lm.datum import Datum, Loss, Rows
+from mlxcluster.lm.gradient import Launched
 from mlxcluster.lm.head import Head
 from mlxcluster.lm.passes import Pass
 from mlxcluster.lm.stage import Past, Stage
@@ -23,12 +24,6 @@ from mlxcluster.lm.tuning import Tuning
 from mlxcluster.lm.weight_mapping import block_of
 
 _HIDDEN, _LOG_PROBS = "/hidden", "/log_probs"
-
-
-class Gradient(NamedTuple):
-    grads: Params  # Of this stage's tensors.
-    sums: dict[str, float]  # The loss's, on the first stage.
-    log_probs: list[Host]  # Of each datum's trained tokens.
 
 
 class _Taped(NamedTuple):
@@ -79,8 +74,7 @@ class Backward:
     def top(self, rows: Rows, hidden_nd: Array) -> Array:
         def objective(inputs: Params) -> tuple[Array, Params]:
             self._bind({name: inputs[name] for name in self._ends})
-            log_probs = self._head.differentiable(inputs[_HIDDEN], rows)
-            sums = self._loss(log_probs, rows.data)
+            sums, log_probs = self._head.loss(self._loss, inputs[_HIDDEN], rows)
             return sums["loss"], sums | {_LOG_PROBS: log_probs}
 
         (_, report), grads = self.xp.value_and_grad(objective, self._ends | {_HIDDEN: hidden_nd})
@@ -101,14 +95,12 @@ class Backward:
             self._add(grads, cotangent_nd)
         return cotangent_nd
 
-    def result(self, data: Sequence[Datum]) -> Gradient:
+    def result(self, data: Sequence[Datum]) -> Launched:
         """`data` are those that the passes were made from."""
         totals, zeros = self._totals, self.xp.zeros
         grads = {n: totals[n] if n in totals else zeros(x.shape) for n, x in self._params.items()}
-        log_probs = [self.xp.to_host(report.pop(_LOG_PROBS)) for report in self._reports]
-        names = self._reports[0] if self._reports else ()
-        sums = {name: sum(float(report[name]) for report in self._reports) for name in names}
-        return Gradient(grads, sums, per_datum(log_probs, data))
+        log_probs = [report.pop(_LOG_PROBS) for report in self._reports]
+        return Launched(self.xp, grads, self._reports, log_probs, data)
 
     def _runs_of_blocks(self) -> list[range]:
         """Those below the lowest that trains, and then the others, together or one by one."""

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from mlxcluster.errors import OutOfMemory, is_out_of_memory
-from mlxcluster.lm.datum import PACKED_TOKENS
+from mlxcluster.lm.datum import PACKED_TOKENS, PACKED_TOKENS_IN_ONE_PASS
 from mlxcluster.lm.footprint import Demand, StageFootprint
 from mlxcluster.lm.passes import held_at
 
@@ -50,6 +50,9 @@ class Budget:
         self._granted = dict(self._most)
         self._always_recomputes = bool(demand.tuning and demand.tuning.grad_checkpoint)
         self._recomputes = self._has_told = False
+        # The most in a micro-batch of rows that share no prefix.
+        in_one_pass = rooms[0].footprint.in_one_pass and not self._always_recomputes
+        self.packed_tokens = PACKED_TOKENS_IN_ONE_PASS if in_one_pass else PACKED_TOKENS
 
     def to_learn(
         self, prompt_tokens: int, groups: Sequence[Sequence[int]], most_rows: int | None = None
@@ -89,7 +92,7 @@ class Budget:
             prompts = min(prompts, demand.prompts)
             peaks.append(stage.sampling(prompts, prompt, rows, length, len(self._rooms)))
         if demand.tuning:
-            most = demand.rows if prompt else max(1, PACKED_TOKENS // length)
+            most = demand.rows if prompt else max(1, self.packed_tokens // length)
             rows, recomputes, in_flight = self._batching(
                 prompt, self._most_rows(most, total), length
             )

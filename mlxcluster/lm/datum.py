@@ -11,6 +11,8 @@ from mlxcluster.arrays import Array, Host, Params
 
 # Sequences are packed into micro-batches of up to so many tokens, padding included.
 PACKED_TOKENS = 1024
+# A GPU that holds the whole model takes more, since each micro-batch costs thousands of launches.
+PACKED_TOKENS_IN_ONE_PASS = 4096
 
 
 class Datum(NamedTuple):
@@ -20,7 +22,8 @@ class Datum(NamedTuple):
     loss_mask: list[bool]
     # Neighbours that agree in so many first tokens, none of them trained, compute those once.
     shared_prefix: int = 0
-    extras: Mapping[str, Any] = MappingProxyType({})  # For the loss, such as an advantage.
+    # For the loss, such as an advantage: a number, one for each trained token, or None.
+    extras: Mapping[str, Any] = MappingProxyType({})
 
     @classmethod
     def completing(cls, prompt: Sequence[int], completion: Sequence[int], **extras: Any) -> "Datum":
@@ -37,9 +40,10 @@ class Datum(NamedTuple):
         return sum(self.loss_mask[1:])
 
 
-# From the log-probabilities of some data's trained tokens, end to end: sums over those tokens.
-# The one named "loss" is differentiated.
-Loss: TypeAlias = Callable[[Array, Sequence[Datum]], Params]
+# From the log-probabilities and the extras of some trained tokens: sums over those tokens. The one
+# named "loss" is differentiated. Padding has zeros throughout, and must add nothing to any sum.
+# It may be compiled, so it is a pure function of those arrays.
+Loss: TypeAlias = Callable[[Array, Params], Params]
 
 
 def count_trained(data: Sequence[Datum]) -> int:
@@ -50,7 +54,7 @@ def count_inputs(data: Sequence[Datum]) -> int:
     return sum(len(datum.tokens) - 1 for datum in data)
 
 
-def cross_entropy(log_probs: Array, data: Sequence[Datum]) -> Params:
+def cross_entropy(log_probs: Array, extras: Params) -> Params:
     return {"loss": -log_probs.sum()}
 
 
@@ -72,6 +76,17 @@ class Rows(NamedTuple):
     @property
     def targets(self) -> Host:
         return np.concatenate([d.tokens[self.first + 1 :] for d in self.data])[self.predicting]
+
+    @property
+    def extras(self) -> dict[str, Host]:
+        """For each trained token."""
+        names = [name for name, value in self.data[0].extras.items() if value is not None]
+        return {
+            name: np.concatenate(
+                [np.full(d.trained, d.extras[name], np.float32) for d in self.data]
+            )
+            for name in names
+        }
 
 
 class PrefixGroup(NamedTuple):

@@ -12,8 +12,9 @@ from mlxcluster.inference.attention import MOST_QUERIES
 from mlxcluster.inference.generate import prefill_chunk
 from mlxcluster.inference.runner import Caching
 from mlxcluster.lm import delta_rule
-from mlxcluster.lm.head import CHUNK_TOKENS
+from mlxcluster.lm.head import CHUNK_TOKENS, few_chunks
 from mlxcluster.lm.holding import Holding
+from mlxcluster.lm.packing import bucket
 from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.sizes import Part, measure
 from mlxcluster.lm.source import ModelSource
@@ -66,15 +67,20 @@ class Footprint:
     def trains_all(self) -> bool:
         return bool(self.demand.tuning and not self.demand.tuning.lora_rank)
 
-    def of(self, holding: Holding, caching: Caching = Caching.PACKED) -> "StageFootprint":
-        """A stage's `caching` is known only once it has loaded."""
-        return StageFootprint(self, holding, caching)
+    def of(
+        self, holding: Holding, caching: Caching = Caching.PACKED, *, in_one_pass: bool = False
+    ) -> "StageFootprint":
+        """`caching` is known only once a stage has loaded. A GPU alone learns `in_one_pass`."""
+        return StageFootprint(self, holding, caching, in_one_pass)
 
 
 class StageFootprint:
     """In bytes, but for `trainable` and `multiplied`, which count weights."""
 
-    def __init__(self, model: Footprint, holding: Holding, caching: Caching) -> None:
+    def __init__(
+        self, model: Footprint, holding: Holding, caching: Caching, in_one_pass: bool
+    ) -> None:
+        self.in_one_pass = in_one_pass
         sizes, units = model.sizes, holding.units(model.sizes)
         self._sizes, self._caching, self._item = sizes, caching, model.item_bytes
         self._units, self._chunks_logits = units, not model.trains_all
@@ -99,9 +105,16 @@ class StageFootprint:
         self, prompt: int, rows: int, length: int, recomputes: bool, held: int = 1
     ) -> float:
         """While it holds so many micro-batches, each of `rows` completions of up to that length."""
-        whole, copies = prompt + length, 1 if self._caching.uses_slots else rows
+        in_one_pass = self.in_one_pass and not recomputes
+        if in_one_pass:
+            prompt, length = prompt and bucket(prompt, 2), bucket(length, 2)
+        whole = prompt + length
+        copies = 1 if self._caching.uses_slots and not in_one_pass else rows
         prompts = 1 + math.ceil((held - 1) / math.ceil(self._group_rows / rows))
         own = whole if self._caching.rereads_to_train else length
+        # One pass keeps all scores of short rows, in float32.
+        keeps_scores = in_one_pass and min(length * whole, prompt**2 or math.inf) <= MOST_QUERIES**2
+        per_score = _PER_SCORE * 4 / self._item if keeps_scores else _PER_SCORE
         # Our attention keeps the scores of no more than one tile of a long sequence's queries.
         queries, own_queries = prompt, length
         if self._caching.uses_slots:
@@ -111,8 +124,7 @@ class StageFootprint:
             scores = self._sizes.heads * (prompts * prompt * queries + rows * own_queries * whole)
             tokens = prompts * prompt + rows * own
             return (
-                unit.activations * tokens
-                + (len(unit.blocks) - unit.recurrent) * _PER_SCORE * scores
+                unit.activations * tokens + (len(unit.blocks) - unit.recurrent) * per_score * scores
             )
 
         # One more block's worth is under way in the backward pass.
@@ -123,7 +135,8 @@ class StageFootprint:
             kept = sum(activations(unit, prompts, held * rows) for unit in self._trained)
         cached = prompts * copies * prompt + held * rows * length
         cache = self._token_bytes * cached + held * rows * self._sequence_bytes
-        predicted = min(rows * length, CHUNK_TOKENS) if self._chunks_logits else rows * length
+        chunk = few_chunks(rows * length) if in_one_pass else CHUNK_TOKENS
+        predicted = min(rows * length, chunk) if self._chunks_logits else rows * length
         chunks = max(self._in_chunks(prompt), rows * self._in_chunks(own))
         return self._item * (kept + working) + chunks + cache + self._logits * predicted
 

@@ -3,11 +3,15 @@
 import functools
 import gc
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from mlxcluster.arrays import Array, Backend, Params
+from mlxcluster.arrays.flat import Flat
 from mlxcluster.lm import passes
-from mlxcluster.lm.backward import Backward, Gradient
+from mlxcluster.lm.backward import Backward
 from mlxcluster.lm.datum import Datum, Loss, by_prefix
+from mlxcluster.lm.gradient import Gradient, Launched
+from mlxcluster.lm.one_pass import OnePass
 from mlxcluster.lm.predictor import Predictor
 from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.source import ModelSource
@@ -33,11 +37,16 @@ class LanguageModel:
         check_tunable(source, settings)
         frozen = bool(settings.lora_rank)
         self.predictor = Predictor(source, xp, dtype, blocks, ends=ends, frozen=frozen)
-        self.tuning = make_tuning(self.predictor.stage.model, source, settings, xp, dtype)
+        model = self.predictor.stage.model
+        self.tuning = make_tuning(model, source, settings, xp, dtype)
+        self._is_whole = ends and len(self.predictor.stage.blocks) == len(model.layers)
+        self._one_pass = OnePass(self.predictor.stage, self.tuning)
         _spare_the_libraries_from_collection()
 
     def own(self, params: Mapping[str, Array]) -> Params:
         """Those that this rank computes with."""
+        if isinstance(params, Flat) and self._is_whole:
+            return cast(Params, params)
         return {name: params[name] for name in params if block_of(name) in self.predictor.held}
 
     def at(self, params: Params) -> Predictor:
@@ -58,12 +67,27 @@ class LanguageModel:
 
         A micro-batch has so many data, and `in_flight` of those are under way at once.
         """
+        return self.launch(params, data, loss, temperature, micro_batch, in_flight).wait()
+
+    def launch(
+        self,
+        params: Params,
+        data: Sequence[Datum],
+        loss: Loss,
+        temperature: float = 1.0,
+        micro_batch: int | None = None,
+        in_flight: int = 1,
+    ) -> Launched:
+        """`forward_backward`, without the wait for a GPU."""
         stage, ring = self.predictor.stage, self.predictor.ring
         recomputes, in_flight = ring.share((self.recomputes, in_flight))
-        own = self.own(params)
-        backward = Backward(stage, self.tuning, own, loss, temperature, recomputes=recomputes)
+        own, groups = self.own(params), list(by_prefix(data, micro_batch))
+        is_whole_on_gpu = self._is_whole and ring.size == 1 and not self.xp.as_cpu
+        if is_whole_on_gpu and not recomputes and self._one_pass.takes(groups):
+            return self._one_pass.launch(own, data, groups, loss, temperature)
+        backward = Backward(stage, self.tuning, dict(own), loss, temperature, recomputes=recomputes)
         if ring.is_first:
-            passes.backpropagate(ring, backward, by_prefix(data, micro_batch), in_flight)
+            passes.backpropagate(ring, backward, groups, in_flight)
         else:
             passes.relay_gradients(ring, backward, in_flight)
         return backward.result(data)

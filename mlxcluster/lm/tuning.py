@@ -4,6 +4,8 @@ Either way they are float32 and live outside the model, which is bound to them, 
 compute dtype, before each use. The reference policy is then just another set of tensors.
 """
 
+import functools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from mlxcluster.arrays import Array, Backend, Host, Params
+from mlxcluster.arrays.flat import Flat
 from mlxcluster.arrays.random import Stream
 from mlxcluster.errors import InputError
 from mlxcluster.lm.adapters import Adapter, load_adapter, pair_shapes, save_adapter
@@ -29,6 +32,15 @@ class Tuning(Protocol):
 
     def bind(self, params: Params) -> None:
         """Compute with these from now on. They may be only some of the blocks'."""
+
+    def scaled(self, tensors: Flat) -> Flat:
+        """Each times the constant by which the model multiplies it."""
+
+    def bind_scaled(self, scaled: Params) -> None:
+        """As `bind`, for what `scaled` gave."""
+
+    def unbind(self) -> None:
+        """Free the memory that binding took. Nothing may be computed until the next `bind`."""
 
     def save(self, params: Mapping[str, Array], folder: Path) -> None:
         """Write what mlx-lm and transformers or PEFT load as it stands."""
@@ -62,12 +74,12 @@ class Lora:
             for path, layer in self._trained.items()
             for factor, shape in zip("AB", pair_shapes(layer, self._rank), strict=True)
         }
-        self._frozen: dict[str, tuple[Array, Array]] = {}
+        self._frozen: dict[str, tuple[Array, Array]] = {}  # With their scale in them.
         if source.adapter:
             old = load_adapter(source.adapter, source, layers)
             for path in _covering([*old.pairs, *self._trained], layers):
                 down, up = old.pairs.get(path) or map(np.zeros, pair_shapes(layers[path], old.rank))
-                self._frozen[path] = xp.asarray(down), xp.asarray(up * (old.scale / self._scale))
+                self._frozen[path] = xp.asarray(down), xp.asarray(up * old.scale)
         self._set({}, (path for path in self._frozen if path not in self._trained))
 
     def initial(self, seed: int) -> Params:
@@ -79,18 +91,34 @@ class Lora:
         return params
 
     def bind(self, params: Params) -> None:
-        self._set(params, (path for path in self._trained if f"{path}.lora_A.weight" in params))
+        if isinstance(params, Flat):
+            scaled = self.scaled(params).map(lambda x: self._xp.astype(x, self._dtype))
+            return self.bind_scaled(dict(scaled))
+        self.bind_scaled({n: x * self._scale if _is_up(n) else x for n, x in params.items()})
 
-    def _set(self, params: Params, paths: Iterable[str]) -> None:
+    def scaled(self, tensors: Flat) -> Flat:
+        return tensors.map(operator.mul, self._scales)
+
+    def bind_scaled(self, scaled: Params) -> None:
+        self._set(scaled, (path for path in self._trained if f"{path}.lora_A.weight" in scaled))
+
+    def unbind(self) -> None:
+        """An adapter is small."""
+
+    @functools.cached_property
+    def _scales(self) -> Flat:
+        scales = {name: self._scale if _is_up(name) else 1.0 for name in self.shapes}
+        return Flat.full(self._xp, self.shapes, scales)
+
+    def _set(self, scaled: Params, paths: Iterable[str]) -> None:
         for path in paths:
-            down, up = self._pair(params, path)
-            down, up = (self._xp.astype(x, self._dtype) for x in (down, up * self._scale))
+            down, up = (self._xp.astype(x, self._dtype) for x in self._pair(scaled, path))
             self._model.lora.set(path, down, up)
 
     def save(self, params: Mapping[str, Array], folder: Path) -> None:
         pairs = {}
         for path in self._frozen or self._trained:
-            down, up = self._pair(params, path)
+            down, up = self._pair(params, path, 1 / self._scale)
             pairs[path] = self._xp.to_host(down), self._xp.to_host(up)
         adapter = Adapter(pairs, down.shape[-2], self._scale)
         save_adapter(adapter, self._source, self._layers, folder / "adapters")
@@ -111,15 +139,22 @@ class Lora:
         down, up = self._xp.asarray(down), self._xp.asarray(up)
         return {f"{path}.lora_A.weight": down, f"{path}.lora_B.weight": up}
 
-    def _pair(self, params: Mapping[str, Array], path: str) -> tuple[Array, Array]:
+    def _pair(
+        self, params: Mapping[str, Array], path: str, frozen_scale: float = 1.0
+    ) -> tuple[Array, Array]:
         if path in self._trained:
             down, up = params[f"{path}.lora_A.weight"], params[f"{path}.lora_B.weight"]
         else:  # An adapter has one rank throughout.
             down, up = map(self._xp.zeros, pair_shapes(self._layers[path], self._rank))
         if self._frozen:
             old_down, old_up = self._frozen[path]
+            old_up = old_up if frozen_scale == 1 else old_up * frozen_scale
             return self._xp.concat([old_down, down], -2), self._xp.concat([old_up, up], -1)
         return down, up
+
+
+def _is_up(name: str) -> bool:
+    return name.endswith(".lora_B.weight")
 
 
 def _covering(paths: Sequence[str], layers: Layers) -> list[str]:

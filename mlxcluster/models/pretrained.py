@@ -122,9 +122,10 @@ class Pretrained:
         try:
             if blocks is not None:
                 return Output(stage.plain(grid.tokens_bt, x_nd, blocks))
-            head = Head(stage, trains=not self._lora)
-            log_probs = head.differentiable if context.training else head.score
-            return Output(None, self._loss(log_probs(grid.unpad(x_nd), rows), rows.data))
+            head, hidden_nd = Head(stage, trains=not self._lora), grid.unpad(x_nd)
+            if context.training:
+                return Output(None, head.loss(self._loss, hidden_nd, rows)[0])
+            return Output(None, self._loss(head.score(hidden_nd, rows), {}))
         finally:
             self._backend.unset_weights(self._own(tensors))
 

@@ -5,11 +5,12 @@ dtype, so a fleet that used each framework's own optimizer would not stay in ste
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from mlxcluster.arrays import Array, Arrays, Host, Params
+from mlxcluster.arrays import Array, Arrays, Params, arrays_of
+from mlxcluster.arrays.flat import Flat
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class State:
 class Optimizer(Protocol):
     def init(self, params: Params) -> State: ...
 
-    def apply(self, state: State, grads: Params, lr: float, scale: float = 1.0) -> State:
+    def apply(self, state: State, grads: Params, lr: float, scale: float | Array = 1.0) -> State:
         """One update with the gradient `grads * scale`. Scaling here saves a pass over memory."""
 
 
@@ -40,7 +41,7 @@ class SGD:
     def init(self, params: Params) -> State:
         return State(params, {"velocity": _zeros(self.xp, params)} if self.momentum else {})
 
-    def apply(self, state: State, grads: Params, lr: float, scale: float = 1.0) -> State:
+    def apply(self, state: State, grads: Params, lr: float, scale: float | Array = 1.0) -> State:
         params, velocity = {}, {}
         for name, p in state.params.items():
             step = grads[name] * scale
@@ -67,7 +68,7 @@ class AdamW:
     def init(self, params: Params) -> State:
         return State(params, {"mean": _zeros(self.xp, params), "square": _zeros(self.xp, params)})
 
-    def apply(self, state: State, grads: Params, lr: float, scale: float = 1.0) -> State:
+    def apply(self, state: State, grads: Params, lr: float, scale: float | Array = 1.0) -> State:
         t, params, means, squares = state.updates + 1, {}, {}, {}
         for name, p in state.params.items():
             old = p, state.moments["mean"][name], state.moments["square"][name]
@@ -95,21 +96,60 @@ class AdamW:
         return moved, mean, square
 
 
-def squared_norms(xp: Arrays, arrays: list[Array]) -> Host:
-    """Each array's squared norm, in float64."""
-    flats = [x.reshape(-1) for x in arrays]
-    squares = xp.concat([(x @ x).reshape(1) for x in flats]) if flats else xp.zeros([0])
-    return xp.to_host(squares).astype("float64")
+@dataclass(frozen=True)
+class OnFlatBuffers:
+    """An optimizer's update of a few buffers, where a kernel for each tensor would cost more."""
+
+    xp: Arrays
+    optimizer: Optimizer
+
+    def init(self, params: Params) -> State:
+        return self.optimizer.init(params)
+
+    def apply(self, state: State, grads: Params, lr: float, scale: float | Array = 1.0) -> State:
+        xp, params = self.xp, Flat.of(self.xp, state.params)
+        moments = {kind: Flat.of(xp, x).buffers for kind, x in state.moments.items()}
+        old = replace(state, params=params.buffers, moments=moments)
+        new = self.optimizer.apply(old, Flat.of(xp, grads).buffers, lr, scale)
+        moments = {kind: params.like(x) for kind, x in new.moments.items()}
+        return replace(new, params=params.like(new.params), moments=moments)
+
+
+def squared_norms(
+    xp: Arrays, arrays: Params, group_of: Callable[[str], str | None] = str
+) -> tuple[list[str | None], Array]:
+    """A vector that sums to each group's squared norm, and the group of each of its terms.
+
+    Arrays whose group is None are not wanted, and may be left out.
+    """
+    runs: Iterable[tuple[list[str | None], Array]]
+    if isinstance(arrays, Flat):
+        runs = arrays.runs(group_of)
+    else:
+        runs = (([group_of(name)], x) for name, x in arrays.items())
+    groups, terms = [], []
+    for of_rows, x in runs:
+        if len(of_rows) > 1:
+            terms.append(xp.sum(x * x, 1))
+        elif of_rows == [None]:
+            continue
+        else:  # A product makes no array of the squares.
+            terms.append((x.reshape(-1) @ x.reshape(-1)).reshape(1))
+        groups += of_rows
+    return groups, xp.concat(terms or [xp.zeros([0])])
 
 
 def global_norm(xp: Arrays, arrays: Params) -> float:
     """The Euclidean norm of all the arrays taken as one vector."""
-    return math.sqrt(squared_norms(xp, list(arrays.values())).sum())
+    return math.sqrt(xp.to_host(squared_norms(xp, arrays)[1]).sum(dtype="float64"))
 
 
-def clip_scale(norm: float, max_norm: float) -> float:
+def clip_scale(norm: float | Array, max_norm: float) -> float | Array:
     """The factor that brings a gradient of this norm within `max_norm` (0 for no limit)."""
-    return min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
+    if not max_norm:
+        return 1.0
+    factor = max_norm / (norm + 1e-6)
+    return min(1.0, factor) if isinstance(factor, float) else arrays_of(factor).clip(factor, 0, 1)
 
 
 def _zeros(xp: Arrays, params: Params) -> Params:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlxcluster.arrays import Arrays
-from mlxcluster.optim.optimizers import SGD, AdamW, Optimizer
+from mlxcluster.optim.optimizers import SGD, AdamW, OnFlatBuffers, Optimizer
 from mlxcluster.settings import Settings, setting
 
 
@@ -28,9 +28,10 @@ class OptimizerSettings(Settings):
 
 
 def make_optimizer(settings: OptimizerSettings, xp: Arrays) -> Optimizer:
+    optimizer: Optimizer = AdamW(xp, settings.weight_decay, eps=settings.adam_eps)
     if settings.optimizer == "sgd":
-        return SGD(xp, settings.momentum, settings.weight_decay)
-    return AdamW(xp, settings.weight_decay, eps=settings.adam_eps)
+        optimizer = SGD(xp, settings.momentum, settings.weight_decay)
+    return optimizer if xp.as_cpu else OnFlatBuffers(xp, optimizer)
 
 
 def learning_rate(settings: OptimizerSettings, step: int, total_steps: int) -> float:

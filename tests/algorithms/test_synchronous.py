@@ -24,13 +24,16 @@ every_way = pytest.mark.parametrize("way", WAYS)
 
 
 @pytest.mark.sampled(optimizer=["sgd"])  # Adam would hide a gradient of the wrong scale.
-@pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 0.5), ("adamw", 0.02)])
+@pytest.mark.parametrize(
+    ("optimizer", "lr", "backends"),
+    [("sgd", 0.5, toy.WITH_GPUS), ("adamw", 0.02, toy.MIXED)],
+)
 @every_way
-def test_three_mixed_ranks_give_one_process_s_losses_and_weights(way, optimizer, lr):
+def test_three_mixed_ranks_give_one_process_s_losses_and_weights(way, optimizer, lr, backends):
     def work(rank):
         return rank.train(10), rank.whole(), rank.validate(17)
 
-    results = on_fleet(work, optimizer=optimizer, lr=lr, **WAYS[way])
+    results = on_fleet(work, backends, optimizer=optimizer, lr=lr, **WAYS[way])
     oracle = Oracle(optimizer, lr)
     losses, norms = zip(*(oracle.step(examples_of(step, 7)) for step in range(1, 11)), strict=True)
     assert min(norms) < toy.CLIP < max(norms), "some steps must be clipped, and some not"

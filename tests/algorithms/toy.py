@@ -13,7 +13,6 @@ import torch
 from mlxcluster.algorithms import Setup, Source, make_algorithm
 from mlxcluster.algorithms.segment_runner import SegmentRunner
 from mlxcluster.algorithms.settings import ParallelSettings
-from mlxcluster.arrays import load_backend
 from mlxcluster.models.segments import (
     Context,
     Cost,
@@ -25,11 +24,14 @@ from mlxcluster.models.segments import (
     SegmentedModel,
     Tensor,
 )
+from tests.support.backends import on_the_cpu
 from tests.support.ranks import on_ranks
 
 VOCAB, WIDTH, LENGTH, EXPERTS, BALANCE, CLIP = 11, 8, 5, 5, 0.05, 0.45
 _OTHER = "mlx" if importlib.util.find_spec("mlx") else "torch"
 MIXED = [_OTHER, "torch", _OTHER]
+# A GPU keeps its state in flat buffers, and a CPU does not.
+WITH_GPUS = [f"{_OTHER}-as-gpu", "torch", "torch-as-gpu"]
 TENSORS = {
     "embed": Tensor((VOCAB, WIDTH)),
     "dense.0.weight": Tensor((WIDTH, WIDTH)),
@@ -152,8 +154,10 @@ class Oracle:
 class Rank:
     """A rank's algorithm, with the least of a loop around it."""
 
-    def __init__(self, group, *, batch_size=7, lr=0.1, dtype="float32", model=MODEL, **settings):
-        self.group, self.xp = group, load_backend(group.backend, "cpu")
+    def __init__(
+        self, group, backend=None, *, batch_size=7, lr=0.1, dtype="float32", model=MODEL, **settings
+    ):
+        self.group, self.xp = group, on_the_cpu(backend or group.backend)
         usual = {"optimizer": "sgd", "momentum": 0.5, "adam_eps": 1e-6, "weight_decay": 0.01}
         self.setup = Setup(
             settings=ParallelSettings(**usual | {"max_grad_norm": CLIP} | settings),
@@ -208,7 +212,7 @@ def on_fleet(work, backends=MIXED, **options):
     """`work(rank)` on each, by rank."""
 
     def main(group):
-        rank = Rank(group, **options)
+        rank = Rank(group, backends[group.rank], **options)
         try:
             return work(rank)
         finally:

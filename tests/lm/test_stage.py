@@ -47,6 +47,11 @@ def assert_gradients(model, params, folder, family):
         options = {"temperature": 0.7, "micro_batch": micro_batch}
         ours = our_grads(model, params, as_data(LONG), lambda x: (x * x).sum(), **options)
         assert relative_error({name: ours[name] for name in theirs}, theirs) < 1e-3
+    if not model.xp.as_cpu:  # With no shared prompt, every model takes one compiled pass.
+        unshared, model.recomputes = [d._replace(shared_prefix=0) for d in as_data(LONG)], False
+        ours = our_grads(model, params, unshared, lambda x: (x * x).sum(), temperature=0.7)
+        assert relative_error({name: ours[name] for name in theirs}, theirs) < 1e-3
+        assert model._one_pass._compile == model.xp.compile
 
 
 def assert_samples(predictor, folder):

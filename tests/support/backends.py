@@ -3,11 +3,13 @@
 That runs on this machine's GPU, or without one on the CPU, as with MLXCLUSTER_AS_GPU=1.
 """
 
+import ctypes
 import functools
 import importlib.util
 import os
 import shutil
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -20,6 +22,8 @@ AS_GPU = [pytest.param("mlx-as-gpu", marks=needs_mlx), "torch-as-gpu"]
 MAY_HAVE_GPU = sys.platform == "darwin" or bool(shutil.which("nvidia-smi"))
 on_gpu_paths = pytest.mark.parametrize("xp", AS_GPU, indirect=True)
 on_all_paths = pytest.mark.parametrize("xp", [*BACKENDS, *AS_GPU], indirect=True)
+
+_NO_FUSE, _ENABLED = 2, 3
 
 
 @functools.cache
@@ -35,7 +39,7 @@ def has_gpu(backend):
 def backend_named(name):
     backend = name.removesuffix("-as-gpu")
     if name == backend or not has_gpu(backend):
-        return _on_the_cpu(name)
+        return on_the_cpu(name)
     load_backend(backend, "cpu")  # Its first call would move MLX back there.
     return importlib.import_module(f"mlxcluster.backends.{backend}.arrays").create("gpu")
 
@@ -47,9 +51,32 @@ def leave_the_gpu():
 
 
 @functools.cache
-def _on_the_cpu(name):
+def on_the_cpu(name):
     usual = load_backend(name.removesuffix("-as-gpu"), "cpu")
     if name == usual.name:
         return usual
     with mock.patch.dict(os.environ, MLXCLUSTER_AS_GPU="1"):
-        return importlib.import_module(f"mlxcluster.backends.{usual.name}.arrays").attach("cpu")
+        xp = importlib.import_module(f"mlxcluster.backends.{usual.name}.arrays").attach("cpu")
+    if xp.compile and sys.platform == "linux":
+        xp.compile = _compile_unfused
+    return xp
+
+
+def _compile_unfused(f):
+    """Traced and replayed as ever. But each fused kernel would take g++ a second, so none is made.
+
+    Only MLX's C++ has that mode.
+    """
+    import mlx.core as mx
+
+    library = ctypes.CDLL(str(Path(mx.__file__).parent / "lib/libmlx.so"))
+    set_mode, compiled = library._ZN3mlx4core16set_compile_modeENS0_11CompileModeE, mx.compile(f)
+
+    def call(*inputs):
+        set_mode(_NO_FUSE)
+        try:
+            return compiled(*inputs)
+        finally:
+            set_mode(_ENABLED)
+
+    return call

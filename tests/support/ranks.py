@@ -38,7 +38,7 @@ def on_ranks(size, work, *, before=None, raises=False, encrypt=None, backends=No
         before([("127.0.0.1", listener.port) for listener in listeners])
 
     def rank_main(rank):
-        backend = backends[rank] if backends else "numpy"
+        backend = backends[rank].removesuffix("-as-gpu") if backends else "numpy"
         with open_group(listeners[rank], listeners[0].port, backend, **settings) as group:
             return work(group)
 

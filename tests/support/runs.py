@@ -15,13 +15,13 @@ from types import SimpleNamespace
 import psutil
 from rich.console import Console
 
-from mlxcluster.arrays import load_backend
 from mlxcluster.cli.main import main
 from mlxcluster.cli.train_arguments import parse_train_arguments
 from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.training.driver import train
 from mlxcluster.tui.progress import Progress
 from tests.support import ROOT
+from tests.support.backends import on_the_cpu
 from tests.support.forked_ranks import forked_ranks
 from tests.support.ranks import on_ranks
 
@@ -57,7 +57,7 @@ def train_in_threads(backends, flags):
 
     def rank(group):
         rank_env = RankEnv(rank=group.rank, size=group.size, one_host=True)
-        xp, display = load_backend(group.backend, "cpu"), Progress(Console(file=io.StringIO()))
+        xp, display = on_the_cpu(backends[group.rank]), Progress(Console(file=io.StringIO()))
         train(given.settings, given.plan, xp, rank_env, group, display, voice)
 
     on_ranks(len(backends), rank, backends=backends)

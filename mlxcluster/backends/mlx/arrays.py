@@ -1,12 +1,16 @@
 """The MLX side of the array protocol."""
 
 import contextlib
+import functools
+import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from mlxcluster.arrays.flat import with_buffers
 from mlxcluster.arrays.protocol import (
     CAUSAL,
     Array,
@@ -16,7 +20,7 @@ from mlxcluster.arrays.protocol import (
     Pullback,
     takes_cpu_path,
 )
-from mlxcluster.backends.mlx.attention import Attend, fused, sparing
+from mlxcluster.backends.mlx.attention import Attend, fused, sparing, widened
 from mlxcluster.backends.mlx.setup import mx, nn
 from mlxcluster.errors import InputError
 
@@ -24,6 +28,8 @@ from mlxcluster.errors import InputError
 CACHE_BYTES = 1 << 30
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+needs_no_gradient = ContextVar("needs_no_gradient", default=False)
 
 
 def create(device: str) -> Backend:
@@ -52,6 +58,17 @@ def _mlx_dtype(name: str) -> Any:
     return mx.bool_ if name == "bool" else getattr(mx, name)
 
 
+@functools.partial(mx.compile, shapeless=True)
+def _adamw(
+    weight: Array, mean: Array, square: Array, grad: Array, numbers: list[Array]
+) -> tuple[Array, Array, Array]:
+    """The numbers come as arrays, or each new rate would compile another kernel."""
+    beta1, rest1, beta2, rest2, eps, rate, decay = numbers
+    mean = beta1 * mean + rest1 * grad
+    square = beta2 * square + rest2 * grad * grad
+    return decay * weight - rate * mean / (mx.sqrt(square) + eps), mean, square
+
+
 class MlxBackend:
     name = "mlx"
     capture: Any = None
@@ -60,6 +77,7 @@ class MlxBackend:
         self.device = "gpu" if mx.default_device() == mx.gpu else "cpu"
         self.as_cpu = takes_cpu_path(self.device)
         self._attend: Attend = fused
+        self.compile: Callable[[Callable[..., Any]], Callable[..., Any]] | None = mx.compile
 
     def fast_bfloat16(self) -> bool:
         return self.device == "gpu"
@@ -98,10 +116,10 @@ class MlxBackend:
         return np.asarray(x, order="C")
 
     def eval(self, *pytrees: Any) -> None:
-        mx.eval(pytrees)
+        mx.eval(with_buffers(pytrees))
 
     def launch(self, *pytrees: Any) -> None:
-        (mx.eval if self.as_cpu else mx.async_eval)(pytrees)
+        (mx.eval if self.as_cpu else mx.async_eval)(with_buffers(pytrees))
 
     def download(self, arrays: Params) -> Callable[[], dict[str, Host]]:
         self.launch(arrays)
@@ -170,8 +188,13 @@ class MlxBackend:
     def seed(self, seed: int) -> None:
         mx.random.seed(seed % 2**64)
 
-    def inference(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def inference(self) -> Iterator[None]:
+        token = needs_no_gradient.set(True)
+        try:
+            yield
+        finally:
+            needs_no_gradient.reset(token)
 
     def log_softmax_at(self, x_nv: Array, indices_n1: Array) -> Array:
         return self.take_along(x_nv, indices_n1)[:, 0] - self.logsumexp(x_nv)
@@ -218,7 +241,23 @@ class MlxBackend:
         sinks_h: Array | None = None,
     ) -> Array:
         scale = scale or q_bhtd.shape[-1] ** -0.5
-        return sparing(self._attend, q_bhtd, k_bhsd, v_bhsd, mask, scale, sinks_h)
+        attend = self._attend
+        # MLX has its fused kernel only on a GPU and outside a gradient. Elsewhere it rounds scores.
+        if self.as_cpu or not needs_no_gradient.get():
+            attend = functools.partial(widened, attend)
+        return sparing(attend, q_bhtd, k_bhsd, v_bhsd, mask, scale, sinks_h)
+
+    def fused_adamw(
+        self, old: Sequence[Array], grad: Array, step: int, *, lr: float, **constants: float
+    ) -> Sequence[Array] | None:
+        """On a CPU, compiling would take a C++ compiler and a second."""
+        if self.as_cpu:
+            return None
+        beta1, beta2 = constants["beta1"], constants["beta2"]
+        unbias = math.sqrt(1 - beta2**step)
+        rate, decay = lr * unbias / (1 - beta1**step), 1 - lr * constants["weight_decay"]
+        numbers = beta1, 1 - beta1, beta2, 1 - beta2, constants["eps"] * unbias, rate, decay
+        return _adamw(*old, grad, [*map(mx.array, numbers)])
 
     def stop_gradient(self, x: Array) -> Array:
         return mx.stop_gradient(x)

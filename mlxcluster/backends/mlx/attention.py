@@ -22,8 +22,22 @@ def fused(q: Array, k: Array, v: Array, mask: Any, scale: float, sinks: Array | 
     return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask, sinks=sinks)
 
 
-def sparing(
+def widened(
     attend: Attend, q: Array, k: Array, v: Array, mask: Any, scale: float, sinks: Array | None
+) -> Array:
+    """In float32. Qwen2's scores reach the hundreds, where bfloat16 has steps of 1 or 2."""
+    wide_q, wide_k, wide_v = (x.astype(mx.float32) for x in (q, k, v))
+    return attend(wide_q, wide_k, wide_v, mask, scale, sinks).astype(q.dtype)
+
+
+def sparing(
+    attend: Attend,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Any,
+    scale: float,
+    sinks: Array | None,
 ) -> Array:
     queries, is_causal = q.shape[2], mask is CAUSAL
     if queries * k.shape[2] <= KEPT_SCORES or queries == 1:

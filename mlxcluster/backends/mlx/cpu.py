@@ -12,7 +12,8 @@ from mlxcluster.arrays import Array, Host
 from mlxcluster.backends.cpu.decoder import CpuDecoder, is_llama_like
 from mlxcluster.backends.cpu.kernels import Dense, Panels, fits_bfloat16, load_kernels
 from mlxcluster.backends.mlx import lora
-from mlxcluster.backends.mlx.cpu_arrays import MlxCpuBackend, needs_no_gradient, replace_gelu
+from mlxcluster.backends.mlx.arrays import needs_no_gradient
+from mlxcluster.backends.mlx.cpu_arrays import MlxCpuBackend, replace_gelu
 from mlxcluster.backends.mlx.patching import mix_in
 from mlxcluster.backends.mlx.quantized_cpu import OnKernels, format_of
 from mlxcluster.backends.mlx.setup import mx, nn

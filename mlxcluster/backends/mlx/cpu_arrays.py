@@ -3,12 +3,10 @@
 Here `exp` is a polynomial that the compiler can vectorize, and gradients reuse its results.
 """
 
-import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,8 +16,6 @@ from mlxcluster.backends.mlx.attention import fused
 from mlxcluster.backends.mlx.setup import mx, nn
 
 Pair = tuple[Array, Array]
-
-needs_no_gradient = ContextVar("needs_no_gradient", default=False)
 
 
 @functools.partial(mx.compile, shapeless=True)
@@ -132,14 +128,6 @@ class MlxCpuBackend(MlxBackend):
         self._softmax = _differentiable(_softmax, _softmax_vjp)
         self._log_softmax_at = _differentiable(_log_softmax_at, _log_softmax_at_vjp)
         self._swiglu = _differentiable(_swiglu, _swiglu_vjp)
-
-    @contextlib.contextmanager
-    def inference(self) -> Iterator[None]:
-        token = needs_no_gradient.set(True)
-        try:
-            yield
-        finally:
-            needs_no_gradient.reset(token)
 
     def softmax(self, x: Array) -> Array:
         return self._softmax(x)

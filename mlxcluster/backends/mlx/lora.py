@@ -64,8 +64,9 @@ class _LoraLinear(nn.Module):  # type: ignore[misc]
             weight_io = self["_merged"].T
             return mx.addmm(self.bias, x, weight_io) if "bias" in self else x @ weight_io
         down_ir, up_ro = self["_lora"]
-        x_ni = x.reshape(-1, x.shape[-1])
-        y_no = mx.addmm(super().__call__(x_ni), self._gate(x_ni @ down_ir), up_ro)
+        # A view each, so that the gradients of `x` meet as one sum, which compiles to one kernel.
+        low_nr = self._gate(x.reshape(-1, x.shape[-1]) @ down_ir)
+        y_no = mx.addmm(super().__call__(x.reshape(-1, x.shape[-1])), low_nr, up_ro)
         return y_no.reshape(*x.shape[:-1], up_ro.shape[1])
 
 

@@ -64,6 +64,8 @@ def _resolve(device: str) -> str:
 
 class TorchBackend:
     name = "torch"
+    # torch.compile takes minutes for a language model, and needs a C++ compiler or Triton.
+    compile: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
 
     def __init__(self, device: str) -> None:
         self.device, self.as_cpu = device, takes_cpu_path(device)

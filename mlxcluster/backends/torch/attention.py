@@ -37,7 +37,8 @@ def attention(
         mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
         return mixed.reshape(b, h, t, -1)
     # A sink takes part in the softmax, and has no value.
-    scores = (q_bhtd.reshape(b, key_heads, -1, d) @ k_bhsd.mT).reshape(b, h, t, s).float() * scale
+    scores = q_bhtd.float().reshape(b, key_heads, -1, d) @ k_bhsd.float().mT
+    scores = scores.reshape(b, h, t, s) * scale
     sinks = sinks_h.float().reshape(1, h, 1, 1).expand(b, h, t, 1)
     weights = torch.cat([scores if mask is None else scores + mask, sinks], -1).softmax(-1)
     weights = weights[..., :s].to(v_bhsd.dtype).reshape(b, key_heads, -1, s)
