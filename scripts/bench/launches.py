@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from tests.support.tiny_models import build
 
-PARTS, BACKENDS = ["decoding"], ["mlx", "torch"]
+PARTS, BACKENDS = ["decoding", "training"], ["mlx", "torch"]
 
 
 def make_model(folder: Path) -> Path:
