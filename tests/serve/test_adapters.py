@@ -5,12 +5,18 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import jsonschema
+import numpy as np
 import openai
 import pytest
 import torch
 from filelock import FileLock
 
 from mlxcluster.errors import InputError
+from mlxcluster.inference.batch import Batch, Piece
+from mlxcluster.inference.runner import Runner
+from mlxcluster.lm import Predictor, find_model
+from mlxcluster.lm.adapters import pair_shapes
+from mlxcluster.serve.adapters import AdapterStack
 from mlxcluster.serve.model import describe
 from mlxcluster.serve.names import model_named
 from mlxcluster.serve.settings import ServeSettings
@@ -68,6 +74,33 @@ def test_adapters_of_other_ranks_and_layers_share_batches_but_no_cache(tiny, fle
         assert wide > plain + len("Be wide.")
         with pytest.raises(openai.NotFoundError, match="wide"):
             client.chat("Hi", model="wdie")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "lfm2"])
+def test_joined_adapters_give_what_each_does_alone_in_experts_and_hybrids(xp, tiny, family):
+    predictor = Predictor(find_model(str(tiny(family))), xp, "float32")
+    stack, draw = AdapterStack(predictor), np.random.default_rng(0)
+
+    def adapter(rank):
+        return {
+            path: tuple(draw.normal(0, 0.2, x).astype("float32") for x in pair_shapes(layer, rank))
+            for path, layer in predictor.stage.model.lora.layers.items()
+        }
+
+    def logits(adapters, used):
+        stack.hold(adapters)
+        runner = Runner(predictor.decoder())
+        runner.adapters = list(adapters)
+        pieces = [Piece(row, 0, len(PROMPT), True, id_) for row, id_ in enumerate(used)]
+        hidden = runner.predicting(runner.run(Batch(PROMPT * len(used), pieces)), pieces)
+        return runner.xp.to_host(runner.logits(hidden))
+
+    adapters = {5: adapter(2), 9: adapter(3)}
+    base = logits({}, [0])
+    alone = [logits({id_: pairs}, [id_]) for id_, pairs in adapters.items()]
+    assert abs(alone[0] - base).max() > 0.1
+    together = logits(adapters, [9, 0, 5])
+    np.testing.assert_allclose(together, np.concatenate([alone[1], base, alone[0]]), atol=1e-3)
 
 
 @needs("peft")
