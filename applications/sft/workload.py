@@ -3,6 +3,7 @@
 Under fsdp's stage 3 and ep, `plan.py` gives the same data and loss to the model's segments.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias, TypeVar
@@ -86,8 +87,11 @@ class SftWorkload(TextWorkload):
         most_tokens = self._budget.packed_tokens
         packed = min(len(data), max(1, most_tokens // max(lengths)))
         found = self._budget.to_learn(0, [lengths], most_rows=packed)
-        is_as_packed = found.rows == packed and most_tokens == PACKED_TOKENS
-        return found._replace(rows=0) if is_as_packed else found
+        if most_tokens == PACKED_TOKENS:
+            return found if found.rows < packed else found._replace(rows=0)
+        # Each size of micro-batch is compiled apart, so they are halves, quarters and so on.
+        parts = 2 ** math.ceil(math.log2(len(data) / found.rows))
+        return found._replace(rows=math.ceil(len(data) / parts))
 
 
 def outcome(folder: RunFolder) -> Summary:

@@ -12,7 +12,7 @@ from mlxcluster.arrays import Array, Host, Params
 # Sequences are packed into micro-batches of up to so many tokens, padding included.
 PACKED_TOKENS = 1024
 # A GPU that holds the whole model takes more, since each micro-batch costs thousands of launches.
-PACKED_TOKENS_IN_ONE_PASS = 4096
+PACKED_TOKENS_IN_ONE_PASS = 8192
 
 
 class Datum(NamedTuple):

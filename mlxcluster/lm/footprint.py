@@ -107,7 +107,7 @@ class StageFootprint:
         """While it holds so many micro-batches, each of `rows` completions of up to that length."""
         in_one_pass = self.in_one_pass and not recomputes
         if in_one_pass:
-            prompt, length = prompt and bucket(prompt, 2), bucket(length, 2)
+            prompt, rows, length = prompt and bucket(prompt), bucket(rows, 1), bucket(length)
         whole = prompt + length
         copies = 1 if self._caching.uses_slots and not in_one_pass else rows
         prompts = 1 + math.ceil((held - 1) / math.ceil(self._group_rows / rows))

@@ -24,7 +24,7 @@ from mlxcluster.lm.stage import Stage, unless_unsupported
 from mlxcluster.lm.tuning import Tuning
 from mlxcluster.lm.weight_mapping import block_of
 
-# A run meets a dozen or two. Each holds a graph of a few megabytes.
+# Most runs meet a dozen or two. Each holds a graph of a few megabytes.
 KEPT_COMPILATIONS = 64
 
 # From the buffers, a packed micro-batch and its extras: gradients, sums and log-probabilities.

@@ -19,15 +19,20 @@ from mlxcluster.arrays import Array, Backend, Host, Params
 from mlxcluster.arrays.protocol import CAUSAL
 from mlxcluster.inference.attention import HIDDEN, MOST_QUERIES
 from mlxcluster.lm.datum import Rows
+from mlxcluster.lm.head import CHUNK_TOKENS
 
-_LEAST_TOKENS = 32
+_LEAST_TOKENS = 64
 _NEVER = 1 << 30  # The position of a key that is padding.
 
 
-def bucket(size: int, per_doubling: int = 4, least: int = _LEAST_TOKENS) -> int:
-    """Rounded up to a multiple of `least`, and to one of so many sizes between powers of two."""
-    unit = max((1 << (size - 1).bit_length()) // (2 * per_doubling), least)
-    return -(-size // unit) * unit
+def bucket(size: int, least: int = _LEAST_TOKENS) -> int:
+    """Rounded up to a power of two, or to one and a half times one."""
+    power = _power_of_two(size)
+    return max(least, power * 3 // 4 if 4 * size <= 3 * power else power)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 def pack(
@@ -35,42 +40,36 @@ def pack(
 ) -> dict[str, Host]:
     """Only tokens that lie `end_to_end` can have a prefix. No row is padded past the `context`."""
 
-    def size(count: int, *steps: int) -> int:
-        return bucket(count, *steps) if bucketed else count
-
-    def padded(x: Host, *steps: int) -> Host:
-        return np.pad(x, (0, size(len(x), *steps) - len(x)), "edge")
+    def padded(x: Host, size: int | None = None) -> Host:
+        return np.pad(x, (0, (size or bucket(len(x))) - len(x)), "edge") if bucketed else x
 
     shared, lengths = len(prefix), np.array([len(row) for row in rows.inputs])
-    tokens_n = np.concatenate([prefix, *rows.inputs])
-    starts = shared + np.cumsum(lengths) - lengths
-    longest = int(lengths.max())
-    width = min(size(longest, 2 if end_to_end else 4), max(context or _NEVER, longest))
-    steps_t = np.arange(width)
-    cells_bt = padded(starts, 4, 1)[:, None] + np.minimum(
-        steps_t, padded(lengths, 4, 1)[:, None] - 1
-    )
-    # Of each row's token in the rectangle.
+    tokens_n, longest = np.concatenate([prefix, *rows.inputs]), int(lengths.max())
+    width = min(bucket(longest), max(context or _NEVER, longest)) if bucketed else longest
+    height, steps_t = bucket(len(lengths), 1), np.arange(width)
+    ends_b1 = padded(shared + np.cumsum(lengths), height)[:, None]
+    # The token in each cell of the rectangle, and the cell of each row's token.
+    cells_bt = np.minimum(ends_b1 - padded(lengths, height)[:, None] + steps_t, ends_b1 - 1)
     places = np.flatnonzero(steps_t < lengths[:, None])
-    arrays = {"targets_p": padded(rows.targets, 2)}
-    if not end_to_end:
-        arrays["tokens_bt"] = tokens_n[cells_bt]
-        arrays["predicting_p"] = padded(places[rows.predicting], 2)
-        return {name: x.astype(np.int32) for name, x in arrays.items()}
-
-    prefix_t = padded(np.arange(shared), 2) if shared else np.arange(0)
-    arrays |= {
-        "tokens_bt": padded(tokens_n)[:, None],
-        "positions_n": padded(np.r_[:shared, shared + places % width]),
-        "predicting_p": padded(shared + rows.predicting, 2),
-        "queries_bt": cells_bt,
-        "places_n": padded(np.r_[:shared, len(prefix_t) + places]),
-    }
+    if end_to_end:
+        prefix_t = padded(np.arange(shared)) if shared else np.arange(0)
+        predicting = shared + rows.predicting
+        arrays = {
+            "tokens_bt": padded(tokens_n)[:, None],
+            "positions_n": padded(np.r_[:shared, shared + places % width]),
+            "queries_bt": cells_bt,
+            "places_n": padded(np.r_[:shared, len(prefix_t) + places]),
+        }
+    else:
+        arrays, predicting = {"tokens_bt": tokens_n[cells_bt]}, places[rows.predicting]
     if shared:
         is_real_t = np.arange(len(prefix_t)) < shared
         arrays["key_positions_s"] = np.r_[np.where(is_real_t, prefix_t, _NEVER), shared + steps_t]
         arrays["prefix_bt"] = prefix_t[None]
         arrays["keys_bs"] = np.hstack([np.tile(prefix_t, (len(cells_bt), 1)), cells_bt])
+    predicted = min(_power_of_two(max(len(predicting), CHUNK_TOKENS)), arrays["tokens_bt"].size)
+    arrays["predicting_p"] = padded(predicting, predicted)
+    arrays["targets_p"] = padded(rows.targets, predicted)
     return {name: x.astype(np.int32) for name, x in arrays.items()}
 
 

@@ -49,10 +49,9 @@ def count_calls(model, monkeypatch):
 
 
 def test_buckets_are_few_and_waste_little():
-    sizes = range(128, 4097)
-    assert len({*map(bucket, sizes)}) == 21
-    assert all(size <= bucket(size) < 1.25 * size for size in sizes)
-    assert all(size <= bucket(size, 2) < 1.5 * size for size in sizes)
+    sizes = range(64, 8193)
+    assert len({*map(bucket, sizes)}) == 15
+    assert all(size <= bucket(size) < 1.5 * size for size in sizes)
 
 
 @needs("peft")
@@ -74,8 +73,8 @@ def test_padding_counts_for_nothing_and_a_bucket_is_traced_once(
 
 @on_gpu_paths
 def test_rows_whose_scores_are_made_again_and_a_row_as_long_as_the_context(tiny, xp, tmp_path):
-    short = tiny_models.build("lfm2", tmp_path, max_position_embeddings=40)
-    for folder, data in [(tiny("mistral_v1"), chats(600, 20)), (short, chats(40, 8))]:
+    short = tiny_models.build("lfm2", tmp_path, max_position_embeddings=70)
+    for folder, data in [(tiny("mistral_v1"), chats(600, 20)), (short, chats(70, 8))]:
         assert_as_transformers(*load(folder, xp, lora_rank=0), with_transformers(folder), data)
 
 
