@@ -6,15 +6,12 @@ part of a chat is tagged, and the tags are looked for in the text.
 """
 
 import copy
-import functools
 import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from typing import Any, NamedTuple, TypeAlias
-
-import jinja2.nodes
 
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.settings import NOT_VARIABLES, ChatSettings
@@ -35,8 +32,6 @@ _REASONING_KEYS = (REASONING, "thinking", "reasoning")
 # Keeps a template from seeing what it would strip. Unicode sets it aside for such uses.
 _SHIELD = "\ufdd1"
 _INDENT = re.compile(r"\n*(\t|  )")
-_JINJA = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' own.
 
 _QUESTION: Message = {"role": "user", "content": "?"}
 _ANSWER: Message = {"role": "assistant", "content": "!"}
@@ -69,19 +64,20 @@ class Template:
         reads_date = "strftime_now" in str(tokenizer.template)
         day = settings.template_date
         self._clock = _stopped_clock(day) if day and reads_date else ""
+        self._words = set(re.findall(r"\w+", str(tokenizer.template).replace("\\n", " ")))
         self.is_plain = not tokenizer.template
         self.name = name
         self._dialect = Dialect()
         self._learn_dialect()
-        if unused := [x for x in self._variables if x not in str(tokenizer.template)]:
+        if unused := [x for x in self._variables if not self.holds(x)]:
             log.warning(f"{name} never reads {' or '.join(unused)}. Check --chat-template-kwargs.")
 
     def holds(self, text: str) -> bool:
         return text in str(self._tokenizer.template)
 
     def reads(self, variable: str) -> bool:
-        """Whether it is one that the template takes from its caller."""
-        return variable in self._inputs
+        """False for one that it never names, or that is not the caller's to set."""
+        return variable in self._words and variable not in NOT_VARIABLES
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Template":
         """They take the place of the settings' own."""
@@ -124,13 +120,6 @@ class Template:
             for name, value in self._variables.items()
         )
         return f"{defaults}\n{self._source(has_tools=False)}"
-
-    @functools.cached_property
-    def _inputs(self) -> set[str]:
-        sources = {self._source(has_tools=has_tools) for has_tools in (False, True)}
-        trees = (_JINJA.parse(_GENERATION_TAG.sub("", source)) for source in sources)
-        names = (name for tree in trees for name in tree.find_all(jinja2.nodes.Name))
-        return {name.name for name in names if name.ctx == "load"} - NOT_VARIABLES
 
     def _refuse(self, lost: list[str]) -> None:
         if lost:

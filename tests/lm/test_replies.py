@@ -104,9 +104,8 @@ def script(assistant, name, content="", calls=(), thought="Let me see."):
 
 
 EVERY = [x for x in TEMPLATES if "training" not in x] if ALL_FAULTS else FORMS
-# The first three write no calls that can be read, and the others do not escape their strings.
 UNREADABLE = ["inkling", "lfm2", "lfm2_v3"]
-LOSSY = ["lfm2_2_5", "lfm2_2_5_v2", "lfm2_2_5_vl_v2"]
+LOSSY = ["lfm2_2_5", "lfm2_2_5_v2", "lfm2_2_5_vl_v2"]  # They do not escape their strings.
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -166,6 +165,16 @@ def test_a_call_that_is_cut_off_anywhere_comes_back_as_content(model, name):
             with pytest.raises(ValueError, match="char"):
                 json.loads(text_of(pieces, "arguments"))
     assert streamed_early
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_damaged_reply_parses_alike_however_it_arrives(model, name):
+    assistant, draw = model(name), random.Random(0)
+    text, _ = script(assistant, name, calls=CALLS)
+    for _ in range(300 if ALL_FAULTS else 10):
+        start, end = sorted(draw.choices(range(len(text)), k=2))
+        junk = text[draw.randrange(len(text)) :][: draw.randrange(20)]
+        parsed(assistant, text[:start] + junk + text[draw.choice([start, end]) :])
 
 
 EDIT = [("edit", {"count": 1})]

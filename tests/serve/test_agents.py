@@ -6,7 +6,6 @@ ALL_FAULTS=1 runs every template, where CI runs two.
 import asyncio
 import contextlib
 import json
-import os
 
 import anthropic
 import openai
@@ -14,6 +13,7 @@ import pytest
 
 from mlxcluster.lm.replies import tool_call
 from tests.support import LIGHT_BACKEND, scripted
+from tests.support.matrices import ALL_FAULTS
 from tests.support.scripted import CUES, FAMILIES, TEMPLATES, written
 from tests.support.serving import events_of, serving
 
@@ -56,7 +56,7 @@ def scripted_server(name, folder):
 
 
 @pytest.fixture(
-    scope="module", params=FAMILIES if os.environ.get("ALL_FAULTS") else ["qwen3_5_think", "gptoss"]
+    scope="module", params=FAMILIES if ALL_FAULTS else ["qwen3_5_think", "gptoss"]
 )
 def client(request, tmp_path_factory):
     with scripted_server(request.param, tmp_path_factory.mktemp("model")) as client:

@@ -4,7 +4,6 @@ prompt = assistant.prompt(chat, tools)
 chat.append(assistant.parse(prompt, tokens_written_after(prompt.tokens)))
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
@@ -52,7 +51,8 @@ class Assistant:
         self._chats, self._tokenizer = chats, chats.tokenizer
         self.format = find_format(chats.template, chats.tokenizer)
         self._history = History(chats.template)
-        self._switches = [name for name in _SWITCHES if chats.template.reads(name)]
+        self._switches = [x for x in _SWITCHES if self._sample(x, True) != self._sample(x, False)]
+        self._efforts = [effort for effort in _EFFORTS if self._takes(effort)]
 
     def prompt(
         self,
@@ -140,17 +140,17 @@ class Assistant:
             variables[_EFFORT] = min(reversed(known), key=lambda x: abs(_EFFORTS.index(x) - level))
         return variables
 
-    @functools.cached_property
-    def _efforts(self) -> list[Effort]:
+    def _takes(self, effort: str) -> bool:
+        """Some templates print any word, so an unusual one counts only if they name it."""
         template = self._chats.template
+        is_named = template.holds(f"'{effort}'") or template.holds(f'"{effort}"')
+        is_known = template.reads(_EFFORT) and (is_named or effort in _USUAL_EFFORTS)
+        return is_known and self._sample(_EFFORT, effort) is not None
 
-        def takes(effort: str) -> bool:
-            is_named = template.holds(f"'{effort}'") or template.holds(f'"{effort}"')
-            changed = self._chats.with_variables({_EFFORT: effort})
-            try:
-                changed.prompt([{"role": "user", "content": "?"}])
-            except TemplateError:
-                return False
-            return is_named or effort in _USUAL_EFFORTS
-
-        return list(filter(takes, _EFFORTS)) if template.reads(_EFFORT) else []
+    def _sample(self, variable: str, value: Any) -> str | None:
+        """A prompt with this value, unless the template refuses it."""
+        template = self._chats.template.with_variables({variable: value})
+        try:
+            return template.render([{"role": "user", "content": "?"}], None, to_answer=True)
+        except TemplateError:
+            return None

@@ -146,7 +146,7 @@ def _find_calls(
     if in_object:
         between, closing = between and between.partition("}")[2], closing.partition("}")[2]
     opening = start.removesuffix(head)
-    if not (opening or in_object):  # Nothing would tell a call from content.
+    if not (opening or in_object) or NAME in opening:  # Nothing would tell a call from content.
         return None
     return CallFormat((opening,), (head,), _pairs(found[0]), between, closing, bool(in_object))
 

@@ -10,7 +10,7 @@ from mlxcluster.lm.replies.formats import ID, NAME, UNIT, CallFormat, Channels, 
 TOOL_NAME = r"[\w.-]+"
 BARE_OBJECT = r'\{\s*"(?:name|type)"'
 # Bounded, so that a long run of white space is neither held back nor searched again and again.
-_SPACE = r"\s{0,8}"
+_SPACE = r"\s{0,16}"
 _NOTHING = "(?!)"
 
 
@@ -35,9 +35,9 @@ class Patterns:
 
     def _add_calls(self, calls: CallFormat) -> None:
         between = _NOTHING if calls.between is None else _loose(calls.between)
-        self.next_call = regex.compile(rf"\s*{between}\s*{_head(calls)}")
+        self.next_call = regex.compile(rf"{_SPACE}{between}{_SPACE}{_head(calls)}")
         closing = _loose(calls.closing, may_break_off=True)
-        self.closing = regex.compile(rf"\s*(?:{closing}|\Z)\s*")
+        self.closing = regex.compile(rf"{_SPACE}(?:{closing}|\Z){_SPACE}")
         if calls.pairs and not calls.pairs.brackets:
             self._add_tags(calls.pairs, first_end=_units(calls.closing)[:1])
 
@@ -49,10 +49,11 @@ class Patterns:
 
         key, end = _loose(pairs.key), _any(first_end or [r"\Z"])
         value = f"(?P<string>{opening(pairs.string)})|{opening(pairs.value)}"
-        self.key = regex.compile(rf'\s*{key}(?P<key>[^<>"\n]+)(?:{value})')
+        self.key = regex.compile(rf'{_SPACE}{key}(?P<key>[^<>"\n]+)(?:{value})')
         newline = r"\n?" * pairs.value_end.startswith("\n")
-        self.value_end = regex.compile(rf"{newline}{_loose(pairs.value_end)}(?=\s*(?:{key}|{end}))")
-        self.tags_end = regex.compile(rf"(?=\s*{end})")
+        more = f"(?={_SPACE}(?:{key}|{end}))"  # So a value may hold its own closing tag.
+        self.value_end = regex.compile(newline + _loose(pairs.value_end) + more)
+        self.tags_end = regex.compile(rf"(?={_SPACE}{end})")
 
 
 @functools.cache
@@ -62,7 +63,7 @@ def patterns_for(channels: Channels, calls: CallFormat | None) -> Patterns:
 
 def _first_call(calls: CallFormat) -> str:
     return _any(
-        rf"{_loose(opening)}\s*{_head(calls)}" if opening else f"(?P<bare>(?={BARE_OBJECT}))"
+        rf"{_loose(opening)}{_SPACE}{_head(calls)}" if opening else f"(?P<bare>(?={BARE_OBJECT}))"
         for opening in calls.openings
     )
 
@@ -80,7 +81,7 @@ def _loose(text: str, *, may_break_off: bool = False) -> str:
     units = _units(text)
     if may_break_off:
         units[1:] = [rf"(?:{unit}|\Z)" for unit in units[1:]]
-    return r"\s*".join(units)
+    return _SPACE.join(units)
 
 
 def _units(text: str) -> list[str]:
