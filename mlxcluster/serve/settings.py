@@ -47,8 +47,8 @@ class ServeSettings(ChatSettings, QuantizeSettings, PlacementSettings):
     port: int = setting(8080, "0 takes a free one.", at_least=0, at_most=65535)
     api_key: tuple[str, ...] = setting(
         (),
-        f"Clients must send one of these as a bearer token. By default those in {KEY_VARIABLE}, "
-        "with spaces between them.",
+        "Clients must send one of these as a bearer token or x-api-key. By default those in "
+        f"{KEY_VARIABLE}, with spaces between them.",
         metavar="KEY",
     )
     allow_origin: tuple[str, ...] = setting(

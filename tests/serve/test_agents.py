@@ -55,9 +55,7 @@ def scripted_server(name, folder):
             yield client
 
 
-@pytest.fixture(
-    scope="module", params=FAMILIES if ALL_FAULTS else ["qwen3_5_think", "gptoss"]
-)
+@pytest.fixture(scope="module", params=FAMILIES if ALL_FAULTS else ["qwen3_5_think", "gptoss"])
 def client(request, tmp_path_factory):
     with scripted_server(request.param, tmp_path_factory.mktemp("model")) as client:
         yield client

@@ -14,7 +14,7 @@ from mlxcluster.serve.http.apis import chat_completions, completions, parts
 from mlxcluster.serve.http.apis.messages_request import MessagesBody
 from mlxcluster.serve.http.apis.responses_request import ResponsesBody
 from tests.support import tiny_models
-from tests.support.serving import ENDLESS, serving
+from tests.support.serving import ENDLESS, events_of, serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -179,6 +179,15 @@ def test_claude_code_is_shown_only_what_is_for_the_model(client):
     assert count(system=[billing], tools=deferred) == count()
     loaded = _result([{"type": "tool_reference", "tool_name": "f"}])
     assert count(tools=deferred, **loaded) == count(tools=[tool], **loaded) != count(**loaded)
+
+
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_a_client_that_hangs_up_frees_its_slot(client, monkeypatch, path):
+    monkeypatch.setattr(client, "pause_s", 0.05)
+    body = BODIES[path] | {"max_tokens": 400, "logit_bias": ENDLESS, "stream": True}
+    with client.open(path, body) as response:
+        next(event for event in events_of(response) if "delta" in event)
+    client.wait_until_idle()
 
 
 def test_a_silent_stream_is_kept_alive(client, monkeypatch):
