@@ -76,7 +76,7 @@ def measure(xp: Arrays, allowed_bytes: float = math.inf) -> Measurement:
 
 def nodes_from(names: Sequence[str], measurements: Sequence[Measurement]) -> list[Node]:
     """Ranks that share their memory get equal shares of it."""
-    memories = [(x.host, x.device.startswith("cuda") and x.device) for x in measurements]
+    memories = [capacity.pool_of(x.host, x.device) for x in measurements]
     sharers = Counter(memories)
     fastest = max((x.flops for x in measurements), default=1.0)
     return [

@@ -31,6 +31,11 @@ def free_bytes(xp: Arrays) -> int:
     return _free_bytes(_device_memory(xp))
 
 
+def pool_of(host: str, device: str) -> tuple[str, str]:
+    """Ranks with equal pools share their memory. On a Mac, Metal, MPS and the CPU all do."""
+    return host, device if device.startswith("cuda") else "system"
+
+
 def _free_bytes(memory: DeviceMemory) -> int:
     free = max(0, memory.limit_bytes - memory.held_bytes)
     return int(min(free, psutil.virtual_memory().available) if memory.is_unified else free)

@@ -2,13 +2,13 @@
 
 import contextlib
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlxcluster import units
 from mlxcluster.algorithms.partition import partition
+from mlxcluster.arrays.capacity import pool_of
 from mlxcluster.errors import InputError
 from mlxcluster.inference.prefix_cache import most_idle
 from mlxcluster.inference.row_cache import most_held
@@ -70,10 +70,10 @@ def roomiest_plan(
 def make_plan(
     offers: Sequence[Offer], sizes: Sizes, parallel: str, cache_tokens: int, max_batch: int
 ) -> Plan:
-    sharers = Counter((offer.machine, offer.device) for offer in offers)
+    pools = [pool_of(offer.machine, offer.device) for offer in offers]
     budgets = [
-        offer.allowed_bytes or USABLE * offer.free_bytes / sharers[offer.machine, offer.device]
-        for offer in offers
+        offer.allowed_bytes or USABLE * offer.free_bytes / pools.count(pool)
+        for offer, pool in zip(offers, pools, strict=True)
     ]
     states = max_batch + most_idle(max_batch)
     ranks, units_count = range(len(offers)), len(sizes.units)

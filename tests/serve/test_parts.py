@@ -40,6 +40,8 @@ def test_layers_go_by_memory():
     assert counts(offers(16, 16)) == [4, 6]
     assert counts(offers(8, 16, 24)) == [0, 4, 6]
     assert counts(offers(32, 32, 16, machines="aab")) == [2, 4, 4]
+    on_metal, on_mps, other = offers(32, 32, 16, machines="aab")
+    assert counts([on_metal, on_mps._replace(device="mps"), other]) == [2, 4, 4]
     assert make_plan(offers(32, 0.5, 32), SIZES, "mp", 1, 1).replicas == [[0, 2]]
     with pytest.raises(InputError, match=r"rank 1 would need 12 GB .* has 7\.2 GB.*--parallel mp"):
         make_plan(offers(16, 8), SIZES, "dp", 1, 1)
