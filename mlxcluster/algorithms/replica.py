@@ -57,13 +57,10 @@ class Replica:
         layout, rank, footprint = self.layout, self.group.rank, self.footprint
         free = layout.nodes[rank].memory_bytes - layout.held_bytes[rank] - uncounted_bytes
         free -= predictor.copy_weights(free / 2)
-        stages = self.ring.gather((predictor.stage.caching.name, free))
-        in_one_pass = self.ring.size == 1 and not predictor.xp.as_cpu
+        stages = self.ring.gather((predictor.stage.caching.name, not predictor.xp.as_cpu, free))
         rooms = [
-            Room(
-                footprint.of(layout.holdings[rank], Caching[caching], in_one_pass=in_one_pass), free
-            )
-            for rank, (caching, free) in zip(self.ring.ranks, stages, strict=True)
+            Room(footprint.of(layout.holdings[rank], Caching[caching], on_gpu=on_gpu), free)
+            for rank, (caching, on_gpu, free) in zip(self.ring.ranks, stages, strict=True)
         ]
         who = self.group.name(rank) + "'s pipeline" * (self.ring.size > 1)
         return Budget(footprint.demand, rooms, schedule_of(layout.settings, self.ring.size), who)

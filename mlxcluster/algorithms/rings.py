@@ -119,7 +119,7 @@ class Planner:
                 own, updating = self.held_bytes(whole), self._updating_bytes(whole)
             held.append(own := node.process_bytes + own)
             least.append(own + max(self._working_bytes(whole, _LEANEST), updating))
-            room = Room(footprint.of(whole, in_one_pass=node.is_gpu), node.memory_bytes - own)
+            room = Room(footprint.of(whole, on_gpu=node.is_gpu), node.memory_bytes - own)
             budget = Budget(self._demand, [room], Schedule())
             peak = own + budget.peak_bytes(0, 1 / len(nodes))
             needs.append(state._replace(memory_bytes=max(peak, least[-1])))
@@ -193,7 +193,8 @@ class Planner:
         least = [n.process_bytes + self._least(x) for n, x in zip(nodes, holdings, strict=True)]
         needs = [Need("nothing", x, 0.0) for x in least]
         for ring in rings:
-            rooms = [Room(self._stage(holdings[r]), nodes[r].memory_bytes - held[r]) for r in ring]
+            stages = {r: self.footprint.of(holdings[r], on_gpu=nodes[r].is_gpu) for r in ring}
+            rooms = [Room(stages[r], nodes[r].memory_bytes - held[r]) for r in ring]
             budget = Budget(self._demand, rooms, schedule_of(self._settings, len(ring)))
             sent = self._exchanged_bytes(len(rings))
             sent += (len(ring) > 1) * self._token_bytes * self._tokens / len(rings)

@@ -198,6 +198,9 @@ def room_for(block: Block, x_bhtd: Array) -> tuple[int, ...]:
 def _capacity(batch: Sequence[Piece]) -> int:
     """A prompt's first chunk gets no spare room, since most prompts have no second."""
     start, tokens = batch[0].start, batch[0].tokens
-    if tokens > 1:
-        return start + start // 4 + tokens
-    return GROWTH_TOKENS * math.ceil((start + start // 16) / GROWTH_TOKENS + 0.25)
+    return start + start // 4 + tokens if tokens > 1 else decoding_capacity(start)
+
+
+def decoding_capacity(tokens: int) -> int:
+    """Of a new block whose longest row has so many."""
+    return GROWTH_TOKENS * math.ceil((tokens + tokens // 16) / GROWTH_TOKENS + 0.25)

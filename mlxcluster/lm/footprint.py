@@ -10,6 +10,7 @@ import numpy as np
 
 from mlxcluster.inference.attention import MOST_QUERIES
 from mlxcluster.inference.generate import prefill_chunk
+from mlxcluster.inference.row_cache import decoding_capacity
 from mlxcluster.inference.runner import Caching
 from mlxcluster.lm import delta_rule
 from mlxcluster.lm.head import CHUNK_TOKENS, few_chunks
@@ -22,6 +23,8 @@ from mlxcluster.lm.source import ModelSource
 # What the backward pass keeps for each attention score. A little above both backends on a CPU.
 _PER_SCORE = 3
 _COPIES_OF_LOGITS = 5
+# MLX allocates so far ahead of its work, and those layers' keys exist twice when rows move.
+_LAYERS_AHEAD = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,19 +71,17 @@ class Footprint:
         return bool(self.demand.tuning and not self.demand.tuning.lora_rank)
 
     def of(
-        self, holding: Holding, caching: Caching = Caching.PACKED, *, in_one_pass: bool = False
+        self, holding: Holding, caching: Caching = Caching.PACKED, *, on_gpu: bool = False
     ) -> "StageFootprint":
-        """`caching` is known only once a stage has loaded. A GPU alone learns `in_one_pass`."""
-        return StageFootprint(self, holding, caching, in_one_pass)
+        """`caching` is known only once a stage has loaded."""
+        return StageFootprint(self, holding, caching, on_gpu)
 
 
 class StageFootprint:
     """In bytes, but for `trainable` and `multiplied`, which count weights."""
 
-    def __init__(
-        self, model: Footprint, holding: Holding, caching: Caching, in_one_pass: bool
-    ) -> None:
-        self.in_one_pass = in_one_pass
+    def __init__(self, model: Footprint, holding: Holding, caching: Caching, on_gpu: bool) -> None:
+        self._on_gpu, self.in_one_pass = on_gpu, on_gpu and holding == model.whole
         sizes, units = model.sizes, holding.units(model.sizes)
         self._sizes, self._caching, self._item = sizes, caching, model.item_bytes
         self._units, self._chunks_logits = units, not model.trains_all
@@ -141,13 +142,17 @@ class StageFootprint:
         return self._item * (kept + working) + chunks + cache + self._logits * predicted
 
     def sampling(self, prompts: int, prompt: int, rows: int, length: int, stages: int = 1) -> float:
-        """The cache exists twice while it grows, and a chunk is prefilled a block at a time."""
-        tokens = (prompts if self._caching.uses_slots else rows) * prompt + rows * length
-        cache = self._token_bytes * tokens + self._sequence_bytes * rows
+        """A chunk is prefilled a block at a time."""
+        if self._on_gpu and self._caching.uses_slots:  # Each row has a copy of its prompt's keys.
+            copied = _LAYERS_AHEAD / max(len(self._units), _LAYERS_AHEAD)
+            tokens = prompts * prompt + (1 + copied) * rows * decoding_capacity(prompt + length)
+        else:  # The cache exists twice while it grows.
+            tokens = 2 * ((prompts if self._caching.uses_slots else rows) * prompt + rows * length)
+        cache = self._token_bytes * tokens + 2 * self._sequence_bytes * rows
         block = max((unit.activations / len(unit.blocks) for unit in self._units), default=0)
         chunk = prefill_chunk(prompts * prompt, stages)
         prefill = chunk * (block + _PER_SCORE * self._sizes.heads * prompt / 2)
-        return 2 * cache + self._item * prefill + self._in_chunks(chunk) + self._logits * rows
+        return cache + self._item * prefill + self._in_chunks(chunk) + self._logits * rows
 
     def _in_chunks(self, tokens: int) -> int:
         """What linear attention works in for a row, in one block at a time."""

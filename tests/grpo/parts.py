@@ -14,7 +14,7 @@ def objective_of(model, initial, folder, max_tokens, room=math.inf, **given):
     sizes = {"prompts": 1, "rows": 8, "prompt_tokens": 1, "row_tokens": max_tokens}
     demand = Demand(source=stage.source, tuning=settings, micro_batch=settings.micro_batch, **sizes)
     footprint = Footprint(demand, stage.dtype)
-    whole = footprint.of(footprint.whole, stage.caching, in_one_pass=not model.xp.as_cpu)
+    whole = footprint.of(footprint.whole, stage.caching, on_gpu=not model.xp.as_cpu)
     budget = Budget(demand, [Room(whole, room)], Schedule())
     return GrpoObjective(model, settings, max_tokens, initial if settings.kl_beta else None, budget)
 

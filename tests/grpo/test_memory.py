@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 
 from mlxcluster.arrays import load_backend
+from mlxcluster.arrays.random import Stream
 from mlxcluster.errors import OutOfMemory
+from mlxcluster.lm import Sampling
 from mlxcluster.lm.datum import Datum
 from mlxcluster.rl.rollouts import Rollouts
 from mlxcluster.training.sampler import Draw
 from tests.grpo.parts import objective_of, workload_of
-from tests.support import needs_kernels, needs_mlx
+from tests.support import needs_kernels, needs_mlx, tiny_models
+from tests.support.backends import backend_named
 from tests.support.language_models import load, nudged, our_grads, relative_error
 
 PROMPT, COMPLETIONS = list(range(40, 140)), [list(range(g, g + 60)) for g in range(8)]
@@ -118,3 +121,19 @@ def test_the_estimate_bounds_a_long_row_and_grows_with_its_length_alone(tiny):
     our_grads(model, params, [Datum(PROMPT * 20, [True] * 2000)])
     assert mx.get_peak_memory() - before < stage.learning(0, 1, 2000, False)
     assert stage.learning(0, 1, 8000, False) <= 4 * stage.learning(0, 1, 2000, False)
+
+
+@needs_mlx
+def test_the_estimate_bounds_a_gpus_sampling_where_each_row_holds_its_prompt(tmp_path):
+    import mlx.core as mx
+
+    sizes = {"num_hidden_layers": 12, "hidden_size": 64, "max_position_embeddings": 512}
+    folder = tiny_models.build("llama", tmp_path, **sizes)
+    model, initial = load(folder, backend_named("mlx-as-gpu"))
+    [room] = objective_of(model, initial, folder, 3).budget._rooms
+    (predictor := model.at(initial)).copy_weights(0)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    predictor.generate([PROMPT], [[Stream(g) for g in range(32)]], Sampling(3, ()))
+    assert 0.5 < (mx.get_peak_memory() - before) / room.footprint.sampling(1, 100, 32, 3) < 1

@@ -69,7 +69,7 @@ class Library:
             self._set_training(training)
         if state is None or starts_b is None:
             return self._model(tokens_bt)
-        caches = with_stand_ins(state)
+        caches = list(state) if attention else with_stand_ins(state)
         offset = indices(self._xp, starts_b)
         for i, layer in enumerate(caches):
             is_plain = type(layer) is cache.KVCache or (
