@@ -9,7 +9,9 @@ import pytest
 
 from evaluation.report import write_report
 from tests.support import ROOT, needs, needs_program
-from tests.support.serving import reciting, serving
+from tests.support.scripted import CUES, scripted
+from tests.support.serving import serving
+from tests.support.tiny_models import CHAT_TEMPLATE
 
 pytestmark = [needs("playwright"), needs("peft"), needs_program("chromium")]
 
@@ -18,6 +20,7 @@ ANSWER = (
     "|a|b|\n|-|-|\n|1|2|\n\n<img src=x onerror=alert(1)>\n\n"
     "[bad](javascript:alert(1)) ![far](http://localhost:1/x.png)"
 )
+REASONED = "<think>Six times four.</think>It is 24: <tool_call>{}</tool_call>"
 KEY, CONTEXT = "sesame", 512
 PHONE = {"width": 360, "height": 700}
 
@@ -32,14 +35,16 @@ def browser():
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    """A new adapter changes nothing, so both models give the same answer."""
+    """A new adapter changes nothing, so all models follow the same scripts."""
     import peft
     from transformers import AutoModelForCausalLM
 
-    base, adapter = (tmp_path_factory.mktemp(name) for name in ("reciter", "adapter"))
-    model = AutoModelForCausalLM.from_pretrained(reciting(ANSWER, base))
+    base, adapter = (tmp_path_factory.mktemp(name) for name in ("base", "adapter"))
+    model = AutoModelForCausalLM.from_pretrained(scripted(CHAT_TEMPLATE, [ANSWER, REASONED], base))
     peft.get_peft_model(model, peft.LoraConfig(r=1)).save_pretrained(adapter)
-    with serving(adapter, api_key=(KEY,)) as client:
+    config = base / "generation_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"temperature": 0.35}))
+    with serving(adapter, adapter=(f"other={adapter}",), api_key=(KEY,), context=CONTEXT) as client:
         client.model = str(adapter)
         yield client
 
@@ -100,7 +105,7 @@ def items(values):
 
 def settings(**chosen):
     """Unless chosen otherwise, one model answers, with "# P"."""
-    chosen = {"key": KEY, "compare": False, "maxTokens": 3, **chosen}
+    chosen = {"key": KEY, "compare": False, "maxTokens": 1, **chosen}
     return items({f"setting.{name}": value for name, value in chosen.items()})
 
 
@@ -153,6 +158,21 @@ def test_a_reply_is_markdown_and_never_html(visit, expect):
     assert reply.locator("pre").inner_text() == ANSWER
 
 
+def test_reasoning_is_folded_as_it_streams_and_is_kept(visit, client, expect):
+    page, client.pause_s = visit(settings(maxTokens=None)), 0.1
+    thought, answer = page.locator("details .markdown"), page.locator("article > .markdown")
+    start(page, CUES[0])
+    expect(page.locator("summary")).to_have_text("Reasoning…")
+    expect(page.locator("article > .hint")).to_contain_text(client.model)
+    client.pause_s = 0
+    expect(page.locator("article.done summary")).to_have_text("Reasoning")
+    page.reload()
+    expect(answer).to_have_text("It is 24: <tool_call>{}</tool_call>")
+    expect(thought).to_be_hidden()
+    page.locator("summary").click()
+    assert thought.inner_text() == "Six times four."
+
+
 PLAIN = [
     *["2*3*4 = 24", "2**3 + 4**5", "a*b + c*d", "(a+b)*(c+d)*(e)", "长*宽*高", "$a^*$ or $b^*$"],
     *["src/*/x/*.py", "*.py or *.*", "COUNT(*) or SUM(*)", '"*" or "*"'],
@@ -200,6 +220,7 @@ def test_stop_frees_the_slot_and_only_chosen_settings_are_sent(visit, client, ex
         start(page, "Hi")
     left_to_the_server = ("temperature", "top_p", "top_k", "max_tokens")
     assert {request.value.post_data_json[name] for name in left_to_the_server} == {None}
+    expect(page.get_by_label("Temperature")).to_have_value("0.35")
     expect(page.locator("article h2")).to_have_text("Plan")
     page.keyboard.press("Escape")
     expect(page.locator("article footer")).to_have_text("Stopped")
@@ -224,7 +245,7 @@ def test_retry_loses_no_reply(visit, client, expect):
     page.reload()
     expect(replies).to_have_text(["P", "P"])
 
-    page.get_by_label("Max tokens").fill("6")
+    page.get_by_label("Max tokens").fill("2")
     [body] = sent_by(page, retry.click)
     assert body["model"] == client.model
     expect(replies).to_have_text(["P", "Plan"])
@@ -261,7 +282,7 @@ def test_two_tabs_keep_each_others_turns_and_settings(visit, client, expect):
     client.pause_s = 0.05
     start(one, "A")
     expect(two.locator("article h2")).to_have_text("Plan")
-    two.get_by_label("Max tokens").fill("3")
+    two.get_by_label("Max tokens").fill("1")
     start(two, "B")
     one.get_by_label("Seed").fill("7")
     client.pause_s = 0
@@ -270,7 +291,7 @@ def test_two_tabs_keep_each_others_turns_and_settings(visit, client, expect):
     for page in (one, two):
         page.reload()
         expect(page.get_by_label("Seed")).to_have_value("7")
-        expect(page.get_by_label("Max tokens")).to_have_value("3")
+        expect(page.get_by_label("Max tokens")).to_have_value("1")
     assert contents(say(one, "C")[0]) == ["A", ANSWER, "B", "# P", "C"]
 
     one.get_by_label("Max tokens").fill("")
@@ -309,10 +330,10 @@ def test_what_a_full_storage_refused_is_saved_once_there_is_room(visit, expect):
 
 
 def test_a_double_click_sends_once(visit, client, expect):
-    page, client.pause_s = visit(), 0.05
+    page, client.pause_s = visit(), 0.2
     page.get_by_label("Message").fill("Hi")
     assert len(sent_by(page, lambda: page.get_by_label("Send").dblclick(delay=20))) == 1
-    expect(page.locator("article footer")).to_contain_text("3 tokens")
+    expect(page.locator("article footer")).to_contain_text("1 token")
 
 
 def test_what_is_shown_is_what_is_sent(visit, expect):
@@ -328,6 +349,7 @@ def test_what_is_shown_is_what_is_sent(visit, expect):
     fail("x" * CONTEXT)
     say(page, "C")
     expect(page.get_by_role("alert").last).to_contain_text(f"The context holds {CONTEXT} tokens")
+    expect(page.get_by_role("alert").last).not_to_contain_text("ask")
     expect(page.locator(".left-out")).to_have_text(["x" * CONTEXT, "C"])
     assert contents(say(page, "D")[0]) == ["A\n\nB", "# P", "D"]
 
@@ -342,9 +364,11 @@ def test_each_reply_keeps_its_model(visit, client, expect):
     assert base["seed"] == trained["seed"] is not None
     page.get_by_label("Model", exact=True).select_option("base")
     assert [body["model"] for body in say(page, "C")] == ["base"]
+    page.get_by_label("Model", exact=True).select_option("other")
+    assert [body["model"] for body in say(page, "D")] == ["base", "other"]
     page.reload()
     origins = page.locator("article > .hint")
-    expect(origins).to_contain_text([client.model, "base", client.model, "base"])
+    expect(origins).to_contain_text([client.model, "base", client.model, "base", "base", "other"])
     expect(origins.nth(1)).to_contain_text("another model")
 
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import http.client
 import io
-import itertools
 import json
 import threading
 import time
@@ -111,35 +110,6 @@ def check_replies(client, folder, cases, concurrent, **options):
         for ours, tokens, logprobs in pool.map(ask, cases):
             assert ours.tokens == [spell(t).decode(errors="backslashreplace") for t in tokens]
             assert ours.token_logprobs == pytest.approx(logprobs, abs=2e-4)
-
-
-def reciting(text, folder):
-    """A real model that answers every chat with this text. It has a token for each of the text's
-    bytes, spelled apart by a filler that decodes to nothing, and each token predicts the next."""
-    import torch
-    from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    first, raw = tiny_models.VOCABULARY, text.encode()
-    sizes = {"vocab_size": first + len(raw), "hidden_size": 256}
-    model = AutoModelForCausalLM.from_pretrained(tiny_models.build("llama", folder, **sizes))
-    [newline] = AutoTokenizer.from_pretrained(folder).encode("\n")
-    chain = [newline, *range(first, first + len(raw)), tiny_models.END]
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.fill_("norm" in name)
-        for i, (token, following) in enumerate(itertools.pairwise(chain)):
-            model.model.embed_tokens.weight[token, i] = model.lm_head.weight[following, i] = 10
-    model.save_pretrained(folder)
-
-    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    [(letters, _)] = spelling.pre_tokenize_str(text)
-    about = json.loads((path := folder / "tokenizer.json").read_text("utf-8"))
-    about["model"]["vocab"] |= {f"{x}@{i}@": first + i for i, x in enumerate(letters)}
-    inner = Tokenizer.from_str(json.dumps(about))
-    inner.decoder = decoders.Sequence([decoders.Replace(Regex(r"@\d+@$"), ""), inner.decoder])
-    inner.save(str(path))
-    return folder
 
 
 class _Stopped(BaseException):

@@ -150,8 +150,10 @@ class Service:
         self._check_tokens(prompt, "prompt")
         room = self.served.context - len(prompt)
         if room < (1 if max_tokens is None else max_tokens):
-            asked = f", and up to {max_tokens} more are asked for" if max_tokens else ""
-            raise self._too_long(f"{len(prompt)} tokens{asked}")
+            if room < 1:
+                raise self._too_long(f"{len(prompt)} tokens")
+            size = f"{len(prompt)} tokens, and up to {max_tokens} more are asked for"
+            raise self._too_long(size, f"ask for at most {room}")
         return min(room, self.settings.max_tokens) if max_tokens is None else max_tokens
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
@@ -174,10 +176,10 @@ class Service:
         ):
             raise self._too_long(f"{len(text)} characters")
 
-    def _too_long(self, size: str) -> Refusal:
+    def _too_long(self, size: str, way_out: str = "start a new chat") -> Refusal:
         message = (
             f"The context holds {self.served.context} tokens, but the prompt has {size}. "
-            "Shorten it, ask for fewer, or start a new chat."
+            f"Shorten it, or {way_out}."
         )
         return Refusal(400, message, code="context_length_exceeded")
 

@@ -1,7 +1,8 @@
-import type { Config } from "./server";
+import { BASE, type Config } from "./server";
 import { change, mostTokens, SAMPLING, type Settings } from "./settings";
 
 export function SettingsForm({ settings, config }: { settings: Settings; config: Config }) {
+  const usualSystem = [config.models[0], BASE].includes(settings.model) && config.system_prompt;
   const slider = (label: string, name: "temperature" | "topP", usual: number, max: number) => (
     <label>
       {label}
@@ -55,7 +56,7 @@ export function SettingsForm({ settings, config }: { settings: Settings; config:
         <textarea
           rows={3}
           dir="auto"
-          placeholder={config.system_prompt || "The model's own"}
+          placeholder={usualSystem || "The model's own"}
           value={settings.system}
           onChange={(event) => change({ system: event.target.value })}
         />
