@@ -53,7 +53,9 @@ def run(settings: RewardSettings, session: Session) -> None:
     judge = JudgeSettings.merge(_about_the_judge(trained), _about_the_judge(vars(settings)))
     lengths = Lengths(subject.tokenizer.count, target_tokens)
     # Only the leader scores, so no other rank needs the judge's key or password.
-    rewards = load_rewards(specs, lengths, subject.data, judge) if session.group.rank == 0 else []
+    variables = settings.inheriting(trained).template_variables
+    scored = specs if session.group.rank == 0 else ()
+    rewards = load_rewards(scored, lengths, subject.data, judge, variables)
     # Rewards of one name and weight are taken to be the same, wherever their file lies.
     aiming = ("length", "overlap")
     scoring = [[r.name, r.weight, *[target_tokens] * (r.name in aiming)] for r in rewards]
@@ -81,6 +83,7 @@ def run(settings: RewardSettings, session: Session) -> None:
             model = _load_judge(local_judge, settings, session, subject) if local_judge else None
             for reward in rewards:
                 reward.start(model.predictor if model else None)
+                reward.place(session.xp, "float32")
             ring = model.replica.ring if model else Ring()
             rows = ring.lead(score_all if session.group.rank == 0 else list) or []
         if session.group.rank > 0:

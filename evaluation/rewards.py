@@ -9,11 +9,14 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from evaluation.answers import final_number
 from evaluation.judges.settings import JudgeSettings
+from evaluation.reward_context import RewardContext
+from evaluation.reward_model import RewardModel
 from evaluation.tasks import BUILT_IN_REWARDS, NEED_A_REFERENCE, Attempt, without_reasoning
+from mlxcluster.arrays import Backend
 from mlxcluster.data import Dataset, Example
 from mlxcluster.errors import ClusterError, InputError, did_you_mean
 from mlxcluster.lm import ModelSource, Predictor, Tokenizer
@@ -67,24 +70,36 @@ class Lengths:
             yield Attempt(c.whole, tokens, said, reference, expected, self.target_tokens)
 
 
+class Score(Protocol):
+    def __call__(
+        self,
+        example: Example,
+        completions: Sequence[Completion],
+        context: RewardContext | None = None,
+        /,
+    ) -> list[float | None]:
+        """For one prompt's completions. None means that the reward does not apply."""
+
+
 @dataclass(frozen=True)
 class Reward:
     name: str
     spec: str  # The --reward value that loads it again, from any working folder.
     weight: float
-    # For one prompt's completions. None means that the reward does not apply.
-    score: Callable[[Example, Sequence[Completion]], list[float | None]]
+    score: Score
     steps: range = ALWAYS  # The training steps in which it counts.
     judge: ModelSource | None = None  # A model that the ranks run for it.
     # Called before the first score, and again whenever that model is loaded or dropped.
     start: Callable[[Predictor | None], None] = lambda judge: None
+    # Tells it the rank's backend and the run's dtype.
+    place: Callable[[Backend, str], None] = lambda xp, dtype: None
 
 
 def split_spec(spec: str) -> tuple[str, float]:
     """`NAME[:WEIGHT]`, where the name may itself hold colons."""
     name, _, tail = spec.strip().rpartition(":")
     holds_functions = name.lower().endswith(".py") or f"{name}:" == IN_PROCESS
-    if not name or (holds_functions and tail.isidentifier()):
+    if not name or (holds_functions and tail.isidentifier()) or _is_a_path(tail):
         return spec.strip(), 1.0
     try:
         if math.isfinite(weight := float(tail)):
@@ -98,10 +113,14 @@ def names_a_file(spec: str) -> bool:
     return spec.startswith(IN_PROCESS) or bool(re.search(r"\.py(:|$)", spec, re.IGNORECASE))
 
 
+def _is_a_path(text: str) -> bool:
+    return bool(re.search(r"[/\\]", text)) and not re.fullmatch(r"[0-9/]+", text)
+
+
 def split_steps(spec: str) -> tuple[str, range]:
     """`SPEC[@FIRST-LAST]`, where either end may be left open."""
     rest, at, steps = spec.strip().rpartition("@")
-    if not at or names_a_file(steps):  # The @ is part of a path.
+    if not at or names_a_file(steps) or _is_a_path(steps):  # The @ is part of a path.
         return spec, ALWAYS
     if ends := re.fullmatch(r"([0-9]{0,9})-([0-9]{0,9})", steps):
         first, last = max(1, int(ends[1] or 1)), int(ends[2] or ALWAYS[-1])
@@ -111,11 +130,16 @@ def split_steps(spec: str) -> tuple[str, range]:
 
 
 def load_reward(
-    spec: str, lengths: Lengths, columns: Sequence[str], judge: JudgeSettings | None = None
+    spec: str,
+    lengths: Lengths,
+    columns: Sequence[str],
+    judge: JudgeSettings | None = None,
+    template_variables: dict[str, Any] | None = None,
 ) -> Reward:
+    """`template_variables` are for a reward model's chat template."""
     always, steps = split_steps(spec)
     if steps != ALWAYS:
-        reward = load_reward(always, lengths, columns, judge)
+        reward = load_reward(always, lengths, columns, judge, template_variables)
         last = "" if steps.stop == ALWAYS.stop else steps[-1]
         return replace(reward, spec=f"{reward.spec}@{steps.start}-{last}", steps=steps)
     name, weight = split_spec(always)
@@ -138,13 +162,20 @@ def load_reward(
         path = user_path(file).resolve()
         score = _UserReward(_function_in(path, function), f"{path.name}:{function}", path, columns)
         return Reward(function, f"{path}:{function}{suffix}", weight, score)
+    if _is_a_path(name):
+        model = RewardModel(name, template_variables or {})
+        reference = model.source.reference
+        return Reward(Path(reference).name, reference + suffix, weight, model, place=model.place)
     if (name := name.lower().replace("-", "_")) not in BUILT_IN_REWARDS:
         raise InputError(
             f"There is no reward {name!r}.{did_you_mean(name, [*BUILT_IN_REWARDS, GEVAL])} "
-            f"Pass {', '.join(BUILT_IN_REWARDS)}, {GEVAL} or file.py:function."
+            f"Pass {', '.join(BUILT_IN_REWARDS)}, {GEVAL}, file.py:function, or a reward model as "
+            "OWNER/NAME or ./FOLDER."
         )
 
-    def built_in(example: Example, completions: Sequence[Completion]) -> list[float | None]:
+    def built_in(
+        example: Example, completions: Sequence[Completion], _: object = None
+    ) -> list[float | None]:
         if name in NEED_A_REFERENCE and not example.reference:
             return [None] * len(completions)
         attempts = lengths.attempts(example.reference or "", completions)
@@ -154,11 +185,15 @@ def load_reward(
 
 
 def load_rewards(
-    specs: Sequence[str], lengths: Lengths, data: Dataset, judge: JudgeSettings | None = None
+    specs: Sequence[str],
+    lengths: Lengths,
+    data: Dataset,
+    judge: JudgeSettings | None = None,
+    template_variables: dict[str, Any] | None = None,
 ) -> list[Reward]:
     rewards: dict[str, Reward] = {}
     for spec in specs:
-        reward = load_reward(spec, lengths, data.columns, judge)
+        reward = load_reward(spec, lengths, data.columns, judge, template_variables)
         if reward.name in NEED_A_REFERENCE and not names_a_file(spec):
             data.require_references(f"The reward {reward.name}", ", or pass another --reward")
             if reward.name == "correct":
@@ -201,6 +236,7 @@ class _UserReward:
         self._label = f"The reward {name}"
         self._columns = [column for column in columns if column != "prompt"]
         offered = [*self._columns, "prompts", "completions", "completion_ids"]
+        offered += RewardContext.KEYWORDS
         parameters = inspect.signature(self._function).parameters.values()
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._wanted = offered if takes_all else [p.name for p in parameters if p.name in offered]
@@ -211,7 +247,12 @@ class _UserReward:
                     f"{self._label} needs {p.name}, but can have: {', '.join(offered)}."
                 )
 
-    def __call__(self, example: Example, completions: Sequence[Completion]) -> list[float | None]:
+    def __call__(
+        self,
+        example: Example,
+        completions: Sequence[Completion],
+        context: RewardContext | None = None,
+    ) -> list[float | None]:
         count, where, texts = len(completions), example.row.where, [c.text for c in completions]
         is_chat = isinstance(example.prompt, list)
         arguments: dict[str, Any] = {c: [example.row.get(c)] * count for c in self._columns} | {
@@ -219,6 +260,8 @@ class _UserReward:
             "completions": [[{"role": "assistant", "content": t}] if is_chat else t for t in texts],
             "completion_ids": [list(c.tokens) for c in completions],
         }
+        context = context or RewardContext(count)
+        arguments |= {name: getattr(context, name) for name in context.KEYWORDS}
         try:
             result = self._function(**{name: arguments[name] for name in self._wanted})
             if inspect.isawaitable(result):

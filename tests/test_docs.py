@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT, needs_program
 
 
-@pytest.mark.parametrize("name", ["settings_page", "models_table"])
+@pytest.mark.parametrize("name", ["settings_page", "models_table", "counterparts_page"])
 def test_what_a_script_writes_is_current(name):
     script = runpy.run_path(str(ROOT / f"scripts/{name}.py"))
     assert script["PAGE"].read_text("utf-8") == script["page"](), f"run python -m scripts.{name}"

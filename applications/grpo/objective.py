@@ -28,7 +28,7 @@ class GrpoObjective:
 
     def gradient_sums(self, params: Params, batch: Sequence[Rollouts]) -> Sums:
         names = ["loss", "clipped"] + ["kl"] * bool(self.settings.kl_beta)
-        names += ["capped"] * bool(self.settings.rollout_lag)
+        names += ["capped"] * bool(self.settings.rollout_lag and self.settings.loss != "cispo")
         weight = sum(self._weigh(len(c))[1] for group in batch for c in group.completions)
         # Equal rewards teach nothing. Those tokens count, but need no backward pass.
         groups = [
@@ -60,21 +60,14 @@ class GrpoObjective:
             group.reference_log_probs = log_probs
 
     def _loss(self, log_probs: Array, extras: Params) -> Params:
-        xp, settings = self.model.xp, self.settings
-        terms = token_losses(
-            xp,
-            log_probs,
-            extras.get("old_log_probs", xp.stop_gradient(log_probs)),
-            extras.get("reference_log_probs"),
-            extras["advantage"],
-            clip=(settings.clip, settings.clip_high or settings.clip),
-            kl_beta=settings.kl_beta,
-            cap=settings.importance_cap if settings.rollout_lag else None,
-        )
+        xp = self.model.xp
+        terms = token_losses(xp, log_probs, extras, self.settings)
         return {name: xp.sum(term * extras["weight"]) for name, term in terms.items()}
 
     def _weighted(self, datum: Datum) -> Datum:
-        return datum._replace(extras={**datum.extras, "weight": self._weigh(datum.trained)[0]})
+        """With each token's weight in the step, and its share of its completion."""
+        weights = {"weight": self._weigh(datum.trained)[0], "share": 1 / datum.trained}
+        return datum._replace(extras={**datum.extras, **weights})
 
     def _weigh(self, tokens: int) -> tuple[float, float]:
         return weigh(self.settings.loss, tokens, self.max_tokens)

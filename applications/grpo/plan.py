@@ -32,7 +32,8 @@ def plan(given: GrpoSettings) -> Plan:
         judge_api_key_env=given.judge_api_key_env,
         judge_max_overrun=given.judge_max_overrun,
     )
-    rewards = load_rewards(specs, Lengths(chats.tokenizer.count, given.target_tokens), data, judge)
+    lengths = Lengths(chats.tokenizer.count, given.target_tokens)
+    rewards = load_rewards(specs, lengths, data, judge, settings.template_variables)
     _check_reward_steps(rewards, given.steps)
     max_tokens = given.max_tokens or completion_limit(chats, data.train, TASKS[task].max_tokens)
     settings = replace(settings, max_tokens=max_tokens, reward=tuple(r.spec for r in rewards))

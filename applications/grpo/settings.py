@@ -16,9 +16,10 @@ class GrpoSettings(JudgeServerSettings, TextSettings):
 
     reward: tuple[str, ...] = setting(
         (),
-        "overlap, length, rouge_l, meteor, bleu, exact_match, correct, format, geval or "
-        "file.py:function. Repeat it for several. With @1-20 or @21- it counts only in those "
-        "steps. By default the task's, or agreement with the references.",
+        "overlap, length, rouge_l, meteor, bleu, exact_match, correct, format, geval, "
+        "file.py:function, or a reward model as OWNER/NAME or ./FOLDER. Repeat it for several. "
+        "With @1-20 or @21- it counts only in those steps. By default the task's, or agreement "
+        "with the references.",
         metavar="NAME[:WEIGHT][@STEPS]",
     )
     target_tokens: int | None = setting(
@@ -35,12 +36,30 @@ class GrpoSettings(JudgeServerSettings, TextSettings):
     top_p: float = setting(
         1.0, "Sample only from the likeliest tokens that add up to this.", above=0, at_most=1
     )
-    loss: Literal["dapo", "grpo", "dr_grpo"] = setting(
-        "dapo", "Average over all tokens; over each completion first; or divide by --max-tokens."
+    top_k: int = setting(0, "Sample only from so many of the likeliest; 0 for all.", at_least=0)
+    min_p: float = setting(
+        0.0, "Sample no token below this share of the likeliest one's.", at_least=0, at_most=1
+    )
+    repetition_penalty: float = setting(
+        1.0, "Above 1, sample a token less often if the text has it already.", above=0
+    )
+    scale_rewards: Literal["group", "batch", "none"] = setting(
+        "group", "Divide advantages by the deviation of their group's rewards, or of the step's."
+    )
+    loss: Literal["dapo", "grpo", "dr_grpo", "cispo"] = setting(
+        "dapo",
+        "Average over all tokens; over each completion first; or divide by --max-tokens. cispo is "
+        "dapo with the ratio as a weight.",
+    )
+    importance_sampling_level: Literal["token", "sequence"] = setting(
+        "token", "A probability ratio for each token, or one for a completion, as in GSPO."
     )
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
     clip_high: float | None = setting(
-        None, "How far it may rise, where that is to differ from --clip.", above=0
+        None,
+        "How far it may rise, where that is to differ from --clip. For cispo it is the highest "
+        "ratio itself, by default 5.",
+        above=0,
     )
     kl_beta: float = setting(
         0.0, "Weight of the KL penalty toward the policy at step 0.", at_least=0
@@ -85,8 +104,13 @@ class GrpoSettings(JudgeServerSettings, TextSettings):
         check_key_variable(self.judge_api_key_env)
         if self.needs_segments:
             raise InputError(self.cannot_split)
-        if self.rollout_lag and self.is_asynchronous:
-            raise InputError(
-                "--rollout-lag needs ranks that step together. Drop it, or pass --parallel dp with "
-                "no --staleness-bound."
-            )
+        need_whole_steps = {
+            "--rollout-lag": self.rollout_lag,
+            "--scale-rewards batch": self.scale_rewards == "batch",
+        }
+        for flag, is_given in need_whole_steps.items():
+            if is_given and self.is_asynchronous:
+                raise InputError(
+                    f"{flag} needs ranks that step together. Drop it, or pass --parallel dp with "
+                    "no --staleness-bound."
+                )

@@ -6,6 +6,7 @@ here, and the others relay for it.
 """
 
 import logging
+import re
 import time
 from collections.abc import Sequence
 
@@ -39,7 +40,13 @@ log = logging.getLogger(__name__)
 WARN_AFTER_TIED_STEPS = 3
 # Ranks that were started by hand could differ in these, and would compute other assignments.
 SHARED = ["seed", "prompts_per_step", "group_size", "max_tokens", "mask_truncated", "kl_beta"]
-SHARED += ["balance", "rollout_lag", "resample_tied", "updates_per_batch"]
+SHARED += ["balance", "rollout_lag", "resample_tied", "updates_per_batch", "scale_rewards"]
+# A reward's metric with one of these names is logged as logged_NAME.
+OUR_METRICS = re.compile(
+    "step|step_seconds|loss|lr|grad_norm|kl|clipped|capped|skipped|drift|world_size|bytes_sent|"
+    "staleness|dropped|worker|lag|resampled|tied_groups|truncated|completion_tokens|"
+    "reward|reward_.*|val_.*"
+)
 
 
 class GrpoWorkload(TextWorkload):
@@ -59,7 +66,10 @@ class GrpoWorkload(TextWorkload):
             inputs.chats.tokenizer.end_tokens,
             settings.temperature,
             settings.top_p,
+            settings.top_k,
             scored=settings.rollout_lag > 0,
+            min_p=settings.min_p,
+            repetition_penalty=settings.repetition_penalty,
         )
         self._tied_steps = 0
         self._coverage = Coverage(settings, len(inputs.train))
@@ -73,7 +83,9 @@ class GrpoWorkload(TextWorkload):
             self._judge.join(replica.ring, "judge")
         max_tokens = self._sampling.max_tokens
         self._objective = GrpoObjective(model, settings, max_tokens, self._reference, budget)
-        grader = RewardGrader(self._rewards, self._inputs.chats.tokenizer)
+        grader = RewardGrader(
+            self._rewards, self._inputs.chats.tokenizer, settings, len(self._inputs.train)
+        )
         worker = RolloutWorker(model, self._sampling, grader, budget, _options(settings))
         is_joint = replica.ring.is_first and not settings.is_asynchronous
         ranks = sorted(ring[0] for ring in layout.rings)
@@ -89,6 +101,7 @@ class GrpoWorkload(TextWorkload):
             self._judge = load_predictor(judge, self._xp, self._dtype, own.blocks, ends=own.ends)
         for reward in self._rewards:
             reward.start(self._judge)
+            reward.place(self._xp, self._dtype)
 
     def _unload(self) -> None:
         super()._unload()
@@ -177,6 +190,10 @@ def _means(records: Records) -> Record:
     }
     for name in lines[0]["rewards"]:
         metrics[f"reward_{name}"] = mean(line["rewards"][name] for line in lines)
+    logged = [line["metrics"] for line in lines if "metrics" in line]
+    for name in sorted(set().union(*logged)):
+        key = f"logged_{name}" if OUR_METRICS.fullmatch(name) else name
+        metrics[key] = mean(each.get(name) for each in logged)
     return metrics
 
 
@@ -185,6 +202,7 @@ def _options(settings: GrpoSettings) -> RolloutOptions:
         seed=settings.seed,
         lag=settings.rollout_lag,
         resample_tied=settings.resample_tied,
+        scale_rewards=settings.scale_rewards,
         mask_truncated=settings.mask_truncated,
         balance=settings.balance,
         learns_from_ties=settings.kl_beta > 0,

@@ -43,7 +43,9 @@ class GevalReward:
         if value is None:
             self._problems[details["reason"]] = details["problem"]
 
-    def __call__(self, example: Example, completions: Sequence[Completion]) -> list[float | None]:
+    def __call__(
+        self, example: Example, completions: Sequence[Completion], _: object = None
+    ) -> list[float | None]:
         """Score a group. A criterion that lacks one judgement is left out for the whole group.
 
         Leaving it out for one completion would distort that one's advantage. Clarity alone gives no

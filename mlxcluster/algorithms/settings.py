@@ -57,6 +57,7 @@ class ParallelSettings(OptimizerSettings, MemorySettings):
     topk_fraction: float = setting(0.05, "The share of values that topk sends.", above=0, at_most=1)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         object.__setattr__(self, "parallel", OTHER_NAMES.get(self.parallel, self.parallel))
         self.allowed_bytes()
         is_sharded = self.parallel == "fsdp" and self.fsdp_stage > 1

@@ -11,11 +11,13 @@ from typing import Any
 from mlxcluster import user_code
 from mlxcluster.cli import train as command
 from mlxcluster.cli.train_arguments import parse_train_arguments
+from mlxcluster.cli.unknown_names import Names, algos
 from mlxcluster.cluster import program
 from mlxcluster.cluster.keys import home
 from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.data.arithmetic import write_rows
 from mlxcluster.errors import InputError
+from mlxcluster.training.settings import TrainSettings
 from mlxcluster.training.start import check_start
 
 Rows = Iterable[Mapping[str, Any]]
@@ -37,6 +39,9 @@ def train(
             f"{importing.name} trains when it is imported, as each rank does to find its reward "
             'functions. Call mlxcluster.train() under: if __name__ == "__main__":'
         )
+    algo = str(settings.get("algo"))
+    names = Names(algo if algo in algos().names else TrainSettings.algo)
+    names.refuse_keywords("mlxcluster.train()", settings)
     if data is not None:
         settings["data"] = data if isinstance(data, str | os.PathLike) else _stored(data)
     several = isinstance(reward, list) or (isinstance(reward, tuple) and not _is_weighted(reward))

@@ -38,15 +38,15 @@ def pack(
     bundle = bundle or FileBundle()
     for name, value in values.items():
         for text in filter(None, value if isinstance(value, list | tuple) else [value]):
-            typed = _path_in(name, str(text))
+            kind, typed = _kind_and_path(name, str(text))
             if not typed or spelling(typed) in bundle.copies:
                 continue
             path = expanded(typed)
             if name == "data" and os.path.isdir(path):  # noqa: PTH112
                 bundle.add(typed, path, data_files(SourceSettings(**_source(values))))
             elif os.path.exists(path):  # noqa: PTH110  (Path's raises for a name that is too long)
-                _add(bundle, name, typed, path, values)
-            elif name in _NEVER_ON_THE_HUB:
+                _add(bundle, kind, typed, path, values)
+            elif kind in _NEVER_ON_THE_HUB:
                 raise InputError(f"--{name.replace('_', '-')} {typed} does not exist.")
     return bundle
 
@@ -58,6 +58,14 @@ def _source(values: Mapping[str, Any]) -> dict[str, Any]:
     if data and not _is_trained_on(data, trained):
         trained = {}
     return {name: values.get(name) or trained.get(name) for name in options(SourceSettings)}
+
+
+def _kind_and_path(name: str, text: str) -> tuple[str, str | None]:
+    """A reward model is sent as any model is, once its weight and its steps are cut off."""
+    path = _path_in(name, text)
+    if name == "reward" and not path and re.search(r"[/\\]", text):
+        return "model", re.sub(r"(:[-+.\deE]+)?(@\d*-\d*)?$", "", text.strip())
+    return name, path
 
 
 def _path_in(name: str, text: str) -> str | None:

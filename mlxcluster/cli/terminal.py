@@ -30,7 +30,9 @@ def run_in_terminal(command: str, arguments: list[str], run: Callable[[list[str]
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     ours = set(arguments[:cut])
     rest = [word for word in arguments[:cut] if word not in FLAGS] + arguments[cut:]
-    if ours & {"-h", "--help"}:
+    if command == "train" and ours & {"-h", "--help"}:
+        return run(rest)
+    if ours & {"-h", "--help", "--help-all"}:
         try:
             return run(rest)
         finally:

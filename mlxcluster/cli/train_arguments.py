@@ -1,16 +1,19 @@
 """The arguments of `mlxcluster train`: flags over a YAML file over a checkpoint over defaults."""
 
 from dataclasses import dataclass, replace
-from importlib.metadata import EntryPoints, entry_points
+from importlib.metadata import EntryPoints
 from pathlib import Path
 from typing import Any
 
 from mlxcluster.cli.flags import Parser
+from mlxcluster.cli.train_help import short_help
+from mlxcluster.cli.unknown_names import Names, algos
 from mlxcluster.cluster.placement import links_from_environment, links_on_resume
 from mlxcluster.errors import InputError, did_you_mean
 from mlxcluster.lm.settings import ChatSettings
 from mlxcluster.paths import user_path
 from mlxcluster.settings import options, read_yaml
+from mlxcluster.settings.schema import flag_of
 from mlxcluster.training.application import Application, Plan
 from mlxcluster.training.checkpoints import Checkpoint, find_checkpoint
 from mlxcluster.training.settings import TrainSettings
@@ -58,10 +61,11 @@ def parse_train_arguments(arguments: list[str]) -> TrainArguments:
     early = _parser(add_help=False)
     for flag in ("--algo", "--model", "--data"):
         early.add_argument(flag)
+    early.add_argument("-h", "--help", action="store_true")
     found = vars(early.parse_known_args(arguments)[0])
     resume_path = Path(found["resume_checkpoint"]) if "resume_checkpoint" in found else None
     resume = find_checkpoint(resume_path) if resume_path else None
-    points = entry_points(group="mlxcluster.applications")
+    points = algos()
     file = _find_config(found["config"], points) if "config" in found else None
     from_file = read_yaml(file) if file else {}
     saved = resume.manifest.settings if resume else {}
@@ -78,18 +82,18 @@ def parse_train_arguments(arguments: list[str]) -> TrainArguments:
         )
     application: Application = points[algo].load()
     schema = application.settings
-    for key in (key for key in from_file if key not in options(schema)):
-        if owners := [
-            name for name, app in _loaded(points).items() if key in options(app.settings)
-        ]:
-            raise InputError(
-                f"{file}: {algo} has no setting {key!r}. Remove it, or set algo to "
-                f"{' or '.join(sorted(owners))}."
-            )
-
-    parser = _parser(usage=f"{PROG} --algo {algo} [flags]", description=_description(application))
+    names = Names(algo)
+    if "help" in found:
+        print(short_help(PROG, names))
+        raise SystemExit(0)
+    usage = f"{PROG} --algo {algo} [flags]"
+    parser = _parser(usage=usage, description=_description(application), add_help=False)
+    parser.add_argument("--help-all", action="help", help="Show this. --help shows the usual few.")
     parser.add_settings(schema)
+    names.refuse_flags(PROG, parser.parse_known_args(arguments)[1])
+    names.check(from_file, str(file))
     flags = {name: raw for name, raw in parser.given(arguments).items() if name in options(schema)}
+    names.check(flags, PROG, flag_of)
     variables = links_from_environment()
     layers = [variables, schema.check(from_file, str(file)), schema.check(flags)]
     layers.insert(-1, chosen)

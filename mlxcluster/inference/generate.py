@@ -23,6 +23,8 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all.
     scored: bool = False  # Also give log-probabilities, by the full softmax at `temperature`.
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
 
 
 class Sampled(NamedTuple):

@@ -13,6 +13,9 @@ from mlxcluster.arrays import Array, Host, Params
 PACKED_TOKENS = 1024
 # A GPU that holds the whole model takes more, since each micro-batch costs thousands of launches.
 PACKED_TOKENS_IN_ONE_PASS = 8192
+# Among a loss's extras, a matrix of tokens by sequences, with a 1 where the token is in that one.
+IN_SEQUENCE = "in_sequence"
+_LEAST_SEQUENCES = 8
 
 
 class Datum(NamedTuple):
@@ -44,6 +47,19 @@ class Datum(NamedTuple):
 # named "loss" is differentiated. Padding has zeros throughout, and must add nothing to any sum.
 # It may be compiled, so it is a pure function of those arrays.
 Loss: TypeAlias = Callable[[Array, Params], Params]
+
+
+def sequence_sums(values_p: Array, extras: Params) -> Array:
+    """Within a `Loss`: the sum over each sequence of the micro-batch, in order, and then zeros.
+
+    A sequence is never divided among micro-batches, so its sum is whole.
+    """
+    return (values_p[:, None] * extras[IN_SEQUENCE]).sum(0)
+
+
+def at_tokens(values_b: Array, extras: Params) -> Array:
+    """Within a `Loss`: each sequence's value, at every one of its tokens."""
+    return (values_b * extras[IN_SEQUENCE]).sum(1)
 
 
 def count_trained(data: Sequence[Datum]) -> int:
@@ -79,14 +95,20 @@ class Rows(NamedTuple):
 
     @property
     def extras(self) -> dict[str, Host]:
-        """For each trained token."""
+        """For each trained token. With any of the data's own comes IN_SEQUENCE."""
         names = [name for name, value in self.data[0].extras.items() if value is not None]
-        return {
+        found = {
             name: np.concatenate(
                 [np.full(d.trained, d.extras[name], np.float32) for d in self.data]
             )
             for name in names
         }
+        if not found:
+            return found
+        # A power of two, so that few shapes are compiled.
+        width = max(_LEAST_SEQUENCES, 1 << (len(self.data) - 1).bit_length())
+        one_hot_bb = np.eye(len(self.data), width, dtype=np.float32)
+        return found | {IN_SEQUENCE: one_hot_bb.repeat([d.trained for d in self.data], 0)}
 
 
 class PrefixGroup(NamedTuple):

@@ -81,11 +81,14 @@ class OnePass:
         real = len(rows.predicting)
         padding = 0, len(batch["targets_p"]) - real
         batch["is_real_p"] = np.pad(np.ones(real, np.float32), padding)
-        extras = {name: xp.asarray(np.pad(x, padding)) for name, x in rows.extras.items()}
+        extras = {
+            name: xp.asarray(np.pad(x, [padding, (0, 0)][: x.ndim]))
+            for name, x in rows.extras.items()
+        }
         inputs = params.buffers, {name: xp.asarray(x) for name, x in batch.items()}, extras
         found = None
         if self._compile:
-            shapes = *(x.shape for x in batch.values()), *extras
+            shapes = *(x.shape for x in (batch | extras).values()), *extras
             # A model that reads an array's value on the way cannot be traced.
             with unless_unsupported():
                 found = self._compiled(params.packing, loss, temperature, shapes)(*inputs)

@@ -18,6 +18,7 @@ from mlxcluster.algorithms.nodes import gather_nodes
 from mlxcluster.arrays import Params, capacity
 from mlxcluster.collectives import Group
 from mlxcluster.inference.generate import Sampled
+from mlxcluster.rl.advantages import advantages
 from mlxcluster.rl.balancing import Assignment, Piece, Speed, Work, assign, idle_seconds
 from mlxcluster.rl.rollouts import RolloutRequest, Rollouts, ScoredGroup
 from mlxcluster.rl.throughput import (
@@ -67,6 +68,10 @@ class RolloutCoordinator:
             self._pending = None
         scored = self._ready.pop(step, None) or self.roll_out(params, requests_of(step), step)
         self._resample_ties(params, scored, step)
+        by_group = advantages([group.rewards for group in scored], self._options.scale_rewards)
+        for group, found in zip(scored, by_group, strict=True):
+            for line, advantage in zip(group.lines, found, strict=True):
+                line["advantage"] = advantage
 
         groups = [group.rollouts(self._options.mask_truncated) for group in scored]
         groups = [group for group in groups if group.completions]

@@ -8,6 +8,7 @@ from mlxcluster.arrays import Host
 from mlxcluster.arrays.random import Key
 from mlxcluster.inference.generate import Sampled
 from mlxcluster.lm.datum import Datum
+from mlxcluster.rl.advantages import is_tied
 from mlxcluster.training.application import Record
 from mlxcluster.training.prompts import Prompt
 
@@ -21,6 +22,7 @@ class RolloutOptions:
     seed: int
     lag: int  # How many steps ahead to sample.
     resample_tied: int  # How often to sample a group again while its rewards are all equal.
+    scale_rewards: str  # As in `advantages`.
     mask_truncated: bool
     balance: bool  # Whether to measure the ranks' throughput, or take them for equal.
     learns_from_ties: bool  # Whether a group without advantages has a gradient, as under a KL term.
@@ -83,8 +85,12 @@ class ScoredGroup:
     lines: list[Record]  # One for each row, as the run folder keeps it.
 
     @property
+    def rewards(self) -> list[float | None]:
+        return [line["reward"] for line in self.lines]
+
+    @property
     def is_tied(self) -> bool:
-        return not any(line["advantage"] for line in self.lines)
+        return is_tied(self.rewards)
 
     def rollouts(self, mask_truncated: bool) -> Rollouts:
         kept = [g for g, x in enumerate(self.lines) if not (mask_truncated and x["truncated"])]

@@ -9,11 +9,10 @@ from mlxcluster.arrays.random import Stream
 from mlxcluster.inference.generate import Sampled
 from mlxcluster.lm import LanguageModel, Sampling
 from mlxcluster.lm.budget import Budget
-from mlxcluster.rl.advantages import advantages
 from mlxcluster.rl.rollouts import VALIDATION, RolloutOptions, RolloutRequest, ScoredGroup
 from mlxcluster.training.application import Record
 
-Scores = list[list[float | None]]  # By reward and row.
+Scores = list[Record]  # For each row, what the grader found. They travel as JSON.
 
 
 class Grader(Protocol):
@@ -71,6 +70,5 @@ class RolloutWorker:
         if request.step != VALIDATION:
             extras = {"lag": request.step - sampled_in_step} if self.options.lag else {}
             extras |= {"resampled": request.attempt} if self.options.resample_tied else {}
-            for g, advantage in enumerate(advantages([line["reward"] for line in lines])):
-                lines[g] |= {"advantage": advantage, **extras}
+            lines = [line | extras for line in lines]
         return ScoredGroup(request, rows, lines)

@@ -22,6 +22,17 @@ def setting(default: Any, help: str, **details: Any) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, **details})
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Nested:
+    """A file's value that no setting takes. It is refused once its name is known to be one."""
+
+    line: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Option:
     name: str
@@ -36,6 +47,7 @@ class Option:
     at_least: float = -math.inf
     above: float = -math.inf
     at_most: float = math.inf
+    below: float = math.inf
     # Setting this one in a layer discards lower layers' values of these.
     replaces: tuple[str, ...] = ()
     # The value may also be given without its flag.
@@ -46,7 +58,7 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return flag_of(self.name)
 
     def parse(self, raw: Any, where: str) -> Any:
         """Check a value from a flag or a file. `where` names its origin in errors."""
@@ -62,6 +74,11 @@ class Option:
             shown = masked_url(repr(raw)) if self.is_url else repr(raw)
             return InputError(f"{where} must be {expected}, not {shown}.")
 
+        if isinstance(raw, Nested):
+            raise InputError(
+                f"{where} must be a value or a list of values (line {raw.line}). Settings are not "
+                "nested, and text with braces or colons needs quotes."
+            )
         if not isinstance(raw, str | int | float):
             raise refuse("a single value")
         text = str(raw)
@@ -88,6 +105,8 @@ class Option:
             raise refuse(f"above {self.above}")
         if number > self.at_most:
             raise refuse(f"at most {self.at_most}")
+        if number >= self.below:
+            raise refuse(f"below {self.below}")
         return number
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import yaml
 
 from mlxcluster.errors import InputError, first_line
+from mlxcluster.settings.schema import Nested
 
 T = TypeVar("T")
 
@@ -33,10 +34,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
             raise InputError(f"{where}: {name} is set twice. Keep one.")
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not all(isinstance(item, yaml.ScalarNode) for item in items):
-            raise InputError(
-                f"{where}: {name} must be a value or a list of values. Settings are not "
-                "nested, and text with braces or colons needs quotes."
-            )
+            values[name] = Nested(key.start_mark.line + 1)
+            continue
         scalars = [_scalar(item) for item in items]
         values[name] = scalars if isinstance(node, yaml.SequenceNode) else scalars[0]
     if (found := values.pop("format", str(FORMAT))) != str(FORMAT):

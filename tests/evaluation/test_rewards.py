@@ -136,7 +136,8 @@ def test_a_reward_is_called_as_trl_calls_it(own):
 
         def f(prompts, completions, completion_ids, **columns):
             assert (prompts, completions) == (["Why?"] * 2, ["one", "two"])
-            assert columns == {"topic": ["cats"] * 2}
+            assert columns.pop("topic") == ["cats"] * 2
+            assert list(columns) == ["trainer_state", "log_metric", "log_extra"]
             return numpy.array([len(ids) for ids in completion_ids])
     """)
     assert reward.score(EXAMPLE, GROUP) == [3, 12]

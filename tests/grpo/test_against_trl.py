@@ -13,6 +13,13 @@ trl = pytest.importorskip("trl")
 
 GROUP_SIZE, MAX_TOKENS, TEMPERATURE, BETA = 4, 12, 0.8, 0.3
 CLIP_HIGH, CAP = 0.3, 1.15
+SEQUENCE = {"importance_sampling_level": "sequence"}
+OWN_SETTINGS = {
+    "cispo": {"loss": "cispo", "clip_high": 1.1},
+    "gspo": {"loss": "grpo", "clip": 0.1, **SEQUENCE},
+}
+IN_TRL = {"loss": "loss_type", "clip": "epsilon", "clip_high": "epsilon_high"}
+IN_TRL |= {name: name for name in SEQUENCE}
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +31,7 @@ def reward(completion_ids, **_):
     return [None if i == 1 else float(sum(ids) % 17) for i, ids in enumerate(completion_ids)]
 
 
-def trl_trainer(folder, out, loss, **options):
+def trl_trainer(folder, out, **options):
     from datasets import Dataset
     from peft import LoraConfig
 
@@ -35,7 +42,6 @@ def trl_trainer(folder, out, loss, **options):
         max_completion_length=MAX_TOKENS,
         temperature=TEMPERATURE,
         beta=BETA,
-        loss_type=loss,
         gradient_checkpointing=False,
         bf16=False,
         use_cpu=True,
@@ -63,17 +69,18 @@ def unpadded(batch, name):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("loss", ["dapo", "grpo", "dr_grpo", "stale"])
+@pytest.mark.parametrize("loss", ["dapo", "grpo", "dr_grpo", "stale", *OWN_SETTINGS])
 def test_loss_and_gradient_with_a_trained_adapter_a_moved_ratio_and_kl(tiny, xp, tmp_path, loss):
     """A stale batch has an asymmetric clip, truncated weights, and the sampler's own record."""
-    is_stale, loss = loss == "stale", loss.replace("stale", "dapo")
+    is_stale = loss == "stale"
+    own = OWN_SETTINGS.get(
+        loss, {"loss": "dapo", "clip_high": CLIP_HIGH} if is_stale else {"loss": loss}
+    )
     model, initial = load(tiny("llama"), xp)
     sampler = nudged(xp, initial, 0.1)
     learner = nudged(xp, sampler, 0.03, seed=1)
 
-    trainer = trl_trainer(
-        tiny("llama"), tmp_path, loss, epsilon_high=CLIP_HIGH if is_stale else None
-    )
+    trainer = trl_trainer(tiny("llama"), tmp_path, **{IN_TRL[name]: x for name, x in own.items()})
     give_weights(trainer, xp, sampler)
     rows = [
         {"prompt": text} for text in ("A short post.", "Another, longer post.") for _ in range(4)
@@ -108,14 +115,15 @@ def test_loss_and_gradient_with_a_trained_adapter_a_moved_ratio_and_kl(tiny, xp,
 
     prompts, completions = unpadded(batch, "prompt"), unpadded(batch, "completion")
     groups = [
-        Rollouts(prompts[i], completions[i : i + 4], advantages(rewards[i : i + 4])) for i in (0, 4)
+        Rollouts(prompts[i], completions[i : i + 4], *advantages([rewards[i : i + 4]]))
+        for i in (0, 4)
     ]
     np.testing.assert_allclose(
         [a for g in groups for a in g.advantages], batch["advantages"], atol=1e-5
     )
-    settings = {"loss": loss, "temperature": TEMPERATURE, "kl_beta": BETA, "micro_batch": 3}
+    settings = own | {"temperature": TEMPERATURE, "kl_beta": BETA, "micro_batch": 3}
     if is_stale:
-        settings |= {"rollout_lag": 1, "clip_high": CLIP_HIGH, "importance_cap": CAP}
+        settings |= {"rollout_lag": 1, "importance_cap": CAP}
         old = [x[:n].tolist() for x, n in zip(batch["old_per_token_logps"], lengths, strict=True)]
         groups[0].old_log_probs, groups[1].old_log_probs = old[:4], old[4:]
     objective = objective_of(model, initial, tiny("llama"), MAX_TOKENS, **settings)

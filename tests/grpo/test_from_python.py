@@ -81,7 +81,7 @@ def test_rows_and_functions_train_as_files_and_flags_do(cli, tiny):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"step": 3}, "Did you mean --steps"),
+        ({"step": 3}, "Did you mean steps"),
         ({"data": [{"prompt": object()}]}, "Row 1 of data"),
         ({"data": {"prompt": ["a"]}}, "Pass a list of rows"),
         ({"reward": [3]}, "A reward is a function"),

@@ -31,12 +31,12 @@ from tests.support.tiny_models import END, MORE_ENDS
     ],
 )
 def test_advantages_by_hand(rewards, expected):
-    assert advantages(rewards) == pytest.approx(expected, abs=1e-12)
+    assert advantages([rewards]) == [pytest.approx(expected, abs=1e-12)]
 
 
 def test_with_one_update_the_loss_is_zero_and_the_gradient_is_reinforces(tiny, xp):
     """Completions end in the token that is also the pad token. It counts; padding does not."""
-    scores = advantages([1.0, 0.0, 3.0, 2.0])
+    [scores] = advantages([[1.0, 0.0, 3.0, 2.0]])
     model, params = load(tiny("llama"), xp, lora_rank=0)
     objective = objective_of(model, params, tiny("llama"), 6, loss="grpo")
     grads, scalars, weight, *_ = objective.gradient_sums(

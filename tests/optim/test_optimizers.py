@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import get_cosine_schedule_with_warmup
+from transformers import get_scheduler
 
 from mlxcluster.arrays import NUMPY, load_backend
 from mlxcluster.optim import SGD, AdamW, OptimizerSettings, clip_scale, global_norm, learning_rate
@@ -39,9 +39,11 @@ def test_clipped_updates_equal_torchs(backend, case):
         assert (xp.to_host(first.params[name]) == start[name]).all(), "changed in place"
 
 
-def test_cosine_decay_equals_transformers():
-    oracle = get_cosine_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)], lr=1), 4, 20)
-    settings = OptimizerSettings(lr=2.0, lr_schedule="cosine", warmup_steps=4)
+@pytest.mark.parametrize("warmup", [{"warmup_steps": 4}, {"warmup_ratio": 0.16}])
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_the_decay_equals_transformers(schedule, warmup):
+    oracle = get_scheduler(schedule, torch.optim.SGD([torch.zeros(1)], lr=1), 4, 20)
+    settings = OptimizerSettings(lr=2.0, lr_schedule=schedule, **warmup)
     expected = [2 * oracle.lr_lambdas[0](step - 1) for step in range(5, 21)]
     assert [learning_rate(settings, step, 20) for step in range(5, 21)] == pytest.approx(expected)
 

@@ -47,7 +47,7 @@ def test_a_file_as_people_type_it(read, encoding):
         ("seed:", "seed must be a single value"),
         ("loss: ppo", "one of dapo, grpo, dr_grpo"),
         ("lr: 1\nseed: 1\nlr: 2", "line 3: lr is set twice"),
-        ("seed: 1\nprompt_template: {body}", "line 2: prompt_template must be a value"),
+        ("seed: 1\nprompt_template: {body}", "a value or a list of values (line 2)"),
         ("seed: 1\n\tlr: 2", "line 2 is not valid YAML"),
         ("- lr", "setting: value"),
         ("format: 2", "Upgrade mlxcluster"),
