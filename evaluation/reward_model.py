@@ -97,7 +97,9 @@ class RewardModel:
 
     def _load(self) -> Any:
         from transformers import AutoModelForSequenceClassification
+        from transformers.utils.logging import disable_progress_bar
 
+        disable_progress_bar()  # It would break the line that shows the run's progress.
         model, report = AutoModelForSequenceClassification.from_pretrained(
             self.source.fetch_all(),
             dtype=self._dtype,

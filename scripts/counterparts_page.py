@@ -11,7 +11,7 @@ INTRODUCTION = """\
 
 Their names, and [ours](settings.md) as keys of a file or keywords of `mlxcluster.train`. As a flag,
 `max_tokens` is `--max-tokens`. A name that is not listed is the same here, such as `temperature`,
-`top_k`, `scale_rewards` or `seed`. Given one of their files as `--config`, `mlxcluster train` lists
+`top_k`, `warmup_ratio` or `seed`. Given one of their files as `--config`, `mlxcluster train` lists
 every line that needs a change. [`mlxcluster.trl`](trl.md) takes TRL's names as they are.
 """
 

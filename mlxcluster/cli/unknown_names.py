@@ -44,8 +44,8 @@ class Names:
     def refuse_flags(self, command: str, words: Iterable[str]) -> None:
         """`words` are those that the parser left over, flags with their values."""
         flags = (word.split("=")[0] for word in words if word.startswith("--"))
-        answers = [self.answer(x, x[2:].replace("-", "_"), flag_of) for x in dict.fromkeys(flags)]
-        refuse(command, answers)
+        names = {x: x[2:].replace("-", "_").removeprefix("no_") for x in flags}
+        refuse(command, [self.answer(flag, name, flag_of) for flag, name in names.items()])
 
     def refuse_keywords(self, function: str, keywords: Iterable[str]) -> None:
         """Another algo's are left for later, since a file or a resume may yet choose that one."""

@@ -55,6 +55,7 @@ _TRL = [
         "It takes a Jinja file.",
         same_value=True,
     ),
+    Counterpart("chat_template_kwargs", "chat_template_kwargs", "A file has it as JSON in quotes."),
     Counterpart("output_dir", "out"),
     Counterpart("resume_from_checkpoint", "resume_checkpoint"),
     Counterpart("max_steps", "steps"),
@@ -137,6 +138,7 @@ _TRL = [
         "A step holds all those updates, where TRL counts each as a step.",
         same_value=True,
     ),
+    Counterpart("scale_rewards", "scale_rewards", "True is group, and false is none."),
     Counterpart("mask_truncated_completions", "mask_truncated"),
     Counterpart(
         "assistant_only_loss completion_only_loss",

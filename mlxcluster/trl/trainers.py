@@ -56,7 +56,9 @@ class Trainer:
         """The run folder. True resumes from its latest checkpoint."""
         resume = resume_from_checkpoint or self.settings.get("resume_checkpoint")
         resume = self.settings["out"] if resume is True else resume
-        self._run = api.train(**self.settings | {"resume_checkpoint": resume or None})
+        # A script runs where it is started. Naming a backend drops the checkpoint's ranks.
+        here = {"backend": "auto"} if read_rank_env().size == 1 else {}
+        self._run = api.train(**here | self.settings | {"resume_checkpoint": resume or None})
         return self._run
 
     @property

@@ -64,6 +64,7 @@ def test_mlx_lms_whole_config_is_answered_at_once(cli):
         ("--per_device_train_batch_size 8", ["is --prompts-per-step", "/ num_generations"]),
         ("--algo sft --per_device_train_batch_size 8", ["is --batch-size here"]),
         ("--algo sft --num_generations 8", ["is --group-size here, of --algo grpo"]),
+        ("--no_bf16", ["--no_bf16 is --dtype here"]),
         ("--batch-size 8", ["set --algo to"]),
         ("--use_vllm --use_dora", ["--use_vllm is TRL's. Remove it.", "It is not supported"]),
         ("--warmup-steps 0.1", ["A fraction is warmup_ratio"]),

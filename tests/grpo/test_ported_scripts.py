@@ -15,6 +15,7 @@ import mlxcluster.trl as ported
 from mlxcluster import ClusterError
 from tests.support import ROOT
 from tests.support.language_models import relative_error
+from tests.support.matrices import by_default_only
 from tests.support.runs import column, lines, read, steps
 
 CHAT = [{"role": "user", "content": "Why?"}]
@@ -54,18 +55,25 @@ def test_the_example(tiny):
     assert trainer.state.log_history == metrics
     assert Path("brief-answers/adapter_model.safetensors").is_file()
 
+    # As if it had run on a fleet, whose ranks could not import a script that has no main guard.
+    manifest = read(path := Path("brief-answers/latest/manifest.json"))
+    manifest["settings"]["local"] = "2"
+    path.write_text(json.dumps(manifest))
+    trainer.settings["steps"] = 5
+    trainer.train(resume_from_checkpoint=True)
+    assert column(steps("brief-answers"), "world_size") == [1] * 5
 
-@pytest.mark.parametrize(
-    "rows",
-    [
-        [{"messages": CHAT + REPLY}, {"messages": CHAT + REPLY + CHAT + REPLY}],
-        [{"prompt": CHAT, "completion": REPLY}] * 2,
-        [{"prompt": "The sky is", "completion": " blue."}, {"prompt": "A", "completion": " b"}],
-        [{"text": "One text.", "id": 1}, {"text": "<|im_start|>Another", "id": 2}],
-    ],
-    ids=["chats", "chat completions", "plain completions", "text"],
-)
-def test_one_sft_script_gives_the_same_weights_under_both_imports(tiny, rows):
+
+LAYOUTS = {
+    "chats": [{"messages": CHAT + REPLY}, {"messages": CHAT + REPLY + CHAT + REPLY}],
+    "chat completions": [{"prompt": CHAT, "completion": REPLY}] * 2,
+    "plain": [{"prompt": "It is", "completion": " blue."}, {"prompt": "A", "completion": " b"}],
+    "text": [{"text": "One text.", "id": 1}, {"text": "<|im_start|>Another", "id": 2}],
+}
+
+
+@pytest.mark.parametrize("layout", by_default_only(["chats", "plain"], LAYOUTS))
+def test_one_sft_script_gives_the_same_weights_under_both_imports(tiny, layout):
     def script(library, out):
         args = library.SFTConfig(
             out,
@@ -81,7 +89,7 @@ def test_one_sft_script_gives_the_same_weights_under_both_imports(tiny, rows):
             use_cpu=True,
             report_to="none",
         )
-        data = Dataset.from_list(rows)
+        data = Dataset.from_list(LAYOUTS[layout])
         trainer = library.SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer)
         trainer.train()
         trainer.save_model(f"{out}-final")
