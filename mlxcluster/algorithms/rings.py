@@ -211,7 +211,7 @@ class Planner:
 
     def _least_working_bytes(self, holding: Holding, batching: Batching) -> float:
         demand, stage = self._demand, self._stage(holding)
-        sizes = demand.prompt_tokens, batching.rows, demand.row_tokens
+        sizes = demand.prompt_tokens, max(batching.rows, demand.least_rows), demand.row_tokens
         learning = stage.learning(*sizes, batching.recomputes, batching.in_flight)
         return max(stage.sampling(1, *sizes) * demand.samples, learning * bool(demand.tuning))
 

@@ -84,6 +84,12 @@ class NumpyArrays:
     def exp(self, x: Array) -> Array:
         return np.exp(x)
 
+    def expm1(self, x: Array) -> Array:
+        return np.expm1(x)
+
+    def log(self, x: Array) -> Array:
+        return np.log(x)
+
     def sqrt(self, x: Array) -> Array:
         return np.sqrt(x)
 

@@ -115,8 +115,9 @@ class Budget:
             self._shrink(phase)
 
     def _shrink(self, phase: str) -> None:
-        if self._granted[phase] > 1:
-            self._most[phase] = self._granted[phase] // 2
+        least = self._demand.least_rows
+        if self._granted[phase] > least:
+            self._most[phase] = max(self._granted[phase] // 2, least)
             remedy = f"takes {self._most[phase]} sequences at a time"
         elif phase == "learning" and not self._recomputes:
             self._always_recomputes, remedy = True, "recomputes blocks"
@@ -132,7 +133,7 @@ class Budget:
 
     def _most_rows(self, in_a_group: int, total: int) -> int:
         to_fill = math.ceil(total / self._schedule.micro_batches)
-        return min(self._most["learning"], in_a_group, to_fill)
+        return max(min(self._most["learning"], in_a_group, to_fill), self._demand.least_rows)
 
     def _batching(self, prompt: int, most: int, length: int) -> Batching:
         """Fewer rows cost least. Next blocks are recomputed, and last the pipeline is thinned."""
@@ -140,7 +141,7 @@ class Budget:
         ways = [(self._always_recomputes, fullest), *((True, n) for n in range(fullest, 0, -1))]
         for recomputes, in_flight in ways:
             cost = partial(self._learning, prompt, length, recomputes, in_flight)
-            if self._fits(cost, 1):
+            if self._fits(cost, self._demand.least_rows):
                 break
         return Batching(self._fitting(cost, most), recomputes, in_flight)
 
@@ -151,8 +152,9 @@ class Budget:
         return stage.learning(prompt, rows, length, recomputes, held_at(place, in_flight))
 
     def _fitting(self, cost: Callable[[int, int], float], most: int) -> int:
-        """One is always tried, since the estimate may be too high."""
-        return next((rows for rows in range(most, 1, -1) if self._fits(cost, rows)), 1)
+        """The fewest are always tried, since the estimate may be too high."""
+        least = self._demand.least_rows
+        return next((rows for rows in range(most, least, -1) if self._fits(cost, rows)), least)
 
     def _fits(self, cost: Callable[[int, int], float], rows: int) -> bool:
         """`cost` is of a stage's place in the ring, and of the rows."""

@@ -100,7 +100,7 @@ class ChatEncoder:
         tokens, prompt = self._encode(text, limit + 16), self._encode(prompt_text, limit)
         self.template.check_turn(chat, tools)
 
-        start, rest = _common_length(prompt, tokens), text.removeprefix(prompt_text)
+        start, rest = common_length(prompt, tokens), text.removeprefix(prompt_text)
         if start < len(prompt) and rest[:1].isspace() and rest[0] == chat[-1]["content"][:1]:
             # The answer's indent has merged with the prompt's last line feed. No model that is
             # given this prompt could write that token.
@@ -200,7 +200,7 @@ def all_trained(tokens: list[int]) -> Datum:
     return Datum(tokens, [False] + [True] * (len(tokens) - 1))
 
 
-def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return sum(1 for _ in itertools.takewhile(lambda x: x[0] == x[1], zip(a, b, strict=False)))
 
 

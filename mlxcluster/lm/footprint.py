@@ -37,6 +37,7 @@ class Demand:
     prompt_tokens: int
     row_tokens: int
     micro_batch: int  # The most rows in a backward pass, and prompts that are sampled at once.
+    least_rows: int = 1  # In a backward pass, where the loss compares so many.
     samples: bool = True
     tuning: ModelSettings | None = None  # None if nothing is learned.
     keeps_reference: bool = False  # A copy of what trains, as it was at step 0.

@@ -52,6 +52,9 @@ class Workload(abc.ABC):
     def check_fleet(self, weights: Params, group: Group) -> None:  # noqa: B027
         """Raise on every rank unless all compute the same model, as our own segments do."""
 
+    def begin(self, positions: range) -> None:  # noqa: B027
+        """Before `collect`: the whole step's place in the data order, over all ranks."""
+
     @abc.abstractmethod
     def collect(
         self, weights: Params, step: int, draws: Sequence[Draw], group: Group | None = None
@@ -136,8 +139,8 @@ class Application:
     # Settings that a resume cannot change, because the saved tensors depend on them.
     fixed: tuple[str, ...]
     recipes: Path
-    # The recipe to use when no data is named.
-    first_run: str
+    # The recipe to use when no data is named, if it has any of its own.
+    first_run: str | None
     plan: Callable[[Any], Plan]
     outcome: Callable[[RunFolder], Summary]
     # Whether `--algo fsdp` and its like mean this one, given --model and --data.

@@ -32,6 +32,7 @@ class RoundFeed:
         draws = sampler.draws(plan.settings.seed, plan.examples, start, len(examples))
         if self.workload.keeps_records:
             self.phase("sampling")
+        self.workload.begin(range(self.position(step), self.position(step + 1)))
         batch, records = self.workload.collect(weights, step, draws, group)
         if not (group and group.rank):
             self._records += enumerate(records, start)

@@ -164,6 +164,12 @@ class MlxBackend:
     def exp(self, x: Array) -> Array:
         return mx.exp(x)
 
+    def expm1(self, x: Array) -> Array:
+        return mx.expm1(x)
+
+    def log(self, x: Array) -> Array:
+        return mx.log(x)
+
     def sqrt(self, x: Array) -> Array:
         return mx.sqrt(x)
 

@@ -165,6 +165,12 @@ class TorchBackend:
     def exp(self, x: Array) -> Array:
         return torch.exp(x)
 
+    def expm1(self, x: Array) -> Array:
+        return torch.expm1(x)
+
+    def log(self, x: Array) -> Array:
+        return torch.log(x)
+
     def sqrt(self, x: Array) -> Array:
         return torch.sqrt(x)
 
