@@ -16,6 +16,7 @@ class Example:
     text: str | None = None  # A document, which has no roles.
     plain_prompt: str | None = None  # The prompt, where its cell was text and not a chat.
     gold: str | None = None  # An answer column beside a chat that ends with its own answer.
+    rejected: list[Message] | None = None  # Of a preference: the worse answer to the same prompt.
 
     @classmethod
     def of(cls, prompt: str, reference: str | None, row: Row) -> "Example":

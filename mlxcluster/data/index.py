@@ -105,7 +105,7 @@ def scramble(numbers: Host) -> Host:
 
 def _details(example: Example) -> str:
     others = {i: message for i, message in enumerate(example.messages) if len(message) > 2}
-    details = [others, example.tools, example.gold]
+    details = [others, example.tools, example.gold, *(example.rejected or ())]
     return json.dumps(details, default=str) if any(details) else ""
 
 

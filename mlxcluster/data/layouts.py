@@ -28,7 +28,8 @@ PROMPTS = ("prompt", "question")
 COMPLETIONS = ("completion", "answer")
 RESPONSES = ("output", "response")
 INPUTS = ("input", "context")
-USUAL_COLUMNS = (*CHATS, *PROMPTS, *COMPLETIONS, *RESPONSES, "instruction", "text")
+PAIR = ("chosen", "rejected")
+USUAL_COLUMNS = (*CHATS, *PROMPTS, *COMPLETIONS, *RESPONSES, *PAIR, "instruction", "text")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
@@ -160,7 +161,7 @@ class Layout:
     def _answered(self, example: Example, answer: list[Message], name: str) -> Example:
         """The example, with the `answer` from the column `name` added."""
         if answer and answer[0]["role"] in ("system", "user"):
-            example, answer = _past_the_prompt(example, answer, name)
+            example, answer = past_the_prompt(example, answer, name)
         messages = example.messages
         if messages[-1]["role"] != "assistant":
             return replace(example, messages=messages + answer, context=len(messages))
@@ -272,7 +273,7 @@ def fill(template: str, row: Row, write: Callable[[Any], str]) -> str:
     return _PLACEHOLDER.sub(lambda m: write(row.get(m[1])) if m[1] else m[0][0], template)
 
 
-def _past_the_prompt(
+def past_the_prompt(
     example: Example, chat: list[Message], column: str
 ) -> tuple[Example, list[Message]]:
     """Preference data has a whole chat as its answer. The fuller of the two histories is used."""

@@ -41,7 +41,7 @@ class AnswerEncoder:
             with blaming(example):
                 data = self._data(example)
         except TooLong:
-            self.tally.add(f"Rows that do not fit in {self._limits} are skipped", example)
+            self.tally.add(f"Rows that do not fit in {self.limits} are skipped", example)
             return None
         data = [datum for datum in data if any(datum.loss_mask)]
         if not data:
@@ -50,12 +50,12 @@ class AnswerEncoder:
 
     def nothing_fits(self) -> InputError:
         return InputError(
-            f"No training row has an answer and fits in {self._limits}. Shorten the rows or "
+            f"No training row has an answer and fits in {self.limits}. Shorten the rows or "
             "--system-prompt, raise --max-prompt-tokens, or pass a model with a longer context."
         )
 
     @property
-    def _limits(self) -> str:
+    def limits(self) -> str:
         context = f"the model's context of {self._context} tokens"
         is_tighter = self.prompts.limit < self._context - (self.max_tokens or 1)
         return context + f", with a prompt of up to {self.prompts.limit}," * is_tighter
