@@ -6,6 +6,7 @@ from mlxcluster.lm import Tokenizer
 from mlxcluster.lm.datum import Datum
 from mlxcluster.training.answers import Answered
 from mlxcluster.training.application import Summary
+from mlxcluster.training.pairs import Pair
 from mlxcluster.training.prompts import Prompt
 
 OPEN, CLOSE = "⟦", "⟧"
@@ -29,6 +30,15 @@ def of_answered(answered: Answered, tokenizer: Tokenizer) -> Summary:
         return {"Row": row, "Example": _marked(data[0], tokenizer)}
     parts = {f"Part {i}": _marked(datum, tokenizer) for i, datum in enumerate(data, 1)}
     return {"Row": f"{row}. A turn whose history is rewritten or cut is trained apart."} | parts
+
+
+def of_pair(pair: Pair, tokenizer: Tokenizer) -> Summary:
+    counts = " and ".join(str(datum.trained) for datum in pair.data)
+    return {
+        "Row": f"{pair.example.row.where}: {counts} tokens are compared, in {OPEN}{CLOSE}",
+        "Chosen": _marked(pair.chosen, tokenizer),
+        "Rejected": _marked(pair.rejected, tokenizer),
+    }
 
 
 def _marked(datum: Datum, tokenizer: Tokenizer) -> str:

@@ -115,7 +115,9 @@ def with_defaults(given: S, task: str, public_data: str | None) -> tuple[S, dict
         # A base model lacks the checkpoint's files, which hold its chat template.
         fallback = {name: trained.get(name) for name in (*names, "chat_template")}
     elif not (given.data or public_data):
-        raise InputError("Pass --data: only a checkpoint of grpo or sft names its own.")
+        raise InputError(
+            "Pass --data: only a checkpoint that was trained on prompts names its own."
+        )
     filled = {name: value for name, value in fallback.items() if getattr(given, name) is None}
     return replace(given, **filled).inheriting(trained), trained
 

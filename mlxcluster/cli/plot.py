@@ -15,7 +15,16 @@ from mlxcluster.training.application import Record
 from mlxcluster.training.run_folder import METRICS, RunFolder
 from mlxcluster.tui import figures
 
-USUAL = ("reward", "completion_tokens", "loss", "kl", "grad_norm", "step_seconds")
+USUAL = (
+    "reward",
+    "completion_tokens",
+    "loss",
+    "accuracy",
+    "margin",
+    "kl",
+    "grad_norm",
+    "step_seconds",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

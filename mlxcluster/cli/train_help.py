@@ -14,6 +14,7 @@ BRIEF = {
     "--prompts-per-step N": "Prompts in a step, over all ranks.",
     "--group-size N": "Completions of each prompt.",
     "--batch-size N": "Examples in a step, over all ranks.",
+    "--beta X": "A higher one keeps nearer to the reference.",
     "--max-tokens N": "The limit on a completion.",
     "--lr X": "The peak learning rate.",
     "--lora-rank N": "0 trains all weights.",

@@ -146,6 +146,18 @@ _TRL = [
         "By default only the assistant's turns are trained. TRL's default for chats is all.",
     ),
     Counterpart("loss_type", note="SFT's loss is nll.", algo="sft", off=("nll", "chunked_nll")),
+    Counterpart(
+        "loss_type",
+        "loss",
+        "It is one of sigmoid, ipo and orpo, which is TRL's ORPOTrainer.",
+        algo="dpo",
+        same_value=True,
+    ),
+    Counterpart("ref_model", note="The reference is the model as it was at step 0."),
+    Counterpart("f_divergence_type", off=("reverse_kl",)),
+    Counterpart("f_alpha_divergence_coef discopop_tau", off=(0.5, 0.05)),
+    Counterpart("loss_weights ld_alpha label_smoothing use_weighting"),
+    _optional("precompute_ref_*", "A rank scores the reference once for each pair."),
     Counterpart("steps_per_generation", note="Every update uses all of a step's completions."),
     Counterpart("multi_objective_aggregation", off=("sum_then_normalize",)),
     Counterpart("top_entropy_quantile", off=(1,)),
@@ -169,7 +181,7 @@ _TRL = [
     ),
     Counterpart(
         "metric_for_best_model greater_is_better",
-        note="The best step has the highest val_reward, or else the lowest val_loss.",
+        note="The best step is by val_reward, or else val_accuracy, or else val_loss.",
     ),
     _optional("max_length max_seq_length truncation_mode", _WHOLE_ROWS),
     _optional(

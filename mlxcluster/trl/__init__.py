@@ -3,7 +3,17 @@
 They translate their arguments and call `mlxcluster.train`. TRL itself is not needed.
 """
 
-from mlxcluster.trl.configs import GRPOConfig, LoraConfig, SFTConfig
-from mlxcluster.trl.trainers import GRPOTrainer, SFTTrainer
+from mlxcluster.trl.configs import DPOConfig, GRPOConfig, LoraConfig, ORPOConfig, SFTConfig
+from mlxcluster.trl.trainers import DPOTrainer, GRPOTrainer, ORPOTrainer, SFTTrainer
 
-__all__ = ["GRPOConfig", "GRPOTrainer", "LoraConfig", "SFTConfig", "SFTTrainer"]
+__all__ = [
+    "DPOConfig",
+    "DPOTrainer",
+    "GRPOConfig",
+    "GRPOTrainer",
+    "LoraConfig",
+    "ORPOConfig",
+    "ORPOTrainer",
+    "SFTConfig",
+    "SFTTrainer",
+]

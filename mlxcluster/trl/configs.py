@@ -82,6 +82,20 @@ class SFTConfig(Config):
     DEFAULTS: ClassVar[Values] = Config.DEFAULTS | {"learning_rate": 2e-5}
 
 
+class DPOConfig(Config):
+    ALGO = "dpo"
+    DEFAULTS: ClassVar[Values] = Config.DEFAULTS | {"learning_rate": 1e-6}
+
+    def _convert(self, theirs: Values) -> Values:
+        if isinstance(losses := theirs.get("loss_type"), list | tuple):
+            theirs["loss_type"] = ",".join(losses)  # The setting refuses several.
+        return super()._convert(theirs)
+
+
+class ORPOConfig(DPOConfig):
+    DEFAULTS: ClassVar[Values] = DPOConfig.DEFAULTS | {"loss": "orpo"}
+
+
 class GRPOConfig(Config):
     ALGO = "grpo"
     DEFAULTS: ClassVar[Values] = Config.DEFAULTS | {

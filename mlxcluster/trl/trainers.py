@@ -18,7 +18,7 @@ from mlxcluster.lm import Tokenizer, find_model
 from mlxcluster.lm.settings import NO_TEMPLATE
 from mlxcluster.training.checkpoints import LATEST, MANIFEST, MOMENTS_FILE
 from mlxcluster.training.run_folder import METRICS, RunFolder
-from mlxcluster.trl.configs import Config, GRPOConfig, SFTConfig, Values
+from mlxcluster.trl.configs import Config, DPOConfig, GRPOConfig, ORPOConfig, SFTConfig, Values
 
 
 class Trainer:
@@ -133,6 +133,27 @@ class SFTTrainer(Trainer):
             if column in row:
                 return {"prompt_column": column, "train_on": train_on}
         return {"text_column": text_column, "chat_template": NO_TEMPLATE}
+
+
+class PreferenceTrainer(Trainer):
+    def _convert(self, theirs: Values, row: Mapping[str, Any]) -> Values:
+        is_chat = not isinstance(row.get("chosen"), str)
+        if "prompt" not in row:
+            return {"prompt_column": "chosen"} | ({} if is_chat else {"chat_template": NO_TEMPLATE})
+        return {"prompt_column": "prompt"} if is_chat else self._prompts(row)
+
+
+class DPOTrainer(PreferenceTrainer):
+    CONFIG = DPOConfig
+
+    def __init__(
+        self, model: Any, ref_model: Any = None, args: Config | None = None, **others: Any
+    ) -> None:
+        super().__init__(model, args, ref_model=ref_model, **others)
+
+
+class ORPOTrainer(PreferenceTrainer):
+    CONFIG = ORPOConfig
 
 
 class GRPOTrainer(Trainer):

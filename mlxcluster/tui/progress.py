@@ -28,10 +28,11 @@ _COLUMNS = {
     "completion_tokens": "tokens {:5.1f}",
     "loss": "loss {:+.4f}",
     "accuracy": "accuracy {:.3f}",
+    "margin": "margin {:+.3f}",
     "grad_norm": "grad {:.3f}",
     "step_seconds": "{:.1f} s",
 }
-_HELD_OUT = ("val_reward", "val_loss", "val_accuracy")
+_HELD_OUT = ("val_reward", "val_loss", "val_accuracy", "val_margin")
 _TO_COPY = ("Out", "Saved", "Report", "Plot", "Next")
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

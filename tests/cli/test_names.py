@@ -30,7 +30,9 @@ def test_the_tables_name_only_settings_that_exist():
     assert {x for x in named if not Names("grpo").owners(x)} == set(OF_THE_COMMAND)
 
 
-@pytest.mark.parametrize(("algo", "config"), [("grpo", "GRPOConfig"), ("sft", "SFTConfig")])
+@pytest.mark.parametrize(
+    ("algo", "config"), [("grpo", "GRPOConfig"), ("sft", "SFTConfig"), ("dpo", "DPOConfig")]
+)
 def test_every_name_of_trl_is_ours_or_answered(algo, config):
     trl, names = pytest.importorskip("trl"), Names(algo)
     classes = getattr(trl, config), trl.ModelConfig, trl.ScriptArguments

@@ -115,7 +115,7 @@ def grpo(tiny, prompt=CHAT, peft_config=None, **values):
 
 def test_the_defaults_are_trls():
     trl = pytest.importorskip("trl")
-    for ours in (ported.GRPOConfig, ported.SFTConfig):
+    for ours in (ported.GRPOConfig, ported.SFTConfig, ported.DPOConfig):
         theirs = getattr(trl, ours.__name__)
         assert {name: getattr(theirs, name) or 0 for name in ours.DEFAULTS} == ours.DEFAULTS
 

@@ -1,0 +1,12 @@
+# The step that fits a word problem, on the pairs that scripts/bench/dpo_result.py makes of GSM8K.
+algo: dpo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+chat_template: none
+dtype: fp32
+steps: 24
+batch_size: 4
+lr: 2.0e-4
+warmup_steps: 2
+val_examples: 100
+val_steps: 12
+checkpoint_steps: 0
