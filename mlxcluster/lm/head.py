@@ -13,8 +13,8 @@ CHUNK_TOKENS = 128
 
 
 def few_chunks(tokens: int) -> int:
-    """The tokens in a chunk on a GPU, where each chunk costs some twenty launches."""
-    return max(CHUNK_TOKENS, -(-tokens // 8))
+    """The tokens in a chunk on a GPU, where each chunk costs some fifteen launches."""
+    return max(CHUNK_TOKENS, -(-tokens // 4))
 
 
 class Head:

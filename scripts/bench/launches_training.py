@@ -1,7 +1,8 @@
 """The training rows of `launches.py`.
 
 Each side runs its own training loop on the same rows, with LoRA on every linear layer of every
-block, AdamW and no recomputation. A step is counted from the end of the one before it.
+block, AdamW and no recomputation. A step is counted from when its tokens are at hand, since the
+peers tokenize their data only once.
 """
 
 import contextlib
@@ -39,10 +40,14 @@ class Steps:
         self.counts: list[Counts] = []
         self.python_s: list[float] = []
 
+    def begin(self) -> None:
+        self._counts.take()
+        self._began = time.thread_time()
+
     def end(self) -> None:
         self.counts.append(taken := self._counts.take())
         self.python_s.append(time.thread_time() - self._began - taken.evaluating_s)
-        self._began = time.thread_time()
+        self.begin()
 
 
 def mlx(folder: Path) -> Iterator[Row]:
@@ -86,8 +91,8 @@ def _ours(folder: Path, backend: str, flags: str, counts: Counts, count: int) ->
 
     class Display(Progress):
         def phase(self, what: str) -> None:
-            if what == "learning" and flags != SFT:
-                counts.take()
+            if what == "learning":
+                steps.begin()
 
         def metrics(self, line: Any) -> None:
             super().metrics(line)
