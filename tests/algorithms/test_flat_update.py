@@ -9,6 +9,7 @@ from mlxcluster.arrays import flat
 from mlxcluster.training.replicas import realign
 from tests.algorithms import toy
 from tests.algorithms.toy import MODEL, Oracle, examples_of, on_fleet
+from tests.support import needs_mlx
 from tests.support.backends import AS_GPU
 
 
@@ -68,6 +69,7 @@ def test_asynchronous_gpus_do_as_cpus_do(way):
         np.testing.assert_allclose(on_gpus[name], expected, atol=1e-5)
 
 
+@needs_mlx
 def test_gpus_adopt_the_leaders_bits():
     def work(rank):
         state = rank.train(3).state
