@@ -10,8 +10,8 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from applications import first_rules
 from applications.common import absolute
-from evaluation.tasks import TASKS
-from mlxcluster.data import Dataset, DataSettings, Example, arithmetic
+from evaluation.tasks import task_named
+from mlxcluster.data import Dataset, DataSettings, Example, arithmetic, gym
 from mlxcluster.errors import InputError
 from mlxcluster.lm import ChatEncoder, ChatSettings, ModelSettings, find_model
 from mlxcluster.lm.settings import NO_TEMPLATE
@@ -37,10 +37,12 @@ T_co = TypeVar("T_co", covariant=True)
 class TextSettings(ModelSettings, ChatSettings, DataSettings, TrainSettings):
     """Task."""
 
-    task: Literal["summarize", "gsm8k", "arithmetic", "custom"] | None = setting(
+    task: str | None = setting(
         None,
-        "Supplies a system prompt, and GRPO's rewards. By default custom, which has no prompt. "
-        "arithmetic brings its own data.",
+        "summarize, gsm8k, arithmetic, custom, or reasoning-gym's gym:NAME. It supplies a system "
+        "prompt and GRPO's rewards. By default custom, which has no prompt. arithmetic and "
+        "gym:NAME bring their own data.",
+        metavar="NAME",
     )
     system_prompt: str | None = setting(
         None, "For the chats that have none. It replaces the task's; '' for none."
@@ -48,7 +50,7 @@ class TextSettings(ModelSettings, ChatSettings, DataSettings, TrainSettings):
     max_tokens: int | None = setting(
         None,
         "The limit on a completion. By default room for the references, and at least 128; 256 "
-        "for gsm8k, or 96 for arithmetic.",
+        "for gsm8k, 96 for arithmetic, or 512 for gym and for an episode with its tools' results.",
         at_least=1,
     )
     max_prompt_tokens: int | None = setting(
@@ -69,8 +71,17 @@ class TextSettings(ModelSettings, ChatSettings, DataSettings, TrainSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.task == arithmetic.NAME and self.data is None:
-            object.__setattr__(self, "data", arithmetic.NAME)
+        if self.task is None:
+            return
+        name, colon, options = self.task.strip().partition(":")
+        object.__setattr__(self, "task", name.lower() + colon + options)
+        task_named(self.task)
+        if _brings_data(self.task) and self.data is None:
+            object.__setattr__(self, "data", self.task)
+
+
+def _brings_data(task: str) -> bool:
+    return task == arithmetic.NAME or task.startswith(gym.PREFIX)
 
 
 class Encoder(Protocol[T_co]):
@@ -113,7 +124,9 @@ def choose_task(settings: TextSettings, *, has_own_reward: bool = False) -> str:
     """Only the bundled data comes with a task. That of a user's data is never guessed."""
     if settings.task or has_own_reward:
         return settings.task or "custom"
-    return {None: "summarize", arithmetic.NAME: arithmetic.NAME}.get(settings.data, "custom")
+    if settings.data is None:
+        return "summarize"
+    return settings.data if _brings_data(settings.data) else "custom"
 
 
 def open_model(given: S, task: str) -> tuple[S, ChatEncoder]:
@@ -132,7 +145,7 @@ def open_model(given: S, task: str) -> tuple[S, ChatEncoder]:
         "data": absolute(given.data),
     }
     if given.system_prompt is None:
-        resolved["system_prompt"] = TASKS[task].system_prompt
+        resolved["system_prompt"] = task_named(task).system_prompt
     return replace(settings, **resolved), chats
 
 

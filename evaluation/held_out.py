@@ -14,7 +14,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.paths import user_path
 from mlxcluster.settings import options
 from mlxcluster.training.checkpoints import trained_with
-from mlxcluster.training.splits import data_of, is_of_prompts
+from mlxcluster.training.splits import chooser_for, data_of, is_of_prompts
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def read(settings: DataSettings, trained: Trained, columns: Collection[str] | No
     """Read the data. A checkpoint's own data is split as its run split it."""
     if is_of_prompts(trained) and is_same_data(settings.data, trained["data"]):
         return data_of({**trained, **vars(settings)}, columns)
-    return load_dataset(settings, columns=columns)
+    return load_dataset(settings, columns=columns, choose_layout=chooser_for(vars(settings)))
 
 
 def choose_split(data: Dataset, source: str | None, asked: str, trained: Trained) -> str:

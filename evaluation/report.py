@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from evaluation.intervals import mean
+from mlxcluster.cluster.telemetry.turns import turns_of
 from mlxcluster.training.application import Record, Summary
 from mlxcluster.tui import figures
 
@@ -42,6 +43,7 @@ def write_report(
         table=table,
         histograms={name: _histogram(name, values) for name, values in present.items()},
         by=by,
+        turns_of=turns_of,
         groups={
             "Best": examples(ranked[:count]),
             "Worst": examples(ranked[count:][::-1][:count]),

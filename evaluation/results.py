@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from evaluation.episodes import COUNTS
 from evaluation.intervals import interval, mean
 from evaluation.report import write_report
 from evaluation.rewards import Completion
@@ -21,7 +22,7 @@ from mlxcluster.paths import expanded
 from mlxcluster.training.application import Record, Summary
 
 # These describe a completion. More of them is neither better nor worse.
-LENGTHS = ("tokens", "words")
+LENGTHS = ("tokens", "words", *COUNTS)
 
 
 def document_of(example: Example) -> str:

@@ -65,7 +65,7 @@ class RewardModel:
         self, example: Example, completions: Sequence["Completion"], _: object = None
     ) -> list[float | None]:
         try:
-            return [self._score(self._text(example, each.text)) for each in completions]
+            return [self._score(self._text(*each.as_trl_gives(example))) for each in completions]
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, ClusterError):
                 raise
@@ -73,12 +73,12 @@ class RewardModel:
                 f"{self._label} failed on {example.row.where}: {first_line(error)}."
             ) from error
 
-    def _text(self, example: Example, completion: str) -> str:
-        if isinstance(example.prompt, str):
-            return example.prompt + completion
+    def _text(self, prompt: Any, completion: Any) -> str:
+        if isinstance(prompt, str):
+            return prompt + completion
         if not self._tokenizer.chat_template:
             raise ValueError("it has no chat template. Give the prompts as plain text")
-        chat = [*example.prompt, {"role": "assistant", "content": completion}]
+        chat = [*prompt, *completion]
         return str(self._tokenizer.apply_chat_template(chat, tokenize=False, **self._variables))
 
     def _score(self, text: str) -> float:

@@ -1,6 +1,7 @@
 """Rewards: the built-in ones and users' own, called as TRL calls them."""
 
 import asyncio
+import copy
 import functools
 import inspect
 import math
@@ -17,11 +18,12 @@ from evaluation.reward_context import RewardContext
 from evaluation.reward_model import RewardModel
 from evaluation.tasks import BUILT_IN_REWARDS, NEED_A_REFERENCE, Attempt, without_reasoning
 from mlxcluster.arrays import Backend
-from mlxcluster.data import Dataset, Example
+from mlxcluster.data import Dataset, Example, gym
 from mlxcluster.errors import ClusterError, InputError, did_you_mean
 from mlxcluster.lm import ModelSource, Predictor, Tokenizer
-from mlxcluster.lm.template import THINK
+from mlxcluster.lm.template import END_THINK, REASONING, THINK
 from mlxcluster.paths import user_path
+from mlxcluster.rl.rollouts import Episode, Rollout
 from mlxcluster.training.prompts import Prompt
 from mlxcluster.user_code import IN_PROCESS, blame, import_file, offered_function
 
@@ -39,11 +41,32 @@ class Completion:
     text: str
     truncated: bool
     opening: str = ""  # The start of the reply that the chat template wrote.
+    episode: Episode | None = None  # If it had several turns. Then `text` is the last one's.
+    environment: Any = None
 
     @classmethod
     def of(cls, tokens: list[int], prompt: Prompt, tokenizer: Tokenizer) -> "Completion":
         is_cut = tokens[-1] not in tokenizer.end_tokens
         return cls(tokens, tokenizer.decode(tokens), is_cut, THINK * prompt.opens_reasoning)
+
+    @classmethod
+    def of_rollout(cls, rollout: Rollout, prompt: Prompt, tokenizer: Tokenizer) -> "Completion":
+        tokens, _, episode, environment = rollout
+        if not episode:
+            return cls.of(tokens, prompt, tokenizer)
+        last = next(x for x in reversed(episode["messages"]) if x["role"] == "assistant")
+        thought = f"{THINK}{last[REASONING]}{END_THINK}" if REASONING in last else ""
+        is_cut = tokens[-1] not in tokenizer.end_tokens
+        return cls(tokens, thought + last["content"], is_cut, "", episode, environment)
+
+    def as_trl_gives(self, example: Example) -> tuple[Any, Any]:
+        """The prompt and the completion: two texts, or two lists of messages."""
+        if self.episode:
+            return copy.deepcopy((self.episode["prompt"], self.episode["messages"]))
+        is_chat = isinstance(example.prompt, list)
+        return example.prompt, [
+            {"role": "assistant", "content": self.text}
+        ] if is_chat else self.text
 
     @property
     def whole(self) -> str:
@@ -66,7 +89,8 @@ class Lengths:
         expected = self.count_tokens(without_reasoning(reference).strip()) + 1
         for c in completions:
             tokens = len(c.tokens)
-            said = tokens if c.answer == c.text else self.count_tokens(c.answer.strip()) + 1
+            is_all_answer = c.answer == c.text and not c.episode
+            said = tokens if is_all_answer else self.count_tokens(c.answer.strip()) + 1
             yield Attempt(c.whole, tokens, said, reference, expected, self.target_tokens)
 
 
@@ -113,6 +137,10 @@ def names_a_file(spec: str) -> bool:
     return spec.startswith(IN_PROCESS) or bool(re.search(r"\.py(:|$)", spec, re.IGNORECASE))
 
 
+def reads_columns(spec: str) -> bool:
+    return names_a_file(spec) or bool(re.match(rf"{gym.REWARD}\b", spec))
+
+
 def _is_a_path(text: str) -> bool:
     return bool(re.search(r"[/\\]", text)) and not re.fullmatch(r"[0-9/]+", text)
 
@@ -148,6 +176,8 @@ def load_reward(
         function = name.removeprefix(IN_PROCESS)
         score = _UserReward(offered_function(function), function, Path(), columns)
         return Reward(function, name + suffix, weight, score)
+    if name == gym.REWARD:
+        return Reward(name, name + suffix, weight, _gym_reward(columns))
     if re.fullmatch("g[-_]?eval", name, re.IGNORECASE):
         from evaluation.judges.reward import GevalReward  # It imports this module.
 
@@ -191,13 +221,20 @@ def load_rewards(
     judge: JudgeSettings | None = None,
     template_variables: dict[str, Any] | None = None,
 ) -> list[Reward]:
-    rewards: dict[str, Reward] = {}
+    rewards = []
     for spec in specs:
         reward = load_reward(spec, lengths, data.columns, judge, template_variables)
         if reward.name in NEED_A_REFERENCE and not names_a_file(spec):
             data.require_references(f"The reward {reward.name}", ", or pass another --reward")
             if reward.name == "correct":
                 _require_numbers(data)
+        rewards.append(reward)
+    return with_unique_names(rewards)
+
+
+def with_unique_names(given: Sequence[Reward]) -> list[Reward]:
+    rewards: dict[str, Reward] = {}
+    for reward in given:
         name = f"{reward.name}_{len(rewards) + 1}" if reward.name in rewards else reward.name
         rewards[name] = replace(reward, name=name)
     return list(rewards.values())
@@ -209,6 +246,18 @@ def total(rewards: Sequence[Reward], scores: Sequence[float | None]) -> float | 
         r.weight * score for r, score in zip(rewards, scores, strict=True) if score is not None
     ]
     return math.fsum(terms) if terms else None
+
+
+def _gym_reward(columns: Sequence[str]) -> Score:
+    if gym.ENTRY not in columns:
+        raise InputError(f"The reward {gym.REWARD} needs its own data. Pass --task gym:NAME.")
+
+    def score(
+        example: Example, completions: Sequence[Completion], _: object = None
+    ) -> list[float | None]:
+        return [gym.score(example.row, completion.answer) for completion in completions]
+
+    return score
 
 
 def _require_numbers(data: Dataset) -> None:
@@ -235,7 +284,7 @@ class _UserReward:
         self._function, self._path = function, path
         self._label = f"The reward {name}"
         self._columns = [column for column in columns if column != "prompt"]
-        offered = [*self._columns, "prompts", "completions", "completion_ids"]
+        offered = [*self._columns, "prompts", "completions", "completion_ids", "environments"]
         offered += RewardContext.KEYWORDS
         parameters = inspect.signature(self._function).parameters.values()
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -253,17 +302,21 @@ class _UserReward:
         completions: Sequence[Completion],
         context: RewardContext | None = None,
     ) -> list[float | None]:
-        count, where, texts = len(completions), example.row.where, [c.text for c in completions]
-        is_chat = isinstance(example.prompt, list)
+        count, where = len(completions), example.row.where
+        prompts, replies = zip(*(c.as_trl_gives(example) for c in completions), strict=True)
         arguments: dict[str, Any] = {c: [example.row.get(c)] * count for c in self._columns} | {
-            "prompts": [example.prompt] * count,
-            "completions": [[{"role": "assistant", "content": t}] if is_chat else t for t in texts],
+            "prompts": list(prompts),
+            "completions": list(replies),
             "completion_ids": [list(c.tokens) for c in completions],
         }
+        if completions[0].environment is not None:
+            arguments["environments"] = [c.environment for c in completions]
         context = context or RewardContext(count)
         arguments |= {name: getattr(context, name) for name in context.KEYWORDS}
         try:
-            result = self._function(**{name: arguments[name] for name in self._wanted})
+            result = self._function(
+                **{name: arguments[name] for name in self._wanted if name in arguments}
+            )
             if inspect.isawaitable(result):
                 result = _event_loop().run_until_complete(result)
         except (Exception, SystemExit) as error:

@@ -1,15 +1,17 @@
 """The model under evaluation, its examples, and generating its completions."""
 
+import json
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from evaluation import held_out
 from evaluation.rewards import Completion
 from evaluation.store import Store, key_of
-from evaluation.tasks import TASKS
+from evaluation.tasks import task_named
 from mlxcluster.algorithms.fleet_predictor import FleetPredictor, SplitSettings
 from mlxcluster.arrays.random import Stream
 from mlxcluster.cluster.placement import PlacementSettings
@@ -28,8 +30,11 @@ from mlxcluster.lm import (
 from mlxcluster.lm.footprint import Demand
 from mlxcluster.lm.settings import QuantizeSettings
 from mlxcluster.paths import user_path
+from mlxcluster.rl.environments import Environments
+from mlxcluster.rl.episodes import USUAL_MAX_TOKENS, EpisodePlayer, Wanted
+from mlxcluster.rl.rollouts import Rollout
 from mlxcluster.settings import options, setting
-from mlxcluster.training.application import Summary
+from mlxcluster.training.application import Record, Summary
 from mlxcluster.training.checkpoints import trained_with
 from mlxcluster.training.prompts import Prompt, PromptEncoder, completion_limit, prompt_limit
 from mlxcluster.training.splits import is_of_prompts
@@ -105,7 +110,10 @@ def with_defaults(given: S, task: str, public_data: str | None) -> tuple[S, dict
     if given.checkpoint_dir and not user_path(given.checkpoint_dir).is_dir():
         raise InputError(f"--checkpoint-dir {given.checkpoint_dir} is not a folder.")
     trained = trained_with(Path(given.checkpoint_dir)) if given.checkpoint_dir else {}
-    fallback: dict[str, Any] = {"data": public_data, "system_prompt": TASKS[task].system_prompt}
+    fallback: dict[str, Any] = {
+        "data": public_data,
+        "system_prompt": task_named(task).system_prompt,
+    }
     if is_of_prompts(trained):
         names = ["data", "system_prompt", "max_tokens", "max_prompt_tokens"]
         if given.data is None or held_out.is_same_data(given.data, trained["data"]):
@@ -132,6 +140,7 @@ class Subject:
         public_data: str | None,
         group: Group,
         columns: Collection[str] | None = (),
+        environments: Environments | None = None,
     ) -> None:
         settings, self.trained = with_defaults(given, task, public_data)
         self.settings = settings = settings.on_day(group.gather_json(time.strftime("%Y-%m-%d"))[0])
@@ -143,10 +152,11 @@ class Subject:
         source, self.tag = _find(settings, self.trained)
         chats = ChatEncoder(settings.quantized(source), settings)
         self.source, self.tokenizer = chats.source, chats.tokenizer
-        usual = TASKS[task].max_tokens
+        usual = USUAL_MAX_TOKENS if environments else task_named(task).max_tokens
         self._max_tokens = settings.max_tokens or completion_limit(chats, examples, usual)
         limit = prompt_limit(source, settings.max_prompt_tokens, self._max_tokens)
         encoder = PromptEncoder(chats, settings.system_prompt or "", limit)
+        self.player = environments and EpisodePlayer(environments, encoder, self.data.columns)
         self.prompts = encoder.encode_all(settings.sample(examples))
         self._model: FleetPredictor | None = None
 
@@ -183,22 +193,11 @@ class Subject:
         def key(prompt: Prompt) -> str:
             return key_of("generation", list(prompt.tokens), samples, temperature, seed)
 
-        def load() -> FleetPredictor:
-            self._model = self._model or session.load(demand, self.settings, self.settings.dtype)
-            return self._model
-
         def sample(model: FleetPredictor, batch: Sequence[Prompt]) -> Sequence[Any]:
             streams = [[Stream(seed, key(prompt), row) for row in range(rows)] for prompt in batch]
             return model.sample([prompt.tokens for prompt in batch], streams, sampling)
 
-        demand = Demand(
-            source=self.source,
-            prompts=min(self.settings.batch_size, len(self.prompts)),
-            rows=1,
-            prompt_tokens=max(len(prompt.tokens) for prompt in self.prompts),
-            row_tokens=self._max_tokens,
-            micro_batch=self.settings.batch_size,
-        )
+        load = partial(self._load, session)
         # Prompts of like length share a batch, so that little of its cache is padding.
         work = {key(p): p for p in sorted(self.prompts, key=lambda p: -len(p.tokens))}
         per_batch = max(1, self.settings.batch_size // rows)
@@ -208,8 +207,46 @@ class Subject:
             for prompt in (self.prompts if session.group.rank == 0 else ())
         ]
 
+    def play(
+        self, session: Session, store: Store, score: Callable[[Prompt, Completion], Record]
+    ) -> list[tuple[Completion, Record]]:
+        """For the leader: each prompt's greedy episode, and its `score` where it was played."""
+        sampling = Sampling(self._max_tokens, self.tokenizer.end_tokens, temperature=0)
+
+        def play(model: FleetPredictor, batch: Sequence[int]) -> Sequence[Any]:
+            assert self.player
+            wanted = [Wanted(self.prompts[i].example, ("evaluation", i), 0) for i in batch]
+            arguments = model.predictor, model.budget, sampling, wanted
+            rollouts = model.budget.shrinking("sampling", self.player.play, *arguments)
+            return [
+                [rollout._replace(environment=None), score(self.prompts[i], completion(i, rollout))]
+                for i, rollout in zip(batch, rollouts, strict=True)
+            ]
+
+        def completion(i: int, rollout: Rollout) -> Completion:
+            return Completion.of_rollout(rollout, self.prompts[i], self.tokenizer)
+
+        rows = (json.dumps(p.example.row.values, default=str) for p in self.prompts)
+        work = {key_of("episode", i, row): i for i, row in enumerate(rows)}
+        load = partial(self._load, session)
+        store.share_out("playing", work, self.settings.batch_size, load, play)
+        stored = [store.values[key] for key in work] if session.group.rank == 0 else []
+        return [(completion(i, Rollout(*x)), scores) for i, (x, scores) in enumerate(stored)]
+
     def unload(self) -> None:
         self._model = None
+
+    def _load(self, session: Session) -> FleetPredictor:
+        demand = Demand(
+            source=self.source,
+            prompts=min(self.settings.batch_size, len(self.prompts)),
+            rows=1,
+            prompt_tokens=max(len(prompt.tokens) for prompt in self.prompts),
+            row_tokens=self._max_tokens,
+            micro_batch=self.settings.batch_size,
+        )
+        self._model = self._model or session.load(demand, self.settings, self.settings.dtype)
+        return self._model
 
 
 def _find(settings: SubjectSettings, trained: dict[str, Any]) -> tuple[ModelSource, str]:

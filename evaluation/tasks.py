@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from evaluation import overlap
 from evaluation.answers import final_number, is_numeric_answer
-from mlxcluster.data import Examples
+from mlxcluster.data import Examples, gym
+from mlxcluster.errors import InputError, did_you_mean
 from mlxcluster.lm.template import END_THINK, THINK
 
 USUAL_TARGET_TOKENS = 64
@@ -35,6 +36,11 @@ TASKS = {
     ),
     "custom": Task("", ()),
 }
+GYM = Task(
+    "Solve the problem. End with only the final answer, between <answer> and </answer>.",
+    (gym.REWARD,),
+    max_tokens=512,
+)
 # For the bundled sample. A length is what a small model learns within a few minutes.
 SAMPLE_REWARDS = ("length", "rouge_l")
 
@@ -57,6 +63,17 @@ class Attempt:
     def texts(self) -> tuple[str, str]:
         """What is compared word by word."""
         return without_reasoning(self.text), without_reasoning(self.reference)
+
+
+def task_named(name: str) -> Task:
+    if name.startswith(gym.PREFIX):
+        return GYM
+    if name not in TASKS:
+        raise InputError(
+            f"--task must be one of {', '.join(TASKS)} or gym:NAME, not {name!r}."
+            + did_you_mean(name, TASKS)
+        )
+    return TASKS[name]
 
 
 def without_reasoning(text: str) -> str:

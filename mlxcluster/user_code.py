@@ -4,9 +4,10 @@ import contextlib
 import functools
 import importlib.util
 import itertools
+import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -28,13 +29,22 @@ def offer(name: str, function: Callable[..., Any]) -> str:
     return IN_PROCESS + free
 
 
-def offered_function(name: str) -> Callable[..., Any]:
+def offered_function(name: str, flag: str = "reward") -> Callable[..., Any]:
     if name not in _offered:
         raise InputError(
             f"The function {name} existed only in the program that called mlxcluster.train(). "
-            "Call that again, or pass --reward file.py:function."
+            f"Call that again, or pass --{flag} file.py:function."
         )
     return _offered[name]
+
+
+def in_process_specs(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The settings that name such a function, each with that name."""
+    specs = [
+        (x, spec) for x in ("reward", "tools", "environment") for spec in settings.get(x) or ()
+    ]
+    found = [(x, re.match(rf"([^=/\\:]+=)?{IN_PROCESS}(\w+)", spec)) for x, spec in specs]
+    return [(setting, match[2]) for setting, match in found if match]
 
 
 def adopt(path: Path, module: ModuleType) -> None:

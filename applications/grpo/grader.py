@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from applications.grpo.settings import GrpoSettings
+from evaluation.episodes import episode_record
 from evaluation.reward_context import RewardContext, TrainerState
 from evaluation.rewards import Completion, Reward, total
-from mlxcluster.inference.generate import Sampled
 from mlxcluster.lm import Tokenizer
-from mlxcluster.rl.rollouts import VALIDATION, RolloutRequest
+from mlxcluster.rl.rollouts import VALIDATION, Rollout, RolloutRequest
 from mlxcluster.rl.worker import Scores
 from mlxcluster.training.application import Record
 
@@ -21,7 +21,7 @@ class RewardGrader:
     settings: GrpoSettings
     examples: int
 
-    def score(self, request: RolloutRequest, rows: Sequence[Sampled]) -> Scores:
+    def score(self, request: RolloutRequest, rows: Sequence[Rollout]) -> Scores:
         example, completions = request.prompt.example, self._completions(request, rows)
         context = RewardContext(len(rows), self._state_at(request.step))
         found = {x.name: x.score(example, completions, context) for x in self._at(request.step)}
@@ -31,19 +31,20 @@ class RewardGrader:
         ]
 
     def lines(
-        self, request: RolloutRequest, rows: Sequence[Sampled], scores: Scores
+        self, request: RolloutRequest, rows: Sequence[Rollout], scores: Scores
     ) -> list[Record]:
-        rewards = self._at(request.step)
+        rewards, completions = self._at(request.step), self._completions(request, rows)
         return [
             {
                 "prompt": request.prompt.example.prompt,
                 "completion": completion.text,
                 "reward": total(rewards, [own["rewards"][reward.name] for reward in rewards]),
                 **own,
-                "tokens": len(completion.tokens),
+                "tokens": row.written,
                 "truncated": completion.truncated,
             }
-            for completion, own in zip(self._completions(request, rows), scores, strict=True)
+            | episode_record(row.episode)
+            for row, completion, own in zip(rows, completions, scores, strict=True)
         ]
 
     def _at(self, step: int) -> list[Reward]:
@@ -59,5 +60,5 @@ class RewardGrader:
         epochs = math.ceil(settings.epochs or (settings.steps or 1) / steps_per_epoch)
         return TrainerState(done * updates, steps * updates, done / steps_per_epoch, epochs)
 
-    def _completions(self, request: RolloutRequest, rows: Sequence[Sampled]) -> list[Completion]:
-        return [Completion.of(row.tokens, request.prompt, self.tokenizer) for row in rows]
+    def _completions(self, request: RolloutRequest, rows: Sequence[Rollout]) -> list[Completion]:
+        return [Completion.of_rollout(row, request.prompt, self.tokenizer) for row in rows]

@@ -29,7 +29,7 @@ class GrpoObjective:
     def gradient_sums(self, params: Params, batch: Sequence[Rollouts]) -> Sums:
         names = ["loss", "clipped"] + ["kl"] * bool(self.settings.kl_beta)
         names += ["capped"] * bool(self.settings.rollout_lag and self.settings.loss != "cispo")
-        weight = sum(self._weigh(len(c))[1] for group in batch for c in group.completions)
+        weight = sum(self._weigh(tokens)[1] for group in batch for tokens in group.trained)
         # Equal rewards teach nothing. Those tokens count, but need no backward pass.
         groups = [
             g for g in batch if g.completions and (self.settings.kl_beta or any(g.advantages))

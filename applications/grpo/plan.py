@@ -9,12 +9,23 @@ from applications.common import absolute
 from applications.grpo.settings import GrpoSettings
 from applications.grpo.workload import GrpoWorkload
 from applications.inputs import choose_task, open_model, prepare, prompt_encoder
+from evaluation.episodes import environment_rewards
 from evaluation.judges.settings import LOCAL, JudgeSettings
-from evaluation.rewards import ALWAYS, Lengths, Reward, load_rewards, names_a_file
-from evaluation.tasks import SAMPLE_REWARDS, TASKS, USUAL_TARGET_TOKENS, reward_for
+from evaluation.rewards import (
+    ALWAYS,
+    Lengths,
+    Reward,
+    load_rewards,
+    names_a_file,
+    reads_columns,
+    with_unique_names,
+)
+from evaluation.tasks import SAMPLE_REWARDS, USUAL_TARGET_TOKENS, reward_for, task_named
 from mlxcluster.data import Dataset
 from mlxcluster.errors import InputError
 from mlxcluster.lm.footprint import Demand
+from mlxcluster.rl.environments import Environments
+from mlxcluster.rl.episodes import USUAL_MAX_TOKENS, EpisodePlayer
 from mlxcluster.training.application import Plan
 from mlxcluster.training.prompts import completion_limit
 from mlxcluster.training.splits import data_of
@@ -22,10 +33,14 @@ from mlxcluster.training.splits import data_of
 
 def plan(given: GrpoSettings) -> Plan:
     has_own_reward = any(map(names_a_file, given.reward))
-    data = data_of(vars(given), columns=None if has_own_reward else ())
     task = choose_task(given, has_own_reward=has_own_reward)
-    specs = given.reward or _default_rewards(given, task, data)
+    reads_all = any(map(reads_columns, given.reward or task_named(task).rewards))
+    data = data_of(vars(given), columns=None if reads_all else ())
     settings, chats = open_model(given, task)
+    environments = Environments.of(given)
+    own_rewards = environment_rewards(environments)
+    is_rewarded = own_rewards and not task_named(task).rewards
+    specs = given.reward or (() if is_rewarded else _default_rewards(given, task, data))
     judge = JudgeSettings(
         judge_model=given.judge_model,
         judge_base_url=given.judge_base_url,
@@ -34,21 +49,27 @@ def plan(given: GrpoSettings) -> Plan:
     )
     lengths = Lengths(chats.tokenizer.count, given.target_tokens)
     rewards = load_rewards(specs, lengths, data, judge, settings.template_variables)
-    _check_reward_steps(rewards, given.steps)
-    max_tokens = given.max_tokens or completion_limit(chats, data.train, TASKS[task].max_tokens)
+    usual_tokens = USUAL_MAX_TOKENS if environments else task_named(task).max_tokens
+    max_tokens = given.max_tokens or completion_limit(chats, data.train, usual_tokens)
     settings = replace(settings, max_tokens=max_tokens, reward=tuple(r.spec for r in rewards))
+    rewards = with_unique_names([*rewards, *own_rewards])
+    _check_reward_steps(rewards, given.steps)
     if given.judge_model.lower().startswith(LOCAL):
         settings = replace(
             settings, judge_model=f"{LOCAL}{absolute(given.judge_model[len(LOCAL) :])}"
         )
-    inputs = prepare(settings, given.model, chats, data, prompt_encoder(settings, chats))
+    encoder, player = prompt_encoder(settings, chats), None
+    if environments:
+        settings = replace(settings, **environments.specs)
+        player = EpisodePlayer(environments, encoder, data.columns)
+    inputs = prepare(settings, given.model, chats, data, encoder)
 
     usual_target = None if data.train.has_reference().any() else USUAL_TARGET_TOKENS
     described = (_describe(reward, given.target_tokens or usual_target) for reward in rewards)
     return inputs.plan(
-        {"Reward": " + ".join(described)},
+        {"Reward": " + ".join(described)} | (environments.summary if environments else {}),
         preview=preview.of_prompt(inputs.train[0], chats.tokenizer),
-        build=functools.partial(GrpoWorkload, inputs, max_tokens, rewards),
+        build=functools.partial(GrpoWorkload, inputs, max_tokens, rewards, player),
         demand=Demand(
             source=chats.source,
             tuning=settings,
@@ -64,16 +85,16 @@ def plan(given: GrpoSettings) -> Plan:
         per_step_flag="--prompts-per-step",
         joint=not given.is_asynchronous,
         updates_per_step=given.updates_per_batch,
-        step_summary=f"{given.prompts_per_step} prompts x {given.group_size} completions of up to "
-        f"{max_tokens} tokens",
+        step_summary=f"{given.prompts_per_step} prompts x {given.group_size} "
+        f"{'episodes' if player else 'completions'} of up to {max_tokens} tokens",
     )
 
 
 def _default_rewards(given: GrpoSettings, task: str, data: Dataset) -> Sequence[str]:
     if given.data is None and given.task is None:
         return SAMPLE_REWARDS
-    if TASKS[task].rewards:
-        return TASKS[task].rewards
+    if rewards := task_named(task).rewards:
+        return rewards
     data.require_references("GRPO with no --reward", ", or pass --reward file.py:function")
     return [reward_for(data.train)]
 

@@ -6,17 +6,19 @@ from typing import Literal
 from applications.inputs import TextSettings
 from evaluation.judges.endpoint import check_key_variable
 from evaluation.judges.settings import JudgeServerSettings, JudgeSettings
+from mlxcluster.data.environment_layout import SEEDS
 from mlxcluster.errors import InputError
+from mlxcluster.rl.settings import EpisodeSettings
 from mlxcluster.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class GrpoSettings(JudgeServerSettings, TextSettings):
+class GrpoSettings(EpisodeSettings, JudgeServerSettings, TextSettings):
     """GRPO."""
 
     reward: tuple[str, ...] = setting(
         (),
-        "overlap, length, rouge_l, meteor, bleu, exact_match, correct, format, geval, "
+        "overlap, length, rouge_l, meteor, bleu, exact_match, correct, format, gym, geval, "
         "file.py:function, or a reward model as OWNER/NAME or ./FOLDER. Repeat it for several. "
         "With @1-20 or @21- it counts only in those steps. By default the task's, or agreement "
         "with the references.",
@@ -101,6 +103,8 @@ class GrpoSettings(JudgeServerSettings, TextSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.environment and self.data is None:
+            object.__setattr__(self, "data", SEEDS)
         check_key_variable(self.judge_api_key_env)
         if self.needs_segments:
             raise InputError(self.cannot_split)

@@ -16,6 +16,7 @@ from applications.grpo.objective import GrpoObjective
 from applications.grpo.settings import GrpoSettings
 from applications.inputs import Inputs
 from applications.text_workload import TextWorkload
+from evaluation.episodes import COUNTS
 from evaluation.intervals import mean
 from evaluation.rewards import Reward
 from mlxcluster.algorithms import Algorithm
@@ -27,6 +28,7 @@ from mlxcluster.lm import Sampling, load_predictor
 from mlxcluster.lm.holding import Holding
 from mlxcluster.optim import State
 from mlxcluster.rl.coordinator import RolloutCoordinator
+from mlxcluster.rl.episodes import EpisodePlayer
 from mlxcluster.rl.rollouts import VALIDATION, RolloutOptions, RolloutRequest, Rollouts
 from mlxcluster.rl.worker import RolloutWorker
 from mlxcluster.settings import options
@@ -41,11 +43,12 @@ WARN_AFTER_TIED_STEPS = 3
 # Ranks that were started by hand could differ in these, and would compute other assignments.
 SHARED = ["seed", "prompts_per_step", "group_size", "max_tokens", "mask_truncated", "kl_beta"]
 SHARED += ["balance", "rollout_lag", "resample_tied", "updates_per_batch", "scale_rewards"]
+SHARED += ["max_tool_calling_iterations"]
 # A reward's metric with one of these names is logged as logged_NAME.
 OUR_METRICS = re.compile(
     "step|step_seconds|loss|lr|grad_norm|kl|clipped|capped|skipped|drift|world_size|bytes_sent|"
     "staleness|dropped|worker|lag|resampled|tied_groups|truncated|completion_tokens|"
-    "reward|reward_.*|val_.*"
+    "turns|tool_calls|tool_failures|reward|reward_.*|val_.*"
 )
 
 
@@ -55,11 +58,12 @@ class GrpoWorkload(TextWorkload):
         inputs: Inputs[GrpoSettings, Prompt],
         max_tokens: int,
         rewards: Sequence[Reward],
+        player: EpisodePlayer | None,
         xp: Backend,
         dtype: str,
     ) -> None:
         super().__init__(inputs, xp, dtype)
-        self._inputs, self._rewards = inputs, rewards
+        self._inputs, self._rewards, self._player = inputs, rewards, player
         self._settings = settings = inputs.settings
         self._sampling = Sampling(
             max_tokens,
@@ -76,7 +80,8 @@ class GrpoWorkload(TextWorkload):
 
     def load(self, layout: Layout, group: Group) -> None:
         """A new group of ranks starts with no throughput estimates and nothing sampled ahead."""
-        group.agree({options(GrpoSettings)[x].flag: getattr(self._settings, x) for x in SHARED})
+        shared = {options(GrpoSettings)[x].flag: getattr(self._settings, x) for x in SHARED}
+        group.agree(shared | (self._player.environments.summary if self._player else {}))
         super().load(layout, group)
         model, settings, budget, replica = self._model, self._settings, self._budget, self._replica
         if self._judge:
@@ -86,7 +91,9 @@ class GrpoWorkload(TextWorkload):
         grader = RewardGrader(
             self._rewards, self._inputs.chats.tokenizer, settings, len(self._inputs.train)
         )
-        worker = RolloutWorker(model, self._sampling, grader, budget, _options(settings))
+        worker = RolloutWorker(
+            model, self._sampling, grader, budget, _options(settings), self._player
+        )
         is_joint = replica.ring.is_first and not settings.is_asynchronous
         ranks = sorted(ring[0] for ring in layout.rings)
         firsts = (replica.firsts, ranks) if is_joint else (Group(), [0])
@@ -190,6 +197,8 @@ def _means(records: Records) -> Record:
     }
     for name in lines[0]["rewards"]:
         metrics[f"reward_{name}"] = mean(line["rewards"][name] for line in lines)
+    if "messages" in lines[0]:
+        metrics |= {name: mean(line[name] for line in lines) for name in COUNTS}
     logged = [line["metrics"] for line in lines if "metrics" in line]
     for name in sorted(set().union(*logged)):
         key = f"logged_{name}" if OUR_METRICS.fullmatch(name) else name

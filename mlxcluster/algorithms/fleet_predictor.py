@@ -47,7 +47,7 @@ class FleetPredictor:
         blocks, ends = replica.holding.blocks, replica.holding.ends
         self.predictor = load_predictor(demand.source, xp, dtype, blocks, ends=ends)
         self.predictor.join(replica.ring)
-        self._budget = replica.budget(self.predictor)
+        self.budget = replica.budget(self.predictor)
         replica.check(self.predictor)
 
     def sample(
@@ -61,10 +61,10 @@ class FleetPredictor:
         longest, each = max(map(len, prompts)), len(streams[0])
 
         def sample_more() -> None:
-            _, rows = self._budget.to_sample(longest, sampling.max_tokens, len(prompts) * each)
+            _, rows = self.budget.to_sample(longest, sampling.max_tokens, len(prompts) * each)
             some = slice(len(found), len(found) + max(1, rows // each))
             found.extend(self.predictor.sample(prompts[some], streams[some], sampling))
 
         while len(found) < len(prompts):
-            self._budget.shrinking("sampling", sample_more)
+            self.budget.shrinking("sampling", sample_more)
         return found

@@ -27,12 +27,14 @@ def train(
     *,
     data: str | os.PathLike[str] | Rows | Mapping[str, Rows] | None = None,
     reward: Any = None,
+    tools: Any = None,
+    environment_factory: Any = None,
     **settings: Any,
 ) -> Path:
     """Train as `mlxcluster train` does, and return the run folder. Each flag is a keyword.
 
     `data` may also be rows, or rows by split. `reward` is a function, a name, a pair of either
-    and its weight, or a list of those.
+    and its weight, or a list of those. `tools` and `environment_factory` are as in TRL.
     """
     if importing := user_code.being_imported():
         raise InputError(
@@ -47,18 +49,23 @@ def train(
     several = isinstance(reward, list) or (isinstance(reward, tuple) and not _is_weighted(reward))
     if reward is not None:
         settings["reward"] = list(map(_spec, reward if several else [reward]))
+    if tools:
+        settings["tools"] = [*map(_named, tools if isinstance(tools, list | tuple) else [tools])]
+    if isinstance(environment_factory, Mapping):
+        settings["environment"] = [f"{x}={_named(y)}" for x, y in environment_factory.items()]
+    elif environment_factory is not None:
+        settings["environment"] = [_named(environment_factory)]
     rank_env = read_rank_env()
     arguments = list(_flags((program.DEFAULTS if rank_env.size > 1 else {}) | settings))
 
     parsed = parse_train_arguments(arguments)
     given, folder = parsed.settings, Path()
     starts_ranks = rank_env.size == 1 and (given.local or given.hostfile or (given.nodes or 1) > 1)
-    for spec in settings.get("reward", ()) if starts_ranks else ():
-        if spec.startswith(user_code.IN_PROCESS):
-            raise InputError(
-                f"Other processes cannot find the reward {spec.split(':')[1]}. Define it with def, "
-                "at the top level of a .py file."
-            )
+    for setting, name in user_code.in_process_specs(vars(given)) if starts_ranks else ():
+        raise InputError(
+            f"Other processes cannot find the {setting.removesuffix('s')} {name}. Define it with "
+            "def or class, at the top level of a .py file."
+        )
     if starts_ranks or parsed.dry_run:  # No rank runs here to report the folder.
         folder = check_start(parsed.plan()).path
         arguments.append(f"--out={folder}")
@@ -99,13 +106,24 @@ def _spec(reward: Any) -> str:
             f"A reward is a function, a name, (reward, weight) or (reward, weight, range of "
             f"steps), not {reward!r}."
         )
-    name = getattr(reward, "__name__", None) or getattr(reward, "func", type(reward)).__name__
-    module = inspect.getmodule(reward)
+    return _named(reward, "reward")
+
+
+def _named(function: Any, anonymous: str = "function") -> str:
+    """A function or a class as a flag's value: by its file, or else for this process alone."""
+    if isinstance(function, str | os.PathLike):
+        return str(function)
+    if not callable(function):
+        raise InputError(
+            f"A tool or an environment_factory must be callable, not {function!r:.60}."
+        )
+    name = getattr(function, "__name__", None) or getattr(function, "func", type(function)).__name__
+    module = inspect.getmodule(function)
     file = Path(getattr(module, "__file__", None) or "")
-    if module and file.suffix == ".py" and getattr(module, name, None) is reward:
+    if module and file.suffix == ".py" and getattr(module, name, None) is function:
         user_code.adopt(file.resolve(), module)
         return f"{file.resolve()}:{name}"
-    return user_code.offer(name if name.isidentifier() else "reward", reward)
+    return user_code.offer(name if name.isidentifier() else anonymous, function)
 
 
 def _stored(data: Any) -> Path:

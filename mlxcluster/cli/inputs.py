@@ -25,7 +25,8 @@ from mlxcluster.training.checkpoints import (
 
 _FILES = ("config", "criteria", "summaries", "chat_template")
 _MODELS = ("model", "model_name", "checkpoint_dir", "resume_checkpoint", "judge_model")
-_NEVER_ON_THE_HUB = ("checkpoint_dir", "criteria", "summaries", "reward")
+_CODE = ("reward", "tools", "environment")
+_NEVER_ON_THE_HUB = ("checkpoint_dir", "criteria", "summaries", *_CODE)
 _MODEL_FILES = (*SIDE_FILES, "*.safetensors", "adapters/*")
 
 
@@ -69,7 +70,9 @@ def _kind_and_path(name: str, text: str) -> tuple[str, str | None]:
 
 
 def _path_in(name: str, text: str) -> str | None:
-    if name in ("reward", "model") and (code := re.match(r".+\.py(?=:|$)", text, re.IGNORECASE)):
+    if name == "environment":
+        text = re.sub(r"^[^=/\\:]+=", "", text)
+    if name in (*_CODE, "model") and (code := re.match(r".+\.py(?=:|$)", text, re.IGNORECASE)):
         return code[0]
     if name == "judge_model":
         return text[len("local:") :] if text.lower().startswith("local:") else None
@@ -79,7 +82,7 @@ def _path_in(name: str, text: str) -> str | None:
 
 
 def _add(bundle: FileBundle, name: str, typed: str, path: Path, given: Mapping[str, Any]) -> None:
-    if name == "reward" or (name == "model" and path.suffix.lower() == ".py"):
+    if name in _CODE or (name == "model" and path.suffix.lower() == ".py"):
         bundle.add_module(typed, path)
     elif path.is_file():
         bundle.add(typed, path)
@@ -89,7 +92,7 @@ def _add(bundle: FileBundle, name: str, typed: str, path: Path, given: Mapping[s
         _add_model(bundle, typed, path)
         if name == "checkpoint_dir":  # What an evaluation falls back on.
             trained = trained_with(path)
-            unset = [key for key in ("data", "reward") if key in given and not given[key]]
+            unset = [key for key in ("data", *_CODE) if key in given and not given[key]]
             judge = ["judge_model"] if "reward" in given else []  # It may have to be split.
             fallback = {key: trained.get(key) for key in ("model", *unset, *judge)}
             pack(_source(given) | {"data": None} | fallback, bundle)

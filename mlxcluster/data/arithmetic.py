@@ -5,10 +5,12 @@ from. Problems with the same numbers and operations are all in one split, whatev
 so no held-out sum has been trained on.
 """
 
+import functools
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from mlxcluster import disk
 from mlxcluster.arrays.random import Stream
@@ -20,9 +22,9 @@ VERSION = 1  # The version of the problem set. Results on different versions can
 SIZES = {"train": 2000, "validation": 200, "test": 400}
 LARGEST, LARGEST_FACTOR = 30, 9
 
-_NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Fatima", "Gus", "Hana", "Ivo", "Jo", "Kofi", "Lena")
-_THINGS = ("apples", "books", "coins", "cups", "eggs", "marbles", "pencils", "shells", "stamps")
-_STORIES = {
+NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Fatima", "Gus", "Hana", "Ivo", "Jo", "Kofi", "Lena")
+THINGS = ("apples", "books", "coins", "cups", "eggs", "marbles", "pencils", "shells", "stamps")
+STORIES = {
     "{a} + {b}": (
         "{who} has {a} {things} and finds {b} more. How many {things} does {who} have now?",
         "There are {a} {things} in one box and {b} in another. How many are there in all?",
@@ -45,8 +47,7 @@ def problems() -> dict[str, list[dict[str, str]]]:
     """The problems by split, with GSM8K's columns."""
     splits: dict[str, list[dict[str, str]]] = {split: [] for split in SIZES}
     for identity, row in _endless():
-        tenth = hashlib.sha256(identity.encode()).digest()[0] % 10
-        split = "test" if tenth < 2 else "validation" if tenth < 3 else "train"
+        split = split_of(identity)
         if len(splits[split]) < SIZES[split]:
             splits[split].append(row)
         elif all(len(splits[name]) == size for name, size in SIZES.items()):
@@ -54,13 +55,24 @@ def problems() -> dict[str, list[dict[str, str]]]:
     return splits
 
 
+def split_of(identity: str) -> str:
+    tenth = hashlib.sha256(identity.encode()).digest()[0] % 10
+    return "test" if tenth < 2 else "validation" if tenth < 3 else "train"
+
+
 def files() -> dict[str, list[Path]]:
+    found = functools.cache(problems)
+    return generated_files(f"{NAME}-{VERSION}", SIZES, lambda split: found()[split])
+
+
+def generated_files(
+    name: str, splits: Iterable[str], rows_of: Callable[[str], Iterable[Mapping[str, Any]]]
+) -> dict[str, list[Path]]:
     """Written to the state folder on first use."""
-    folder = home() / "data" / f"{NAME}-{VERSION}"
-    paths = {split: folder / f"{split}.jsonl" for split in SIZES}
-    if not all(path.exists() for path in paths.values()):
-        for split, rows in problems().items():
-            write_rows(paths[split], "".join(json.dumps(row) + "\n" for row in rows))
+    paths = {split: home() / "data" / name / f"{split}.jsonl" for split in splits}
+    for split, path in paths.items():
+        if not path.exists():
+            write_rows(path, "".join(json.dumps(row) + "\n" for row in rows_of(split)))
     return {split: [path] for split, path in paths.items()}
 
 
@@ -84,11 +96,11 @@ def _endless() -> Iterator[tuple[str, dict[str, str]]]:
         return int(stream.uniform(1)[0] * count)
 
     while True:
-        form = list(_STORIES)[below(len(_STORIES))]
+        form = list(STORIES)[below(len(STORIES))]
         a, b, c = (2 + below((LARGEST_FACTOR if "*" in form else LARGEST) - 1) for _ in range(3))
-        answer = dict(zip(_STORIES, (a + b, a - b, a * b, a + b - c), strict=True))[form]
-        words = {"who": _NAMES[below(len(_NAMES))], "things": _THINGS[below(len(_THINGS))]}
-        question = _STORIES[form][below(len(_STORIES[form]))].format(a=a, b=b, c=c, **words)
+        answer = dict(zip(STORIES, (a + b, a - b, a * b, a + b - c), strict=True))[form]
+        words = {"who": NAMES[below(len(NAMES))], "things": THINGS[below(len(THINGS))]}
+        question = STORIES[form][below(len(STORIES[form]))].format(a=a, b=b, c=c, **words)
         if answer > 1 and question not in seen:
             seen.add(question)
             working = f"{form.format(a=a, b=b, c=c)} = {answer}"

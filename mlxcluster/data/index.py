@@ -51,6 +51,7 @@ class Transcripts:
 
     @classmethod
     def of(cls, examples: Sequence[Example], layout: Layout) -> "Transcripts":
+        examples = list(map(layout.indexed, examples))
         chats = [example.messages or example.prompt_messages for example in examples]
         roles = []
         for example, chat in zip(examples, chats, strict=True):

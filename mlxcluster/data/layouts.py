@@ -100,6 +100,10 @@ class Layout:
             turns.pop()
         return text_of([turn.get("content" if turn.get("role") else "value") for turn in turns])
 
+    def indexed(self, example: Example) -> Example:
+        """The example as it is compared with others."""
+        return example
+
     def _example(self, row: Row) -> Example | None:
         if self.document and not is_blank(row.get(self.document)):
             return Example([], row, text=as_text(row.get(self.document)))

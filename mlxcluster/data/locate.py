@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
-from mlxcluster.data import arithmetic, hub, saved
+from mlxcluster.data import arithmetic, calculator, environment_layout, gym, hub, saved
 from mlxcluster.data.cards import CARD, choose_by_card, declares_configs
 from mlxcluster.data.choice import Choice, choose_by_name
 from mlxcluster.data.listing import files_under, may_be_data
@@ -20,6 +20,12 @@ from mlxcluster.text import format_suffix
 __all__ = ["LONE", "locate", "split_of", "table_files", "tenth_of"]
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w ./+=-]+))?", re.ASCII)
+_GENERATED = {
+    arithmetic.NAME: arithmetic.files,
+    calculator.PROBLEMS: calculator.problem_files,
+    calculator.EPISODES: calculator.episode_files,
+    environment_layout.SEEDS: environment_layout.seed_files,
+}
 
 
 def locate(
@@ -39,9 +45,9 @@ def locate(
     if os.path.exists(path):  # noqa: PTH110
         source.refuse_named_splits("is one file")
         return {LONE: [path]}
-    if source.data == arithmetic.NAME:
+    if source.data in _GENERATED or source.data.startswith(gym.PREFIX):
         source.refuse_named_splits("has fixed splits")
-        return arithmetic.files()
+        return _GENERATED[source.data]() if source.data in _GENERATED else gym.files(source.data)
     hub_name = _HUB_NAME.fullmatch(source.data)
     if not hub_name or format_suffix(path) in suffixes:
         raise InputError(

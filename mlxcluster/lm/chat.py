@@ -16,10 +16,19 @@ from typing import Any, NamedTuple
 from mlxcluster.lm.datum import Datum
 from mlxcluster.lm.settings import ChatSettings
 from mlxcluster.lm.source import ModelSource
-from mlxcluster.lm.template import ANCHOR, OTHER_TEMPLATE, Chat, Template, TemplateError, Tools
+from mlxcluster.lm.template import (
+    ANCHOR,
+    OTHER_TEMPLATE,
+    Chat,
+    Message,
+    Template,
+    TemplateError,
+    Tools,
+)
 from mlxcluster.lm.tokenizer import LONGEST_TOKEN_CHARS, Tokenizer, TooLong
 
 ELLIPSIS = " [...] "
+_REPLY_END_TOKENS = 256  # More than any template writes after a call's last argument.
 
 
 class Turn(NamedTuple):
@@ -59,6 +68,22 @@ class ChatEncoder:
         self.template.check(chat, tools, to_answer=False)
         text = self.template.render(chat, tools, to_answer=False)
         return self._encode(text.rpartition(ANCHOR)[0], math.inf)
+
+    def between_turns(
+        self, reply: Message, answers: Chat, tools: Tools = None, limit: float = math.inf
+    ) -> list[int]:
+        """The tokens from the end token of a reply, through the answers, to the next reply.
+
+        `reply` stands in for the model's own, and holds ANCHOR.
+        """
+        chat, tools = self._escaped([[{"role": "user", "content": "?"}, reply, *answers], tools])
+        text = self.template.render(chat, tools, to_answer=True).partition(ANCHOR)[2]
+        tokens = self.tokenizer.encode_escaped(text, limit + _REPLY_END_TOKENS)
+        ends = (i + 1 for i, token in enumerate(tokens) if token in self.tokenizer.stop_tokens)
+        tokens = tokens[next(ends, len(tokens)) :]
+        if len(tokens) > limit:
+            raise TooLong
+        return tokens
 
     def with_variables(self, variables: Mapping[str, Any]) -> "ChatEncoder":
         changed = copy.copy(self)

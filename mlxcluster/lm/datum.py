@@ -29,8 +29,15 @@ class Datum(NamedTuple):
     extras: Mapping[str, Any] = MappingProxyType({})
 
     @classmethod
-    def completing(cls, prompt: Sequence[int], completion: Sequence[int], **extras: Any) -> "Datum":
-        mask = [False] * len(prompt) + [True] * len(completion)
+    def completing(
+        cls,
+        prompt: Sequence[int],
+        completion: Sequence[int],
+        is_trained: Sequence[bool] | None = None,
+        /,
+        **extras: Any,
+    ) -> "Datum":
+        mask = [False] * len(prompt) + list(is_trained or [True] * len(completion))
         return cls([*prompt, *completion], mask, len(prompt), extras)
 
     @property

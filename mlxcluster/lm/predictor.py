@@ -122,11 +122,16 @@ class Predictor:
         sampling: Sampling,
     ) -> list[list[Sampled]]:
         """For each prompt, a completion per stream."""
+        with self.sampling() as pipeline:
+            return generate(pipeline, prompts, streams, sampling)
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[Pipeline]:
+        """For an engine, which must be idle at the end."""
         self.ring.call(f"{self._role} samples")
         with self._pipeline() as pipeline:
-            completions = generate(pipeline, prompts, streams, sampling)
+            yield pipeline
             pipeline.dismiss()
-        return completions
 
     def sample(
         self,

@@ -17,10 +17,9 @@ from typing import NamedTuple
 from mlxcluster.algorithms.nodes import gather_nodes
 from mlxcluster.arrays import Params, capacity
 from mlxcluster.collectives import Group
-from mlxcluster.inference.generate import Sampled
 from mlxcluster.rl.advantages import advantages
 from mlxcluster.rl.balancing import Assignment, Piece, Speed, Work, assign, idle_seconds
-from mlxcluster.rl.rollouts import RolloutRequest, Rollouts, ScoredGroup
+from mlxcluster.rl.rollouts import Rollout, RolloutRequest, Rollouts, ScoredGroup
 from mlxcluster.rl.throughput import (
     LEARNING_PASSES,
     PROMPT_WEIGHT,
@@ -39,7 +38,7 @@ class _Part(NamedTuple):
 
     request: int
     first_row: int
-    rows: list[Sampled]
+    rows: list[Rollout]
     scores: Scores | None  # Only if these are all of the request's rows.
 
 
@@ -136,13 +135,16 @@ class RolloutCoordinator:
     ) -> list[_Part]:
         work, start_tokens = self._sampling_work(requests), decoding_tokens(max(self._lengths))
         mine = self._own_pieces("sampling", assignment, work, idle_s, start_tokens)
+        if self._worker.keeps_groups_whole:
+            mine = [Piece(i, range(requests[i].rows)) for i, _ in mine]
         began = time.perf_counter()
         found = self._worker.sample(params, [(requests[i], rows) for i, rows in mine])
         parts = []
         for (i, rows), sampled in zip(mine, found, strict=True):
             is_whole = len(rows) == requests[i].rows
             scores = self._worker.grader.score(requests[i], sampled) if is_whole else None
-            parts.append(_Part(i, rows.start, sampled, scores))
+            to_send = [row._replace(environment=None) for row in sampled]
+            parts.append(_Part(i, rows.start, to_send, scores))
         lengths = [len(row.tokens) for sampled in found for row in sampled]
         if lengths:
             tokens = sum(len(requests[i].prompt.tokens) for i, _ in mine) + sum(lengths)
@@ -154,7 +156,7 @@ class RolloutCoordinator:
         self, requests: list[RolloutRequest], mine: list[_Part], step: int
     ) -> list[ScoredGroup]:
         """All ranks' parts, joined. A split group is scored by the rank that has its first row."""
-        rows: list[dict[int, Sampled]] = [{} for _ in requests]
+        rows: list[dict[int, Rollout]] = [{} for _ in requests]
         ranks: list[dict[int, int]] = [{} for _ in requests]
         scores: dict[int, Scores] = {}
         reports = self.group.gather_json([mine, self._new_token_s, self._new_benchmark])
@@ -162,7 +164,7 @@ class RolloutCoordinator:
         for rank, (parts, token_seconds, benchmark) in enumerate(reports):
             self._observe(rank, token_seconds, benchmark)
             for i, first, sampled, their_scores in parts:
-                rows[i].update(enumerate((Sampled(*row) for row in sampled), first))
+                rows[i].update(enumerate((Rollout(*row) for row in sampled), first))
                 ranks[i].update(enumerate([rank] * len(sampled), first))
                 if their_scores is not None:
                     scores[i] = their_scores
@@ -201,6 +203,8 @@ class RolloutCoordinator:
 
     def _sampling_work(self, requests: Sequence[RolloutRequest]) -> list[Work]:
         usual = statistics.fmean(self._lengths)
+        if self._worker.keeps_groups_whole:  # As one row, which no assignment can split.
+            return [Work(len(each.prompt.tokens), [usual * each.rows]) for each in requests]
         return [Work(len(request.prompt.tokens), [usual] * request.rows) for request in requests]
 
     def _learning_work(self, group: Rollouts) -> Work:

@@ -1,13 +1,15 @@
 """A group of completions on its way through a step: requested, scored, and ready to learn from."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from mlxcluster.arrays import Host
 from mlxcluster.arrays.random import Key
-from mlxcluster.inference.generate import Sampled
+from mlxcluster.inference.prefix_cache import common_prefix
 from mlxcluster.lm.datum import Datum
+from mlxcluster.lm.template import Message
 from mlxcluster.rl.advantages import is_tied
 from mlxcluster.training.application import Record
 from mlxcluster.training.prompts import Prompt
@@ -44,6 +46,29 @@ class RolloutRequest(NamedTuple):
         return "train", self.step, self.position, *["again"] * self.attempt
 
 
+class Episode(TypedDict):
+    """What a rollout of several turns has besides its tokens. It travels as JSON."""
+
+    prompt: list[Message]  # With the environment's text, so a group's may differ.
+    prompt_tokens: list[int]
+    loss_mask: list[bool]  # For each token after those, whether the model wrote it.
+    messages: list[Message]  # Those after the prompt.
+    rewards: dict[str, float | None]  # The environment's own, by its class.
+    tool_failures: int
+    ended: Literal["done", "iterations", "length"]
+
+
+class Rollout(NamedTuple):
+    tokens: list[int]  # Those after the prompt. One that ended keeps its end token.
+    log_probs: list[float]  # Of those that the model wrote, if they were asked for.
+    episode: Episode | None = None
+    environment: Any = None  # The user's object, on the rank that played the episode.
+
+    @property
+    def written(self) -> int:
+        return sum(self.episode["loss_mask"]) if self.episode else len(self.tokens)
+
+
 @dataclass
 class Rollouts:
     """The completions of one prompt that are to be trained on."""
@@ -54,12 +79,19 @@ class Rollouts:
     # Under the policy that sampled. On-policy, the first update fills them in, and its ratio is 1.
     old_log_probs: LogProbs | None = None
     reference_log_probs: LogProbs | None = None
+    masks: Sequence[Sequence[bool]] | None = None  # Which tokens are trained, if not all.
+
+    @property
+    def trained(self) -> list[int]:
+        """How many tokens of each completion are."""
+        return [*map(sum, self.masks)] if self.masks else [*map(len, self.completions)]
 
     def data(self) -> list[Datum]:
         return [
             Datum.completing(
                 self.prompt,
                 completion,
+                self.masks[g] if self.masks else None,
                 advantage=self.advantages[g],
                 old_log_probs=self.old_log_probs and self.old_log_probs[g],
                 reference_log_probs=self.reference_log_probs and self.reference_log_probs[g],
@@ -75,13 +107,14 @@ class Rollouts:
             self.advantages[cut],
             self.old_log_probs and self.old_log_probs[cut],
             self.reference_log_probs and self.reference_log_probs[cut],
+            self.masks and self.masks[cut],
         )
 
 
 @dataclass(frozen=True)
 class ScoredGroup:
     request: RolloutRequest
-    rows: Sequence[Sampled]
+    rows: Sequence[Rollout]
     lines: list[Record]  # One for each row, as the run folder keeps it.
 
     @property
@@ -95,9 +128,21 @@ class ScoredGroup:
     def rollouts(self, mask_truncated: bool) -> Rollouts:
         kept = [g for g, x in enumerate(self.lines) if not (mask_truncated and x["truncated"])]
         is_stale = self.lines[0].get("lag")
-        return Rollouts(
+        rows = [self.rows[g] for g in kept]
+        found = Rollouts(
             self.request.prompt.tokens,
-            [self.rows[g].tokens for g in kept],
+            [row.tokens for row in rows],
             [self.lines[g]["advantage"] for g in kept],
-            [self.rows[g].log_probs for g in kept] if is_stale else None,
+            [row.log_probs for row in rows] if is_stale else None,
         )
+        if episodes := [row.episode for row in rows if row.episode]:
+            # They share what their prompts have in common. The rest is an untrained opening.
+            prompts = [episode["prompt_tokens"] for episode in episodes]
+            shared = min(map(functools.partial(common_prefix, prompts[0]), prompts))
+            found.prompt = prompts[0][:shared]
+            found.completions = [p[shared:] + x.tokens for p, x in zip(prompts, rows, strict=True)]
+            found.masks = [
+                [False] * (len(episode["prompt_tokens"]) - shared) + episode["loss_mask"]
+                for episode in episodes
+            ]
+        return found

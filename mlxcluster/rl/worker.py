@@ -6,10 +6,10 @@ from typing import Protocol
 
 from mlxcluster.arrays import Params
 from mlxcluster.arrays.random import Stream
-from mlxcluster.inference.generate import Sampled
 from mlxcluster.lm import LanguageModel, Sampling
 from mlxcluster.lm.budget import Budget
-from mlxcluster.rl.rollouts import VALIDATION, RolloutOptions, RolloutRequest, ScoredGroup
+from mlxcluster.rl.episodes import EpisodePlayer, Wanted
+from mlxcluster.rl.rollouts import VALIDATION, Rollout, RolloutOptions, RolloutRequest, ScoredGroup
 from mlxcluster.training.application import Record
 
 Scores = list[Record]  # For each row, what the grader found. They travel as JSON.
@@ -18,11 +18,11 @@ Scores = list[Record]  # For each row, what the grader found. They travel as JSO
 class Grader(Protocol):
     """The application's rewards."""
 
-    def score(self, request: RolloutRequest, rows: Sequence[Sampled]) -> Scores:
+    def score(self, request: RolloutRequest, rows: Sequence[Rollout]) -> Scores:
         """Called with a whole group, on one rank."""
 
     def lines(
-        self, request: RolloutRequest, rows: Sequence[Sampled], scores: Scores
+        self, request: RolloutRequest, rows: Sequence[Rollout], scores: Scores
     ) -> list[Record]:
         """Each row's record, with at least `reward` and `truncated`. Called on every rank."""
 
@@ -34,12 +34,20 @@ class RolloutWorker:
     grader: Grader
     budget: Budget
     options: RolloutOptions
+    player: EpisodePlayer | None = None  # Without one, a rollout is a single turn.
+
+    @property
+    def keeps_groups_whole(self) -> bool:
+        """Rewards may read a group's environments, which cannot leave their rank."""
+        return bool(self.player and self.player.environments.have_state)
 
     def sample(
         self, params: Params, wanted: Sequence[tuple[RolloutRequest, range]]
-    ) -> list[list[Sampled]]:
+    ) -> list[list[Rollout]]:
         """Many groups at once, so that a decoding step reads the weights for all of them."""
-        found: list[list[Sampled]] = [[] for _ in wanted]
+        if self.player:
+            return self._play(self.player, params, wanted)
+        found: list[list[Rollout]] = [[] for _ in wanted]
         longest = max((len(request.prompt.tokens) for request, _ in wanted), default=0)
         total_rows = sum(len(rows) for _, rows in wanted)
         max_tokens, seed = self.sampling.max_tokens, self.options.seed
@@ -56,15 +64,27 @@ class RolloutWorker:
             streams = [[Stream(seed, *wanted[i][0].key, g) for g in batch[i]] for i in batch]
             groups = self.model.at(params).generate(prompts, streams, self.sampling)
             for i, group in zip(batch, groups, strict=True):
-                found[i] += group
+                found[i] += [Rollout(*sampled) for sampled in group]
 
         for i, (_, rows) in enumerate(wanted):
             while len(found[i]) < len(rows):
                 self.budget.shrinking("sampling", next_batch, i)
         return found
 
+    def _play(
+        self, player: EpisodePlayer, params: Params, wanted: Sequence[tuple[RolloutRequest, range]]
+    ) -> list[list[Rollout]]:
+        episodes = [
+            Wanted(request.prompt.example, (self.options.seed, *request.key), g)
+            for request, rows in wanted
+            for g in rows
+        ]
+        arguments = self.model.at(params), self.budget, self.sampling, episodes
+        played = iter(self.budget.shrinking("sampling", player.play, *arguments))
+        return [[next(played) for _ in rows] for _, rows in wanted]
+
     def scored_group(
-        self, request: RolloutRequest, rows: Sequence[Sampled], scores: Scores, sampled_in_step: int
+        self, request: RolloutRequest, rows: Sequence[Rollout], scores: Scores, sampled_in_step: int
     ) -> ScoredGroup:
         lines = self.grader.lines(request, rows, scores)
         if request.step != VALIDATION:

@@ -167,9 +167,9 @@ _TRL = [
         "sync_ref_model ref_model_* router_aux_loss_coef label_smoothing_factor neftune_* "
         "generation_kwargs vllm_structured_outputs_regex lr_scheduler_kwargs optim_* optimizer_* "
         "optimizers use_rslora use_dora *modules_to_save eos_token dataset_kwargs callbacks "
-        "data_collator compute_* preprocess_logits_for_metrics rollout_func ignore_data_skip "
-        "tools environment_factory max_tool_calling_iterations"
+        "data_collator compute_* preprocess_logits_for_metrics rollout_func ignore_data_skip"
     ),
+    Counterpart("environment_factory", "environment", "mlxcluster.train also takes TRL's name."),
     Counterpart("formatting_func", "prompt_template", "Or map it over the rows first."),
     Counterpart(
         "model_init_kwargs model_revision revision",

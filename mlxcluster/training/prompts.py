@@ -2,8 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from mlxcluster.data import Example, Examples
 from mlxcluster.errors import InputError
@@ -38,6 +39,7 @@ class PromptEncoder:
     limit: int
     may_cut: bool = True
     tally: Tally = field(default_factory=Tally)
+    tools_for: Callable[[Example], Tools] = field(default=attrgetter("tools"))
 
     def __call__(self, example: Example) -> Prompt | None:
         chat = with_system_prompt(example.prompt_messages, self.system_prompt)
@@ -52,7 +54,7 @@ class PromptEncoder:
 
     def fit(self, chat: Chat, example: Example, limit: int) -> tuple[Chat, list[int]]:
         """The chat and its tokens, cut to the limit if allowed. Otherwise raises TooLong."""
-        tools: Tools = example.tools
+        tools = self.tools_for(example)
         try:
             return chat, self.chats.prompt(chat, tools, limit)
         except TooLong:

@@ -13,7 +13,7 @@ from typing import Any
 from mlxcluster.cluster.launch.hostfile import read_hostfile
 from mlxcluster.errors import InputError
 from mlxcluster.paths import expanded
-from mlxcluster.user_code import IN_PROCESS
+from mlxcluster.user_code import in_process_specs
 
 FIT = "fit"
 # With these a node holds only a part, so the run may not fit on fewer.
@@ -26,7 +26,7 @@ def resume_command(folder: Path, saved: Mapping[str, Any], ranks: int, steps: in
     total = f", steps={steps}" if steps else ""
     if saved.get("algo") == FIT:
         return f"the same call of mlxcluster.fit, with out={str(folder)!r}, resume=True{total}"
-    if any(reward.startswith(IN_PROCESS) for reward in saved.get("reward") or ()):
+    if in_process_specs(saved):
         return f"the same call of mlxcluster.train, with resume_checkpoint={str(folder)!r}{total}"
     typed = f"./{folder}" if str(folder)[0] in "-~" else str(folder)
     flags = [*_placement(saved, ranks), *(["--steps", str(steps)] if steps else [])]

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from mlxcluster.data import Dataset, DataSettings, load_dataset
+from mlxcluster.data.environment_layout import EnvironmentLayout
 from mlxcluster.data.first_layout import FirstLayout
 from mlxcluster.data.layouts import choose_layout
 from mlxcluster.data.pairs import choose_pair_layout
@@ -20,12 +21,17 @@ def is_of_prompts(run: Mapping[str, Any]) -> bool:
     return "system_prompt" in run
 
 
+def chooser_for(run: Mapping[str, Any]) -> Chooser:
+    return EnvironmentLayout.choose if run.get("environment") else choose_layout
+
+
 def data_of(run: Mapping[str, Any], columns: Collection[str] | None = ()) -> Dataset:
     """The splits of a run's data. `--keep-best` must not select on the test rows."""
     is_first = run["data_rules"] == 1
-    choose: Chooser = FirstLayout.choose if is_first else choose_layout
+    choose: Chooser = FirstLayout.choose if is_first else chooser_for(run)
     if "chosen_column" in run:
         choose = partial(choose_pair_layout, run["chosen_column"], run["rejected_column"])
+    columns = None if run.get("environment") else columns
     data = load_dataset(
         DataSettings(**{name: run.get(name) for name in options(DataSettings)}),
         columns=columns,

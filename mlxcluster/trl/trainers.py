@@ -44,12 +44,16 @@ class Trainer:
             raise InputError(f"args must be the {self.CONFIG.__name__} of mlxcluster.trl.")
         self._model, self._run = str(model), Path(self.args.output_dir)
         train, held_out = _rows("train_dataset", train_dataset), _rows("eval_dataset", eval_dataset)
-        if not train:
+        owns_data = train_dataset is None and others.get("environment_factory")
+        if not (train or owns_data):
             raise InputError("train_dataset has no rows. Pass a Dataset, or a list of dicts.")
+        if owns_data and (held_out or self.args.max_steps <= 0):
+            raise InputError("With no train_dataset, set max_steps and pass no eval_dataset.")
         theirs = vars(self.args) | others
-        ours: Values = {"model": model, "data": {"train": train, "validation": held_out}}
+        data = {"train": train, "validation": held_out} if train else None
+        ours: Values = {"model": model, "data": data}
         ours |= {"val_examples": len(held_out)} | self._template(processing_class)
-        ours |= self._convert(theirs, train[0])
+        ours |= self._convert(theirs, train[0] if train else {})
         self.settings = ours | self.CONFIG(**theirs).settings(len(train))
 
     def train(self, resume_from_checkpoint: Any = None) -> Path:
@@ -175,13 +179,16 @@ class GRPOTrainer(Trainer):
         rewards = _listed(theirs.pop("reward_funcs"))
         weights = theirs.pop("reward_weights", None) or [1] * len(rewards)
         tokenizers = _listed(theirs.pop("reward_processing_classes", None)) or [None] * len(rewards)
-        if not 0 < len(rewards) == len(weights) == len(tokenizers):
+        factory, tools = theirs.pop("environment_factory", None), theirs.pop("tools", None)
+        if not ((rewards or factory) and len(rewards) == len(weights) == len(tokenizers)):
             raise InputError(
                 "Pass reward_funcs, and as many reward_weights and reward_processing_classes, or "
                 "none of those."
             )
         named = map(_saved_if_a_model, rewards, tokenizers)
-        return self._prompts(row) | {"reward": list(zip(named, map(float, weights), strict=True))}
+        ours: Values = {"reward": list(zip(named, map(float, weights), strict=True))}
+        ours |= {"tools": tools, "environment_factory": factory}
+        return ours if factory and not row.get("prompt") else ours | self._prompts(row)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -149,7 +149,7 @@ def test_a_checkpoint_is_a_model_to_start_from(cli):
 
 @pytest.mark.parametrize("recipe", [path.stem for path in APPLICATION.recipes.iterdir()])
 def test_every_recipe_runs_with_flags_over_it(cli, recipe):
-    cli.train(f"--config {recipe} --steps 1").ok()
+    cli.train(f"--config {recipe} --steps 1 --tools none").ok()  # This template has no calls.
     assert len(steps("run")) == 1
 
 

@@ -46,6 +46,8 @@ _SHAPE = {
     "events": [{"at": float, "text": str}],
     "logs": [{"at": float, "node": str, "kind": str, "text": str}],
 }
+_TURN_SHAPE = [{"role": str, "text": str}]
+_EPISODE_SHAPE = {"asked": _TURN_SHAPE, "turns": _TURN_SHAPE, "ended": str}
 _OWN_FILE = re.compile(r"snapshot\.json|stop|[^/]+\.lock")
 _QUEUE_SHAPE = {"join": str, "workers": [[str]], "jobs": [[str]]}
 
@@ -167,7 +169,10 @@ def checked(found: Any) -> Snapshot | None:
         return None
     if "queue" in found and not _fits(found["queue"], _QUEUE_SHAPE):
         return None
-    return found if _fits(found, _SHAPE) and all(map(_is_curve, found["curves"].values())) else None
+    if not (_fits(found, _SHAPE) and all(map(_is_curve, found["curves"].values()))):
+        return None
+    episodes = [sample for sample in found["samples"] if "turns" in sample]
+    return found if _fits(episodes, [_EPISODE_SHAPE]) else None
 
 
 def may_write_snapshot(path: Path) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from mlxcluster.cluster.telemetry.registry import FORMAT, Snapshot, is_finite
+from mlxcluster.cluster.telemetry.turns import turns_of
 
 Row: TypeAlias = dict[str, Any]
 
@@ -16,6 +17,7 @@ MAX_POINTS, MAX_CURVES, MAX_EVENTS, MAX_LOST = 240, 16, 100, 16
 # Shared evenly, so that a chatty node does not push out the others' lines.
 MAX_LOG_LINES, MIN_LINES_PER_NODE = 400, 20
 MAX_SAMPLE_CHARS = 2000
+MAX_TURNS = 100
 SILENT_S = 3.0
 # Reports of the same text within this time are one event.
 SAME_EVENT_S = 3.0
@@ -120,6 +122,7 @@ class RunState:
                     "reward": record["reward"],
                     "prompt": str(record.get("prompt", ""))[:MAX_SAMPLE_CHARS],
                     "completion": str(record["completion"])[:MAX_SAMPLE_CHARS],
+                    **_episode(record),
                 }
                 for record in (scored[0], scored[-1])
             ]
@@ -166,3 +169,18 @@ def _slowest(nodes: Sequence[Row]) -> Row | None:
     if last["silent_s"] or share - last["waiting"] > HOLDS_UP_SHARE:
         return {"node": last["node"], "others_waiting": share}
     return None
+
+
+def _episode(record: Mapping[str, Any]) -> Row:
+    """Its prompt and its turns. A long one loses its middle, and a long turn its end."""
+    if "ended" not in record:
+        return {}
+    found = {"asked": list(turns_of(record["prompt"])), "turns": list(turns_of(record["messages"]))}
+    for turns in found.values():
+        if (left_out := len(turns) - MAX_TURNS) > 0:
+            note = {"role": "…", "text": f"{left_out} more in rollouts.jsonl"}
+            turns[MAX_TURNS // 2 : -MAX_TURNS // 2] = [note]
+        for turn in turns:
+            if len(turn["text"]) > MAX_SAMPLE_CHARS:
+                turn["text"] = turn["text"][:MAX_SAMPLE_CHARS] + "…"
+    return found | {"ended": record["ended"]}

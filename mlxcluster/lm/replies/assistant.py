@@ -4,18 +4,19 @@ prompt = assistant.prompt(chat, tools)
 chat.append(assistant.parse(prompt, tokens_written_after(prompt.tokens)))
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from mlxcluster.errors import InputError
 from mlxcluster.lm.chat import ChatEncoder
-from mlxcluster.lm.replies.formats import find_format
+from mlxcluster.lm.replies.formats import NAME, SAMPLE_TOOLS, find_format
 from mlxcluster.lm.replies.grammar import Constraints, ReplyGrammar
 from mlxcluster.lm.replies.history import History
 from mlxcluster.lm.replies.parser import ReplyParser, Start
-from mlxcluster.lm.replies.pieces import as_message
+from mlxcluster.lm.replies.pieces import as_message, tool_call
 from mlxcluster.lm.replies.schemas import Schema
-from mlxcluster.lm.template import OTHER_TEMPLATE, Chat, Message, TemplateError, Tools
+from mlxcluster.lm.template import ANCHOR, OTHER_TEMPLATE, Chat, Message, TemplateError, Tools
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -64,11 +65,8 @@ class Assistant:
         continues: bool = False,
     ) -> Prompt:
         """With `continues`, the reply goes on from the assistant's message that ends the chat."""
-        if tools and not self.format.calls:
-            raise TemplateError(
-                f"{self._chats.template.name} has no tool calls that can be read. "
-                f"{OTHER_TEMPLATE}, or leave the tools out."
-            )
+        if tools:
+            self._require_calls()
         variables = dict(variables or {})
         for name in _SWITCHES:
             if isinstance(variables.get(name), bool):
@@ -101,6 +99,35 @@ class Assistant:
             is_open = may_reason = False
         return Prompt(tokens, schemas, "reasoning" if is_open else "turn", may_reason)
 
+    def next_prompt(self, prompt: Prompt, answers: Chat, limit: float = math.inf) -> Prompt:
+        """What to append to a reply's tokens: its tools' results or a user's message.
+
+        So a chat goes on without being rendered again, even if its template rewrites earlier turns.
+        """
+        reply: Message = {"role": "assistant", "content": ANCHOR}
+        tools = None
+        if answers[0]["role"] == "tool":
+            answers = [x | {"tool_call_id": f"call{i:05}"} for i, x in enumerate(answers)]
+            call = tool_call(answers[0]["tool_call_id"], answers[0]["name"], {"zqa": ANCHOR})
+            reply, tools = reply | {"content": "", "tool_calls": [call]}, SAMPLE_TOOLS
+        tokens = self._chats.between_turns(reply, answers, tools, limit)
+        tail = self._tokenizer.show(tokens[-_MARKER_TOKENS:]).rstrip()
+        is_open = tail.endswith(self.format.channels.reasoning)
+        return prompt._replace(tokens=tokens, start="reasoning" if is_open else "turn")
+
+    def check_turns(self, *, calls: bool, talk: bool) -> None:
+        """Refuse a template for which `next_prompt` would lose a tool's or a user's text."""
+        if calls:
+            self._require_calls()
+        for role in ["tool"] * calls + ["user"] * talk:
+            answer = {"role": role, "name": NAME, "content": "zqanswerqz"}
+            tokens = self.next_prompt(Prompt([], {}, "turn", False), [answer]).tokens
+            if answer["content"] not in self._tokenizer.show(tokens):
+                raise TemplateError(
+                    f"{self._chats.template.name} cannot write a {role}'s message after the end "
+                    f"token of the assistant's turn. {OTHER_TEMPLATE}."
+                )
+
     def parser(self, prompt: Prompt, *, parallel: bool = True) -> ReplyParser:
         return ReplyParser(self.format, prompt.tools, prompt.start, parallel=parallel)
 
@@ -122,6 +149,13 @@ class Assistant:
             raise InputError("A message that is continued cannot be held to a schema or to calls.")
         grammar = ReplyGrammar(self.format, self._tokenizer.added_tokens, is_special)
         return grammar.text(prompt.start, prompt.may_reason, prompt.tools, wanted)
+
+    def _require_calls(self) -> None:
+        if not self.format.calls:
+            raise TemplateError(
+                f"{self._chats.template.name} has no tool calls that can be read. "
+                f"{OTHER_TEMPLATE}, or leave the tools out."
+            )
 
     @property
     def _can_switch_off(self) -> bool:

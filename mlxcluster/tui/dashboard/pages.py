@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mlxcluster.cluster.telemetry.registry import ACTIVE, Snapshot
 from mlxcluster.cluster.telemetry.run_state import Row
-from mlxcluster.tui.dashboard import nodes, plots, queue
+from mlxcluster.tui.dashboard import episodes, nodes, plots, queue
 from mlxcluster.tui.dashboard.lines import (
     BLUE,
     BOLD,
@@ -52,7 +52,7 @@ _HELP = {
     "← →": "Show other curves. In the logs, show one node's lines.",
     "enter": "All about the chosen node.",
     "l": "The logs of all nodes, with joins and losses.",
-    "s": "The last step's best and worst completion, in full.",
+    "s": "The last step's best and worst completion or episode, in full.",
     "q": "Close the dashboard. The run goes on.",
     "ctrl+c": "{ctrl_c}",
     " ": "",
@@ -207,7 +207,8 @@ def _samples(snapshot: Snapshot, width: int, height: int) -> list[Line]:
     lines, each = [heading([("completions", BOLD)], width)], (height - 1) // 2
     for title, sample in _ranked(snapshot):
         indent = sum(len(text) for text, _ in title) + 1
-        parts = wrap(one_line(sample["completion"][: 2 * width * each]), width - indent)
+        text = episodes.in_brief(sample) if "turns" in sample else sample["completion"]
+        parts = wrap(one_line(text[: 2 * width * each]), width - indent)
         parts = (*parts[: each - 1], " ".join(parts[each - 1 :]))
         lines.append([*title, (f" {parts[0]}", "")])
         lines += [[(" " * indent + part, "")] for part in parts[1:] if part]
@@ -216,13 +217,14 @@ def _samples(snapshot: Snapshot, width: int, height: int) -> list[Line]:
 
 def _whole_samples(snapshot: Snapshot, width: int) -> list[Line]:
     lines: list[Line] = []
+    completions = [(title, sample) for title, sample in _ranked(snapshot) if "turns" not in sample]
     for title, sample in _ranked(snapshot):
-        lines += [
-            heading(title, width),
-            *([(x, "")] for x in wrap(sample["completion"], width)),
-            [],
-        ]
-    for title, sample in _ranked(snapshot):
+        if "turns" in sample:
+            body = episodes.in_full(sample, width)
+        else:
+            body = [[(part, "")] for part in wrap(sample["completion"], width)]
+        lines += [heading(title, width), *body, []]
+    for title, sample in completions:
         lines.append(heading([(f"the {title[0][0].strip()} one's prompt", BOLD)], width))
         lines += [*([(part, GREY)] for part in wrap(sample["prompt"], width)), []]
     return lines or [[("This run has no scored completions.", GREY)]]
