@@ -59,7 +59,7 @@ def test_all_weights_train_on_their_own_stages(built):
 
 
 def test_auto_runs_two_pipelines_side_by_side_as_the_dry_run_says(built, cli):
-    flags = f"{GRPO} --model {built('heavy')} --steps 1 --backend torch"
+    flags = f"{GRPO} --model {built('heavy')} --steps 1 --backend torch --no-balance"
     limit = limit_for(flags, stages=2)
     train_in_threads(["torch"], f"{flags} --out alone")
     forecast = cli.command(f"train {flags} {limit} --local 4 --dry-run").ok().out
