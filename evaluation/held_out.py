@@ -30,7 +30,9 @@ def is_same_data(data: str | None, other: str | None) -> bool:
 def read(settings: DataSettings, trained: Trained, columns: Collection[str] | None = ()) -> Dataset:
     """Read the data. A checkpoint's own data is split as its run split it."""
     if is_of_prompts(trained) and is_same_data(settings.data, trained["data"]):
-        return data_of({**trained, **vars(settings)}, columns)
+        return data_of(
+            {**trained, **vars(settings), "environment": trained.get("environment")}, columns
+        )
     return load_dataset(settings, columns=columns, choose_layout=chooser_for(vars(settings)))
 
 

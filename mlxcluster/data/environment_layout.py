@@ -1,7 +1,7 @@
 """Rows for an environment, which may make the whole problem from their other columns."""
 
 import json
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from mlxcluster.data import layouts
@@ -26,6 +26,8 @@ class EnvironmentLayout(layouts.Layout):
 
     has_plain_rows = False
 
+    all_columns: tuple[str, ...] = ()
+
     @classmethod
     def choose(cls, settings: DataSettings, columns: list[str], file: str) -> "EnvironmentLayout":
         try:
@@ -33,8 +35,12 @@ class EnvironmentLayout(layouts.Layout):
         except InputError:
             if layouts.named_columns(settings):
                 raise
-            return cls()
-        return cls(**{field.name: getattr(usual, field.name) for field in fields(usual)})
+            usual = layouts.Layout()
+        return cls(**asdict(usual), all_columns=tuple(columns))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([*super().columns, *self.all_columns]))
 
     def __str__(self) -> str:
         return ", ".join(filter(None, [super().__str__(), "all columns to the environment"]))
@@ -52,6 +58,8 @@ class EnvironmentLayout(layouts.Layout):
         return replace(example, messages=[{**first, "content": self.split_text(example)}, *rest])
 
     def _example(self, row: Row) -> Example | None:
+        if row.is_blank():
+            return None
         empty = [{"role": "user", "content": ""}]
         return super()._example(row) or Example(self._with_system(row, empty), row)
 

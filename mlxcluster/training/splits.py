@@ -31,7 +31,6 @@ def data_of(run: Mapping[str, Any], columns: Collection[str] | None = ()) -> Dat
     choose: Chooser = FirstLayout.choose if is_first else chooser_for(run)
     if "chosen_column" in run:
         choose = partial(choose_pair_layout, run["chosen_column"], run["rejected_column"])
-    columns = None if run.get("environment") else columns
     data = load_dataset(
         DataSettings(**{name: run.get(name) for name in options(DataSettings)}),
         columns=columns,

@@ -255,7 +255,7 @@ def test_mistakes_are_named(play, given, agent, tiny):
         plan_of(tiny("llama"), **given, tools=named(add))
 
 
-def test_rows_are_split_by_all_their_cells_unless_sft_could_train_on_them(tmp_path):
+def test_rows_are_split_by_all_their_cells_unless_sft_could_train_on_them(given, tmp_path):
     def held_out(rows, **run):
         write_rows(tmp_path / "rows.jsonl", rows)
         data = data_of({"data": str(tmp_path / "rows.jsonl"), "data_rules": 2, **run}, None)
@@ -263,5 +263,7 @@ def test_rows_are_split_by_all_their_cells_unless_sft_could_train_on_them(tmp_pa
 
     levels = [{"prompt": "Play.", "level": i} for i in range(100)]
     assert 3 < len(held_out(levels, environment=["any"])) < 25
+    seeds = data_of({"data": "seeds", "data_rules": 2, "environment": ["any"]})
+    assert [*map(len, (seeds.train, seeds.validation, seeds.test))] == [1000, 200, 400]
     answered = [{"prompt": f"Play {i}.", "answer": "Done.", "level": i} for i in range(100)]
     assert held_out(answered, environment=["any"]) == held_out(answered) != []
