@@ -6,22 +6,24 @@ follows from the reply's tokens alone, so a request that is preempted or moved n
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from mlxcluster.arrays import Host
 from mlxcluster.errors import InputError
 
+if TYPE_CHECKING:  # Training has no grammars, and should not wait for the import.
+    from llguidance import LLMatcher, LLTokenizer
+
 MAX_GRAMMAR_CHARS = 1 << 18
 COMPILED_GRAMMARS = 64
-_LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class Matcher:
     """One reply's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, end_tokens: Sequence[int]) -> None:
+    def __init__(self, matcher: "LLMatcher", end_tokens: Sequence[int]) -> None:
         self._matcher, self._consumed = matcher, 0
         # These are allowed only where the grammar may end.
         self.end_tokens = end_tokens
@@ -41,7 +43,7 @@ class Matcher:
 class Grammars:
     """Compiles grammars for one tokenizer, on any thread, and keeps the latest."""
 
-    def __init__(self, load_tokenizer: Callable[[], LLTokenizer]) -> None:
+    def __init__(self, load_tokenizer: Callable[[], "LLTokenizer"]) -> None:
         self._tokenizer = functools.cache(load_tokenizer)  # A second's work, so on first use.
         self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._compile)
 
@@ -61,8 +63,11 @@ class Grammars:
     def matcher(self, grammar: str) -> Matcher:
         return Matcher(self._compiled(grammar).deep_copy(), self._tokenizer().eos_tokens)
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_LIMITS)
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # A grammar with no first token fails only here.
         return matcher
 

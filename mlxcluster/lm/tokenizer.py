@@ -6,12 +6,13 @@ import os
 import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
-
-from llguidance import LLTokenizer
+from typing import TYPE_CHECKING, Any
 
 from mlxcluster.errors import InputError, first_line
 from mlxcluster.lm.source import ModelSource
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 # Unicode sets this character aside for a program's internal use.
 ESCAPE = "\ufdd0"
@@ -92,7 +93,7 @@ class Tokenizer:
             return bytes(_BYTES[character] for character in piece)
         return (piece.replace("\u2581", " ") if "\u2581" in piece else text).encode()
 
-    def for_grammars(self) -> LLTokenizer:
+    def for_grammars(self) -> "LLTokenizer":
         """An end token that text can spell must not end a reply in the middle of its grammar."""
         from llguidance.hf import from_tokenizer
 
