@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--backend", choices=["mlx", "torch"], default="torch")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--instruction-lines", type=int, default=165)
+    parser.add_argument("--instruction-lines", type=int, default=180)
     args = parser.parse_args()
     with running([*OURS, "--backend", args.backend], args.model) as server:
         for name in args.only:
