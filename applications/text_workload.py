@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -14,10 +14,11 @@ from mlxcluster.algorithms.replica import Replica
 from mlxcluster.arrays import Array, Backend, Params
 from mlxcluster.collectives import Group
 from mlxcluster.errors import FileUnavailable
-from mlxcluster.lm import LanguageModel
+from mlxcluster.lm import LanguageModel, Predictor, load_predictor
 from mlxcluster.lm.all_weights import Fetched
 from mlxcluster.lm.holding import NOTHING, Holding
 from mlxcluster.lm.model import free_unused_models
+from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weight_mapping import block_of
 from mlxcluster.models.segments import Fetch, Tensor
 from mlxcluster.training.application import Workload
@@ -26,26 +27,40 @@ from mlxcluster.training.checkpoints import pin
 T = TypeVar("T")
 
 
+class _Parts(NamedTuple):
+    """What a rank loads."""
+
+    model: Holding
+    scorer: Holding | None = None  # None unless the rank is in one of a scorer's rings.
+
+
 class TextWorkload(Workload):
     """It is its own objective."""
 
     keeps_records = True
 
-    def __init__(self, inputs: Inputs[Any, Any], xp: Backend, dtype: str) -> None:
-        self._xp, self._dtype = xp, dtype
+    def __init__(
+        self, inputs: Inputs[Any, Any], xp: Backend, dtype: str, scorer: ModelSource | None = None
+    ) -> None:
+        self._xp, self._dtype, self._scorer_source = xp, dtype, scorer
         self._source, self._tuned = inputs.chats.source, inputs.settings
-        pin(Path(self._source.reference))
-        self._holding: Holding | None = None
+        for source in filter(None, (self._source, scorer)):
+            pin(Path(source.reference))
+        self._parts: _Parts | None = None
+        self._scorer: Predictor | None = None  # This rank's stage of a judge or a teacher.
         self._uncounted_bytes = 0.0
         self.objective = self
 
     def load(self, layout: Layout, group: Group) -> None:
-        for rank, lack in enumerate(group.gather_json(self._lack(layout.holdings[group.rank]))):
+        parts = _Parts(layout.holdings[group.rank])
+        if layout.scorer and layout.scorer.ring_of(group.rank):
+            parts = parts._replace(scorer=layout.scorer.holdings[group.rank])
+        for rank, lack in enumerate(group.gather_json(self._lack(parts))):
             if lack:
                 raise NoRoom(f"On {group.name(rank)}: {lack}")
         self._replica = replica = Replica(layout, group)
-        if replica.holding != self._holding:
-            self._exchange_for(replica.holding)
+        if parts != self._parts:
+            self._exchange_for(parts)
         self._model.predictor.join(replica.ring)
         self._budget = replica.budget(self._model.predictor, self._uncounted_bytes)
         self.owners = {} if self._tuned.lora_rank else self._owners(layout)
@@ -74,29 +89,36 @@ class TextWorkload(Workload):
         self._model.at(params)
         return self._replica.lead(work)
 
-    def _lack(self, holding: Holding) -> str | None:
+    def _lack(self, parts: _Parts) -> str | None:
         """Why this rank cannot get its new layers, found while it can still save the old ones."""
-        if self._holding not in (None, holding):
+        if self._parts not in (None, parts):
             try:
-                self._source.fetch_blocks([*holding.blocks, *[None] * holding.ends])
+                for source, part in zip((self._source, self._scorer_source), parts, strict=True):
+                    if source and part:
+                        source.fetch_blocks([*part.blocks, *[None] * part.ends])
             except FileUnavailable as error:
                 return str(error)
         return None
 
-    def _exchange_for(self, holding: Holding) -> None:
-        if self._holding is None:
-            self._load(holding)
+    def _exchange_for(self, parts: _Parts) -> None:
+        if self._parts is None:
+            self._load_parts(parts)
             self._uncounted_bytes = self._beyond_the_estimate() * (self._xp.device == "cpu")
         else:
             try:
                 self._unload()  # There may be no room for the old layers beside the new.
                 free_unused_models()
-                self._load(holding)
+                self._load_parts(parts)
             except BaseException:  # Such as a second loss. A model with no layers can still save.
-                self._load(NOTHING)
-                self._holding = NOTHING
+                self._load_parts(_Parts(NOTHING))
                 raise
-        self._holding = holding
+
+    def _load_parts(self, parts: _Parts) -> None:
+        self._scorer = None
+        if (source := self._scorer_source) and (own := parts.scorer):
+            self._scorer = load_predictor(source, self._xp, self._dtype, own.blocks, ends=own.ends)
+        self._load(parts.model)
+        self._parts = parts
 
     def _load(self, holding: Holding) -> None:
         self._model = LanguageModel(
@@ -106,12 +128,15 @@ class TextWorkload(Workload):
 
     def _unload(self) -> None:
         del self._model
+        self._scorer = None
 
     def _beyond_the_estimate(self) -> float:
         """Such as a model that a reward function has loaded."""
-        replica = self._replica
-        process = replica.layout.nodes[replica.group.rank].process_bytes
-        counted = process + replica.footprint.of(replica.holding).frozen
+        layout, rank = self._replica.layout, self._replica.group.rank
+        stage = self._replica.footprint.of(self._replica.holding)
+        counted = layout.nodes[rank].process_bytes + stage.frozen
+        if layout.scorer and layout.scorer.footprint and not stage.scorer:
+            counted += layout.scorer.footprint.of(layout.scorer.holdings[rank]).frozen
         return max(0.0, psutil.Process().memory_info().rss - counted)
 
     def _owners(self, layout: Layout) -> dict[str, int]:

@@ -240,6 +240,10 @@ def with_unique_names(given: Sequence[Reward]) -> list[Reward]:
     return list(rewards.values())
 
 
+def judge_of(rewards: Sequence[Reward]) -> ModelSource | None:
+    return next((reward.judge for reward in rewards if reward.judge), None)
+
+
 def total(rewards: Sequence[Reward], scores: Sequence[float | None]) -> float | None:
     """The weighted sum of the rewards that apply."""
     terms = [

@@ -15,6 +15,7 @@ from evaluation.rewards import (
     ALWAYS,
     Lengths,
     Reward,
+    judge_of,
     load_rewards,
     names_a_file,
     reads_columns,
@@ -23,7 +24,7 @@ from evaluation.rewards import (
 from evaluation.tasks import SAMPLE_REWARDS, USUAL_TARGET_TOKENS, reward_for, task_named
 from mlxcluster.data import Dataset
 from mlxcluster.errors import InputError
-from mlxcluster.lm.footprint import Demand
+from mlxcluster.lm.footprint import Demand, Scorer
 from mlxcluster.rl.environments import Environments
 from mlxcluster.rl.episodes import USUAL_MAX_TOKENS, EpisodePlayer
 from mlxcluster.training.application import Plan
@@ -74,7 +75,7 @@ def plan(given: GrpoSettings) -> Plan:
             source=chats.source,
             tuning=settings,
             keeps_reference=given.kl_beta > 0,
-            judge=next((reward.judge for reward in rewards if reward.judge), None),
+            scorer=Scorer(local, "judge") if (local := judge_of(rewards)) else None,
             prompts=given.prompts_per_step,
             rows=given.group_size,
             prompt_tokens=inputs.longest,

@@ -18,13 +18,13 @@ from applications.inputs import Inputs
 from applications.text_workload import TextWorkload
 from evaluation.episodes import COUNTS
 from evaluation.intervals import mean
-from evaluation.rewards import Reward
+from evaluation.rewards import Reward, judge_of
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.layout import Layout
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
-from mlxcluster.lm import Sampling, load_predictor
+from mlxcluster.lm import Sampling
 from mlxcluster.lm.holding import Holding
 from mlxcluster.optim import State
 from mlxcluster.rl.coordinator import RolloutCoordinator
@@ -62,7 +62,7 @@ class GrpoWorkload(TextWorkload):
         xp: Backend,
         dtype: str,
     ) -> None:
-        super().__init__(inputs, xp, dtype)
+        super().__init__(inputs, xp, dtype, judge_of(rewards))
         self._inputs, self._rewards, self._player = inputs, rewards, player
         self._settings = settings = inputs.settings
         self._sampling = Sampling(
@@ -84,8 +84,8 @@ class GrpoWorkload(TextWorkload):
         group.agree(shared | (self._player.environments.summary if self._player else {}))
         super().load(layout, group)
         model, settings, budget, replica = self._model, self._settings, self._budget, self._replica
-        if self._judge:
-            self._judge.join(replica.ring, "judge")
+        if self._scorer:
+            self._scorer.join(replica.ring, "judge")
         max_tokens = self._sampling.max_tokens
         self._objective = GrpoObjective(model, settings, max_tokens, self._reference, budget)
         grader = RewardGrader(
@@ -102,17 +102,13 @@ class GrpoWorkload(TextWorkload):
     def _load(self, holding: Holding) -> None:
         super()._load(holding)
         self._reference = self._model.own(self.initial_params) if self._settings.kl_beta else None
-        self._judge, footprint = None, self._replica.footprint
-        if footprint.judge and (judge := footprint.demand.judge):
-            own = holding.in_proportion(footprint.sizes, footprint.judge)
-            self._judge = load_predictor(judge, self._xp, self._dtype, own.blocks, ends=own.ends)
         for reward in self._rewards:
-            reward.start(self._judge)
+            reward.start(self._scorer)
             reward.place(self._xp, self._dtype)
 
     def _unload(self) -> None:
         super()._unload()
-        for user in ("_objective", "_coordinator", "_reference", "_judge"):
+        for user in ("_objective", "_coordinator", "_reference"):
             vars(self).pop(user, None)
         for reward in self._rewards:
             reward.start(None)

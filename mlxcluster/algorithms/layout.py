@@ -37,6 +37,10 @@ class Layout:
     holdings: Sequence[Holding] = ()
     held_bytes: Sequence[float] = ()  # Before any batch.
     footprint: Footprint | None = None
+    # Of a judge or a teacher, over the same nodes. Its memory is counted in this layout's too.
+    scorer: "Layout | None" = None
+    role: str = ""  # Of a scorer's own layout.
+    unmet: str = ""  # Why the scorer is not on the nodes that the user named.
 
     @property
     def is_split(self) -> bool:
@@ -55,13 +59,14 @@ class Layout:
         return [rank for rank, (node, least) in pairs if least > node.memory_bytes]
 
     def warnings(self) -> list[str]:
-        """Of ranks that may run out of memory, under a --parallel that the user chose."""
-        return [
+        """Of the user's choices: a --parallel that may not fit, or nodes that are gone."""
+        short = [
             f"{node.name} has {units.size(node.memory_bytes)} of memory, and needs about "
             f"{units.size(least)}. Try --parallel auto, or more nodes."
             for node, least in zip(self.nodes, self.least_bytes, strict=True)
             if node.memory_bytes < least <= node.allowed_bytes
         ]
+        return [*short, f"{self.unmet} It is placed by memory instead."] if self.unmet else short
 
     def ring_of(self, rank: int) -> Sequence[int]:
         return next((ring for ring in self.rings if rank in ring), ())
@@ -78,9 +83,25 @@ class Layout:
         return {"Parallel": self.describe(), **stages}
 
     def stages(self, separator: str) -> str:
-        spares = (rank for rank in range(len(self.nodes)) if not self.ring_of(rank))
-        ranks = itertools.chain(*self.rings, spares)
-        return separator.join(f"{self.nodes[rank].name}: {self.holdings[rank]}" for rank in ranks)
+        scorers = self.scorer.rings if self.scorer else ()
+        ranks = dict.fromkeys(itertools.chain(*self.rings, *scorers, range(len(self.nodes))))
+        return separator.join(f"{self.nodes[rank].name}: {self.held_by(rank)}" for rank in ranks)
+
+    def held_by(self, rank: int, own: str = "") -> str:
+        """In words, with its part of the scorer. `own` replaces those for its part of the model."""
+        own, scorer = own or str(self.holdings[rank]), self.scorer
+        if not scorer or scorer.holdings[rank].is_empty:
+            return own
+        part = f"the {scorer.role}'s {scorer.holdings[rank]}"
+        if scorer.ring_of(rank) == [rank]:
+            part = f"the {scorer.role}"
+        return f"{own}, and {part}" if self.ring_of(rank) else part
+
+    def layers_of(self, rank: int) -> str:
+        """For the dashboard."""
+        if self.scorer and self.scorer.ring_of(rank) and not self.ring_of(rank):
+            return f"{self.scorer.role} {self.scorer.holdings[rank].layers}".strip()
+        return self.holdings[rank].layers or "none"
 
     def describe(self) -> str:
         how, lengths = self.settings.strategy, [len(ring) for ring in self.rings]
@@ -90,6 +111,11 @@ class Layout:
             how = f"{len(lengths)} pipelines side by side," if len(lengths) > 1 else how
             how += f" of {' and '.join(map(str, lengths))} stages"
         return f"{how}, since {self.reason}" if self.reason else how
+
+    def require_named_nodes(self) -> None:
+        """For a new run. One that has begun goes on without them."""
+        if self.unmet:
+            raise InputError(self.unmet)
 
     def require_room(self, rank: int) -> None:
         if rank in self.over_limit:

@@ -48,6 +48,7 @@ class Node(NamedTuple):
     allowed_bytes: float = math.inf  # --max-memory, which `memory_bytes` is within.
     links: Sequence[float] = ()  # Bytes a second to each rank, if they are known.
     is_gpu: bool = False
+    host: str = ""
 
     @property
     def room_bytes(self) -> float:
@@ -87,6 +88,7 @@ def nodes_from(names: Sequence[str], measurements: Sequence[Measurement]) -> lis
             PROCESS_BYTES * (x.device == "cpu"),
             x.allowed_bytes,
             is_gpu=not takes_cpu_path(x.device),
+            host=x.host,
         )
         for name, x, memory in zip(names, measurements, memories, strict=True)
     ]

@@ -28,7 +28,8 @@ class Replica:
         self.ring = Ring(group, layout.ring_of(group.rank))
         # The first rank of each copy of the model. They divide the work among themselves.
         self.firsts = group.split(int(self.ring.is_first)) if layout.is_split else group
-        telemetry.update(layers=(self.holding.layers or "none") if layout.is_split else None)
+        if not layout.role:
+            telemetry.update(layers=layout.layers_of(group.rank) if layout.is_split else None)
 
     def lead(self, work: Callable[[], T]) -> T:
         """The first ranks do the work, which must give all of them the same JSON. All get that."""
@@ -37,18 +38,22 @@ class Replica:
         value, first = self.ring.lead(work), self.layout.rings[0][0]
         return self.group.gather_json(value if self.group.rank == first else None)[first]
 
-    def check(self, predictor: Predictor) -> None:
-        """Raise on every rank unless all copies, and both libraries, compute the same model."""
+    def check(self, predictor: Predictor | None) -> None:
+        """Raise on every rank unless all copies, and both libraries, compute the same model.
+
+        A rank that is in no ring needs no predictor.
+        """
         longest_tokens = self.footprint.demand.prompt_tokens + self.footprint.demand.row_tokens
 
         def difference() -> str | None:
+            assert predictor
             try:
                 predictor.check_fleet(self.firsts, longest_tokens)
             except InputError as error:
                 return str(error)
             return None
 
-        mine = libraries_differ(self.ring, predictor.stage, longest_tokens)
+        mine = libraries_differ(self.ring, predictor.stage, longest_tokens) if predictor else None
         for found in filter(None, self.group.gather_json(self.ring.lead(difference) or mine)):
             raise InputError(found)
 
@@ -56,7 +61,7 @@ class Replica:
         """`uncounted_bytes` are what this process is known to hold beyond the estimate."""
         layout, rank, footprint = self.layout, self.group.rank, self.footprint
         free = layout.nodes[rank].memory_bytes - layout.held_bytes[rank] - uncounted_bytes
-        free -= predictor.copy_weights(free / 2)
+        free -= predictor.copy_weights(0 if footprint.demand.only_scores else free / 2)
         stages = self.ring.gather((predictor.stage.caching.name, not predictor.xp.as_cpu, free))
         rooms = [
             Room(footprint.of(layout.holdings[rank], Caching[caching], on_gpu=on_gpu), free)

@@ -55,10 +55,12 @@ class Planner:
         self._units = len(self.footprint.sizes.units)
         self._is_auto = settings.parallel == "auto" and not settings.staleness_bound
         self.may_split = self._is_auto or settings.parallel in ("mp", "pipeline")
-        if self.may_split and demand.source.needs_a_quantizer:
+        sources = [demand.source, *([demand.scorer.source] if demand.scorer else [])]
+        indivisible = [source.name for source in sources if source.needs_a_quantizer]
+        if self.may_split and indivisible:
             if not self._is_auto:
                 raise InputError(
-                    f"{demand.source.name} is in a format that each rank must load whole. Pass "
+                    f"{indivisible[0]} is in a format that each rank must load whole. Pass "
                     "--parallel dp, or its unquantized model with --quantize 4."
                 )
             self.may_split = False
@@ -84,6 +86,10 @@ class Planner:
         stage, state = self._stage(holding), state_bytes(self._settings) / 2
         own = bytes_per_trainable(self._settings, self._dtype) - 2 * state
         return stage.frozen + own * stage.trainable + state * self._updated(holding)
+
+    def spare_bytes(self) -> float:
+        """What a rank that holds none of the model needs for it all the same."""
+        return self._least(NOTHING)
 
     def _updating_bytes(self, holding: Holding) -> float:
         """The new state and the others' gradients, which come once the activations have gone."""
@@ -213,7 +219,10 @@ class Planner:
         demand, stage = self._demand, self._stage(holding)
         sizes = demand.prompt_tokens, max(batching.rows, demand.least_rows), demand.row_tokens
         learning = stage.learning(*sizes, batching.recomputes, batching.in_flight)
-        return max(stage.sampling(1, *sizes) * demand.samples, learning * bool(demand.tuning))
+        scorer = stage if demand.only_scores else stage.scorer
+        scoring = scorer.scoring(*sizes) if scorer else 0.0
+        sampling = stage.sampling(1, *sizes) * demand.samples
+        return max(sampling, learning * bool(demand.tuning), scoring)
 
     @property
     def _tokens(self) -> int:
@@ -255,7 +264,11 @@ class Planner:
             remedies["--lora-rank 8"] = {"tuning": replace(tuning, lora_rank=8)}
         elif source.quantize == 8 or not source.is_quantized:
             bits = 8 if not source.quantize and fits(source=replace(source, quantize=8)) else 4
-            remedies[f"--quantize {bits}"] = {"source": replace(source, quantize=bits)}
+            remedies[f"{demand.quantize_flag} {bits}"] = {"source": replace(source, quantize=bits)}
+        scorer = demand.scorer
+        if scorer and scorer.quantize_flag and not scorer.source.is_stored_quantized:
+            smaller = replace(scorer, source=replace(scorer.source, quantize=4))
+            remedies[f"{scorer.quantize_flag} 4"] = {"scorer": smaller}
         if self._dtype == "float32":
             remedies["--dtype bf16"] = {"dtype": "bfloat16"}
         if demand.prompt_tokens > _SHORT_PROMPT_TOKENS:

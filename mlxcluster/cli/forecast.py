@@ -23,6 +23,8 @@ def show_forecast(plan: Plan, display: Progress) -> None:
         lambda timed: _nodes(settings, backends, others, timed=timed),
         lambda: plan.build(backends[0], dtype),
     )
+    if not (others or plan.resume):
+        layout.require_named_nodes()
     rows = [
         [
             node.name,
@@ -73,4 +75,6 @@ def _nodes(
         Measurement(str(i), like.device, math.inf, limit, like.flops) for i in range(len(others))
     ]
     names = [*(f"{xp.name}:{xp.device}" for xp in backends), *others]
-    return nodes_from([f"rank {rank} ({name})" for rank, name in enumerate(names)], here + there)
+    nodes = nodes_from([f"rank {rank} ({name})" for rank, name in enumerate(names)], here + there)
+    hosts = [x.host for x in here] + [name.rpartition("@")[2] for name in others]
+    return [node._replace(host=host) for node, host in zip(nodes, hosts, strict=True)]

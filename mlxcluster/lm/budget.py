@@ -45,13 +45,15 @@ class Budget:
         self._demand, self._rooms, self._schedule, self._who = demand, rooms, schedule, who
         self._most = {
             "learning": demand.micro_batch,
+            "scoring": demand.micro_batch,
             "sampling": SAMPLING_ROWS_PER_MICRO_BATCH * demand.micro_batch,
         }
         self._granted = dict(self._most)
         self._always_recomputes = bool(demand.tuning and demand.tuning.grad_checkpoint)
         self._recomputes = self._has_told = False
         # The most in a micro-batch of rows that share no prefix.
-        in_one_pass = rooms[0].footprint.in_one_pass and not self._always_recomputes
+        in_one_pass = any(room.footprint.in_one_pass for room in rooms)  # A spare rank has none.
+        in_one_pass = in_one_pass and not self._always_recomputes
         self.packed_tokens = PACKED_TOKENS_IN_ONE_PASS if in_one_pass else PACKED_TOKENS
 
     def to_learn(
@@ -82,6 +84,16 @@ class Budget:
         self._granted["sampling"] = rows
         return self._prompts(rows), rows
 
+    def to_score(self, prompt_tokens: int, length: int) -> int:
+        """The most completions of one prompt in a forward pass."""
+
+        def cost(place: int, rows: int) -> float:
+            return self._rooms[place].footprint.scoring(prompt_tokens, rows, length)
+
+        rows = self._fitting(cost, min(self._most["scoring"], self._demand.rows))
+        self._granted["scoring"] = rows
+        return rows
+
     def peak_bytes(self, place: int, share: float = 1.0) -> float:
         """The most that batches will take on one stage, given this share of a step."""
         demand, stage, peaks = self._demand, self._rooms[place].footprint, [0.0]
@@ -91,6 +103,8 @@ class Budget:
             prompts, rows = self.to_sample(prompt, length, total)
             prompts = min(prompts, demand.prompts)
             peaks.append(stage.sampling(prompts, prompt, rows, length, len(self._rooms)))
+        if demand.only_scores:
+            peaks.append(stage.scoring(prompt, self.to_score(prompt, length), length))
         if demand.tuning:
             most = demand.rows if prompt else max(1, self.packed_tokens // length)
             rows, recomputes, in_flight = self._batching(

@@ -4,7 +4,7 @@ The choice of a layout, a dry run and a rank's choice of its batches all use thi
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,20 @@ _COPIES_OF_LOGITS = 5
 _LAYERS_AHEAD = 10
 
 
+# Where a scorer lives, unless its nodes are named.
+BESIDE, ANYWHERE = "beside", "auto"
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A second, frozen model that scores what the first samples."""
+
+    source: ModelSource
+    role: str  # As the user knows it: judge or teacher.
+    place: str = BESIDE  # Or ANYWHERE, or ranks and hosts with commas between them.
+    quantize_flag: str = ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Demand:
     """What a job asks of a model. A step has so many prompts, each continued by so many rows."""
@@ -41,17 +55,29 @@ class Demand:
     samples: bool = True
     tuning: ModelSettings | None = None  # None if nothing is learned.
     keeps_reference: bool = False  # A copy of what trains, as it was at step 0.
-    judge: ModelSource | None = None  # A second model, which is split in the same proportions.
+    scorer: Scorer | None = None
     fixed: tuple[str, ...] = ()  # Flags that do not change it, and so are no remedy.
+    quantize_flag: str = "--quantize"
+
+    @property
+    def only_scores(self) -> bool:
+        return not (self.samples or self.tuning)
+
+    def of_scorer(self) -> "Demand":
+        """What the job asks of that model."""
+        assert self.scorer
+        source, flag = self.scorer.source, self.scorer.quantize_flag
+        frozen = replace(self, samples=False, tuning=None, keeps_reference=False, scorer=None)
+        return replace(frozen, source=source, quantize_flag=flag)
 
 
 class Footprint:
-    """Of the whole model, and through `of` of any part."""
+    """Of the whole model, and through `of` of any part. A scorer is split in its proportions."""
 
     def __init__(self, demand: Demand, dtype: str) -> None:
         self.demand, self.sizes = demand, measure(demand.source, dtype)
         self.item_bytes = np.dtype(dtype).itemsize
-        self.judge = demand.judge and measure(demand.judge, dtype)
+        self.scorer = Footprint(demand.of_scorer(), dtype) if demand.scorer else None
         self.whole = Holding.whole(self.sizes)
         # Gemma 3n's and 4's get an embedding each, so every stage holds the ends.
         self.blocks_read_ends = bool(demand.source.text_config.get("hidden_size_per_layer_input"))
@@ -96,8 +122,10 @@ class StageFootprint:
         self.frozen = 0 if model.trains_all else holding.weight_bytes(sizes)
         if not (holding.ends or holding.is_empty) and model.blocks_read_ends:
             self.frozen += sizes.ends.weight_bytes
-        if model.judge:
-            self.frozen += holding.in_proportion(sizes, model.judge).weight_bytes(model.judge)
+        self.scorer: StageFootprint | None = None
+        if model.scorer:
+            self.scorer = model.scorer.of(holding.in_proportion(sizes, model.scorer.sizes))
+            self.frozen += self.scorer.frozen
         self.trainable = sum(model.trainable[unit.blocks.start] for unit in units)
         self.trainable += holding.ends * model.trainable_ends
         self.frozen += 4 * self.trainable * model.demand.keeps_reference
@@ -150,10 +178,21 @@ class StageFootprint:
         else:  # The cache exists twice while it grows.
             tokens = 2 * ((prompts if self._caching.uses_slots else rows) * prompt + rows * length)
         cache = self._token_bytes * tokens + 2 * self._sequence_bytes * rows
-        block = max((unit.activations / len(unit.blocks) for unit in self._units), default=0)
         chunk = prefill_chunk(prompts * prompt, stages)
-        prefill = chunk * (block + _PER_SCORE * self._sizes.heads * prompt / 2)
-        return cache + self._item * prefill + self._in_chunks(chunk) + self._logits * rows
+        return cache + self._forward(chunk, prompt) + self._logits * rows
+
+    def scoring(self, prompt: int, rows: int, length: int) -> float:
+        """Log-probabilities of so many completions of one prompt, with no gradient."""
+        copies = 1 if self._caching.uses_slots else rows
+        cache = self._token_bytes * (copies * prompt + rows * length) + self._sequence_bytes * rows
+        working = self._forward(max(prompt, rows * length), prompt + length)
+        return cache + working + self._logits * min(rows * length, CHUNK_TOKENS)
+
+    def _forward(self, tokens: int, context: int) -> float:
+        """What one block at a time works in, with no gradient."""
+        block = max((unit.activations / len(unit.blocks) for unit in self._units), default=0)
+        scores = _PER_SCORE * self._sizes.heads * context / 2
+        return self._item * tokens * (block + scores) + self._in_chunks(tokens)
 
     def _in_chunks(self, tokens: int) -> int:
         """What linear attention works in for a row, in one block at a time."""

@@ -14,6 +14,7 @@ from mlxcluster.algorithms.layout import Layout
 from mlxcluster.algorithms.nodes import Survey
 from mlxcluster.algorithms.objective import Objective
 from mlxcluster.algorithms.rings import lay_out_model
+from mlxcluster.algorithms.scorer import lay_out_with_scorer
 from mlxcluster.algorithms.segment_runner import SegmentRunner
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
@@ -120,7 +121,8 @@ class Plan:
     def layout(self, dtype: str, survey: Survey, build: Callable[[], Workload]) -> Layout:
         """The run's and the dry run's. `build` is for a model that is not known before."""
         if self.demand:
-            return lay_out_model(self.demand, self.settings, dtype, survey)
+            lay_out = lay_out_with_scorer if self.demand.scorer else lay_out_model
+            return lay_out(self.demand, self.settings, dtype, survey)
         if not (model := self.model):
             workload = build()
             model = outline([tensor.size for tensor in workload.tensors.values()])

@@ -152,7 +152,10 @@ class _Driver:
         try:
             if has_beginners:
                 self._meet(group)
-            self._show(layout := self._lay_out(group), group)
+            layout = self._lay_out(group)
+            if not (has_begun or self.plan.resume):
+                layout.require_named_nodes()
+            self._show(layout, group)
             self.fleet.amend_terms(is_split=layout.is_split)
             layout.require_room(group.rank)
             loop = self._recover(layout, group)

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from mlxcluster.algorithms.nodes import Node
 from mlxcluster.algorithms.replica import Replica
+from mlxcluster.arrays import load_backend
 from mlxcluster.errors import InputError, Mismatch
 from tests.grpo.parts import plan_of
 from tests.pipelines.parts import GRPO, assert_same_run, limit_for, weights
@@ -88,6 +89,18 @@ def test_sft_on_two_quantized_pipelines_is_one_process(built):
     ours, theirs = (lines(f"{run}/metrics.jsonl") for run in ("run", "alone"))
     assert ours[-1]["val_loss"] == pytest.approx(theirs[-1]["val_loss"], abs=1e-4)
     assert ours[1]["grad_norm"] == pytest.approx(theirs[1]["grad_norm"], rel=1e-3)
+
+
+def test_a_rank_with_no_room_for_a_layer_is_a_spare(built):
+    plan = plan_of(built("dense"))
+    nodes = [Node("", math.inf), Node("", 1)]
+    layout = plan.layout("float32", lambda _: nodes, None)
+    assert layout.rings == [[0]]
+
+    def load(group):
+        plan.build(load_backend("torch", "cpu"), "float32").load(layout, group)
+
+    on_ranks(2, load, backends=["torch"] * 2)
 
 
 def test_a_local_judge_is_split_with_the_policy(built):
