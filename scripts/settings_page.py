@@ -69,7 +69,9 @@ def page() -> str:
     own = [
         (f"{', '.join(names)} {d.get('metavar', '')}", d["help"]) for names, d in OWN_FLAGS.items()
     ]
-    applications = installed("applications", "grpo", "sft", "dpo", "pretrain", "classify")
+    applications = installed(
+        "applications", "grpo", "sft", "dpo", "distill", "pretrain", "classify"
+    )
     text = INTRODUCTION + section("train", applications, own)
     text += section("run", {"run": PlacementSettings}, [])
     text += "\n## train, run, join, serve and up\n" + table(list(terminal.FLAGS.items()))

@@ -24,7 +24,7 @@ from mlxcluster.training.checkpoints import (
 )
 
 _FILES = ("config", "criteria", "summaries", "chat_template")
-_MODELS = ("model", "model_name", "checkpoint_dir", "resume_checkpoint", "judge_model")
+_MODELS = ("model", "model_name", "checkpoint_dir", "resume_checkpoint", "judge_model", "teacher")
 _CODE = ("reward", "tools", "environment")
 _NEVER_ON_THE_HUB = ("checkpoint_dir", "criteria", "summaries", *_CODE)
 _MODEL_FILES = (*SIDE_FILES, "*.safetensors", "adapters/*")

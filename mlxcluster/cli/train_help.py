@@ -7,6 +7,9 @@ from mlxcluster.cli.unknown_names import OF_THE_COMMAND, Names, algos
 # Each is shown for the algos that have it.
 BRIEF = {
     "--model NAME": "A hub name, a folder or a checkpoint.",
+    "--teacher NAME": "The model to learn from.",
+    "--teacher-quantize 4|8": "Hold the teacher in so many bits.",
+    "--teacher-on NODES": "Ranks or hosts for it. By default by memory.",
     "--data SOURCE": "A file, a folder or a hub data set.",
     "--out DIR": "The run folder.",
     "--reward NAME[:WEIGHT]": "A built-in one, file.py:function or a model.",
@@ -36,7 +39,7 @@ def short_help(command: str, names: Names) -> str:
             "",
             *(f"  {x:29}{text}" for x, text in BRIEF.items() if _name(x.split()) in known),
             "",
-            f"--help-all lists every flag. Other --algo: {others}.",
+            f"--help-all lists all. Other --algo: {others}.",
         ]
     )
 

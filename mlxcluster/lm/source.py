@@ -141,9 +141,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
-def find_model(name: str, base: str | None = None) -> ModelSource:
+def find_model(name: str, base: str | None = None, *, flag: str = "--model") -> ModelSource:
     """A full model, or an adapter together with `base`, or else the model that it names."""
-    name, folder, shards = _find_folder(name)
+    name, folder, shards = _find_folder(name, flag)
     if (folder / "latest").is_dir():  # A run folder stands for its newest checkpoint.
         folder = (folder / "latest").resolve()
         name, shards = str(folder), shards_in(folder)
@@ -156,7 +156,7 @@ def find_model(name: str, base: str | None = None) -> ModelSource:
             raise InputError(
                 f"{adapter / ADAPTER_CONFIG} names no base model. Add base_model_name_or_path."
             )
-        source = _describe(name, *_find_folder(base), adapter)
+        source = _describe(name, *_find_folder(base, flag), adapter)
         if (bits := config.get(QUANTIZE_KEY)) not in (None, 4, 8):
             raise InputError(f"{QUANTIZE_KEY} in {adapter / ADAPTER_CONFIG} must be 4 or 8.")
         return source if source.is_stored_quantized else replace(source, quantize=bits)
@@ -194,18 +194,16 @@ def _template_in(folder: Path) -> str | None:
     return template if isinstance(template, str) else None
 
 
-def _find_folder(name: str) -> tuple[str, Path, list[Shard]]:
+def _find_folder(name: str, flag: str) -> tuple[str, Path, list[Shard]]:
     path = user_path(name)
     if name and path.is_dir():
         return str(path.resolve()), path.resolve(), shards_in(path.resolve())
     if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
-        raise InputError(
-            f"The model {name!r} is not a folder. Pass one, or a hub name, as --model."
-        )
+        raise InputError(f"The model {name!r} is not a folder. Pass one, or a hub name, as {flag}.")
     try:
         return name, *open_repo(name, [*SIDE_FILES, "adapter*.safetensors"])
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         raise InputError(
             f"The model {name} is no folder here, and the hub did not serve it "
-            f"({first_line(error)}). Check --model and the network, or run `hf auth login`."
+            f"({first_line(error)}). Check {flag} and the network, or run `hf auth login`."
         ) from error

@@ -70,6 +70,10 @@ class Tokenizer:
         own = self._inner.eos_token_id
         return min(self.end_tokens) if own is None else own
 
+    def pieces(self) -> dict[int, str]:
+        """What each id stands for. An embedding may be padded with more."""
+        return {id_: piece for piece, id_ in self._inner.get_vocab().items()}
+
     def show(self, tokens: Sequence[int]) -> str:
         """The text exactly, control tokens included."""
         return self._inner.decode(list(tokens), clean_up_tokenization_spaces=False)

@@ -115,6 +115,21 @@ _TRL = [
     Counterpart("reward_weights", "reward", "Each has its own weight, as in length:0.5."),
     Counterpart("num_generations", "group_size"),
     Counterpart("max_completion_length", "max_tokens", algo="grpo"),
+    Counterpart("max_completion_length", "max_tokens", algo="distill"),
+    Counterpart("tools environment_factory max_tool_calling_iterations", algo="distill"),
+    Counterpart("teacher_model teacher_model_name_or_path", "teacher"),
+    Counterpart("beta", note="The loss is the reverse KL, as with 1.", algo="distill", off=(1,)),
+    Counterpart(
+        "top_p repetition_penalty",
+        note="The loss needs samples of the student's whole distribution.",
+        algo="distill",
+        off=(1,),
+    ),
+    Counterpart(
+        "top_k min_p",
+        note="The loss needs samples of the student's whole distribution.",
+        algo="distill",
+    ),
     Counterpart(
         "max_prompt_length",
         "max_prompt_tokens",
@@ -172,7 +187,7 @@ _TRL = [
     Counterpart("environment_factory", "environment", "mlxcluster.train also takes TRL's name."),
     Counterpart("formatting_func", "prompt_template", "Or map it over the rows first."),
     Counterpart(
-        "model_init_kwargs model_revision revision",
+        "*model_init_kwargs *model_revision revision",
         note="For another revision, download it to a folder.",
     ),
     Counterpart(
@@ -260,5 +275,6 @@ COUNTERPARTS = {TRL: _TRL, MLX_LM: _MLX_LM}
 def counterpart(library: str, name: str, algo: str, known: Collection[str]) -> Counterpart | None:
     """The first row for a name, preferring those whose setting is among the algo's `known`."""
     rows = [row for row in COUNTERPARTS[library] if row.is_named(name) and row.algo in ("", algo)]
+    rows = [row for row in rows if row.algo] or rows
     named = [row for row in rows if row.ours] or rows
     return next((row for row in named if row.ours in known), named[0] if named else None)

@@ -7,7 +7,7 @@ from mlxcluster.training.checkpoints import BEST, link, name_of, saved_steps
 from mlxcluster.training.run_folder import METRICS, RunFolder
 
 # The first of these metrics that a validation has is the one compared.
-_SIGNS = {"val_reward": 1, "val_accuracy": 1, "val_loss": -1}
+_SIGNS = {"val_reward": 1, "val_accuracy": 1, "val_loss": -1, "val_kl": -1}
 
 
 def is_beaten(folder: RunFolder, metrics: Record) -> bool:

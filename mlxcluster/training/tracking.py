@@ -39,7 +39,7 @@ _HARDWARE = (
 # The text settings that are sent to W&B. No other is, such as a prompt or a URL.
 _NAMES = (
     *("algo", "model", "data", "reward", "judge_model", "device", "local", "name", "encoding"),
-    *("train_split", "validation_split", "test_split", "max_time", "max_memory"),
+    *("train_split", "validation_split", "test_split", "max_time", "max_memory", "teacher"),
     *("prompt_column", "completion_column", "text_column", "label_column", "chat_template_date"),
 )
 

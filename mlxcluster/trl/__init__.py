@@ -3,12 +3,27 @@
 They translate their arguments and call `mlxcluster.train`. TRL itself is not needed.
 """
 
-from mlxcluster.trl.configs import DPOConfig, GRPOConfig, LoraConfig, ORPOConfig, SFTConfig
-from mlxcluster.trl.trainers import DPOTrainer, GRPOTrainer, ORPOTrainer, SFTTrainer
+from mlxcluster.trl.configs import (
+    DistillationConfig,
+    DPOConfig,
+    GRPOConfig,
+    LoraConfig,
+    ORPOConfig,
+    SFTConfig,
+)
+from mlxcluster.trl.trainers import (
+    DistillationTrainer,
+    DPOTrainer,
+    GRPOTrainer,
+    ORPOTrainer,
+    SFTTrainer,
+)
 
 __all__ = [
     "DPOConfig",
     "DPOTrainer",
+    "DistillationConfig",
+    "DistillationTrainer",
     "GRPOConfig",
     "GRPOTrainer",
     "LoraConfig",

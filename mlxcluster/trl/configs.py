@@ -96,6 +96,17 @@ class ORPOConfig(DPOConfig):
     DEFAULTS: ClassVar[Values] = DPOConfig.DEFAULTS | {"loss": "orpo"}
 
 
+class DistillationConfig(Config):
+    ALGO = "distill"
+    DEFAULTS: ClassVar[Values] = Config.DEFAULTS | {
+        "learning_rate": 1e-6,
+        "max_completion_length": 512,
+    }
+
+    def _batch(self, theirs: Values) -> Values:
+        return {"prompts_per_step": _batch_size(theirs), "group_size": 1}
+
+
 class GRPOConfig(Config):
     ALGO = "grpo"
     DEFAULTS: ClassVar[Values] = Config.DEFAULTS | {

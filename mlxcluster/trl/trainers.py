@@ -18,7 +18,15 @@ from mlxcluster.lm import Tokenizer, find_model
 from mlxcluster.lm.settings import NO_TEMPLATE
 from mlxcluster.training.checkpoints import LATEST, MANIFEST, MOMENTS_FILE
 from mlxcluster.training.run_folder import METRICS, RunFolder
-from mlxcluster.trl.configs import Config, DPOConfig, GRPOConfig, ORPOConfig, SFTConfig, Values
+from mlxcluster.trl.configs import (
+    Config,
+    DistillationConfig,
+    DPOConfig,
+    GRPOConfig,
+    ORPOConfig,
+    SFTConfig,
+    Values,
+)
 
 
 class Trainer:
@@ -137,6 +145,21 @@ class SFTTrainer(Trainer):
             if column in row:
                 return {"prompt_column": column, "train_on": train_on}
         return {"text_column": text_column, "chat_template": NO_TEMPLATE}
+
+
+class DistillationTrainer(Trainer):
+    CONFIG = DistillationConfig
+
+    def __init__(
+        self, model: Any, teacher_model: Any = None, args: Config | None = None, **others: Any
+    ) -> None:
+        super().__init__(model, args, teacher_model=teacher_model, **others)
+
+    def _convert(self, theirs: Values, row: Mapping[str, Any]) -> Values:
+        for name in ("teacher_model", "teacher_model_name_or_path"):
+            if not isinstance(theirs.get(name) or "", str | os.PathLike):
+                raise InputError(f"{name} must be the name or the folder of one model.")
+        return self._prompts(row)
 
 
 class PreferenceTrainer(Trainer):

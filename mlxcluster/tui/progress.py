@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # The dashboard starts sooner without the training code.
 
 _COLUMNS = {
     "reward": "reward {:+.3f}",
+    "kl": "kl {:.3f}",
     "completion_tokens": "tokens {:5.1f}",
     "loss": "loss {:+.4f}",
     "accuracy": "accuracy {:.3f}",
@@ -32,7 +33,7 @@ _COLUMNS = {
     "grad_norm": "grad {:.3f}",
     "step_seconds": "{:.1f} s",
 }
-_HELD_OUT = ("val_reward", "val_loss", "val_accuracy", "val_margin")
+_HELD_OUT = ("val_reward", "val_kl", "val_loss", "val_accuracy", "val_margin")
 _TO_COPY = ("Out", "Saved", "Report", "Plot", "Next")
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -31,7 +31,13 @@ def test_the_tables_name_only_settings_that_exist():
 
 
 @pytest.mark.parametrize(
-    ("algo", "config"), [("grpo", "GRPOConfig"), ("sft", "SFTConfig"), ("dpo", "DPOConfig")]
+    ("algo", "config"),
+    [
+        ("grpo", "GRPOConfig"),
+        ("sft", "SFTConfig"),
+        ("dpo", "DPOConfig"),
+        ("distill", "DistillationConfig"),
+    ],
 )
 def test_every_name_of_trl_is_ours_or_answered(algo, config):
     trl, names = pytest.importorskip("trl"), Names(algo)
@@ -65,7 +71,7 @@ def test_mlx_lms_whole_config_is_answered_at_once(cli):
         ("--max-steps=5 --beta 0.1 --lr 1 --stepz 2", ["3 changes", "is --kl-beta", "an --steps?"]),
         ("--per_device_train_batch_size 8", ["is --prompts-per-step", "/ num_generations"]),
         ("--algo sft --per_device_train_batch_size 8", ["is --batch-size here"]),
-        ("--algo sft --num_generations 8", ["is --group-size here, of --algo grpo"]),
+        ("--algo sft --num_generations 8", ["is --group-size here, of --algo distill or grpo"]),
         ("--no_bf16", ["--no_bf16 is --dtype here"]),
         ("--batch-size 8", ["set --algo to"]),
         ("--use_vllm --use_dora", ["--use_vllm is TRL's. Remove it.", "It is not supported"]),

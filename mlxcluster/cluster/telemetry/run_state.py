@@ -115,7 +115,8 @@ class RunState:
                 self.curves[name].add(step or 0, value)
 
     def samples(self, records: Iterable[Mapping[str, Any]]) -> None:
-        if scored := [r for r in records if "completion" in r and is_finite(r.get("reward"))]:
+        records = [_rewarded(record) for record in records if "completion" in record]
+        if scored := [record for record in records if is_finite(record.get("reward"))]:
             scored.sort(key=lambda record: -record["reward"])
             self._samples = [
                 {
@@ -157,6 +158,11 @@ class RunState:
             "events": list(self._events),
             "logs": sorted((x for xs in self._logs.values() for x in xs), key=lambda x: x["at"]),
         }
+
+
+def _rewarded(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """In distillation, a completion is as good as it is near the teacher."""
+    return {**record, "reward": -record["kl"]} if is_finite(record.get("kl")) else record
 
 
 def _slowest(nodes: Sequence[Row]) -> Row | None:

@@ -9,7 +9,8 @@ from mlxcluster.tui.dashboard.units import number
 
 Curves = Mapping[str, Any]
 
-_FIRST = ("reward", "loss", "accuracy", "margin", "completion_tokens", "grad_norm", "step_seconds")
+_OF_LEARNING = ("reward", "kl", "loss", "accuracy", "margin")
+_FIRST = (*_OF_LEARNING, "completion_tokens", "grad_norm", "step_seconds")
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # By column, then row.
 _BLANK = 0x2800
 
