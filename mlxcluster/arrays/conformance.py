@@ -33,6 +33,8 @@ OPERATIONS: dict[str, tuple[Callable[[Arrays, Array], Array], Any]] = {
     "minimum": (lambda xp, x: xp.minimum(x, -x), -abs(X)),
     "clip": (lambda xp, x: xp.clip(x, -0.5, 0.25), np.median([X, X * 0 - 0.5, X * 0 + 0.25], 0)),
     "exp": (lambda xp, x: xp.exp(x), np.e**X),
+    "expm1": (lambda xp, x: xp.expm1(x), np.e**X - 1),
+    "log": (lambda xp, x: xp.log(x * x + 1), np.log1p(X * X)),
     "sqrt": (lambda xp, x: xp.sqrt(x * x), abs(X)),
     "sum": (lambda xp, x: xp.sum(x[0, 0]), X[0, 0].sum()),
     "sum_axis": (lambda xp, x: xp.sum(x, 1), X.sum(1)),

@@ -11,11 +11,14 @@ import pytest
 import torch
 
 import mlxcluster.trl as ported
+from applications.dpo.loss import PairLoss, against, with_prompt
 from mlxcluster import ClusterError
 from mlxcluster.algorithms.nodes import PROCESS_BYTES, Node
 from mlxcluster.cli.train_arguments import parse_train_arguments
 from mlxcluster.lm.backward import Backward
 from mlxcluster.lm.budget import Budget, Room, Schedule
+from mlxcluster.lm.datum import Datum, Rows
+from mlxcluster.training.pairs import Pair
 from tests.pipelines.parts import weights
 from tests.support import needs, needs_mlx
 from tests.support.jobs import until
@@ -190,3 +193,19 @@ def test_trls_trainers_are_the_command(cli, flags, tiny, monkeypatch, tmp_path):
     assert ported.ORPOTrainer(tiny("llama"), **given).settings["loss"] == "orpo"
     with pytest.raises(ClusterError, match="The reference is the model as it was at step 0"):
         ported.DPOTrainer(tiny("llama"), "another", args, **given)
+
+
+def test_an_answer_that_is_certain_or_hopeless_has_a_finite_gradient(xp):
+    """With mean log-probabilities of 0 and -1000, the odds are infinite and 0."""
+    pair = Pair(None, Datum.completing([1, 2], [3]), Datum.completing([1, 2], [4]))
+    for kind, data in (("orpo", with_prompt(pair, 2)), ("sigmoid", against(pair, [0, 0]))):
+        extras = {name: xp.asarray(x) for name, x in Rows(data).extras.items()}
+        for answers in ([0, -1000], [-1000, 0]):
+
+            def objective(inputs, kind=kind, extras=extras):
+                return PairLoss(xp, kind, 1.0)(inputs["x"], extras)["loss"], {}
+
+            x = xp.asarray(np.float32([-1] * (kind == "orpo") + answers))
+            (loss, _), grads = xp.value_and_grad(objective, {"x": x})
+            assert np.isfinite([float(loss), *xp.to_host(grads["x"])]).all()
+            assert (float(loss) > 999) == (answers[0] < 0)

@@ -3,10 +3,10 @@ algo: dpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 chat_template: none
 dtype: fp32
-steps: 24
+steps: 12
 batch_size: 4
 lr: 2.0e-4
 warmup_steps: 2
-val_examples: 100
-val_steps: 12
-checkpoint_steps: 0
+val_examples: 80
+val_steps: 6
+checkpoint_steps: 6
