@@ -33,8 +33,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.inference.ring import Ring
 from mlxcluster.lm import find_model
 from mlxcluster.rl.environments import Environments
-from mlxcluster.rl.settings import EpisodeSettings
-from mlxcluster.rl.tools import NONE
+from mlxcluster.rl.settings import NONE, EpisodeSettings
 from mlxcluster.settings import setting
 from mlxcluster.training.application import Record
 from mlxcluster.training.prompts import Prompt

@@ -8,7 +8,7 @@ from evaluation.judges.endpoint import check_key_variable
 from evaluation.judges.settings import JudgeServerSettings, JudgeSettings
 from mlxcluster.data.environment_layout import SEEDS
 from mlxcluster.errors import InputError
-from mlxcluster.rl.settings import EpisodeSettings
+from mlxcluster.rl.settings import NONE, EpisodeSettings
 from mlxcluster.settings import setting
 
 
@@ -103,6 +103,7 @@ class GrpoSettings(EpisodeSettings, JudgeServerSettings, TextSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "environment", tuple(x for x in self.environment if x != NONE))
         if self.environment and self.data is None:
             object.__setattr__(self, "data", SEEDS)
         check_key_variable(self.judge_api_key_env)

@@ -21,8 +21,8 @@ from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.lm.template import Tools
 from mlxcluster.rl import textarena
 from mlxcluster.rl.calls import Call, CallThread, Outcome, TimedOut
-from mlxcluster.rl.settings import EpisodeSettings
-from mlxcluster.rl.tools import NONE, Tool, as_text, load_callables, load_tools, schemas_of
+from mlxcluster.rl.settings import NONE, EpisodeSettings
+from mlxcluster.rl.tools import Tool, as_text, load_callables, load_tools, schemas_of
 from mlxcluster.user_code import blame
 
 RESET, ON_REPLY, GET_REWARD = "reset", "on_reply", "get_reward"
@@ -119,7 +119,7 @@ class Environments:
         loaded = [load_tools(spec) for spec in settings.tools]
         self._tools = [tool for _, tools in loaded for tool in tools]
         self._factories: dict[str, Tool] = {}
-        factories = [self._add(spec) for spec in settings.environment if spec != NONE]
+        factories = [self._add(spec) for spec in settings.environment]
         # The settings that load the same again, from any working folder.
         self.specs: dict[str, Any] = {
             "tools": tuple(spec for spec, _ in loaded),

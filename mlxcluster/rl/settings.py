@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from mlxcluster.settings import Settings, setting
 
+NONE = "none"
+
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeSettings(Settings):

@@ -10,11 +10,11 @@ from mlxcluster.data.calculator import calculator
 from mlxcluster.errors import InputError, did_you_mean, first_line
 from mlxcluster.paths import user_path
 from mlxcluster.rl.calls import Outcome
+from mlxcluster.rl.settings import NONE
 from mlxcluster.user_code import IN_PROCESS, import_file, offered_function
 
 Tool: TypeAlias = Callable[..., Any]
 
-NONE = "none"
 _IN_A_FILE = re.compile(r"(?P<file>.+\.py)(:(?P<name>\w+))?", re.IGNORECASE)
 
 

@@ -15,6 +15,7 @@ from grpo_results import call, read
 
 from evaluation.tasks import TASKS
 from mlxcluster.cluster.telemetry.turns import turns_of
+from mlxcluster.training.checkpoints import saved_steps, trained_with
 
 STAGES = {"base": "Base", "sft": "After SFT", "grpo": "After GRPO"}
 WAYS = {
@@ -24,7 +25,10 @@ WAYS = {
 
 
 def train(out: Path, stage: str, local: str, *more: str) -> None:
-    resume = ["-r", str(out / stage)] if (out / stage / "latest").exists() else []
+    steps = trained_with(out / stage).get("steps") if (out / stage / "latest").exists() else None
+    if steps in saved_steps(out / stage):
+        return
+    resume = ["-r", str(out / stage)] if steps else []
     call("train", *more, *resume, config=f"calculator-{stage}", local=local, out=out / stage)
 
 

@@ -2,7 +2,7 @@
 
 import pkgutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ def grpo(
     prompts: Sequence[Any],
     reward: str,
     options: Mapping[str, Any],
+    tools: list[Callable[..., Any]] | None = None,
 ) -> list[dict[str, float]]:
     """`reward` is `module:name`, and `options` are GRPOConfig's. The adapter goes to its folder."""
     from datasets import Dataset
@@ -55,6 +56,7 @@ def grpo(
         Dataset.from_list([{"prompt": prompt} for prompt in prompts]),
         peft_config=LoraConfig(**_LORA),
         callbacks=[Timer()],
+        tools=tools,
     )
     trainer.train()
     trainer.model.save_pretrained(config.output_dir)

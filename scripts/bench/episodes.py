@@ -1,0 +1,156 @@
+"""Multi-turn GRPO beside TRL's GRPOTrainer: steps per second, peak memory, and slow tools.
+
+    python scripts/bench/episodes.py
+
+Each contender runs alone, in a process of its own, on all cores and on the same work: one prompt a
+step, 8 episodes of three turns with a tool call between them, float32, and LoRA of rank 8 on every
+linear layer. The first step is not timed. Ours then take more steps, with a tool that sleeps for a
+second.
+
+The model has SmolLM2-135M's shape and vocabulary, and Qwen3's template, whose calls TRL can parse.
+Its weights are set so that a turn is always 24 words by chance and a call. So every episode has the
+same length, on both sides.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import grpo_runs as runs
+from grpo_runs import GROUP_SIZE, Child
+
+CONTENDERS = ("trl", "torch", "mlx")
+WORDS, CHOICES, ROUNDS, MAX_TOKENS = 24, 8, 2, 256
+PROMPT = [{"role": "user", "content": "Ana has 613 shells and finds 278 more. How many has she?"}]
+CALL = {"name": "add", "arguments": {"a": 613, "b": 278}}
+QUICK_CALLS = "QUICK_CALLS"  # A variable: after so many calls, the tool sleeps.
+
+_calls = itertools.count()
+
+
+def add(a: int, b: int) -> int:
+    """Adds two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    if next(_calls) >= float(os.environ.get(QUICK_CALLS, "inf")):
+        time.sleep(1)
+    return a + b
+
+
+def save_model(like: str, folder: Path) -> None:
+    """A token's embedding says where in a turn it stands, and the head gives the next place's."""
+    import torch
+    import transformers
+    import trl
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(like)
+    tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates/qwen3.jinja").read_text()
+    tokenizer.add_tokens([f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"])
+    config = transformers.AutoConfig.from_pretrained(
+        like, vocab_size=len(tokenizer), tie_word_embeddings=False, initializer_range=0.02
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    words = (i for i in itertools.count(1000) if tokenizer.decode([i]).strip().isalpha())
+    places = [
+        tokenizer.encode("\n"),
+        *(list(itertools.islice(words, CHOICES)) for _ in range(WORDS)),
+        [len(tokenizer) - 1],
+        [tokenizer.eos_token_id],
+    ]
+    with torch.no_grad():
+        for tokens, following in itertools.pairwise(places):
+            code = torch.randn(config.hidden_size).sign()
+            model.get_input_embeddings().weight[tokens] = 8 * code
+            model.get_output_embeddings().weight[following] = 40 * code / config.hidden_size
+    model.to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def train_with_trl(model: str, steps: int, folder: Path) -> None:
+    from mlxcluster.backends.torch import peer
+
+    options = {
+        "output_dir": str(folder),
+        "max_steps": steps,
+        "per_device_train_batch_size": GROUP_SIZE,
+        "num_generations": GROUP_SIZE,
+        "max_completion_length": MAX_TOKENS,
+        "max_tool_calling_iterations": ROUNDS,
+        "learning_rate": runs.LR,
+        "gradient_checkpointing": False,
+    }
+    reward = "mlxcluster.doctor.harness:reward"
+    records = peer.grpo(model, "cpu", "float32", [PROMPT] * steps, reward, options, [add])
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))
+
+
+def start(contender: str, steps: int, top: Path) -> Child:
+    if contender == "trl":
+        return Child([sys.executable, __file__, f"--steps={steps}", "--child", "trl", str(top)])
+    command = runs.train(
+        model=top / "model",
+        data=runs.write_prompts(top / "prompt.jsonl", [PROMPT]),
+        tools=f"{__file__}:add",
+        max_tool_calling_iterations=ROUNDS,
+        max_tokens=MAX_TOKENS,
+        prompts_per_step=1,
+        steps=2 * steps - 1,
+        backend=contender,
+        out=top / contender,
+        **runs.STEADY,
+    )
+    return Child(command, {QUICK_CALLS: steps * GROUP_SIZE * ROUNDS})
+
+
+def compare(args: argparse.Namespace, top: Path) -> None:
+    flags = [f"--model={args.model}", "--child", "model", str(top)]
+    Child([sys.executable, __file__, *flags]).wait()
+    print(f"{'':6}  s/step  tokens  peak GB  steps/s and memory, against {args.only[0]}")
+    first = None
+    for contender in args.only:
+        gigabytes = start(contender, args.steps, top).wait()
+        lines = runs.metrics(top / contender)
+        quick, slow = lines[1 : args.steps], lines[args.steps :]
+        seconds = statistics.mean(line["step_seconds"] for line in quick)
+        tokens = statistics.mean(line["completion_tokens"] for line in quick)
+        if tokens != (WORDS + 2) * (ROUNDS + 1):
+            sys.exit(f"{contender}'s episodes have {tokens} tokens, so it did other work.")
+        first = first or (seconds, gigabytes)
+        text = f"{contender:6}  {seconds:6.1f}  {tokens:6.1f}  {gigabytes:7.2f}  "
+        text += f"{first[0] / seconds:6.2f}x {gigabytes / first[1]:6.2f}x"
+        if slow:
+            more_s = statistics.mean(line["step_seconds"] for line in slow) - seconds
+            text += f"  {more_s:+.2f} s a step when {ROUNDS} of {ROUNDS + 1} turns wait a second"
+        print(text, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default=runs.MODEL, help="gives the shape and the vocabulary")
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.steps < 2:
+        parser.error("pass at least 2 --steps")
+    if not args.child:
+        with tempfile.TemporaryDirectory() as name:
+            return compare(args, Path(name))
+    job, top = args.child[0], Path(args.child[1])
+    if job == "model":
+        return save_model(args.model, top / "model")
+    return train_with_trl(str(top / "model"), args.steps, top / "trl")
+
+
+if __name__ == "__main__":
+    main()
