@@ -10,6 +10,7 @@ import copy
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from mlxcluster.lm.tokenizer import LONGEST_TOKEN_CHARS, Tokenizer, TooLong
 
 ELLIPSIS = " [...] "
 _REPLY_END_TOKENS = 256  # More than any template writes after a call's last argument.
+_RESULT_TAG = re.compile("(</?tool_response>)")
 
 
 class Turn(NamedTuple):
@@ -40,6 +42,9 @@ class Turn(NamedTuple):
 
 class ChatEncoder:
     """Control tokens such as `<|im_end|>` stay text wherever a chat holds them.
+
+    Markers such as `<think>` do in users' and tools' messages. An assistant writes them itself,
+    and a system prompt may tell it how.
 
     A method that takes a `limit` raises TooLong as soon as the text is known to be over it.
     """
@@ -56,14 +61,14 @@ class ChatEncoder:
 
     def prompt(self, chat: Chat, tools: Tools = None, limit: float = math.inf) -> list[int]:
         """The tokens after which the assistant speaks."""
-        chat, tools = self._escaped([list(chat), tools])
+        chat, tools = self._escaped(chat, tools)
         tokens = self._encode(self.template.render(chat, tools, to_answer=True), limit)
         self.template.check(chat, tools, to_answer=True)
         return tokens
 
     def unfinished(self, chat: Chat, tools: Tools = None) -> list[int]:
         """The tokens after which the assistant goes on with the message that ends `chat`."""
-        chat, tools = self._escaped([list(chat), tools])
+        chat, tools = self._escaped(chat, tools)
         chat[-1]["content"] += ANCHOR
         self.template.check(chat, tools, to_answer=False)
         text = self.template.render(chat, tools, to_answer=False)
@@ -76,7 +81,7 @@ class ChatEncoder:
 
         `reply` stands in for the model's own, and holds ANCHOR.
         """
-        chat, tools = self._escaped([[{"role": "user", "content": "?"}, reply, *answers], tools])
+        chat, tools = self._escaped([{"role": "user", "content": "?"}, reply, *answers], tools)
         text = self.template.render(chat, tools, to_answer=True).partition(ANCHOR)[2]
         tokens = self.tokenizer.encode_escaped(text, limit + _REPLY_END_TOKENS)
         ends = (i + 1 for i, token in enumerate(tokens) if token in self.tokenizer.stop_tokens)
@@ -87,7 +92,8 @@ class ChatEncoder:
 
     def with_variables(self, variables: Mapping[str, Any]) -> "ChatEncoder":
         changed = copy.copy(self)
-        changed.template = self.template.with_variables(self._escaped(dict(variables)))
+        escaped = _map_text(self.tokenizer.escape, dict(variables))
+        changed.template = self.template.with_variables(escaped)
         return changed
 
     def shortened(self, chat: Chat, tools: Tools, limit: int) -> Chat:
@@ -113,7 +119,7 @@ class ChatEncoder:
 
     def turn(self, chat: Chat, tools: Tools = None, limit: float = math.inf) -> Turn:
         """The assistant's turn that ends `chat`."""
-        chat, tools = self._escaped([list(chat), tools])
+        chat, tools = self._escaped(chat, tools)
         prompt_text = self.template.render(chat[:-1], tools, to_answer=True)
         text = self.template.render(chat, tools, to_answer=False)
         unused_opening = ""
@@ -139,7 +145,7 @@ class ChatEncoder:
 
     def transcript(self, chat: Chat, tools: Tools = None, limit: float = math.inf) -> list[int]:
         """The whole chat, as the template writes it once it is over, and its end token."""
-        chat, tools = self._escaped([list(chat), tools])
+        chat, tools = self._escaped(chat, tools)
         tokens = self._encode(self.template.render(chat, tools, to_answer=False), limit)
         self.template.check(chat, tools, to_answer=False)
         last = next((x for x in reversed(tokens) if self.tokenizer.show([x]).strip()), None)
@@ -204,8 +210,15 @@ class ChatEncoder:
         start = self.tokenizer.start_tokens if self.template.is_plain else []
         return start + self.tokenizer.encode_escaped(text, limit - len(start))
 
-    def _escaped(self, value: Any) -> Any:
-        return _map_text(self.tokenizer.escape, value)
+    def _escaped(self, chat: Chat, tools: Tools) -> tuple[list[Message], Tools]:
+        copied: list[Message] = _map_text(self.tokenizer.escape, list(chat))
+        for earlier, message in itertools.pairwise([{}, *copied]):
+            if message["role"] in ("user", "tool"):
+                text = message["content"]
+                parts = _RESULT_TAG.split(text) if _is_tagged_result(message, earlier) else [text]
+                parts[::2] = map(self.tokenizer.escape_markers, parts[::2])
+                message["content"] = "".join(parts)
+        return copied, _map_text(self.tokenizer.escape, tools)
 
 
 def join_turns(turns: Iterable[Turn]) -> list[Datum]:
@@ -227,6 +240,14 @@ def all_trained(tokens: list[int]) -> Datum:
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return sum(1 for _ in itertools.takewhile(lambda x: x[0] == x[1], zip(a, b, strict=False)))
+
+
+def _is_tagged_result(message: Message, earlier: Message) -> bool:
+    """Some clients and data sets answer a call as the user, and Qwen's template expects that."""
+    if message["role"] != "user" or earlier.get("role") != "assistant":
+        return False
+    has_called = earlier.get("tool_calls") or "<tool_call>" in earlier["content"]
+    return bool(has_called and _RESULT_TAG.match(message["content"]))
 
 
 def _map_text(f: Callable[[str], str], value: Any) -> Any:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mlxcluster.errors import InputError, first_line
@@ -19,6 +19,7 @@ ESCAPE = "\ufdd0"
 # A tokenizer holds some 300 bytes for each character that it is given at once.
 _PIECE_CHARS = 1 << 16
 LONGEST_TOKEN_CHARS = 32
+_TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]")  # A word in some kind of brackets.
 # Byte-level vocabularies spell the bytes that do not print as characters from U+0100 on.
 _PRINTED = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTED} | {
@@ -61,7 +62,13 @@ class Tokenizer:
         self._controls = {token.content: id_ for id_, token in added.items() if token.special}
         self._control_ids = frozenset(self._controls.values())
         longest_first = sorted(self._controls, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._control = _any_of(map(re.escape, longest_first))
+        # Markers structure a chat without being special, as Qwen's <tool_call> does. No option
+        # makes a tokenizer pass over them, so text is cut before the last character of one.
+        tags = filter(_TAG.fullmatch, self.added_tokens.keys() - self._controls.keys())
+        markers = [(re.escape(x[:-1]), re.escape(x[-1])) for x in tags if x in str(self.template)]
+        self._marker = _any_of(f"{head}(?={last})" for head, last in markers)
+        self._cut = _any_of(f"{ESCAPE}(?<={head}{ESCAPE})(?={last})" for head, last in markers)
 
     @property
     def eos_token(self) -> int:
@@ -136,25 +143,23 @@ class Tokenizer:
         text = text.replace(ESCAPE, 2 * ESCAPE)
         return self._control.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
 
+    def escape_markers(self, escaped: str) -> str:
+        """Nor, after this, one of the template's other added tokens, such as `<think>`."""
+        return self._marker.sub(rf"\1{ESCAPE}", escaped)
+
     def encode_escaped(self, text: str, limit: float = math.inf) -> list[int]:
         """A template's text. Its own control tokens are obeyed, and escaped ones are text."""
         if len(text) > _PIECE_CHARS and self.count(text, 1.1 * limit) > 1.1 * limit:
             raise TooLong
-        if ESCAPE not in text:
-            tokens = self._encode(text)
-        else:
-            tokens = []
-            for i, piece in enumerate(self._control.split(text)):
-                as_given = re.sub(f"{ESCAPE}({ESCAPE}?)", r"\1", piece)
-                tokens += (
-                    self._known([self._controls[piece]]) if i % 2 else self.encode_text(as_given)
-                )
-        if len(tokens) > limit:
-            raise TooLong
+        tokens: list[int] = []
+        for i, part in enumerate(self._cut.split(text)[::2]):
+            tokens += self.encode_continuation(part) if i else self._encode_uncut(part)
+            if len(tokens) > limit:
+                raise TooLong
         return tokens
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Text that opens with white space, without the space that some put before any text."""
+        """Text that opens with no letter, without the space that some put before any text."""
         return self.encode_escaped("a" + text)[len(self._encode("a")) :]
 
     def apply_template(
@@ -173,6 +178,15 @@ class Tokenizer:
             tokenize=False,
             **variables,
         )
+
+    def _encode_uncut(self, text: str) -> list[int]:
+        if ESCAPE not in text:
+            return self._encode(text)
+        tokens = []
+        for i, piece in enumerate(self._control.split(text)):
+            as_given = re.sub(f"{ESCAPE}({ESCAPE}?)", r"\1", piece)
+            tokens += self._known([self._controls[piece]]) if i % 2 else self.encode_text(as_given)
+        return tokens
 
     def _encode(self, text: str, *, controls: bool = True) -> list[int]:
         return self._known(
@@ -194,3 +208,7 @@ class Tokenizer:
                 "tokenizer and template, or resize its embeddings."
             )
         return tokens
+
+
+def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(patterns) or '(?!)'})")

@@ -21,6 +21,7 @@ CUES = "①②③④"  # The highest in a prompt picks the script. With none, it
 _CONTROL = re.compile(r"""<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]""")
 _NOT_IN_TEMPLATES = ["<s>", "<|constrain|>", "<|python_tag|>"]
 _PLAIN_TOKENS = ["<think>", "</think>", "<tool_call>", "</tool_call>", *CUES]  # As Qwen has them.
+_PLAIN_TOKENS += ["<tool_response>", "</tool_response>"]
 _BITS, _HEAD = 11, 32
 _THETA, _LARGE = 1e8, 1000.0
 
