@@ -256,7 +256,6 @@ def test_codex_gets_its_calls_with_their_namespace(client):
     tools = [
         {"type": "namespace", "name": "goals", "description": ".", "tools": RESPONSES_TOOLS},
         {"type": "custom", "name": "weather", "format": {"type": "text"}},
-        {"type": "web_search", "external_web_access": False},
     ]
     response = client.openai.responses.create(model="any", input="?", tools=tools)
     assert json.loads(response.output[-len(client.asked)].input) == client.asked[0]

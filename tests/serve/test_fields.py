@@ -56,26 +56,29 @@ def post(client, path, **fields):
     return client.call(path, BODIES[path] | usual | fields)
 
 
-@pytest.mark.parametrize(
-    ("path", "theirs", "ours"),
-    [
-        ("/v1/completions", openai.types.completion_create_params, completions._TextBody),
-        (CHAT, openai.types.chat.completion_create_params, chat_completions._Body),
-        (RESPONSES, openai.types.responses.response_create_params, ResponsesBody),
-        (MESSAGES, anthropic.types.beta.message_create_params, MessagesBody),
-    ],
-    ids=["completions", "chat", "responses", "messages"],
-)
-def test_no_field_of_the_official_packages_is_passed_over(client, path, theirs, ours):
-    [params] = [x for name, x in vars(theirs).items() if name.endswith("CreateParamsNonStreaming")]
-    for name in typing.get_type_hints(params).keys() - NO_EFFECT.split():
-        if name not in ours.model_fields:
-            status, answer = post(client, path, **{name: {"asks for": "something"}})
-            assert status == 400 and name in answer["error"]["message"], name
+OFFICIAL = [
+    openai.types.completion_create_params.CompletionCreateParamsNonStreaming,
+    openai.types.chat.completion_create_params.CompletionCreateParamsNonStreaming,
+    openai.types.responses.response_create_params.ResponseCreateParamsNonStreaming,
+    anthropic.types.beta.message_create_params.MessageCreateParamsNonStreaming,
+]
+OURS = [completions._TextBody, chat_completions._Body, ResponsesBody, MessagesBody]
 
 
-def _result(content):
-    block = {"type": "tool_result", "tool_use_id": "x", "content": content}
+@pytest.mark.parametrize(("path", "ours"), list(zip(BODIES, OURS, strict=True)), ids=list(BODIES))
+def test_no_field_of_any_official_api_is_passed_over(client, path, ours):
+    known = {name for params in OFFICIAL for name in typing.get_type_hints(params)}
+    for name in known - {*NO_EFFECT.split(), *ours.model_fields}:
+        status, answer = post(client, path, **{name: {"asks for": "something"}})
+        assert status == 400 and name in answer["error"]["message"], name
+
+
+def _function(**fields):
+    return {"tools": [{"type": "function", "name": "f", **fields}]}
+
+
+def _result(content, **fields):
+    block = {"type": "tool_result", "tool_use_id": "x", "content": content, **fields}
     return {"messages": [{"role": "user", "content": [block]}]}
 
 
@@ -96,13 +99,18 @@ def _result(content):
         (CHAT, {"guided_regex": "a+"}, "guided_regex"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs a json_schema"),
         (CHAT, {"response_format": {"type": "json_object", "schema": {"type": 1}}}, "schema"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (RESPONSES, {"tools": [{"type": "web_search", "external_web_access": False}]}, "disabled"),
+        (RESPONSES, _function(type="custom", format={"type": "grammar"}), "grammar"),
+        (RESPONSES, _function(defer_loading=True), "defer_loading"),
+        (RESPONSES, _function(allowed_callers=["programmatic"]), "direct calls"),
+        (RESPONSES, _function(**{"async": True}), "async"),
         (RESPONSES, {"tools": [{"type": "file_search"}]}, "file_search"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "text"),
         (RESPONSES, {"text": {"verbosity": "low"}}, "verbosity"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "log-probabilities"),
         (MESSAGES, _result([{"type": "image"}]), "'image'"),
+        (MESSAGES, _result("", status="running"), "status"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "x"}]}, "tools.0.type"),
         (MESSAGES, {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "edits"),
         (MESSAGES, {"system": "a" * 600}, "prompt is too long"),
@@ -179,6 +187,18 @@ def test_claude_code_is_shown_only_what_is_for_the_model(client):
     assert count(system=[billing], tools=deferred) == count()
     loaded = _result([{"type": "tool_reference", "tool_name": "f"}])
     assert count(tools=deferred, **loaded) == count(tools=[tool], **loaded) != count(**loaded)
+    assert count(**_result("No", status="failed")) == count(**_result("Error: No"))
+
+
+def test_codex_has_all_of_its_tools_and_calls_shown(client):
+    def count(**fields):
+        return post(client, RESPONSES, max_tokens=1, **fields)[1]["usage"]["input_tokens"]
+
+    namespace = {"type": "namespace", "name": "n", "description": "All.", **_function()}
+    assert count(tools=[namespace]) == count(**_function(name="n__f", description="All."))
+    assert count(**_function(output_schema={"type": "string"})) > count(**_function())
+    misnamed = {"type": "function_call", "call_id": "x", "name": "read file", "arguments": "{}"}
+    assert count(input=[*HELLO, misnamed]) > count()
 
 
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])

@@ -7,13 +7,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from mlxcluster.errors import InputError
 from mlxcluster.lm.replies import Constraints, Prompt, Reasoning, tool_call
 from mlxcluster.lm.replies.patterns import TOOL_NAME
 from mlxcluster.lm.template import Chat, Message
-from mlxcluster.serve.http.bodies import Body, Options, Text
+from mlxcluster.serve.http.bodies import Body, Items, Options, Text
 from mlxcluster.serve.http.refusal import Refusal, invalid_schema
 from mlxcluster.serve.http.reply import Completions
 from mlxcluster.serve.http.service import Service
@@ -22,6 +22,15 @@ MAX_TOOLS = 512
 
 ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$", max_length=128)]
 ToolChoice: TypeAlias = Literal["none", "auto", "required"]
+
+
+def _includes_the_model(callers: list[str]) -> list[str]:
+    if "direct" not in callers:
+        raise ValueError("This server runs no code, so a tool must allow direct calls")
+    return callers
+
+
+Callers = Annotated[Items[str], AfterValidator(_includes_the_model)]
 
 
 class ChatOptions(Options):

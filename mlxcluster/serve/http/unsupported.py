@@ -11,9 +11,18 @@ from mlxcluster.serve.http.refusal import Refusal
 # Each with the values that ask for nothing, beside null and empty ones.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     # A route's own, sent to another.
+    "prompt": (),
+    "messages": (),
+    "input": (),
+    "system": (),
+    "instructions": (),
     "tools": (),
     "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (True,),
     "response_format": ({"type": "text"},),
+    "text": (),
+    "output_config": (),
+    "output_format": (),
     "reasoning_effort": (),
     "reasoning": (),
     "thinking": (),
@@ -21,7 +30,11 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "enable_thinking": (),
     "continue_final_message": (False,),
     "max_completion_tokens": (),
+    "max_output_tokens": (),
+    "stop_sequences": (),
     "n": (1,),
+    "logprobs": (False,),
+    "include": (),
     "echo": (False,),
     # OpenAI's.
     "audio": (),
@@ -37,11 +50,12 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "suffix": (),
     "top_logprobs": (0,),
     "verbosity": ("medium",),
+    "web_search_options": (),
     # Anthropic's.
     "compaction": (),
     "container": (),
     "mcp_servers": (),
-    "resumption": (),
+    "resumption": ({"type": "disabled"},),
     "thread": (),
     # Other servers'.
     "add_generation_prompt": (True,),

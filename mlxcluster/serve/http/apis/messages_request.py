@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from mlxcluster.lm.replies import Effort, Reasoning, tool_call
 from mlxcluster.lm.template import REASONING, Message
 from mlxcluster.serve.http.bodies import BY_TYPE, Body, Items, Paragraphs, Stops, Text
-from mlxcluster.serve.http.chat_request import ChatOptions, ChatRequest, Tool, ToolName
+from mlxcluster.serve.http.chat_request import Callers, ChatOptions, ChatRequest, Tool, ToolName
 from mlxcluster.serve.http.refusal import Refusal
 
 # Claude Code opens its system prompt with a line for Anthropic's billing. It is no instruction,
@@ -95,10 +95,11 @@ class _ToolResult(Body):
         Items[Annotated[_Text | _Document | _ToolReference, BY_TYPE]], BeforeValidator(_blocks)
     ] = []
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
     def plain(self) -> Message:
         text = "\n\n".join(block.text for block in self.content)
-        content = f"Error: {text}" if self.is_error else text
+        content = f"Error: {text}" if self.is_error or self.status == "failed" else text
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
@@ -147,6 +148,7 @@ class _Tool(Body):
     input_examples: list[Any] = []
     strict: bool = False
     defer_loading: bool = False
+    allowed_callers: Callers = ["direct"]
 
     def plain(self) -> Tool:
         description = self.description
@@ -182,7 +184,7 @@ class _ContextManagement(Body):
 class MessagesBody(ChatOptions):
     messages: Annotated[Items[_Message], Field(min_length=1)]
     system: Annotated[Items[_Text], BeforeValidator(_blocks)] = []
-    stop: Stops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
+    stop_sequences: Stops = []
     tools: Items[_Tool] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _ThinkingOptions = _ThinkingOptions()
@@ -192,6 +194,7 @@ class MessagesBody(ChatOptions):
     stream: bool = False
 
     def request(self) -> ChatRequest:
+        self.stop = [*self.stop_sequences, *self.stop]
         chat, choice = self._chat(), self.tool_choice
         configs = [self.output_config, *(message.output_config for message in self.messages)]
         effort = next((config.effort for config in reversed(configs) if config.effort), None)

@@ -1,5 +1,7 @@
 """The body of OpenAI's /v1/responses. The server keeps nothing, so `input` is the whole chat."""
 
+import json
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -9,6 +11,7 @@ from mlxcluster.lm.replies import Effort, Reasoning, tool_call
 from mlxcluster.lm.template import REASONING, Message
 from mlxcluster.serve.http.bodies import BY_TYPE, Body, Items, Paragraphs, Text
 from mlxcluster.serve.http.chat_request import (
+    Callers,
     ChatOptions,
     ChatRequest,
     Tool,
@@ -40,41 +43,66 @@ class Named(Body):
         return f"{self.namespace.rstrip('_')}__{self.name}" if self.namespace else self.name
 
 
-class _Function(Named, Tool):
+class _Offered(Named):
+    description: Text = ""
+    allowed_callers: Callers = ["direct"]
+    defer_loading: Literal[False] = False
+    async_: Literal[False] = Field(default=False, alias="async")
+
+
+class _Function(_Offered):
     type: Literal["function"]
+    parameters: dict[str, Any] | None = None
+    output_schema: dict[str, Any] = {}
+    strict: bool = False
 
     def plain(self) -> Tool:
-        return self.model_copy(update={"name": self.full_name})
+        returns = f"It returns JSON of this schema: {json.dumps(self.output_schema)}"
+        description = _paragraphs(self.description, returns if self.output_schema else "")
+        return _tool(self.full_name, description, self.parameters, strict=self.strict)
 
 
 class _CustomFormat(Body):
-    syntax: Text = ""
-    definition: Text = ""
+    type: Literal["text", "grammar"] = "text"
 
 
-class Custom(Named):
+class Custom(_Offered):
     type: Literal["custom"]
-    description: Text = ""
     format: _CustomFormat = _CustomFormat()
 
     def plain(self) -> Tool:
-        description = self.description
-        if grammar := self.format.definition:
-            description += f"\n\nThe input follows this {self.format.syntax} grammar:\n{grammar}"
-        return Tool(name=self.full_name, description=description, parameters=_CUSTOM_PARAMETERS)
+        if self.format.type == "grammar":
+            raise unsupported("tools.format.grammar", "Describe the tool's input in words.")
+        return _tool(self.full_name, self.description, _CUSTOM_PARAMETERS)
+
+
+def _tool(name: str, description: str, parameters: Any, *, strict: bool = False) -> Tool:
+    """Not validated again, since a name may be longer with its namespace."""
+    fields = {"description": description or None, "parameters": parameters, "strict": strict}
+    return Tool.model_construct(None, name=name, **fields)
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 class _Namespace(Body):
     type: Literal["namespace"]
     name: ToolName
+    description: Text = ""
     tools: Items[Annotated[_Function | Custom, BY_TYPE]]
+
+    def members(self) -> Iterator[_Function | Custom]:
+        """The first has the description, which would otherwise grow with their number."""
+        for i, tool in enumerate(self.tools):
+            description = _paragraphs("" if i else self.description, tool.description)
+            yield tool.model_copy(update={"namespace": self.name, "description": description})
 
 
 class _WebSearch(Body):
-    """Codex always offers a search of the server's own index, and this server's is empty."""
+    """Known so that its refusal can tell Codex's users what to do."""
 
     type: Literal["web_search"]
-    external_web_access: bool = True
 
 
 class _Allowed(Body):
@@ -97,6 +125,7 @@ class _Reasoning(Body):
 
 class _Call(Named):
     type: Literal["function_call", "custom_tool_call"]
+    name: Text  # Whatever the model wrote.
     call_id: Text
     arguments: Text = ""
     input: Text = ""
@@ -139,6 +168,7 @@ class _ReasoningOptions(Body):
     effort: Effort | None = None
     mode: Literal["standard"] = "standard"
     context: Literal["auto", "current_turn"] = "auto"
+    experimental: None = None
 
 
 class ResponsesBody(ChatOptions):
@@ -157,7 +187,6 @@ class ResponsesBody(ChatOptions):
     include: Items[str] = []
     metadata: dict[str, Any] = {}
     stream: bool = False
-    prompt: None = None  # It would name a stored one.
 
     def request(self) -> ChatRequest:
         if "message.output_text.logprobs" in self.include:
@@ -185,11 +214,14 @@ class ResponsesBody(ChatOptions):
         flat: list[_Function | Custom] = []
         for tool in self.tools:
             if isinstance(tool, _Namespace):
-                flat += [inner.model_copy(update={"namespace": tool.name}) for inner in tool.tools]
-            elif not isinstance(tool, _WebSearch):
+                flat += tool.members()
+            elif isinstance(tool, _WebSearch):
+                remedy = (
+                    'Leave that tool out. In Codex\'s config.toml, set web_search = "disabled".'
+                )
+                raise unsupported("web_search", remedy)
+            else:
                 flat.append(tool)
-            elif tool.external_web_access:
-                raise unsupported("web_search", "Leave that tool out.")
         return flat
 
     def _chat(self) -> list[Message]:
@@ -218,4 +250,4 @@ def _extend(turn: Message, item: _Message | _Reasoning | _Call) -> None:
     if isinstance(item, _Reasoning):
         key, text = REASONING, item.content or item.summary
     if text:
-        turn[key] = f"{turn[key]}\n\n{text}" if turn.get(key) else text
+        turn[key] = _paragraphs(turn.get(key, ""), text)
