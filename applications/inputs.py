@@ -80,6 +80,18 @@ class TextSettings(ModelSettings, ChatSettings, DataSettings, TrainSettings):
             object.__setattr__(self, "data", self.task)
 
 
+@dataclass(frozen=True, kw_only=True)
+class AnswerSettings(TextSettings):
+    """Answers."""
+
+    max_tokens: int | None = setting(
+        None, "Cut answers at this length. By default they are whole.", at_least=1
+    )
+    max_length: int | None = setting(
+        None, "Keep only so many first tokens of a row, its prompt included.", at_least=2
+    )
+
+
 def _brings_data(task: str) -> bool:
     return task == arithmetic.NAME or task.startswith(gym.PREFIX)
 

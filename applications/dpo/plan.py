@@ -28,7 +28,8 @@ def plan(given: DpoSettings) -> Plan:
         given = replace(given, lr=LORA_LR if given.lora_rank else ALL_WEIGHTS_LR)
     data = data_of(vars(given))
     settings, chats = open_model(given, choose_task(given))
-    answers = AnswerEncoder(prompt_encoder(settings, chats), max_tokens=given.max_tokens)
+    prompts = prompt_encoder(settings, chats)
+    answers = AnswerEncoder(prompts, max_tokens=given.max_tokens, max_length=given.max_length)
     inputs = prepare(settings, given.model, chats, data, encoder := PairEncoder(answers))
     # No pair takes more memory than one with the longest sequence and two longest answers.
     own = encoder.longest_answer if given.has_reference else inputs.longest

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from applications.common import redeclare
-from applications.inputs import TextSettings
+from applications.inputs import AnswerSettings
 from mlxcluster.data.rows import fold
 from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class DpoSettings(TextSettings):
+class DpoSettings(AnswerSettings):
     """DPO."""
 
     batch_size: int = setting(
@@ -31,9 +31,6 @@ class DpoSettings(TextSettings):
     )
     chosen_column: str = setting("chosen", "The column of better answers.", metavar="NAME")
     rejected_column: str = setting("rejected", "The column of worse answers.", metavar="NAME")
-    max_tokens: int | None = setting(
-        None, "Cut answers at this length. By default they are whole.", at_least=1
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

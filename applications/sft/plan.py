@@ -35,8 +35,9 @@ def plan(given: SftSettings) -> Plan:
     train, validation, test = map(_answered, (data.train, data.validation, data.test))
     data = replace(data, train=train, validation=validation, test=test)
     settings, chats = open_model(given, choose_task(given))
+    prompts = prompt_encoder(settings, chats)
     encoder = AnswerEncoder(
-        prompt_encoder(settings, chats), given.train_on, given.max_tokens, given.drop_reasoning
+        prompts, given.train_on, given.max_tokens, given.drop_reasoning, given.max_length
     )
     inputs = prepare(settings, given.model, chats, data, encoder)
     source, longest = chats.source, inputs.longest

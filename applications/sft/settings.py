@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from applications.inputs import TextSettings
+from applications.inputs import AnswerSettings
 from mlxcluster.errors import InputError
 from mlxcluster.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class SftSettings(TextSettings):
+class SftSettings(AnswerSettings):
     """SFT."""
 
     batch_size: int = setting(
@@ -19,9 +19,6 @@ class SftSettings(TextSettings):
         None,
         "The last assistant turn, every one, or every token. By default every assistant turn "
         "that the data does not set apart as the prompt.",
-    )
-    max_tokens: int | None = setting(
-        None, "Cut answers at this length. By default they are whole.", at_least=1
     )
     drop_reasoning: bool = setting(False, "Train on the answers without their reasoning.")
 

@@ -1,5 +1,6 @@
 """Encoding examples for supervised training: token sequences and their loss masks."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -25,16 +26,22 @@ class Answered:
 
 @dataclass
 class AnswerEncoder:
-    """An answer is whole, unless `max_tokens` is given. A row that does not fit is skipped."""
+    """An answer is whole, unless `max_tokens` is given. A row that does not fit is skipped, or
+    with a `max_length` keeps its first tokens, as in TRL."""
 
     prompts: PromptEncoder
     train_on: Literal["last", "assistant", "all"] | None = None
     max_tokens: int | None = None
     drop_reasoning: bool = False
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
         self.chats, self.tally = self.prompts.chats, self.prompts.tally
         self._context = context_of(self.chats.source)
+        self._length = min(self.max_length or self._context, self._context)
+        # What is to be cut may be of any length, and so may a prompt that has no tighter limit.
+        self._limit = math.inf if self.max_length else self._context
+        self._keeps_prompts = bool(self.max_length) and self.prompts.limit >= self._length - 1
 
     def __call__(self, example: Example) -> Answered | None:
         try:
@@ -46,31 +53,50 @@ class AnswerEncoder:
         data = [datum for datum in data if any(datum.loss_mask)]
         if not data:
             self.tally.add("Rows with no answer are skipped", example)
+        elif self.max_length and any(len(datum.tokens) > self._length for datum in data):
+            data = self._first_tokens(data, example)
         return Answered(example, data) if data else None
 
     def nothing_fits(self) -> InputError:
         return InputError(
             f"No training row has an answer and fits in {self.limits}. Shorten the rows or "
-            "--system-prompt, raise --max-prompt-tokens, or pass a model with a longer context."
+            "--system-prompt, raise the limit, or pass a model with a longer context."
         )
 
     @property
     def limits(self) -> str:
+        if self.max_length == self._length:
+            return f"--max-length {self.max_length}"
         context = f"the model's context of {self._context} tokens"
         is_tighter = self.prompts.limit < self._context - (self.max_tokens or 1)
         return context + f", with a prompt of up to {self.prompts.limit}," * is_tighter
 
+    def _first_tokens(self, data: list[Datum], example: Example) -> list[Datum]:
+        length = self._length
+        kept = [Datum(x.tokens[:length], x.loss_mask[:length]) for x in data if x.start < length]
+        fate = "lose their end" if kept else "are skipped if their prompt fills it"
+        self.tally.add(f"Rows over --max-length {length} {fate}", example)
+        return kept
+
     def _data(self, example: Example) -> list[Datum]:
+        enough = (self._length + 1) * LONGEST_TOKEN_CHARS if self.max_length else None
         if example.text is not None:
-            return [all_trained(self._document(example, example.text))]
+            return [all_trained(self._document(example, example.text[:enough]))]
         chat = with_system_prompt(example.messages, self.prompts.system_prompt)
         if self.drop_reasoning:
             chat = [_without_reasoning(message) for message in chat]
+        if self._keeps_prompts:
+            chat = [{**message, "content": message["content"][:enough]} for message in chat]
         if self.train_on == "all":
-            return [all_trained(self.chats.transcript(chat, example.tools, self._context))]
+            return [all_trained(self.chats.transcript(chat, example.tools, self._limit))]
         ends = list(self._trained_turns(chat, example))
         ends = ends[-1:] if self.train_on == "last" else ends
-        return join_turns(self._turn(chat[: end + 1], example) for end in ends)
+        turns = []
+        for end in ends:
+            turns.append(turn := self._turn(chat[: end + 1], example))
+            if len(turn.prompt) >= self._length:
+                break
+        return join_turns(turns)
 
     def _document(self, example: Example, text: str) -> list[int]:
         """With no chat template, control tokens in the text are taken as intended."""
@@ -82,7 +108,7 @@ class AnswerEncoder:
             )
         if self.prompts.system_prompt:
             self.tally.add("Text rows have no roles, and so get no system prompt", example)
-        return self.chats.document(text, self._context, controls=is_by_hand)
+        return self.chats.document(text, self._limit, controls=is_by_hand)
 
     def _trained_turns(self, chat: Chat, example: Example) -> Iterator[int]:
         """The assistant turns to train. An opening greeting is context, and is not trained."""
@@ -111,19 +137,19 @@ class AnswerEncoder:
 
     def _whole_turn(self, chat: Chat, example: Example) -> Turn:
         try:
-            turn = self.chats.turn(chat, example.tools, self._context)
-            if len(turn.prompt) <= self.prompts.limit:
+            turn = self.chats.turn(chat, example.tools, self._limit)
+            if self._keeps_prompts or len(turn.prompt) <= self.prompts.limit:
                 return turn
         except TooLong:
             if not self.prompts.may_cut:
                 raise
         # The prompt is cut to make room for its answer, but not to below half of the context.
         alone = [{"role": "user", "content": "?"}, chat[-1]]
-        room = self._context - len(self.chats.turn(alone, None, self._context).answer)
+        room = self._limit - len(self.chats.turn(alone, None, self._limit).answer)
         if room < min(self.prompts.limit, self._context // 2):
             raise TooLong
-        history, _ = self.prompts.fit(chat[:-1], example, min(room, self.prompts.limit))
-        return self.chats.turn([*history, chat[-1]], example.tools, self._context)
+        history, _ = self.prompts.fit(chat[:-1], example, int(min(room, self.prompts.limit)))
+        return self.chats.turn([*history, chat[-1]], example.tools, self._limit)
 
     def _cut_turn(self, chat: Chat, example: Example, max_tokens: int) -> Turn:
         """An answer that is cut loses its end token, so the model does not learn to stop there."""

@@ -26,6 +26,8 @@ CHATS = [
     for row in TEXTS
 ]
 LAYOUTS = {"text": TEXTS, "implicit": IMPLICIT, "chats": CHATS}
+# It cuts the answers of the last row.
+MAX_LENGTH = {"text": 30, "implicit": 30, "chats": 48}
 ADAPTER = "start/latest/adapters"
 
 
@@ -51,7 +53,7 @@ def train(model, backends, loss, layout, out, flags=""):
         f"--algo dpo --model {model} --data {layout} --loss {loss} --beta {BETA} --dtype fp32 "
         f"--chat-template {'template.jinja' if layout == 'chats' else 'none'} --val-examples 0 "
         f"--batch-size {len(TEXTS)} --steps {STEPS} --optimizer sgd --lr {LR[loss]} "
-        f"--max-grad-norm 0 --out {out} {flags}",
+        f"--max-length {MAX_LENGTH[layout]} --max-grad-norm 0 --out {out} {flags}",
     )
 
 
@@ -80,6 +82,7 @@ def with_trl(model, loss, layout, adapter):
     options |= {"optim": "sgd", "learning_rate": LR[loss], "lr_scheduler_type": "constant"}
     options |= {"max_grad_norm": 1e9, "logging_steps": 1, "save_strategy": "no", "bf16": False}
     options |= {"use_cpu": True, "report_to": "none", "gradient_checkpointing": False}
+    options["max_length"] = MAX_LENGTH[layout]
     if loss == "orpo":
         kind, config = orpo.ORPOTrainer, orpo.ORPOConfig("trl", **options)
     else:

@@ -81,6 +81,13 @@ def trained(result):
         ({"prompt": "Long", "completion": "x" * 300}, "", ["x" * 300 + "$"]),
         ({"prompt": "p" * 600, "completion": "x" * 200}, "", ["x" * 200 + "$"]),
         ({"prompt": "Long", "completion": "x" * 300}, "--max-tokens 4", ["xxxx"]),
+        ({"text": "x" * 10**6}, "--max-length 4", ["xxx"]),
+        ({"messages": TWO_TURNS * 999}, "--max-length 30", ["Hey$"]),
+        (
+            {"prompt": "p" * 600, "completion": "x" * 600},
+            "--max-length 50 --max-prompt-tokens 46",
+            ["xxxx"],
+        ),
         ({"text": "abc"}, "", ["bc$"]),
         ({"messages": TWO_TURNS[:2]}, "--train-on all --chat-template none", ["i Hey$"]),
         (
