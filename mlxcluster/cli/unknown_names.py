@@ -58,6 +58,8 @@ class Names:
         known = [*self.known, *OF_THE_COMMAND]
         for library in COUNTERPARTS if name not in known else ():
             row = counterpart(library, name, self.algo, known)
+            if row and row.ours == name:  # Another algo's, under the same name.
+                break
             if row and row.ours:
                 owners = [] if row.ours in known else self.owners(row.ours)
                 where = f", of {spell('algo')} {' or '.join(owners)}" if owners else ""

@@ -21,7 +21,7 @@ class Counterpart:
     same_value: bool = False  # Whether ours takes their value in spite of the note.
     # With no setting of ours: the values that ask for nothing. By default False, 0 and empty.
     off: tuple[Any, ...] = ()
-    # With no setting of ours: whether a ported script may run without it.
+    # With no setting of ours: whether it changes no result, so that a script may run without it.
     is_optional: bool = False
 
     @property
@@ -38,7 +38,6 @@ def _optional(theirs: str, note: str) -> Counterpart:
 
 _WHOLE_BATCH = "It counts the {} of a whole step, over all ranks: {}."
 _TRL_BATCH = "per_device_train_batch_size x gradient_accumulation_steps x processes"
-_WHOLE_ROWS = "Rows are trained whole, and skipped if they exceed the model's context."
 _LORA = "The default is LoRA of rank 8, and 0 trains all weights."
 
 _TRL = [
@@ -59,6 +58,7 @@ _TRL = [
     Counterpart("output_dir", "out"),
     Counterpart("resume_from_checkpoint", "resume_checkpoint"),
     Counterpart("max_steps", "steps"),
+    Counterpart("data_seed", "seed", "That one seed also decides the data order."),
     Counterpart("num_train_epochs", "epochs"),
     Counterpart(
         "per_device_train_batch_size gradient_accumulation_steps generation_batch_size",
@@ -99,8 +99,9 @@ _TRL = [
     Counterpart("project", "wandb_project"),
     Counterpart("peft_config use_peft", "lora_rank", _LORA),
     Counterpart("lora_r", "lora_rank"),
+    Counterpart("layers_to_transform", "lora_layers", "It counts the last blocks."),
     Counterpart("lora_target_modules", "lora_targets", "The default is all-linear."),
-    Counterpart("lora_target_parameters", "lora_targets", "A mixture's are named experts."),
+    Counterpart("*target_parameters", "lora_targets", "A mixture's are named experts."),
     Counterpart(
         "load_in_4bit load_in_8bit quantization_config bnb_4bit_* use_bnb_nested_quant",
         "quantize",
@@ -114,8 +115,14 @@ _TRL = [
     Counterpart("reward_funcs reward_model_name_or_path", "reward"),
     Counterpart("reward_weights", "reward", "Each has its own weight, as in length:0.5."),
     Counterpart("num_generations", "group_size"),
-    Counterpart("max_completion_length", "max_tokens", algo="grpo"),
-    Counterpart("max_completion_length", "max_tokens", algo="distill"),
+    Counterpart("max_completion_length", "max_tokens"),
+    Counterpart(
+        "max_length max_seq_length",
+        "max_length",
+        "By default rows are whole, and TRL cuts them at 1024.",
+        same_value=True,
+    ),
+    Counterpart("truncation_mode", note="max_length keeps a row's start.", off=("keep_start",)),
     Counterpart("tools environment_factory max_tool_calling_iterations", algo="distill"),
     Counterpart("teacher_model teacher_model_name_or_path", "teacher"),
     Counterpart("beta", note="The loss is the reverse KL, as with 1.", algo="distill", off=(1,)),
@@ -171,18 +178,35 @@ _TRL = [
     Counterpart("ref_model", note="The reference is the model as it was at step 0."),
     Counterpart("f_divergence_type", off=("reverse_kl",)),
     Counterpart("f_alpha_divergence_coef discopop_tau", off=(0.5, 0.05)),
-    Counterpart("loss_weights ld_alpha label_smoothing use_weighting"),
+    Counterpart("loss_weights label_smoothing use_weighting is_encoder_decoder"),
+    Counterpart("ld_alpha off_policy_mask_threshold", off=(None,)),
     _optional("precompute_ref_*", "A rank scores the reference once for each pair."),
     Counterpart("steps_per_generation", note="Every update uses all of a step's completions."),
     Counterpart("multi_objective_aggregation", off=("sum_then_normalize",)),
     Counterpart("top_entropy_quantile", off=(1,)),
     Counterpart("use_bias_correction_kl", note="The KL is always corrected.", off=(True,)),
     Counterpart(
-        "delta off_policy_mask_threshold sapo_* vespo_* entropy_* use_adaptive_entropy "
+        "delta sapo_* vespo_* entropy_* use_adaptive_entropy "
         "sync_ref_model ref_model_* router_aux_loss_coef label_smoothing_factor neftune_* "
         "generation_kwargs vllm_structured_outputs_regex lr_scheduler_kwargs optim_* optimizer_* "
         "optimizers use_rslora use_dora *modules_to_save eos_token dataset_kwargs callbacks "
-        "data_collator compute_* preprocess_logits_for_metrics rollout_func ignore_data_skip"
+        "data_collator compute_* preprocess_logits_for_metrics rollout_func ignore_data_skip "
+        "cast_lm_head_to_fp32 generate_during_eval"
+    ),
+    Counterpart("inference_mode lora_bias exclude_modules *_pattern"),
+    Counterpart("bias", note="LoRA trains no bias.", off=("none",)),
+    Counterpart("init_lora_weights", off=(True,)),
+    Counterpart("lora_dropout", note="There is no dropout, so set it to 0."),
+    Counterpart(
+        "packing eval_packing",
+        note="A batch counts rows, which are packed by themselves. For steps of as many tokens, "
+        "multiply the batch size by the rows that fit in max_length.",
+    ),
+    Counterpart("shuffle_dataset", note="Rows are always shuffled.", off=(True,)),
+    Counterpart("train_sampling_strategy", note="Rows are always shuffled.", off=("random",)),
+    Counterpart("dataloader_drop_last", note="A last batch is filled from the next epoch."),
+    Counterpart(
+        "num_generations_eval", note="Validation samples one completion of each prompt.", off=(1,)
     ),
     Counterpart("environment_factory", "environment", "mlxcluster.train also takes TRL's name."),
     Counterpart("formatting_func", "prompt_template", "Or map it over the rows first."),
@@ -196,19 +220,10 @@ _TRL = [
     ),
     Counterpart(
         "metric_for_best_model greater_is_better",
-        note="The best step is by val_reward, or else val_accuracy, or else val_loss.",
+        note="The best step is by val_reward, or else val_accuracy, val_loss or val_kl.",
     ),
-    _optional("max_length max_seq_length truncation_mode", _WHOLE_ROWS),
-    _optional(
-        "packing* eval_packing padding_free pad_*",
-        "Micro-batches are packed by themselves, and a batch always counts examples.",
-    ),
-    _optional("lora_dropout disable_dropout", "There is no dropout."),
-    _optional(
-        "shuffle_dataset data_seed train_sampling_strategy length_column_name",
-        "Rows are always shuffled, by the seed.",
-    ),
-    _optional("num_generations_eval", "Validation samples one completion of each prompt."),
+    _optional("packing_strategy padding_* pad_*", "Micro-batches are packed by themselves."),
+    _optional("disable_dropout", "There is no dropout."),
     _optional("trust_remote_code", "A model's own code is never run."),
     _optional(
         "use_vllm vllm_* use_transformers_* transformers_* cache_implementation ds3_*",
@@ -225,8 +240,8 @@ _TRL = [
         "dataset_streaming remove_unused_columns label_names ddp_* local_rank accelerator_config "
         "average_tokens_across_devices ignore_bias_buffers auto_find_batch_size torch_* tf32 "
         "*liger_kernel* use_cache attn_implementation *_checkpointing_kwargs activation_offloading "
-        "cast_lm_head_to_fp32 full_determinism lora_task_type reward_processing_classes "
-        "device_map",
+        "full_determinism lora_task_type fan_in_fan_out reward_processing_classes device_map "
+        "length_column_name",
         "It is not needed.",
     ),
 ]
@@ -264,7 +279,7 @@ _MLX_LM = [
     Counterpart("report_to", "wandb", "It is true or false."),
     Counterpart("project_name", "wandb_project"),
     Counterpart("test test_batches", note="Testing is mlxcluster eval."),
-    _optional("max_seq_length", _WHOLE_ROWS),
+    Counterpart("max_seq_length", "max_length"),
     _optional("trust_remote_code", "A model's own code is never run."),
     _optional("steps_per_report clear_cache_threshold", "It is not needed."),
 ]

@@ -41,7 +41,12 @@ class Config(SimpleNamespace):
 
     def settings(self, examples: int) -> Values:
         """The keywords of `mlxcluster.train`, for so many training examples."""
-        theirs = self.DEFAULTS | {name: x for name, x in vars(self).items() if x is not None}
+        given = vars(self)
+        if given.get("max_completion_length", 0) is None:
+            raise InputError(f"{type(self).__name__}: set max_completion_length to a number.")
+        theirs = self.DEFAULTS | {name: x for name, x in given.items() if x is not None}
+        if given.get("max_length", 0) is None or "max_seq_length" in theirs:
+            theirs.pop("max_length", None)
         ours: Values = {"algo": self.ALGO} | self._convert(theirs)
         per_step = ours.get("prompts_per_step") or ours["batch_size"]
         ours |= _steps(theirs, math.ceil(examples / per_step))
@@ -52,7 +57,12 @@ class Config(SimpleNamespace):
 
     def _convert(self, theirs: Values) -> Values:
         """It removes from `theirs` what it has converted."""
-        return self._batch(theirs) | _precision(theirs) | _lora(theirs) | _run(theirs)
+        ours = self._batch(theirs) | _precision(theirs) | _lora(theirs) | _run(theirs)
+        if theirs.pop("disable_dropout", False):  # In TRL that is also LoRA's.
+            theirs.pop("lora_dropout", None)
+        if theirs.get("data_seed") == theirs["seed"]:
+            del theirs["data_seed"]
+        return ours
 
     def _batch(self, theirs: Values) -> Values:
         return {"batch_size": _batch_size(theirs)}
@@ -79,12 +89,22 @@ class Config(SimpleNamespace):
 
 class SFTConfig(Config):
     ALGO = "sft"
-    DEFAULTS: ClassVar[Values] = Config.DEFAULTS | {"learning_rate": 2e-5}
+    DEFAULTS: ClassVar[Values] = Config.DEFAULTS | {"learning_rate": 2e-5, "max_length": 1024}
+
+    def _convert(self, theirs: Values) -> Values:
+        theirs.pop("shuffle_dataset", None)  # TRL's sampler shuffles either way.
+        if theirs.get("metric_for_best_model") in ("loss", "eval_loss"):
+            del theirs["metric_for_best_model"]
+        return super()._convert(theirs)
 
 
 class DPOConfig(Config):
     ALGO = "dpo"
-    DEFAULTS: ClassVar[Values] = Config.DEFAULTS | {"learning_rate": 1e-6}
+    DEFAULTS: ClassVar[Values] = Config.DEFAULTS | {
+        "learning_rate": 1e-6,
+        "max_length": 1024,
+        "disable_dropout": True,
+    }
 
     def _convert(self, theirs: Values) -> Values:
         if isinstance(losses := theirs.get("loss_type"), list | tuple):
@@ -157,18 +177,16 @@ def _batch_size(theirs: Values) -> int:
 
 def _steps(theirs: Values, per_epoch: int) -> Values:
     """TRL counts updates, and a step of ours holds `num_iterations` of those."""
+    per_step, total = theirs.get("num_iterations") or 1, theirs.pop("max_steps")
+    ours: Values = {"steps": math.ceil(total / per_step)} if total > 0 else {}
+    all_steps = ours.get("steps") or math.ceil(theirs["num_train_epochs"] * per_epoch)
 
-    per_step = theirs.get("num_iterations") or 1
+    def steps(updates: float) -> int:
+        """Below 1, they are a share of the run."""
+        return math.ceil(updates * all_steps if 0 < updates < 1 else updates / per_step)
 
-    def steps(updates: float) -> float:
-        is_fraction = 0 < updates < 1  # The setting refuses it.
-        return updates if is_fraction else math.ceil(updates / per_step)
-
-    ours: Values = {}
-    if (total := theirs.pop("max_steps")) > 0:
-        ours["steps"] = steps(total)
     if warmup := theirs.pop("warmup_steps"):
-        ours["warmup_ratio" if warmup < 1 else "warmup_steps"] = steps(warmup)
+        ours |= {"warmup_ratio": warmup} if warmup < 1 else {"warmup_steps": steps(warmup)}
     if theirs["lr_scheduler_type"] == "constant_with_warmup":
         theirs["lr_scheduler_type"] = "constant"
     elif theirs["lr_scheduler_type"] == "constant":  # transformers' has no warm-up.

@@ -16,7 +16,7 @@ from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.errors import InputError
 from mlxcluster.lm import Tokenizer, find_model
 from mlxcluster.lm.settings import NO_TEMPLATE
-from mlxcluster.training.checkpoints import LATEST, MANIFEST, MOMENTS_FILE
+from mlxcluster.training.checkpoints import BEST, LATEST, MANIFEST, MOMENTS_FILE
 from mlxcluster.training.run_folder import METRICS, RunFolder
 from mlxcluster.trl.configs import (
     Config,
@@ -27,6 +27,9 @@ from mlxcluster.trl.configs import (
     SFTConfig,
     Values,
 )
+
+# TRL would train on these columns, or with them.
+_REFUSED_COLUMNS = ("input_ids", "image", "images", "chat_template_kwargs")
 
 
 class Trainer:
@@ -57,7 +60,14 @@ class Trainer:
             raise InputError("train_dataset has no rows. Pass a Dataset, or a list of dicts.")
         if owns_data and (held_out or self.args.max_steps <= 0):
             raise InputError("With no train_dataset, set max_steps and pass no eval_dataset.")
+        if train and (refused := [name for name in _REFUSED_COLUMNS if name in train[0]]):
+            raise InputError(
+                f"train_dataset has the column {refused[0]}, but only text and chats are trained "
+                "here, with the config's chat_template_kwargs. Remove it."
+            )
         theirs = vars(self.args) | others
+        if theirs.get("load_best_model_at_end") and not held_out:
+            raise InputError("load_best_model_at_end needs an eval_dataset. Pass one.")
         data = {"train": train, "validation": held_out} if train else None
         ours: Values = {"model": model, "data": data}
         ours |= {"val_examples": len(held_out)} | self._template(processing_class)
@@ -79,14 +89,14 @@ class Trainer:
         return SimpleNamespace(log_history=list(RunFolder(self._run).read(METRICS)))
 
     def save_model(self, output_dir: Any = None) -> None:
-        """Copy the latest model or adapter to where transformers or PEFT would look for it."""
+        """Copy the model or adapter to where transformers or PEFT would look for it."""
         if read_rank_env().rank:
             return
-        latest = self._run / LATEST
-        if not latest.is_dir():
+        kept = self._run / (BEST if self.settings.get("keep_best") else LATEST)
+        if not kept.is_dir():
             raise InputError(f"{self._run} has no checkpoint to save. Call train() first.")
         shutil.copytree(
-            latest / "adapters" if (latest / "adapters").is_dir() else latest,
+            kept / "adapters" if (kept / "adapters").is_dir() else kept,
             output_dir or self.args.output_dir,
             ignore=shutil.ignore_patterns(MANIFEST, MOMENTS_FILE, ".*"),
             dirs_exist_ok=True,

@@ -74,6 +74,7 @@ def test_mlx_lms_whole_config_is_answered_at_once(cli):
         ("--algo sft --num_generations 8", ["is --group-size here, of --algo distill or grpo"]),
         ("--no_bf16", ["--no_bf16 is --dtype here"]),
         ("--batch-size 8", ["set --algo to"]),
+        ("--max_length 8", ["set --algo to dpo or sft"]),
         ("--use_vllm --use_dora", ["--use_vllm is TRL's. Remove it.", "It is not supported"]),
         ("--warmup-steps 0.1", ["A fraction is warmup_ratio"]),
         ("--warmup-steps 2 --warmup-ratio 0.1", ["exclude each other"]),

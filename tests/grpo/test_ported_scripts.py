@@ -70,6 +70,8 @@ LAYOUTS = {
     "plain": [{"prompt": "It is", "completion": " blue."}, {"prompt": "A", "completion": " b"}],
     "text": [{"text": "One text.", "id": 1}, {"text": "<|im_start|>Another", "id": 2}],
 }
+# It cuts an answer.
+MAX_LENGTH = {"chats": 56, "chat completions": 26, "plain": 8, "text": 9}
 
 
 @pytest.mark.parametrize("layout", by_default_only(["chats", "plain"], LAYOUTS))
@@ -78,6 +80,7 @@ def test_one_sft_script_gives_the_same_weights_under_both_imports(tiny, layout):
         args = library.SFTConfig(
             out,
             num_train_epochs=3,
+            max_length=MAX_LENGTH[layout],
             per_device_train_batch_size=1,
             gradient_accumulation_steps=2,
             learning_rate=1e-3,
@@ -108,14 +111,14 @@ def test_one_sft_script_gives_the_same_weights_under_both_imports(tiny, layout):
     assert relative_error(script(ported, "ours"), theirs) < 1e-3
 
 
-def grpo(tiny, prompt=CHAT, peft_config=None, **values):
-    rows, args = [{"prompt": prompt}] * 40, ported.GRPOConfig(**values)
+def grpo(tiny, prompt=CHAT, peft_config=None, columns=(), **values):
+    rows, args = [{"prompt": prompt, **dict(columns)}] * 40, ported.GRPOConfig(**values)
     return ported.GRPOTrainer(tiny("llama"), len, args, rows, peft_config=peft_config).settings
 
 
 def test_the_defaults_are_trls():
     trl = pytest.importorskip("trl")
-    for ours in (ported.GRPOConfig, ported.SFTConfig, ported.DPOConfig):
+    for ours in (ported.GRPOConfig, ported.SFTConfig, ported.DPOConfig, ported.DistillationConfig):
         theirs = getattr(trl, ours.__name__)
         assert {name: getattr(theirs, name) or 0 for name in ours.DEFAULTS} == ours.DEFAULTS
 
@@ -132,6 +135,9 @@ def test_values_that_need_converting(tiny, caplog):
         warmup_steps=0.1,
         gradient_accumulation_steps=4,
         save_strategy="epoch",
+        eval_strategy="steps",
+        eval_steps=0.25,
+        disable_dropout=True,
         scale_rewards=False,
         model_init_kwargs={"dtype": "bfloat16"},
         push_to_hub=False,
@@ -141,9 +147,18 @@ def test_values_that_need_converting(tiny, caplog):
     expected = {"steps": 10, "updates_per_batch": 2, "warmup_ratio": 0.1, "prompts_per_step": 4}
     expected |= {"checkpoint_steps": 10, "scale_rewards": "none", "dtype": "bf16", "lora_rank": 4}
     expected |= {"lora_alpha": 8, "lora_targets": ["q_proj", "v_proj"], "local": "mlx,torch"}
-    expected |= {"chat_template": "none", "clip_high": 0.2}
+    expected |= {"chat_template": "none", "clip_high": 0.2, "val_steps": 3}
     assert {name: settings[name] for name in expected} == expected
-    assert "No effect: use_vllm." in caplog.text and "No effect: lora_dropout." in caplog.text
+    assert "No effect: use_vllm." in caplog.text
+    assert grpo(tiny, peft_config=ported.LoraConfig(inference_mode=False, lora_dropout=0.0))
+
+
+def test_max_length_is_obeyed_and_packing_is_refused():
+    lengths = {1024: {}, None: {"max_length": None}, 2048: {"max_seq_length": 2048}}
+    for expected, given in lengths.items():
+        assert ported.SFTConfig(**given).settings(1).get("max_length") == expected
+    with pytest.raises(ClusterError, match=r"(?s)2 changes.*packing is TRL's.*keeps a row's start"):
+        ported.SFTConfig(packing=True, truncation_mode="keep_end").settings(1)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +166,11 @@ def test_values_that_need_converting(tiny, caplog):
     [
         ({"delta": 2, "fsdp": "full_shard", "betta": 1}, "(?s)3 changes.*delta.*parallel.*betta"),
         ({"peft_config": ported.LoraConfig(use_dora=True)}, "use_dora is TRL's. It is not supp"),
+        ({"peft_config": ported.LoraConfig(lora_dropout=0.1)}, "no dropout, so set it to 0"),
+        ({"shuffle_dataset": False, "data_seed": 1}, "(?s)always shuffled.*data_seed is seed"),
+        ({"max_completion_length": None}, "to a number"),
+        ({"load_best_model_at_end": True}, "needs an eval_dataset"),
+        ({"columns": {"image": "cat.png"}}, "has the column image"),
         ({"per_device_train_batch_size": 4}, "4 completions do not divide"),
         ({"steps_per_generation": 4}, "every update uses all"),
         ({"reward_weights": [1, 2]}, "as many reward_weights"),
