@@ -111,6 +111,14 @@ def test_what_is_no_pair_is_refused(pairs, row, cause):
         pairs([row])
 
 
+def test_a_column_that_may_be_the_prompt_is_not_left_out_in_silence(pairs, caplog):
+    row = {"chosen": "It is 4", "rejected": "It is 5", "score_chosen": 1}
+    pairs([row])
+    assert not caplog.text
+    pairs([row | {"problem": "2 + 2"}])
+    assert "If they are in problem instead, name it with --prompt-column" in caplog.text
+
+
 def test_a_prompt_has_one_split_in_any_layout_and_under_sft(pairs, load):
     rows = [
         {"prompt": f"Sky {i // 2}?", "chosen": f"Blue {i}", "rejected": "No"} for i in range(80)
