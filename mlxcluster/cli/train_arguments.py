@@ -75,7 +75,9 @@ def parse_train_arguments(arguments: list[str]) -> TrainArguments:
     if chosen["algo"] in (ways := options(TrainSettings)["parallel"].choices):
         meant = saved.get("algo") or _fitting(_loaded(points), from_file | found)
         chosen = {"algo": meant, "parallel": chosen["algo"]}
-    if (algo := chosen["algo"]) not in points.names:
+    if (algo := chosen["algo"]) in ("ipo", "orpo"):
+        raise InputError(f"--algo {algo} is --algo dpo --loss {algo} here.")
+    if algo not in points.names:
         raise InputError(
             f"--algo must be one of {', '.join(sorted(points.names))}, not {algo!r}."
             + did_you_mean(algo, [*points.names, *ways])

@@ -31,15 +31,15 @@ BRIEF = {
 
 
 def short_help(command: str, names: Names) -> str:
+    flags = {"--algo NAME": f"{', '.join(sorted(algos().names))}."} | BRIEF
     known = {*names.known, *OF_THE_COMMAND}
-    others = ", ".join(sorted(algos().names - {names.algo}))
     return "\n".join(
         [
             f"usage: {command} --algo {names.algo} [flags]",
             "",
-            *(f"  {x:29}{text}" for x, text in BRIEF.items() if _name(x.split()) in known),
+            *(f"  {x:29}{text}" for x, text in flags.items() if _name(x.split()) in known),
             "",
-            f"--help-all lists all. Other --algo: {others}.",
+            "Each --algo has its own flags, and --help-all lists them all.",
         ]
     )
 

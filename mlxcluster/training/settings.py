@@ -18,8 +18,8 @@ class TrainSettings(TrackingSettings, ParallelSettings, PlacementSettings):
 
     algo: str = setting(
         "grpo",
-        "What to train. A value of --parallel is short for that, with pretrain or classify, "
-        "whichever fits the model.",
+        "grpo, sft, dpo, distill, pretrain or classify. A value of --parallel is short for that, "
+        "with pretrain or classify, whichever fits the model.",
         metavar="NAME",
     )
     steps: int | None = setting(
@@ -49,7 +49,7 @@ class TrainSettings(TrackingSettings, ParallelSettings, PlacementSettings):
     keep_checkpoints: int = setting(3, "How many checkpoints to keep; 0 for all.", at_least=0)
     keep_best: bool = setting(
         False,
-        "Also keep the step with the best val_reward, val_accuracy or val_loss, as best/.",
+        "Also keep the step with the best val_reward, val_accuracy, val_loss or val_kl, as best/.",
     )
     out: str | None = setting(
         None, "The run folder. By default checkpoints/MODEL/ALGO-TIME.", metavar="DIR"
