@@ -10,7 +10,7 @@ from mlxcluster.training.application import Application
 
 APPLICATION = Application(
     settings=DpoSettings,
-    fixed=FIXED,
+    fixed=(*FIXED, "loss"),  # Another's metrics would be compared with this one's.
     recipes=Path(__file__).parent / "recipes",
     first_run=None,
     plan=plan,

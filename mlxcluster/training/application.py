@@ -138,7 +138,7 @@ class Plan:
 @dataclass(frozen=True, kw_only=True)
 class Application:
     settings: type[TrainSettings]
-    # Settings that a resume cannot change, because the saved tensors depend on them.
+    # Settings that a resume cannot change, because what is saved depends on them.
     fixed: tuple[str, ...]
     recipes: Path
     # The recipe to use when no data is named, if it has any of its own.

@@ -13,13 +13,13 @@ from mlxcluster import trl as ported
 from mlxcluster.algorithms.nodes import PROCESS_BYTES, Node
 from mlxcluster.cli.inputs import pack
 from mlxcluster.cli.train_arguments import parse_train_arguments
-from mlxcluster.cluster.telemetry.run_state import RunState
+from mlxcluster.tui.dashboard import pages
 from tests.distill.conftest import ROWS
 from tests.pipelines.parts import assert_same_run, weights
 from tests.support import needs_mlx, needs_posix, tiny_models
 from tests.support.elastic import await_step
 from tests.support.language_models import relative_error
-from tests.support.runs import column, lines, steps, train_in_threads
+from tests.support.runs import column, lines, read, steps, train_in_threads
 
 
 def held_out(run):
@@ -27,8 +27,10 @@ def held_out(run):
 
 
 @needs_mlx
-def test_a_quantized_teacher_split_over_other_nodes_teaches_the_same(cli, flags):
-    flags += " --teacher-quantize 8"
+def test_a_quantized_teacher_split_over_other_nodes_teaches_the_same(cli, flags, tmp_path):
+    """The student is quantized too."""
+    student = tiny_models.build("llama", tmp_path / "wide", hidden_size=64, intermediate_size=64)
+    flags += f" --model {student} --quantize 4 --teacher-quantize 8"
     train_in_threads(["torch"], f"{flags} --out alone")
     train_in_threads(["torch"], f"{flags} --teacher-quantize none --steps 1 --out plain")
     assert 1e-6 < abs(steps("alone")[0]["kl"] - steps("plain")[0]["kl"]) < 0.1
@@ -50,8 +52,14 @@ def test_a_run_resumes_and_ranks_need_not_step_together(cli, flags):
     assert "KL " in cli.resume("run --steps 2").ok().out
     assert relative_error(weights("run"), weights("alone")) < 1e-6
     train_in_threads(["torch"] * 2, f"{flags} --parallel diloco --out apart")
-    for read, name in ((steps, "kl"), (held_out, "val_kl")):
-        assert read("apart")[0][name] == pytest.approx(read("alone")[0][name], abs=1e-5)
+    for of, name in ((steps, "kl"), (held_out, "val_kl")):
+        assert of("apart")[0][name] == pytest.approx(of("alone")[0][name], abs=1e-5)
+
+    page = pages.draw(read("alone/dashboard.json"), pages.Place(), 80, 24, quiet_s=0, owns_run=True)
+    shown = "".join(text for line in page for text, _ in line)
+    kls = column(lines("alone/rollouts.jsonl")[-6:], "kl")
+    assert f"best  kl {min(kls):.3f}" in shown and f"worst kl {max(kls):.3f}" in shown
+    assert f"kl {steps('alone')[-1]['kl']:.3f} ● held out" in shown
 
 
 @needs_mlx
@@ -86,12 +94,6 @@ def test_a_token_that_the_teacher_has_no_row_for_is_the_last_that_is_trained(tin
     [step], kls = steps("run"), column(lines("run/rollouts.jsonl"), "kl")
     assert "skipped" not in step and step["grad_norm"] > 0
     assert 1 < max(kls) < 20
-
-
-def test_the_dashboard_ranks_completions_by_their_kl():
-    state = RunState("lab", "id", "running")
-    state.samples({"completion": str(kl), "reward": None, "kl": kl} for kl in (0.5, 0.1, 2.0))
-    assert column(state.snapshot()["samples"], "completion") == ["0.1", "2.0"]
 
 
 def test_a_vocabulary_of_the_same_size_with_other_meanings_is_refused(cli, flags, teacher):

@@ -64,6 +64,7 @@ def test_after_sft_the_reference_is_that_model_and_validation_is_pefts(cli, flag
     cli.command(f"train {flags} {sft}").ok()
     result = cli.command(f"train {flags} --model sft/latest --beta 0.2").ok()
     assert "50.0% before" in result.out
+    cli.resume("run --steps 5 --loss orpo").fails(2, "cannot change --loss from sigmoid to orpo")
 
     encode = AutoTokenizer.from_pretrained(tiny("llama")).encode
 
@@ -83,6 +84,8 @@ def test_after_sft_the_reference_is_that_model_and_validation_is_pefts(cli, flag
     assert (first["val_loss"], first["val_accuracy"]) == pytest.approx((math.log(2), 0.5), abs=1e-5)
     assert last["val_loss"] == pytest.approx(np.logaddexp(0, -margins).mean(), rel=1e-3)
     assert last["val_accuracy"] == pytest.approx((margins > 0).mean())
+    shown = cli.command("dashboard run").ok().out
+    assert all(f"{name} {last[name]:.3f}" in shown for name in ("val_accuracy", "val_margin"))
     records = lines("run/validation.jsonl")[-3:]
     assert column(records, "margin") == pytest.approx(margins, rel=1e-3)
     assert column(records, "chosen_log_prob") == pytest.approx(policy[:, 0], rel=1e-4)
@@ -99,19 +102,29 @@ def test_a_quantized_hybrid_resumes_as_a_mixed_pipeline(flags, tmp_path, loss):
     assert_same("run", "alone")
 
 
+def test_with_all_weights_a_resume_keeps_the_reference_of_step_0(flags):
+    flags += " --lora-rank 0 --val-examples 0"
+    train_in_threads(["torch"], f"{flags} --steps 2 --out alone")
+    train_in_threads(["torch"], f"{flags} --steps 1")
+    train_in_threads(["torch"], "-r run --steps 2")
+    margin = steps("alone")[-1]["margin"]
+    assert abs(margin) > 0.01 and steps("run")[-1]["margin"] == pytest.approx(margin, abs=1e-5)
+
+
+@needs_mlx
 @pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
-def test_a_pipeline_outlives_a_stage(cli, flags):
+def test_a_mixed_pipeline_outlives_a_stage(cli, flags):
     def kill_one():
         until(lambda: steps("run"))
         max(multiprocessing.active_children(), key=lambda rank: rank.pid).kill()
 
-    flags += " --steps 24 --lr 0.005 --backend torch"
+    flags += " --steps 24 --lr 0.005"
     (killer := threading.Thread(target=kill_one)).start()
-    cli.command(f"train {flags} --local 3 --parallel pipeline").ok()
+    cli.command(f"train {flags} --local torch,mlx,torch --parallel pipeline").ok()
     killer.join()
     sizes = column(steps("run"), "world_size")
     assert (sizes[0], sizes[-1]) == (3, 2)
-    cli.command(f"train {flags} --out alone").ok()
+    cli.command(f"train {flags} --backend torch --out alone").ok()
     assert_same("run", "alone")
 
 
@@ -172,6 +185,8 @@ def test_both_answers_get_the_same_cut_of_a_long_prompt(flags):
         ("--completion-column chosen", "--chosen-column and --rejected-column"),
         ("--rejected-column Chosen", "must name two columns"),
         ("--parallel fsdp", "Pass --parallel pipeline"),
+        ("--algo orpo", "is --algo dpo --loss orpo"),
+        ("--max-length 5", "two different answers that fit in --max-length 5"),
         ("--beta 0", "--beta must be above 0"),
         ("--max-tokens 1", "No training row has two different answers"),
     ],
@@ -186,13 +201,32 @@ def test_trls_trainers_are_the_command(cli, flags, tiny, monkeypatch, tmp_path):
     theirs = {"max_steps": 4, "per_device_train_batch_size": 3, "learning_rate": 0.02, "seed": 0}
     theirs |= {"optim": "sgd", "momentum": 0.9, "lr_scheduler_type": "constant", "bf16": False}
     args = ported.DPOConfig("run", loss_type=["ipo"], beta=0.5, use_cpu=True, **theirs)
-    lora = ported.LoraConfig(lora_alpha=16, target_modules="all-linear")
+    lora = ported.LoraConfig(lora_alpha=16, target_modules="all-linear", lora_dropout=0.1)
     given = {"train_dataset": ROWS, "eval_dataset": HELD_OUT, "peft_config": lora}
     ported.DPOTrainer(tiny("llama"), None, args, **given).train()
     assert_same("run", "alone")
     assert ported.ORPOTrainer(tiny("llama"), **given).settings["loss"] == "orpo"
     with pytest.raises(ClusterError, match="The reference is the model as it was at step 0"):
         ported.DPOTrainer(tiny("llama"), "another", args, **given)
+
+
+def test_a_script_that_asks_for_the_best_model_saves_that(flags, tiny, monkeypatch, tmp_path):
+    """The held-out pairs are the other way round, so training only makes it worse."""
+    monkeypatch.setenv("MLXCLUSTER_HOME", str(tmp_path / "home"))
+    theirs = {"max_steps": 1, "per_device_train_batch_size": 1, "learning_rate": 1e-3}
+    args = ported.DPOConfig("run", load_best_model_at_end=True, backend="torch", **theirs)
+    row = ROWS[0]
+    opposite = {"prompt": "Other", "chosen": row["rejected"], "rejected": row["chosen"]}
+    trainer = ported.DPOTrainer(
+        tiny("llama"), None, args, train_dataset=[row], eval_dataset=[opposite]
+    )
+    trainer.train()
+    trainer.save_model("saved")
+    saved, first, last = (
+        Path(folder, "model.safetensors").read_bytes()
+        for folder in ("saved", "run/step-000000", "run/latest")
+    )
+    assert saved == first != last
 
 
 def test_an_answer_that_is_certain_or_hopeless_has_a_finite_gradient(xp):

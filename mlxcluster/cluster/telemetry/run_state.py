@@ -123,6 +123,7 @@ class RunState:
                     "reward": record["reward"],
                     "prompt": str(record.get("prompt", ""))[:MAX_SAMPLE_CHARS],
                     "completion": str(record["completion"])[:MAX_SAMPLE_CHARS],
+                    **({"is_by_kl": True} if "kl" in record else {}),
                     **_episode(record),
                 }
                 for record in (scored[0], scored[-1])

@@ -198,9 +198,13 @@ def _plots(snapshot: Snapshot, place: Place, width: int, height: int) -> list[Li
 def _ranked(snapshot: Snapshot) -> list[tuple[Line, Row]]:
     names = (("best ", GREEN), ("worst", RED))
     return [
-        ([(name, f"{BOLD} {colour}"), (f" {sample['reward']:+.3f}", colour)], sample)
+        ([(name, f"{BOLD} {colour}"), (f" {_score(sample)}", colour)], sample)
         for (name, colour), sample in zip(names, snapshot["samples"], strict=False)
     ]
+
+
+def _score(sample: Row) -> str:
+    return f"kl {-sample['reward']:.3f}" if sample.get("is_by_kl") else f"{sample['reward']:+.3f}"
 
 
 def _samples(snapshot: Snapshot, width: int, height: int) -> list[Line]:
