@@ -1,11 +1,12 @@
 """Counting, on a CPU, what a GPU would be asked to do.
 
 MLX's launches are read off each graph as it is evaluated. A view is free, and a concatenation costs
-one for each input. A stall is a wait for work that was not launched ahead.
+one for each input. A stall is a wait that leaves the device idle: for work that was not launched
+ahead, or for the last that was.
 
 torch's are the operations that reach its dispatcher, less views, and a graph's replay is one. A
-sync is a call that makes the host wait for a CUDA stream. Blocking uploads also do, but a CPU has
-none to count.
+sync is a call that makes the host wait for a CUDA stream, or for a download with nothing launched
+behind it. Blocking uploads also do, but a CPU has none to count.
 """
 
 import contextlib
@@ -66,7 +67,7 @@ def mlx_counts(*, training: bool = False, fused: bool = True) -> Iterator[Counts
 
     from mlxcluster.backends.mlx.setup import mx
 
-    counts, evaluate = Counts(), mx.eval
+    counts, evaluate, newest = Counts(), mx.eval, list[Any]()
 
     def counted(function: Callable[..., Any], *, waits: bool = True) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -76,7 +77,11 @@ def mlx_counts(*, training: bool = False, fused: bool = True) -> Iterator[Counts
             if fused:
                 mx.export_to_dot(graph, *arrays)
             counts.kinds += (launched := _launches(graph.getvalue()))
-            counts.waits += waits and bool(launched)
+            if waits and (launched or any(x is y for x in arrays for y in newest)):
+                counts.waits += 1
+                newest.clear()
+            elif launched:
+                newest[:] = arrays
             evaluate(arrays)
             counts.evaluating_s += time.thread_time() - began
             return function(*args, **kwargs)
@@ -122,7 +127,7 @@ def torch_counts() -> Iterator[Counts]:
 
     from mlxcluster.backends.torch.graph import Tape
 
-    counts, replay = Counts(), Tape.replay
+    counts, replay, newest = Counts(), Tape.replay, list[Any]()
 
     class Operations(TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -136,11 +141,17 @@ def torch_counts() -> Iterator[Counts]:
             counts.waits += name in _TORCH_SYNCS or "unique" in name or is_masked
             if not (func.is_view or name in _TORCH_FREE):
                 counts.kinds[name] += 1
+                newest.clear()
             return func(*args, **kwargs or {})
 
     class Downloads(TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             counts.waits += func in (torch.Tensor.tolist, torch.Tensor.cpu)
+            if func is torch.Tensor.to and (kwargs or {}).get("non_blocking"):
+                newest.append(args[0])
+            elif func is torch.Tensor.numpy and any(x is args[0] for x in newest):
+                counts.waits += 1
+                newest.clear()
             return func(*args, **kwargs or {})
 
     def launch_graph(tape: Tape) -> None:
