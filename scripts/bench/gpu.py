@@ -75,22 +75,29 @@ def int4_product(device: str) -> str:
 
 def graphs(device: str, model: str) -> str:
     """Decoding goes on without a graph if none can be recorded, so no other check would tell."""
+    import torch
+
     from mlxcluster.arrays import load_backend
     from mlxcluster.arrays.random import Stream
     from mlxcluster.lm import Sampling, find_model, load_predictor
 
-    xp, replays = load_backend("torch", device), []
+    xp, recorded = load_backend("torch", device), []
     predictor, capture = load_predictor(find_model(model), xp, "bfloat16"), xp.capture
 
     def noted(*arguments: object) -> object:
-        replays.append(capture(*arguments))
-        return replays[-1]
+        replay = capture(*arguments)
+        recorded.append(replay is not None)
+        return replay
 
-    xp.capture = noted
-    predictor.sample([[1, 2, 3]], [[Stream(row) for row in range(4)]], Sampling(16, frozenset()))
-    if not (replays and all(replays)):
+    xp.capture, reserved = noted, []
+    for _ in range(8):
+        predictor.sample([[1, 2, 3]], [[Stream(row) for row in range(4)]], Sampling(8, frozenset()))
+        reserved.append(torch.cuda.memory_reserved(xp.device) if xp.device != "cpu" else 0)
+    if not (recorded and all(recorded)):
         raise CheckFailed("no graph was recorded")
-    return "a decoding step is recorded and replayed"
+    if grown := reserved[-1] - reserved[3]:
+        raise CheckFailed(f"four more graphs took {grown} more bytes")
+    return "a decoding step is recorded and replayed, and later graphs reuse its memory"
 
 
 def main() -> None:

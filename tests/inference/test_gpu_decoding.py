@@ -1,6 +1,7 @@
 """A GPU's way to decode: a padded row for each sequence, tokens read a step late, and graphs."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -104,6 +105,33 @@ def test_a_graph_outlasts_rows_that_end_unless_the_host_is_needed(
 def test_a_function_that_needs_the_host_is_not_recorded(f):
     with torch.inference_mode():
         assert capture(f, [torch.ones(2)]) is None
+
+
+def test_a_graph_keeps_the_weights_that_it_reads_and_nothing_made_from_them():
+    weights, seen = [torch.arange(6).reshape(2, 3)], []
+
+    def product(x):
+        unpacked = weights[0].float()
+        seen.extend(map(weakref.ref, (weights[0], unpacked)))
+        return x @ unpacked
+
+    with torch.inference_mode():
+        replay = capture(product, [torch.ones(2)])
+        weights.clear()
+        assert [ref() is not None for ref in seen] == [True, False]
+        assert replay(torch.tensor([1.0, 10.0])).tolist() == [30, 41, 52]
+
+
+@on_gpu_paths
+@pytest.mark.parametrize("has_work_behind", [False, True])
+def test_a_download_counts_as_a_wait_unless_more_work_was_launched(xp, has_work_behind):
+    x = xp.zeros([4])
+    with (mlx_counts if xp.name == "mlx" else torch_counts)() as counts:
+        read = xp.download({"x": x + 1})
+        if has_work_behind:
+            xp.launch(x + 2)
+        read()
+    assert counts.waits == (not has_work_behind)
 
 
 @on_gpu_paths

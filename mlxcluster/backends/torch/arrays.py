@@ -36,6 +36,8 @@ def create(device: str) -> Backend:
     # TF32 products would make a float32 rank drift from the others.
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
+    # Recent GPUs would choose it, and it takes up to 0.4 s to plan for each new length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return TorchBackend(device)
 
 
