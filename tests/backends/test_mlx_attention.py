@@ -54,3 +54,13 @@ def test_a_further_layer_holds_far_less_than_its_scores(xp):
     unmasked_scores = 4 * length**2 / 2
     # MLX prepares the masks of a few layers ahead, so both stacks are deeper than that.
     assert (peak(20) - peak(12)) / 8 < unmasked_scores / 4
+
+
+def test_a_long_rows_scores_never_exist_all_at_once(xp):
+    import mlx.core as mx
+
+    length = 4096
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    gradient(xp, lambda x: xp.attention(x, x, x) ** 2, x=noise(1, 1, length, 8))
+    assert mx.get_peak_memory() - before < 0.75 * 4 * length**2

@@ -20,7 +20,7 @@ from mlxcluster.arrays.protocol import (
     Pullback,
     takes_cpu_path,
 )
-from mlxcluster.backends.mlx.attention import Attend, fused, sparing, widened
+from mlxcluster.backends.mlx.attention import Attend, by_blocks, fused, sparing, widened
 from mlxcluster.backends.mlx.setup import mx, nn
 from mlxcluster.errors import InputError
 
@@ -249,8 +249,10 @@ class MlxBackend:
         scale = scale or q_bhtd.shape[-1] ** -0.5
         attend = self._attend
         # MLX has its fused kernel only on a GPU and outside a gradient. Elsewhere it rounds scores.
-        if self.as_cpu or not needs_no_gradient.get():
+        if self.as_cpu:
             attend = functools.partial(widened, attend)
+        elif not needs_no_gradient.get():
+            attend = functools.partial(by_blocks, functools.partial(widened, attend))
         return sparing(attend, q_bhtd, k_bhsd, v_bhsd, mask, scale, sinks_h)
 
     def fused_adamw(
