@@ -60,6 +60,8 @@ class Library:
     def __init__(self, model: ModelBackend, xp: Backend, cut: Cut) -> None:
         self._model, self._xp, self._cut = model.library, xp, cut
         self._config = self._model.config
+        if xp.device.startswith("mps"):  # Its fused kernels can be wrong. See attention.py.
+            self._config._attn_implementation = "eager"
         for number, layer in enumerate(model.layers):
             layer.forward = functools.partial(cut.call, number, layer.forward)
         self._arguments = inspect.signature(self._model.forward).parameters
