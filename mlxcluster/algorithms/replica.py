@@ -7,8 +7,8 @@ from mlxcluster.algorithms.layout import Layout, schedule_of
 from mlxcluster.cluster import telemetry
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
+from mlxcluster.inference.decoder import Caching
 from mlxcluster.inference.ring import Ring
-from mlxcluster.inference.runner import Caching
 from mlxcluster.lm.budget import Budget, Room
 from mlxcluster.lm.cross_check import libraries_differ
 from mlxcluster.lm.predictor import Predictor

@@ -27,6 +27,7 @@ __all__ = [
     "choose_backend",
     "indices",
     "load_backend",
+    "take_rows",
 ]
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -88,3 +89,8 @@ def indices(xp: Arrays, values: Any) -> Array:
     """As int32 on the device. An array that is there already stays as it is."""
     is_on_device = hasattr(values, "shape") and not isinstance(values, np.ndarray)
     return values if is_on_device else xp.asarray(np.asarray(values, np.int32))
+
+
+def take_rows(xp: Arrays, x: Array, rows: Any) -> Array:
+    """By numbers on the host. If they are all its rows in order, nothing is launched."""
+    return x if np.array_equal(rows, np.arange(x.shape[0])) else xp.take(x, indices(xp, rows))

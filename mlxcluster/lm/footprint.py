@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mlxcluster.inference.attention import MOST_QUERIES
+from mlxcluster.inference.decoder import Caching
 from mlxcluster.inference.generate import prefill_chunk
 from mlxcluster.inference.row_cache import decoding_capacity
-from mlxcluster.inference.runner import Caching
 from mlxcluster.lm import delta_rule
 from mlxcluster.lm.head import CHUNK_TOKENS, few_chunks
 from mlxcluster.lm.holding import Holding

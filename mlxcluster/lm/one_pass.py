@@ -15,7 +15,7 @@ import numpy as np
 
 from mlxcluster.arrays import Array, Params
 from mlxcluster.arrays.flat import Flat, Packing
-from mlxcluster.inference.runner import Caching
+from mlxcluster.inference.decoder import Caching
 from mlxcluster.lm.datum import Datum, Loss, PrefixGroup, Rows
 from mlxcluster.lm.gradient import Launched
 from mlxcluster.lm.head import Head, few_chunks

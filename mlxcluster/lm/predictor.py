@@ -10,10 +10,11 @@ from mlxcluster.arrays import Array, Backend, Host
 from mlxcluster.arrays.capacity import free_bytes
 from mlxcluster.arrays.random import Stream
 from mlxcluster.collectives import Group
+from mlxcluster.inference.decoder import Decoder
 from mlxcluster.inference.generate import Sampled, Sampling, generate
 from mlxcluster.inference.pipeline import Pipeline
 from mlxcluster.inference.ring import Ring
-from mlxcluster.inference.runner import Decoder, Runner
+from mlxcluster.inference.runner import Runner
 from mlxcluster.lm import passes
 from mlxcluster.lm.adapters import load_adapter
 from mlxcluster.lm.backend import load_model, loading, side_of

@@ -17,7 +17,8 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.inference import states
 from mlxcluster.inference.batch import Batch, Change, Piece
-from mlxcluster.inference.runner import Caching, Decoder, Runner
+from mlxcluster.inference.decoder import Caching, Decoder
+from mlxcluster.inference.runner import Runner
 from mlxcluster.lm.delta_rule import DeltaRule
 from mlxcluster.lm.stage import Past, Stage, unless_unsupported
 

@@ -16,7 +16,7 @@ from mlxcluster.arrays import Array, Backend, Host, indices, pytree
 from mlxcluster.errors import ClusterError, InputError, is_out_of_memory
 from mlxcluster.inference import states
 from mlxcluster.inference.attention import Attend, Attention
-from mlxcluster.inference.runner import Caching
+from mlxcluster.inference.decoder import Caching
 from mlxcluster.inference.states import State
 from mlxcluster.lm import linear_attention
 from mlxcluster.lm.backend import side_of

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mlxcluster.arrays import load_backend
-from mlxcluster.inference.runner import Caching
+from mlxcluster.inference.decoder import Caching
 from mlxcluster.lm import ModelSettings, find_model
 from mlxcluster.lm.delta_rule import CHUNK, DeltaRule
 from mlxcluster.lm.footprint import Demand, Footprint

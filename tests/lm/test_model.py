@@ -13,7 +13,8 @@ from mlxcluster.backends.cpu.decoder import CpuDecoder
 from mlxcluster.errors import InputError
 from mlxcluster.inference import states
 from mlxcluster.inference.batch import Batch, Piece
-from mlxcluster.inference.runner import Caching, Runner
+from mlxcluster.inference.decoder import Caching
+from mlxcluster.inference.runner import Runner
 from mlxcluster.lm import Sampling
 from mlxcluster.lm.datum import Datum
 from tests.support import BACKENDS, needs, needs_kernels, needs_mlx, tiny_models

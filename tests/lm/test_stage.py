@@ -10,7 +10,8 @@ import torch
 from mlxcluster.arrays import NUMPY, load_backend
 from mlxcluster.arrays.random import Stream
 from mlxcluster.inference.batch import Batch, Change, Piece
-from mlxcluster.inference.runner import Caching, Runner
+from mlxcluster.inference.decoder import Caching
+from mlxcluster.inference.runner import Runner
 from mlxcluster.inference.sampling import Filter, draw
 from mlxcluster.lm import Sampling, find_model, load_predictor
 from mlxcluster.lm.weight_mapping import canonical

@@ -17,7 +17,7 @@ from mlxcluster.arrays.numpy_backend import NumpyArrays
 from mlxcluster.arrays.protocol import CAUSAL
 from mlxcluster.backends.cpu.kernels import Dense, Kernels, Panels, QuantizedMatrix
 from mlxcluster.inference.attention import HIDDEN, Attention
-from mlxcluster.inference.runner import Caching
+from mlxcluster.inference.decoder import Caching
 from mlxcluster.lm.lora_layers import gated
 from mlxcluster.lm.quantization import Packed, dequantize
 from mlxcluster.lm.stage import Stage
