@@ -59,6 +59,14 @@ def test_the_cache_takes_at_most_half_of_the_spare_memory_but_never_less_than_it
     assert 3 * GB < cache_tokens(24) * (1 << 17) < (0.9 * 24 - 8) / 2 * GB
 
 
+def test_a_gpu_is_charged_for_the_padding_of_its_rows():
+    sizes = Sizes(Part(range(0), {}, 0), [Part(range(1), {}, 0, token_bytes=1 << 17)])
+    [gpu] = offers(2.5)
+    assert make_plan([gpu._replace(device="cpu")], sizes, "mp", 16384, 16).replicas == [[0]]
+    with pytest.raises(InputError, match="does not fit"):
+        make_plan([gpu], sizes, "mp", 16384, 16)
+
+
 def test_unequal_blocks_are_cut_where_they_fit():
     sizes = sizes_of(0, 7, *[1] * 7)
     plan = make_plan(offers(8, 8), sizes, "mp", 1, 1)
