@@ -17,7 +17,7 @@ from mlxcluster.arrays.protocol import Pullback
 from mlxcluster.inference import states
 from mlxcluster.lm.datum import Datum, Loss, Rows
 from mlxcluster.lm.gradient import Launched
-from mlxcluster.lm.head import Head
+from mlxcluster.lm.head import CHUNK_TOKENS, Head
 from mlxcluster.lm.passes import Pass
 from mlxcluster.lm.stage import Past, Stage
 from mlxcluster.lm.tuning import Tuning
@@ -72,6 +72,9 @@ class Backward:
         return x_nd
 
     def top(self, rows: Rows, hidden_nd: Array) -> Array:
+        if self._ends and self._recomputes and len(rows.targets) > CHUNK_TOKENS:
+            return self._top_in_chunks(rows, hidden_nd)
+
         def objective(inputs: Params) -> tuple[Array, Params]:
             self._bind({name: inputs[name] for name in self._ends})
             sums, log_probs = self._head.loss(self._loss, inputs[_HIDDEN], rows)
@@ -101,6 +104,36 @@ class Backward:
         grads = {n: totals[n] if n in totals else zeros(x.shape) for n, x in self._params.items()}
         log_probs = [report.pop(_LOG_PROBS) for report in self._reports]
         return Launched(self.xp, grads, self._reports, log_probs, data)
+
+    def _top_in_chunks(self, rows: Rows, hidden_nd: Array) -> Array:
+        """The gradient of a head that trains needs the loss's, and that needs every token. So each
+        chunk's logits are made twice: for the loss, and then for the backward pass."""
+        xp, head = self.xp, self._head
+        extras = {name: xp.asarray(x) for name, x in rows.extras.items()}
+
+        def loss(inputs: Params) -> tuple[Array, Params]:
+            sums = self._loss(inputs[_LOG_PROBS], extras)
+            return sums["loss"], sums | inputs
+
+        self._bind(self._ends)
+        (_, report), slopes = xp.value_and_grad(loss, {_LOG_PROBS: head.score(hidden_nd, rows)})
+        self._reports.append(report)
+        (hidden_pd, targets_p), cotangents = head.predicting(hidden_nd, rows), []
+        for chunk in head.chunks(len(targets_p)):
+
+            def share(inputs: Params, chunk: slice = chunk) -> tuple[Array, Params]:
+                self._bind({name: inputs[name] for name in self._ends})
+                log_probs_p = head.log_probs(inputs[_HIDDEN], targets_p[chunk])
+                return xp.sum(log_probs_p * slopes[_LOG_PROBS][chunk]), {}
+
+            _, grads = xp.value_and_grad(share, self._ends | {_HIDDEN: hidden_pd[chunk]})
+            cotangents.append(grads.pop(_HIDDEN))
+            self._add(grads, cotangents[-1])
+        _, [cotangent_nd] = xp.vjp(
+            lambda x_nd: head.predicting(x_nd, rows)[:1], [hidden_nd], [xp.concat(cotangents)]
+        )
+        xp.eval(cotangent_nd)
+        return cotangent_nd
 
     def _runs_of_blocks(self) -> list[range]:
         """Those below the lowest that trains, and then the others, together or one by one."""

@@ -111,7 +111,7 @@ class StageFootprint:
         self._on_gpu, self.in_one_pass = on_gpu, on_gpu and holding == model.whole
         sizes, units = model.sizes, holding.units(model.sizes)
         self._sizes, self._caching, self._item = sizes, caching, model.item_bytes
-        self._units, self._chunks_logits = units, not model.trains_all
+        self._units, self._trains_head = units, model.trains_all
         self._group_rows, self._width = model.demand.rows, sizes.width
         self._trained = [unit for unit in units if model.trainable[unit.blocks.start]]
         self._token_bytes = sum(unit.token_bytes for unit in units)
@@ -166,7 +166,8 @@ class StageFootprint:
         cached = prompts * copies * prompt + held * rows * length
         cache = self._token_bytes * cached + held * rows * self._sequence_bytes
         chunk = few_chunks(rows * length) if in_one_pass else CHUNK_TOKENS
-        predicted = min(rows * length, chunk) if self._chunks_logits else rows * length
+        keeps_logits = self._trains_head and not recomputes
+        predicted = rows * length if keeps_logits else min(rows * length, chunk)
         chunks = max(self._in_chunks(prompt), rows * self._in_chunks(own))
         return self._item * (kept + working) + chunks + cache + self._logits * predicted
 

@@ -32,16 +32,16 @@ class Head:
 
     def score(self, hidden_nd: Array, rows: Rows) -> Array:
         """With no gradient."""
-        hidden_pd, targets_p = self._predicting(hidden_nd, rows)
+        hidden_pd, targets_p = self.predicting(hidden_nd, rows)
         parts = []
-        for chunk in self._chunks(len(targets_p)):
-            parts.append(self._log_probs(hidden_pd[chunk], targets_p[chunk]))
+        for chunk in self.chunks(len(targets_p)):
+            parts.append(self.log_probs(hidden_pd[chunk], targets_p[chunk]))
             self._xp.eval(parts[-1])
         return self._xp.concat(parts)
 
     def loss(self, loss: Loss, hidden_nd: Array, rows: Rows) -> tuple[Params, Array]:
         """Its sums, and the log-probabilities."""
-        log_probs_p = self.differentiable(*self._predicting(hidden_nd, rows))
+        log_probs_p = self.differentiable(*self.predicting(hidden_nd, rows))
         extras = {name: self._xp.asarray(x) for name, x in rows.extras.items()}
         return loss(log_probs_p, extras), log_probs_p
 
@@ -50,13 +50,13 @@ class Head:
         each chunk's gradient is taken at once and its logits are let go, at no further cost."""
         xp = self._xp
         if self._trains or not self._stage.can_cut:
-            return self._log_probs(hidden_pd, targets_p)
+            return self.log_probs(hidden_pd, targets_p)
         fixed_pd, values, gradients = xp.stop_gradient(hidden_pd), [], list[Array]()
-        for chunk in self._chunks(len(targets_p)):
+        for chunk in self.chunks(len(targets_p)):
             # Adding 0 makes lazy MLX finish one chunk before it starts the next.
             chunk_pd = fixed_pd[chunk] + (0 * gradients[-1][:1, :1] if gradients else 0)
             [value], [gradient] = xp.vjp(
-                lambda x_pd, chunk=chunk: [self._log_probs(x_pd, targets_p[chunk])],
+                lambda x_pd, chunk=chunk: [self.log_probs(x_pd, targets_p[chunk])],
                 [chunk_pd],
                 [xp.zeros([len(chunk_pd)]) + 1],
             )
@@ -66,17 +66,17 @@ class Head:
         linear_pd = xp.astype((hidden_pd - fixed_pd) * xp.concat(gradients), "float32")
         return xp.concat(values) + xp.sum(linear_pd, 1)
 
-    def _predicting(self, hidden_nd: Array, rows: Rows) -> tuple[Array, Array]:
+    def predicting(self, hidden_nd: Array, rows: Rows) -> tuple[Array, Array]:
         """The hidden states that a trained token follows, and those tokens."""
         if len(kept := rows.predicting) < hidden_nd.shape[0]:
             hidden_nd = self._xp.take(hidden_nd, indices(self._xp, kept))
         return hidden_nd, indices(self._xp, rows.targets)
 
-    def _log_probs(self, hidden_pd: Array, targets_p: Array) -> Array:
+    def log_probs(self, hidden_pd: Array, targets_p: Array) -> Array:
         logits_pv = self._xp.astype(self._stage.logits(hidden_pd), "float32")
         if self._temperature != 1:
             logits_pv = logits_pv / self._temperature
         return self._xp.log_softmax_at(logits_pv, targets_p[:, None])
 
-    def _chunks(self, tokens: int) -> list[slice]:
+    def chunks(self, tokens: int) -> list[slice]:
         return split(tokens, -(-tokens // self._chunk_tokens))

@@ -124,6 +124,23 @@ def test_the_estimate_bounds_a_long_row_and_grows_with_its_length_alone(tiny):
 
 
 @needs_mlx
+def test_recomputing_makes_the_logits_of_a_head_that_trains_in_chunks(tmp_path):
+    import mlx.core as mx
+
+    folder = tiny_models.build("llama", tmp_path, vocab_size=4096, max_position_embeddings=1024)
+    model, params = load(folder, load_backend("mlx", "cpu"), lora_rank=0)
+    stage = objective_of(model, params, folder, 1, lora_rank=0).budget._rooms[0].footprint
+    data, grads, peaks = [Datum(PROMPT * 8, [i % 9 > 0 for i in range(800)])], [], []
+    for model.recomputes in (False, True):
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        grads.append(our_grads(model, params, data, lambda x: x.sum() * x[::3].sum()))
+        peaks.append(mx.get_peak_memory() - before)
+    assert relative_error(*grads) < 1e-5
+    assert peaks[1] < stage.learning(0, 1, 800, True) < peaks[0]
+
+
+@needs_mlx
 def test_the_estimate_bounds_a_gpus_sampling_where_each_row_holds_its_prompt(tmp_path):
     import mlx.core as mx
 
