@@ -107,7 +107,7 @@ class Tape(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.needs_the_host = False
         self._calls: list[tuple[Callable[..., Any], Any, list[_Made]]] = []
-        self._made: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._made: Any = WeakIdKeyDictionary()
         self._result: Array = None
 
     def record(self, f: Callable[[], Array]) -> Array:
