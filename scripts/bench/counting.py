@@ -71,9 +71,10 @@ def mlx_counts(*, training: bool = False, fused: bool = True) -> Iterator[Counts
 
     def counted(function: Callable[..., Any], *, waits: bool = True) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not (arrays := [x for _, x in tree_flatten(args) if isinstance(x, mx.array)]):
-                return function(*args, **kwargs)
             began, graph = time.thread_time(), io.StringIO()
+            if not (arrays := [x for _, x in tree_flatten(args) if isinstance(x, mx.array)]):
+                counts.evaluating_s += time.thread_time() - began
+                return function(*args, **kwargs)
             if fused:
                 mx.export_to_dot(graph, *arrays)
             counts.kinds += (launched := _launches(graph.getvalue()))

@@ -6,10 +6,13 @@ run instead, with its prefill and with requests that end one after another.
 
 import functools
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
+import numpy as np
 from counting import Counts, Row, mlx_counts, torch_counts
 
 from mlxcluster.arrays import load_backend
@@ -22,7 +25,7 @@ from mlxcluster.inference.scheduler import Limits
 from mlxcluster.lm import LanguageModel, ModelSettings, Sampling, find_model
 from mlxcluster.lm.predictor import Predictor, load_predictor
 
-SHORT, LONG, RANK, ROUNDS = 8, 10, 16, 3
+SHORT, LONG, TIMED, RANK = 8, 10, 40, 16
 PROMPTS = [[40 + (7 * i + j * (i + 1)) % 90 for j in range(12 + i % 9)] for i in range(64)]
 GROUPS = [prompt for prompt in PROMPTS[:4] for _ in range(8)]
 UNEVEN = [64 + 4 * i for i in range(16)]
@@ -80,17 +83,21 @@ def _count(counts: Counts, decode: Decode, prompts: list[list[int]], tokens: lis
 
 
 def _python_s(counts: Counts, pair: tuple[Decode, ...], prompts: list[list[int]]) -> list[float]:
-    """This thread's time outside MLX's evaluation. The two take turns, and the least counts."""
+    """This thread's median time outside MLX's evaluation, from one forward pass to the next."""
+    from mlx_lm.models.llama import MLP
 
-    def timed(decode: Decode, tokens: int) -> float:
-        counts.take()
-        began = time.thread_time()
-        decode(prompts, [tokens] * len(prompts))
-        return time.thread_time() - began - counts.evaluating_s
+    def timed(decode: Decode) -> float:
+        marks, call = defaultdict[int, list[float]](list), MLP.__call__
 
-    rounds = [[timed(side, n) for side in pair for n in (SHORT, 2 * SHORT)] for _ in range(ROUNDS)]
-    our_short, our_long, short, long = map(min, zip(*rounds, strict=True))
-    return [our_long - our_short, long - short]
+        def marking(mlp: Any, x: Any) -> Any:
+            marks[id(mlp)].append(time.thread_time() - counts.evaluating_s)
+            return call(mlp, x)
+
+        with patch.object(MLP, "__call__", marking):
+            decode(prompts, [TIMED] * len(prompts))
+        return float(np.median(np.diff(next(iter(marks.values())))))
+
+    return [*map(timed, pair)]
 
 
 def _ours(folder: Path, backend: str) -> Side:
