@@ -105,7 +105,8 @@ def parse_train_arguments(arguments: list[str]) -> TrainArguments:
         if inherited.get("transport") in ("mlx", "torch") and inherited.get("backend") == "auto":
             inherited["backend"] = inherited["transport"]  # That engine had implied the backend.
         layers[:1] = [inherited, variables | links_on_resume(inherited, variables)]
-    elif application.first_run and all(layer.get("data") is None for layer in layers):
+    elif application.first_run and schema.merge(*layers).to_dict().get("data") is None:
+        # Not for a task or an environment that brings its own data.
         recipe = application.recipes / f"{application.first_run}.yaml"
         layers.insert(0, schema.check(read_yaml(recipe), str(recipe)))
     settings = schema.merge(*layers)
