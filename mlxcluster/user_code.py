@@ -1,7 +1,6 @@
 """A Python file that a flag names, such as a reward or a model."""
 
 import contextlib
-import functools
 import importlib.util
 import itertools
 import re
@@ -18,7 +17,7 @@ from mlxcluster.errors import InputError
 IN_PROCESS = "python:"
 
 _offered: dict[str, Callable[..., Any]] = {}
-_adopted: dict[Path, ModuleType] = {}
+_modules: dict[Path, ModuleType] = {}
 _importing: list[Path] = []
 
 
@@ -49,7 +48,7 @@ def in_process_specs(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def adopt(path: Path, module: ModuleType) -> None:
     """This process has run that file already."""
-    _adopted[path] = module
+    _modules[path] = module
 
 
 def being_imported() -> Path | None:
@@ -57,7 +56,10 @@ def being_imported() -> Path | None:
 
 
 def import_file(path: Path, role: str) -> ModuleType:
-    return _adopted.get(path) or _import(path, role)
+    """A file runs once, so that its tools, environments and rewards share its globals."""
+    if path not in _modules:
+        _modules[path] = _import(path, role)
+    return _modules[path]
 
 
 @contextlib.contextmanager
@@ -80,7 +82,6 @@ def _neighbours_first(folder: Path) -> Iterator[None]:
         sys.modules.update(ours)
 
 
-@functools.cache
 def _import(path: Path, role: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"mlxcluster_{role}_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:

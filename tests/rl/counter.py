@@ -34,6 +34,7 @@ class Counter:
 
 
 def effort(completions, environments, completion_ids, **_):
+    assert all(isinstance(x, Counter) for x in environments), "this file should run once"
     results = [sum(message["role"] == "tool" for message in chat) for chat in completions]
     rows = zip(results, environments, completion_ids, strict=True)
     return [n / 4 + environment.count / 16 + len(ids) / 256 for n, environment, ids in rows]
