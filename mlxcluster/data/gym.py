@@ -1,74 +1,87 @@
-"""`gym:NAME[:option=value,...]`: problems that reasoning-gym generates and scores."""
+"""`gym:NAME[:option=value,...]`: problems that reasoning-gym generates and scores.
+
+It runs in a process of its own, for two reasons. Some tasks iterate over sets, so all machines make
+the same problems only under one hash seed. And some scorers evaluate the answer, where `9**9**9`
+would never return.
+"""
 
 import functools
 import hashlib
 import importlib.metadata
 import json
+import logging
+import os
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from mlxcluster.data.arithmetic import generated_files
 from mlxcluster.data.rows import Row
 from mlxcluster.data.source import LONE
-from mlxcluster.errors import InputError, did_you_mean, first_line
+from mlxcluster.errors import InputError
+
+log = logging.getLogger(__name__)
 
 PREFIX, REWARD = "gym:", "gym"
 TASK, ENTRY = "gym_task", "gym_entry"  # Columns.
-USUAL = {"size": 2000, "seed": 0}
+TIMEOUT_S = 30.0  # To make one problem, or to score one answer.
 
 
 def files(spec: str) -> dict[str, list[Path]]:
     """One table, which is split as a user's is."""
-    task = _task(spec)
-    identity = f"{spec} {importlib.metadata.version('reasoning-gym')}"
+    identity = json.dumps([spec, _version()])
     name = f"gym-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 
     def rows(split: str) -> list[dict[str, Any]]:
-        try:
-            return [_row(spec, entry) for entry in task]
-        except Exception as error:  # A generator gives up on options that it cannot meet.
-            raise _refused(spec, error) from error
+        if (found := _ask(spec)) is None:
+            raise InputError(
+                f"reasoning-gym made no problem of {spec} in {TIMEOUT_S:g} s. Try other options."
+            )
+        return found
 
     return {LONE: generated_files(name, ["rows"], rows)["rows"]}
 
 
 def score(row: Row, reply: str) -> float:
     """The task's own score of what is between the last answer tags, or else of the whole reply."""
-    task = _task(row.get(TASK))
-    from reasoning_gym.utils import extract_answer
+    if (found := _ask(row.get(TASK), row.get(ENTRY), reply)) is None:
+        log.warning(f"reasoning-gym did not finish scoring an answer to {row.where}. It counts 0.")
+    return found or 0.0
 
-    answer = extract_answer(reply) or reply.strip()
+
+def _version() -> str:
     try:
-        return float(task.score_answer(answer, json.loads(row.get(ENTRY))))
-    except Exception:  # Some scorers raise on an answer that they cannot parse.
-        return 0.0
+        return importlib.metadata.version("reasoning-gym")
+    except importlib.metadata.PackageNotFoundError:
+        raise InputError(f"{PREFIX}NAME needs: pip install 'mlxcluster[gym]'") from None
 
 
-def _row(spec: str, entry: dict[str, Any]) -> dict[str, Any]:
-    as_json = json.dumps(entry, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
-    return {"question": entry["question"], "answer": entry["answer"], TASK: spec, ENTRY: as_json}
+def _ask(*request: str) -> Any:
+    """None if the process ended over it."""
+    process = _process()
+    assert process.stdin and process.stdout
+    print(json.dumps([TIMEOUT_S, *request]), file=process.stdin, flush=True)
+    if not (line := process.stdout.readline()):
+        _process.cache_clear()
+        process.communicate()
+        return None
+    answer = json.loads(line)
+    if "error" in answer:
+        raise InputError(answer["error"])
+    return answer["value"]
 
 
 @functools.cache
-def _task(spec: str) -> Any:
-    try:
-        from reasoning_gym.factory import DATASETS, create_dataset
-    except ImportError as error:
-        raise InputError(f"{spec} needs: pip install 'mlxcluster[gym]'") from error
-    name, _, options = spec.removeprefix(PREFIX).partition(":")
-    if name not in DATASETS:
-        raise InputError(f"reasoning-gym has no task {name!r}.{did_you_mean(name, DATASETS)}")
-    try:
-        given = yaml.safe_load("{" + options.replace("=", ": ") + "}")
-        return create_dataset(name, **USUAL | given)
-    except Exception as error:  # Each task checks its options in its own way.
-        raise _refused(spec, error) from error
-
-
-def _refused(spec: str, error: Exception) -> InputError:
-    return InputError(
-        f"reasoning-gym cannot make {spec}: {first_line(error)}. Check its options, which go as "
-        "in gym:chain_sum:max_terms=3,max_digits=2."
+def _process() -> "subprocess.Popen[str]":
+    """It ends when its input does."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "mlxcluster.data.gym_process"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        cwd=Path(__file__).parents[2],  # Where no user's file shadows a module.
+        env=os.environ | {"PYTHONHASHSEED": "0"},
+        start_new_session=True,  # After Ctrl-C, the step is still to be scored.
     )

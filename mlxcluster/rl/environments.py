@@ -52,6 +52,8 @@ class Instance:
 
     @property
     def name(self) -> str:
+        if isinstance(self.environment, textarena.TextArena):
+            return self.environment.name
         return type(self.environment).__name__
 
     def has(self, method: str) -> bool:

@@ -43,6 +43,7 @@ class TextArena:
                 self._formats.append(game.action)
             game = game.env
         self.game, self._random_state = game, random.getstate()
+        self.name: str = getattr(game, "env_id", type(game).__name__)
 
     def reset(self, seed: int) -> str:
         with self._own_random():
@@ -57,13 +58,16 @@ class TextArena:
         return None if is_over else self._news()
 
     def get_reward(self) -> float:
-        """A game that --max-tokens broke off has none of its own."""
+        """A game that --max-tokens broke off is forfeited, or stalling would beat losing."""
+        for _ in range(self.game.state.error_allowance + 1):
+            if not self.game.state.done:
+                self.on_reply("")  # An invalid move.
         rewards = self.game.state.rewards
         return rewards[0] if rewards else 0.0
 
     def _news(self) -> str:
         player, observations = self.game.get_observation()
-        return "\n".join(text for sender, text, _ in observations if sender != player)
+        return "\n".join(str(text) for sender, text, _ in observations if sender != player)
 
     @contextlib.contextmanager
     def _own_random(self) -> Iterator[None]:

@@ -37,7 +37,21 @@ def test_a_game_is_won_by_following_its_hints():
         Environments(EpisodeSettings(environment=("textarena:GuessTheNumber",)))
 
 
-def test_a_gym_task_is_trained_on_and_scored_by_its_own_rule(cli):
+def test_a_game_that_is_broken_off_is_lost():
+    pytest.importorskip("textarena")
+    games = Environments(EpisodeSettings(environment=("textarena:Bandit-v0",)))
+    [instance] = games.instances([None])
+    instance.reset({}, "row", seed=7, own_seed=0)
+    assert (games.reward_names, instance.environment.get_reward()) == (["Bandit-v0"], -1)
+
+
+@pytest.mark.parametrize("flag", ["--environment=any.py:Any", "--task=gym:any"])
+def test_what_brings_its_own_data_is_spared_the_limits_of_the_bundled_sample(flag):
+    assert parse_train_arguments(["--algo=grpo"]).settings.max_tokens
+    assert parse_train_arguments(["--algo=grpo", flag]).settings.max_tokens is None
+
+
+def test_a_gym_task_is_trained_on_and_scored_by_its_own_rule(cli, monkeypatch):
     reasoning_gym = pytest.importorskip("reasoning_gym")
     task = "gym:chain_sum:size=60,max_digits=2"
     theirs = reasoning_gym.create_dataset("chain_sum", size=60, seed=0, max_digits=2)
@@ -56,6 +70,16 @@ def test_a_gym_task_is_trained_on_and_scored_by_its_own_rule(cli):
     assert read("results/summary.json")["rewards"] == [["gym", 1.0]]
     cli.run([*arguments, "--task", "gym:chainsum"]).fails(2, "chain_sum")
     cli.run([*arguments, "--task", "gym:chain_sum:digits=2"]).fails(2, "digits", "options")
+
+    def first_of(name):
+        return load_dataset(DataSettings(data=f"gym:{name}:size=1"), columns=None).everything[0]
+
+    grid = first_of("rearc")  # Its scorer compares tuples.
+    assert gym.score(grid.row, f"<answer>{grid.reference}</answer>") == 1
+    evaluated = first_of("countdown")
+    assert gym.score(evaluated.row, evaluated.reference) == 1
+    monkeypatch.setattr(gym, "TIMEOUT_S", 0.1)
+    assert gym.score(evaluated.row, "9**9**9") == 0
 
 
 def test_the_calculator_does_sums_and_nothing_else():
