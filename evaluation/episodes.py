@@ -47,9 +47,10 @@ def with_episode(row: Record, episode: Episode | None) -> Record:
         return row
     record = episode_record(episode)
     asked = (turn["text"] for turn in turns_of(record["prompt"]) if turn["role"] != "system")
+    counts = {"tokens": sum(episode["loss_mask"])} | {name: record[name] for name in COUNTS}
     return row | {
         "document": "\n\n".join(asked),
         "messages": record["messages"],
         "ended": record["ended"],
-        "scores": row["scores"] | {name: record[name] for name in COUNTS},
+        "scores": row["scores"] | counts,
     }

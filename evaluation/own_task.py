@@ -1,8 +1,10 @@
 """`mlxcluster eval reward`: a model's greedy completions under a user's own rewards."""
 
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from evaluation.episodes import environment_rewards, with_episode
@@ -20,7 +22,7 @@ from evaluation.rewards import (
     total,
     with_unique_names,
 )
-from evaluation.store import open_store
+from evaluation.store import key_of, open_store
 from evaluation.subject import Subject, SubjectSettings, with_defaults
 from evaluation.tasks import task_named
 from mlxcluster.algorithms.fleet_predictor import FleetPredictor
@@ -97,7 +99,11 @@ def run(settings: RewardSettings, session: Session) -> None:
     identity = subject.identity(session) | {"command": "reward", "reward": scoring}
     if environments:
         about |= environments.summary
-        identity["set of tools"] = [environments.summary, settings.max_tool_calling_iterations]
+        code = [*environments.specs["tools"], *environments.specs["environment"]]
+        code += [reward.spec for reward in on_the_spot.values()]
+        identity["version of the tools or the environment"] = [environments.summary, _digest(code)]
+        identity["--max-tool-calling-iterations"] = str(settings.max_tool_calling_iterations)
+        identity["--tool-timeout"] = settings.tool_timeout
 
     def score_on_the_spot(prompt: Prompt, completion: Completion) -> Record:
         return {str(i): x.score(prompt.example, [completion])[0] for i, x in on_the_spot.items()}
@@ -147,6 +153,12 @@ def _playing_as_trained(settings: RewardSettings, trained: Mapping[str, Any]) ->
     unset = [name for name in usual if name in trained and getattr(settings, name) == usual[name]]
     settings = replace(settings, **EpisodeSettings.check({name: trained[name] for name in unset}))
     return replace(settings, environment=tuple(x for x in settings.environment if x != NONE))
+
+
+def _digest(specs: Iterable[str]) -> str:
+    """Of the files that they name. Episodes are stored, and must not outlive an edit of those."""
+    files = (re.match(r"([^=/\\:]+=)?(.+\.py)(:|$)", spec, re.IGNORECASE) for spec in specs)
+    return key_of([Path(x[2]).read_text("latin-1") for x in files if x])
 
 
 def _load_judge(
