@@ -1,8 +1,6 @@
 """Rewards: the built-in ones and users' own, called as TRL calls them."""
 
-import asyncio
 import copy
-import functools
 import inspect
 import math
 import re
@@ -23,6 +21,7 @@ from mlxcluster.errors import ClusterError, InputError, did_you_mean
 from mlxcluster.lm import ModelSource, Predictor, Tokenizer
 from mlxcluster.lm.template import END_THINK, REASONING, THINK
 from mlxcluster.paths import user_path
+from mlxcluster.rl.calls import result_of
 from mlxcluster.rl.rollouts import Episode, Rollout
 from mlxcluster.training.prompts import Prompt
 from mlxcluster.user_code import IN_PROCESS, blame, import_file, offered_function
@@ -322,7 +321,7 @@ class _UserReward:
                 **{name: arguments[name] for name in self._wanted if name in arguments}
             )
             if inspect.isawaitable(result):
-                result = _event_loop().run_until_complete(result)
+                result = result_of(result)
         except (Exception, SystemExit) as error:
             raise RewardError(
                 f"{self._label} failed on {where}: {blame(error, self._path)}"
@@ -342,9 +341,3 @@ class _UserReward:
                     "Return a finite number, or None where it does not apply."
                 )
         return [None if score is None else float(score) for score in scores]
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all calls, since a reward's clients and semaphores are bound to their first."""
-    return asyncio.new_event_loop()

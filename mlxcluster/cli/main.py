@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from mlxcluster import __version__
 from mlxcluster.cli import terminal
-from mlxcluster.cluster.launch.interrupts import already_stopping, stop_on_signals
+from mlxcluster.cluster.launch.interrupts import already_stopping, bound_exit, stop_on_signals
 from mlxcluster.cluster.launch.spec import LaunchSpec
 from mlxcluster.cluster.launch.supervisor import INTERRUPTED, ExitReport
 from mlxcluster.errors import ClusterError, OutOfMemory, is_out_of_memory
@@ -45,7 +45,14 @@ _SAME_AS = {"start": "run"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    """With no `argv` it is the process's command, and the process is about to exit."""
+    if argv is not None:
+        return _run(list(argv))
+    bound_exit(code := _run(sys.argv[1:]))
+    return code
+
+
+def _run(arguments: list[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A completion may hold any character.
             stream.reconfigure(errors="backslashreplace")

@@ -12,10 +12,11 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from mlxcluster import cancel
+from mlxcluster.cluster.launch import interrupts
 
 POLL_S = 0.05
 # An event loop that does nothing for so long is held by a coroutine that blocks.
@@ -51,6 +52,7 @@ class Call:
             return self.future.result()
         self.future.cancel()
         self._abandon()
+        interrupts.has_abandoned_work.set()
         return Outcome(error=TimedOut(f"Timed out after {self._timeout_s:g} seconds."))
 
 
@@ -97,6 +99,15 @@ class CallThread:
         probe = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _event_loop())
         if futures.wait([probe], BLOCKED_S).not_done:
             _event_loop.cache_clear()
+
+
+def result_of(awaitable: Awaitable[Any]) -> Any:
+    """On the tools' event loop, since clients and locks that they share are bound to one."""
+    future = asyncio.run_coroutine_threadsafe(_awaited(lambda: awaitable), _event_loop())
+    value, error = future.result()
+    if error:
+        raise error
+    return value
 
 
 def _serve(calls: "queue.SimpleQueue[Any]") -> None:

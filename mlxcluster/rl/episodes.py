@@ -11,6 +11,7 @@ import functools
 import inspect
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from mlxcluster.training.prompts import PromptEncoder, blaming, with_system_prom
 log = logging.getLogger(__name__)
 
 USUAL_MAX_TOKENS = 512  # TRL's.
+WARN_AFTER_FAILURES = 10
 
 
 class Wanted(NamedTuple):
@@ -60,6 +62,8 @@ class EpisodePlayer:
         self._assistant = replies.Assistant(encoder.chats)
         self._assistant.check_turns(calls=bool(environments.tool_names), talk=environments.talk)
         self._late_tools: set[str] = set()
+        self._working_tools: set[str] = set()
+        self._failures = Counter[str]()
 
     def play(
         self, model: Predictor, budget: Budget, sampling: Sampling, wanted: Sequence[Wanted]
@@ -154,17 +158,28 @@ class EpisodePlayer:
                 outcomes[i] = call.outcome()
         results: list[Message] = []
         for i, name in enumerate(function["name"] for function in functions):
-            self._warn_if_late(name, outcomes[i])
+            self._warn(name, outcomes[i].error)
             results.append({"role": "tool", "name": name, "content": as_text(name, outcomes[i])})
         return results, sum(outcome.error is not None for outcome in outcomes.values())
 
-    def _warn_if_late(self, name: str, outcome: Outcome) -> None:
-        if isinstance(outcome.error, TimedOut) and name not in self._late_tools:
-            self._late_tools.add(name)
-            log.warning(
-                f"The tool {name}: {outcome.error} Such an episode goes on with that error. If the "
-                "tool is just slow, raise --tool-timeout."
-            )
+    def _warn(self, name: str, error: BaseException | None) -> None:
+        """Of a tool that is late or has never worked, since otherwise only the model is told."""
+        if error is None:
+            self._working_tools.add(name)
+        elif isinstance(error, TimedOut):
+            if name not in self._late_tools:
+                self._late_tools.add(name)
+                log.warning(
+                    f"The tool {name}: {error} Such an episode goes on with that error. If the "
+                    "tool is just slow, raise --tool-timeout."
+                )
+        elif name in self.environments.tool_names and name not in self._working_tools:
+            self._failures[name] += 1
+            if self._failures[name] == WARN_AFTER_FAILURES:
+                log.warning(
+                    f"The tool {name} has failed in all its {WARN_AFTER_FAILURES} calls so far, "
+                    f"last with {error!r:.200}. Check the tool, or how the model calls it."
+                )
 
     def _reset(self, wanted: Sequence[Wanted], instances: Sequence[Instance]) -> list[_Opening]:
         known: dict[tuple[Key, str], _Opening] = {}
@@ -185,6 +200,11 @@ class EpisodePlayer:
     def _opening(self, example: Example) -> _Opening:
         encoder = self._encoder
         chat = with_system_prompt(example.prompt_messages, encoder.system_prompt)
+        if not any(message["content"].strip() for message in chat):
+            raise InputError(
+                "It has no prompt, and the environment's reset returned no text. Return the task "
+                "from reset, or pass prompts with --data and --prompt-column."
+            )
         try:
             chat, _ = encoder.fit(chat, example, encoder.limit)
         except TooLong:

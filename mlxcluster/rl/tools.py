@@ -66,8 +66,12 @@ def as_text(name: str, outcome: Outcome) -> str:
         if "image" in kinds:
             raise InputError(f"{name} returned an image, and only text is supported. Return text.")
         value = "".join(str(block.get("text", "")) for block in value)
+    try:
+        text = str(value)
+    except Exception as error:  # As for an integer of thousands of digits.
+        text = str({"error": str(error)})
     # No tokenizer takes half of a surrogate pair.
-    return str(value).encode(errors="replace").decode()
+    return text.encode(errors="replace").decode()
 
 
 def _kind(block: Any) -> str:

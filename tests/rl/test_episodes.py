@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import signal
 import subprocess
 import sys
 import threading
@@ -11,9 +12,10 @@ import pytest
 
 from mlxcluster.errors import InputError
 from mlxcluster.inference.runner import Runner
-from mlxcluster.rl.calls import CallThread, TimedOut
+from mlxcluster.rl.calls import CallThread, Outcome, TimedOut
 from mlxcluster.rl.environments import EnvironmentFailed
 from mlxcluster.rl.rollouts import RolloutRequest
+from mlxcluster.rl.tools import as_text
 from mlxcluster.training.sampler import Draw
 from mlxcluster.training.splits import data_of
 from mlxcluster.user_code import offer
@@ -130,18 +132,24 @@ def test_a_hung_tool_is_an_error_and_its_environment_is_not_used_again(agent, gi
     never.set()
 
 
-def test_no_hung_call_keeps_a_process_alive():
+@pytest.mark.parametrize("has_a_pool", [False, True])
+def test_no_hung_call_keeps_a_process_alive(has_a_pool):
     script = """
-import asyncio, time
+import asyncio, concurrent.futures, sys, time
+from mlxcluster.cluster.launch import interrupts
 from mlxcluster.rl.calls import CallThread
 async def in_a_thread(): await asyncio.to_thread(time.sleep, 1000)
 for tool in (lambda: time.sleep(1000), in_a_thread):
     print(CallThread(0.05).call(tool, {}).outcome().error)
+if has_a_pool:  # As a tool may, and Python joins those.
+    concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 1000)
+    interrupts.EXIT_S = 0.1
+    interrupts.bound_exit(3)
+sys.exit(3)
 """
-    done = subprocess.run(
-        [sys.executable, "-c", script], check=True, timeout=60, capture_output=True, text=True
-    )
-    assert done.stdout == "Timed out after 0.05 seconds.\n" * 2
+    command = [sys.executable, "-c", f"has_a_pool = {has_a_pool}{script}"]
+    done = subprocess.run(command, check=False, timeout=60, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, "Timed out after 0.05 seconds.\n" * 2)
 
 
 def test_async_tools_outlive_one_that_blocks_their_loop_or_exits():
@@ -176,6 +184,35 @@ def test_a_result_stays_text_and_a_huge_one_ends_the_episode(play):
     assert any(
         calls and calls[0]["function"]["arguments"].get("a") in (2, 4, 6, 8) for calls in last_calls
     )
+
+
+def test_a_tool_that_never_works_is_reported(play, caplog):
+    @functools.wraps(add)
+    def with_an_alarm(a, b):  # Only the main thread may set one.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    lines, _ = play(tools=(offer("with_an_alarm", with_an_alarm),), group_size=24)
+    assert sum("main thread" in result for result in results(lines)) >= 10
+    assert caplog.text.count("has failed in all") == caplog.text.count("The tool add has") == 1
+
+
+def test_a_result_that_cannot_be_printed_is_an_error():
+    assert as_text("power", Outcome(9**9999)).startswith("{'error': 'Exceeds the limit")
+
+
+def test_async_rewards_share_the_tools_event_loop(play):
+    loops = set()
+
+    class Remote(Counter):
+        async def get_reward(self):
+            loops.add(asyncio.get_running_loop())
+            return 0
+
+    async def on_that_loop(completions):
+        return [loops == {asyncio.get_running_loop()}] * len(completions)
+
+    lines, _ = play(environment=named(Remote), reward=named(on_that_loop), max_tokens=4)
+    assert set(column(lines, "reward")) == {1}
 
 
 def test_an_environment_that_talks_needs_no_data(play):
@@ -233,6 +270,10 @@ def test_mistakes_are_named(play, given, agent, tiny):
     class NoReset:
         pass
 
+    class Silent:
+        def reset(self):
+            pass
+
     def undocumented(x):
         return x
 
@@ -241,6 +282,8 @@ def test_mistakes_are_named(play, given, agent, tiny):
         match=r"Broken.reset on .*line 1 failed: ZeroDivision.*\(test_episodes.py, line",
     ):
         play(environment=named(Broken))
+    with pytest.raises(InputError, match="no prompt, and the environment's reset returned no text"):
+        play(environment=named(Silent), data=None)
     for settings, message in [
         ({"environment": named(NoReset)}, "NoReset has no method reset"),
         ({"environment": (__file__,)}, "names no class"),

@@ -18,7 +18,9 @@ ECHO_S = 1.0
 # How long a rank that cannot stop by itself outlives its launcher.
 ORPHAN_S = 120.0
 GRACE_S = 20.0
+EXIT_S = 10.0
 
+has_abandoned_work = threading.Event()
 _stopping_since: float | None = None
 
 
@@ -99,6 +101,15 @@ def already_stopping() -> None:
     """Ignore the launcher's request to stop from now on, so that the last checkpoint completes."""
     global _stopping_since  # noqa: PLW0603  (signal handlers belong to the process)
     _stopping_since = _stopping_since or time.monotonic()
+
+
+def bound_exit(code: int) -> None:
+    """At exit Python waits for thread pools and child processes, even for an abandoned call's."""
+    if has_abandoned_work.is_set():
+        sys.stdout.flush()
+        timer = threading.Timer(EXIT_S, os._exit, [code])
+        timer.daemon = True
+        timer.start()
 
 
 def interrupt_main() -> None:
