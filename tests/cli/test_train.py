@@ -27,7 +27,7 @@ def test_it_learns_and_tells_how_much(cli, backend):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--algo ppo", "--algo must be one of classify, grpo"),
+        ("--algo ppo", "--algo must be one of classify, distill, dpo, grpo, pretrain, sft"),
         ("--group-sise 4", "Did you mean --group-size?"),
         ("--group-size 1", "--group-size must be at least 2"),
         ("--steps ten", "--steps must be a whole number"),

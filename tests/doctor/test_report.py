@@ -23,10 +23,12 @@ from tests.support.matrices import ALL_FAULTS
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_gpus_results_are_the_cpus(backend):
+def test_a_gpus_results_are_the_cpus(backend, monkeypatch):
     is_sample = not (ALL_FAULTS or has_gpu(backend))
     if is_sample and backend != LIGHT_BACKEND:
         pytest.skip("needs a GPU, or ALL_FAULTS=1")
+    if is_sample:  # g++ would take a minute for the step's fused kernels.
+        monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
     with open_harness(backend, "auto", 300) as harness:
         checks = Equality(harness).checks()
         for name in ["GRPO in 4 bits"] if is_sample else checks:
@@ -121,8 +123,11 @@ def random_model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_peers_do_the_work_that_they_are_timed_on(backend, random_model):
+def test_the_peers_do_the_work_that_they_are_timed_on(backend, random_model, request):
     peer = importlib.import_module(f"mlxcluster.backends.{backend}.peer")
+    if backend == "mlx":  # g++ would take 15 s for the fused kernels of mlx-lm's step.
+        peer.mx.disable_compile()
+        request.addfinalizer(peer.mx.enable_compile)
     records = peer.generate(random_model, "cpu", "float32", [["a", "bc"], ["d"]], 3, 0.0)
     assert [record["tokens"] for record in records] == [6, 3]
     rows = [{"prompt": "a", "completion": "b"}] * 4

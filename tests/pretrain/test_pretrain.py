@@ -81,7 +81,7 @@ def test_a_users_own_language_model_learns(train, backend):
     [
         ("--model lenet", "lenet classifies images. Pass --algo classify"),
         ("--seq-len 5000", "Pass more text, or a lower --seq-len"),
-        ("--config arithmetic", "pretrain has no setting 'task'. Remove it, or set algo to grpo"),
+        ("--config arithmetic", "pretrain has no setting 'task'. Remove it, or set algo to"),
         ("--config typo.yaml", "there is no setting 'seq_length'. Did you mean seq_len"),
     ],
 )
