@@ -1,11 +1,12 @@
 """Multi-turn GRPO beside TRL's GRPOTrainer: steps per second, peak memory, and slow tools.
 
-    python scripts/bench/episodes.py
+    python scripts/bench/episodes.py [--data TLDR_FOLDER]
 
 Each contender runs alone, in a process of its own, on all cores and on the same work: one prompt a
 step, 8 episodes of three turns with a tool call between them, float32, and LoRA of rank 8 on every
 linear layer. The first step is not timed. Ours then take more steps, with a tool that sleeps for a
-second.
+second. The prompt is one short question, or with --data that of `grpo.py`. TRL then learns in two
+micro-batches, since one would take it some 20 GB.
 
 The model has SmolLM2-135M's shape and vocabulary, and Qwen3's template, whose calls TRL can parse.
 Its weights are set so that a turn is always 24 words by chance and a call. So every episode has the
@@ -27,7 +28,7 @@ from grpo_runs import GROUP_SIZE, Child
 
 CONTENDERS = ("trl", "torch", "mlx")
 WORDS, CHOICES, ROUNDS, MAX_TOKENS = 24, 8, 2, 256
-PROMPT = [{"role": "user", "content": "Ana has 613 shells and finds 278 more. How many has she?"}]
+QUESTION = [{"role": "user", "content": "Ana has 613 shells and finds 278 more. How many has she?"}]
 CALL = {"name": "add", "arguments": {"a": 613, "b": 278}}
 QUICK_CALLS = "QUICK_CALLS"  # A variable: after so many calls, the tool sleeps.
 
@@ -71,18 +72,24 @@ def save_model(like: str, folder: Path) -> None:
         for tokens, following in itertools.pairwise(places):
             code = torch.randn(config.hidden_size).sign()
             model.get_input_embeddings().weight[tokens] = 8 * code
-            model.get_output_embeddings().weight[following] = 40 * code / config.hidden_size
+            model.get_output_embeddings().weight[following] += 40 * code / config.hidden_size
     model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
-def train_with_trl(model: str, steps: int, folder: Path) -> None:
+def prompt_of(args: argparse.Namespace) -> list[dict[str, str]]:
+    return runs.chat(runs.median_prompt(args.data)) if args.data else QUESTION
+
+
+def train_with_trl(args: argparse.Namespace, model: str, folder: Path) -> None:
     from mlxcluster.backends.torch import peer
 
+    micro_batches = 2 if args.data else 1
     options = {
         "output_dir": str(folder),
-        "max_steps": steps,
-        "per_device_train_batch_size": GROUP_SIZE,
+        "max_steps": args.steps,
+        "per_device_train_batch_size": GROUP_SIZE // micro_batches,
+        "gradient_accumulation_steps": micro_batches,
         "num_generations": GROUP_SIZE,
         "max_completion_length": MAX_TOKENS,
         "max_tool_calling_iterations": ROUNDS,
@@ -90,26 +97,27 @@ def train_with_trl(model: str, steps: int, folder: Path) -> None:
         "gradient_checkpointing": False,
     }
     reward = "mlxcluster.doctor.harness:reward"
-    records = peer.grpo(model, "cpu", "float32", [PROMPT] * steps, reward, options, [add])
+    prompts = [prompt_of(args)] * args.steps
+    records = peer.grpo(model, "cpu", "float32", prompts, reward, options, [add])
     (folder / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))
 
 
-def start(contender: str, steps: int, top: Path) -> Child:
+def start(args: argparse.Namespace, contender: str, top: Path) -> Child:
     if contender == "trl":
-        return Child([sys.executable, __file__, f"--steps={steps}", "--child", "trl", str(top)])
+        return Child([sys.executable, __file__, *sys.argv[1:], "--child", "trl", str(top)])
     command = runs.train(
         model=top / "model",
-        data=runs.write_prompts(top / "prompt.jsonl", [PROMPT]),
+        data=runs.write_prompts(top / "prompt.jsonl", [prompt_of(args)]),
         tools=f"{__file__}:add",
         max_tool_calling_iterations=ROUNDS,
         max_tokens=MAX_TOKENS,
         prompts_per_step=1,
-        steps=2 * steps - 1,
+        steps=2 * args.steps - 1,
         backend=contender,
         out=top / contender,
         **runs.STEADY,
     )
-    return Child(command, {QUICK_CALLS: steps * GROUP_SIZE * ROUNDS})
+    return Child(command, {QUICK_CALLS: args.steps * GROUP_SIZE * ROUNDS})
 
 
 def compare(args: argparse.Namespace, top: Path) -> None:
@@ -118,7 +126,7 @@ def compare(args: argparse.Namespace, top: Path) -> None:
     print(f"{'':6}  s/step  tokens  peak GB  steps/s and memory, against {args.only[0]}")
     first = None
     for contender in args.only:
-        gigabytes = start(contender, args.steps, top).wait()
+        gigabytes = start(args, contender, top).wait()
         lines = runs.metrics(top / contender)
         quick, slow = lines[1 : args.steps], lines[args.steps :]
         seconds = statistics.mean(line["step_seconds"] for line in quick)
@@ -137,6 +145,7 @@ def compare(args: argparse.Namespace, top: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=runs.MODEL, help="gives the shape and the vocabulary")
+    parser.add_argument("--data", help="its prompt of median length is taken")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
@@ -149,7 +158,7 @@ def main() -> None:
     job, top = args.child[0], Path(args.child[1])
     if job == "model":
         return save_model(args.model, top / "model")
-    return train_with_trl(str(top / "model"), args.steps, top / "trl")
+    return train_with_trl(args, str(top / "model"), top / "trl")
 
 
 if __name__ == "__main__":
