@@ -6,10 +6,10 @@ tools: calculator
 reward: correct
 max_tool_calling_iterations: 2
 max_tokens: 96
-steps: 16
+steps: 32
 prompts_per_step: 6
 group_size: 4
 lr: 0.0005
 lr_schedule: linear
-val_examples: 24
-val_steps: 4
+val_examples: 48
+val_steps: 8

@@ -2,7 +2,7 @@
 #   mlxcluster train --config calculator-sft --out runs/sft
 algo: sft
 data: calculator-episodes
-steps: 20
+steps: 32
 batch_size: 8
 lr: 0.002
 lr_schedule: linear
