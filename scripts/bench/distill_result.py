@@ -3,9 +3,9 @@
     python scripts/bench/distill_result.py --out results/distill
 
 Each run is stopped once its processes have used --cpu-seconds, which includes starting and loading
-the teacher. The last steps that ended within half and within all of that time are tested. GRPO gets
-the recipe's prompt, limit, temperature and rate. It writes `report.md`, whatever came of it. The
-same command skips the runs and tests that are done.
+the teacher. The last steps that ended within half and within all of that time are tested. GRPO has
+its own recipe, with the same system prompt. It writes `report.md`, whatever came of it. The same
+command skips the runs and tests that are done.
 """
 
 import argparse
@@ -29,12 +29,15 @@ from mlxcluster.training.run_folder import METRICS, RunFolder
 from mlxcluster.tui import figures
 
 RECIPE = "distill-arithmetic"
-SHARED = ("system_prompt", "max_tokens", "temperature", "lr")
 TEST_TOKENS, POLL_S = 64, 0.2
 SETTINGS = read_yaml(APPLICATION.recipes / f"{RECIPE}.yaml")
 METHODS = {
     "distillation": {"config": RECIPE, "teacher_on": 1},
-    "GRPO": {"config": "arithmetic", "prompts_per_step": 2} | {x: SETTINGS[x] for x in SHARED},
+    "GRPO": {
+        "config": "arithmetic",
+        "system_prompt": SETTINGS["system_prompt"],
+        "no_keep_best": True,
+    },
 }
 
 
@@ -133,7 +136,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--local", default="mlx,torch", help="rank 1 holds the teacher")
-    parser.add_argument("--cpu-seconds", type=float, default=150, help="for each method")
+    parser.add_argument("--cpu-seconds", type=float, default=300, help="for each method")
     parser.add_argument("--num-examples", type=int, default=100, help="test rows; -1 for all")
     args = parser.parse_args()
     out, curves = args.out, dict[str, list[Point]]()
