@@ -4,9 +4,11 @@
 
 Each contender runs alone, in a process of its own, on all cores and on the same work: one prompt a
 step, 8 episodes of three turns with a tool call between them, float32, and LoRA of rank 8 on every
-linear layer. The first step is not timed. Ours then take more steps, with a tool that sleeps for a
-second. The prompt is one short question, or with --data that of `grpo.py`. TRL then learns in two
-micro-batches, since one would take it some 20 GB.
+linear layer. The first step is not timed. The prompt is one short question, or with --data that of
+`grpo.py`. TRL then learns in two micro-batches, since one would take it some 20 GB.
+
+Ours run again with a tool that begins to sleep for a second. The rewards then tie, so that a step
+only samples: the time of its gradient varies by more than the tool adds.
 
 The model has SmolLM2-135M's shape and vocabulary, and Qwen3's template, whose calls TRL can parse.
 Its weights are set so that a turn is always 24 words by chance and a call. So every episode has the
@@ -22,6 +24,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import grpo_runs as runs
 from grpo_runs import GROUP_SIZE, Child
@@ -45,6 +48,10 @@ def add(a: int, b: int) -> int:
     if next(_calls) >= float(os.environ.get(QUICK_CALLS, "inf")):
         time.sleep(1)
     return a + b
+
+
+def tie(completions: list[Any], **_: Any) -> list[float]:
+    return [0.0] * len(completions)
 
 
 def save_model(like: str, folder: Path) -> None:
@@ -102,43 +109,47 @@ def train_with_trl(args: argparse.Namespace, model: str, folder: Path) -> None:
     (folder / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))
 
 
-def start(args: argparse.Namespace, contender: str, top: Path) -> Child:
-    if contender == "trl":
-        return Child([sys.executable, __file__, *sys.argv[1:], "--child", "trl", str(top)])
-    command = runs.train(
+def train(args: argparse.Namespace, backend: str, top: Path, out: Path, **more: Any) -> list[str]:
+    return runs.train(
         model=top / "model",
         data=runs.write_prompts(top / "prompt.jsonl", [prompt_of(args)]),
         tools=f"{__file__}:add",
         max_tool_calling_iterations=ROUNDS,
         max_tokens=MAX_TOKENS,
         prompts_per_step=1,
-        steps=2 * args.steps - 1,
-        backend=contender,
-        out=top / contender,
-        **runs.STEADY,
+        backend=backend,
+        out=out,
+        **runs.STEADY | {"steps": args.steps} | more,
     )
-    return Child(command, {QUICK_CALLS: args.steps * GROUP_SIZE * ROUNDS})
+
+
+def added_by_sleeping_s(args: argparse.Namespace, backend: str, top: Path) -> float:
+    out, steps = top / f"{backend}-sleeping", args.steps
+    command = train(args, backend, top, out, steps=2 * steps + 1, reward=f"{__file__}:tie")
+    Child(command, {QUICK_CALLS: (steps + 1) * GROUP_SIZE * ROUNDS}).wait()
+    _, *seconds = (line["step_seconds"] for line in runs.metrics(out))
+    return float(statistics.mean(seconds[steps:]) - statistics.mean(seconds[:steps]))
 
 
 def compare(args: argparse.Namespace, top: Path) -> None:
-    flags = [f"--model={args.model}", "--child", "model", str(top)]
-    Child([sys.executable, __file__, *flags]).wait()
+    child = [sys.executable, __file__, *sys.argv[1:], "--child"]
+    Child([*child, "model", str(top)]).wait()
     print(f"{'':6}  s/step  tokens  peak GB  steps/s and memory, against {args.only[0]}")
     first = None
     for contender in args.only:
-        gigabytes = start(args, contender, top).wait()
-        lines = runs.metrics(top / contender)
-        quick, slow = lines[1 : args.steps], lines[args.steps :]
-        seconds = statistics.mean(line["step_seconds"] for line in quick)
-        tokens = statistics.mean(line["completion_tokens"] for line in quick)
+        out, is_ours = top / contender, contender != "trl"
+        command = train(args, contender, top, out) if is_ours else [*child, "trl", str(top)]
+        gigabytes, lines = Child(command).wait(), runs.metrics(out)[1:]
+        seconds = statistics.mean(line["step_seconds"] for line in lines)
+        tokens = statistics.mean(line["completion_tokens"] for line in lines)
         if tokens != (WORDS + 2) * (ROUNDS + 1):
             sys.exit(f"{contender}'s episodes have {tokens} tokens, so it did other work.")
         first = first or (seconds, gigabytes)
         text = f"{contender:6}  {seconds:6.1f}  {tokens:6.1f}  {gigabytes:7.2f}  "
         text += f"{first[0] / seconds:6.2f}x {gigabytes / first[1]:6.2f}x"
-        if slow:
-            more_s = statistics.mean(line["step_seconds"] for line in slow) - seconds
-            text += f"  {more_s:+.2f} s a step when {ROUNDS} of {ROUNDS + 1} turns wait a second"
+        if is_ours:
+            more_s = added_by_sleeping_s(args, contender, top)
+            text += f"  {more_s:+.2f} s a step when {ROUNDS} turns wait a second"
         print(text, flush=True)
 
 
