@@ -3,14 +3,21 @@ import functools
 import gc
 import os
 import signal
+import sys
 
 import pytest
 
 from tests.support import BACKENDS, PYTHONPATH, tiny_models
-from tests.support.backends import AS_GPU, MAY_HAVE_GPU, backend_named, leave_the_gpu
+from tests.support.backends import (
+    AS_GPU,
+    MAY_HAVE_GPU,
+    backend_named,
+    leave_the_gpu,
+    without_fusing,
+)
 from tests.support.hosts import Lab
 from tests.support.jobs import Jobs
-from tests.support.matrices import skip_all_but_samples
+from tests.support.matrices import ALL_FAULTS, skip_all_but_samples
 from tests.support.nearby import three_hosts
 from tests.support.runs import Cli
 
@@ -45,7 +52,9 @@ def on_the_cpu_at_first():
 
 @pytest.fixture(params=[*BACKENDS, *(AS_GPU if MAY_HAVE_GPU else AS_GPU[:1])])
 def xp(request):
-    return backend_named(request.param)
+    saves_time = request.param == "mlx-as-gpu" and sys.platform == "linux" and not ALL_FAULTS
+    with without_fusing() if saves_time else contextlib.nullcontext():
+        yield backend_named(request.param)
 
 
 @pytest.fixture(scope="session")

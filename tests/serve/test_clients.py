@@ -121,7 +121,9 @@ def test_others_are_served_while_a_request_is_slow_to_read_or_to_write(
         return original(*arguments)
 
     monkeypatch.setattr(owner, method, slow_at_first)
-    body = chat("Hi", prompt="Hi", logprobs=True, logit_bias=ENDLESS)
+    body = chat("Hi", logit_bias=ENDLESS)
+    if path == "/v1/completions":
+        body |= {"messages": None, "prompt": "Hi", "logprobs": 1}
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(server.call, path, body, **ANN)
         assert has_begun.wait(30)

@@ -3,6 +3,7 @@
 That runs on this machine's GPU, or without one on the CPU, as with MLXCLUSTER_AS_GPU=1.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -24,6 +25,7 @@ on_gpu_paths = pytest.mark.parametrize("xp", AS_GPU, indirect=True)
 on_all_paths = pytest.mark.parametrize("xp", [*BACKENDS, *AS_GPU], indirect=True)
 
 _NO_FUSE, _ENABLED = 2, 3
+_modes = [_ENABLED]
 
 
 @functools.cache
@@ -63,20 +65,25 @@ def on_the_cpu(name):
 
 
 def _compile_unfused(f):
-    """Traced and replayed as ever. But each fused kernel would take g++ a second, so none is made.
+    import mlx.core as mx
+
+    return without_fusing()(mx.compile(f))
+
+
+@contextlib.contextmanager
+def without_fusing():
+    """MLX traces and replays as ever. But a fused kernel takes g++ a second, so none is made.
 
     Only MLX's C++ has that mode.
     """
     import mlx.core as mx
 
     library = ctypes.CDLL(str(Path(mx.__file__).parent / "lib/libmlx.so"))
-    set_mode, compiled = library._ZN3mlx4core16set_compile_modeENS0_11CompileModeE, mx.compile(f)
-
-    def call(*inputs):
-        set_mode(_NO_FUSE)
-        try:
-            return compiled(*inputs)
-        finally:
-            set_mode(_ENABLED)
-
-    return call
+    set_mode = library._ZN3mlx4core16set_compile_modeENS0_11CompileModeE
+    _modes.append(_NO_FUSE)
+    set_mode(_NO_FUSE)
+    try:
+        yield
+    finally:
+        _modes.pop()
+        set_mode(_modes[-1])
