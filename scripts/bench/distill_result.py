@@ -12,7 +12,6 @@ import argparse
 import contextlib
 import json
 import shutil
-import subprocess
 import time
 from pathlib import Path
 from statistics import fmean
@@ -20,6 +19,7 @@ from typing import Any
 
 import grpo_runs as runs
 import psutil
+from grpo_results import call, read
 
 from applications.distill import APPLICATION
 from evaluation.intervals import interval, paired_test
@@ -57,7 +57,7 @@ def train(out: Path, method: str, local: str, cpu_seconds: float) -> dict[int, f
         process.terminate()
         process.wait()
         journal.write_text(json.dumps(ends), encoding="utf-8")
-    return {int(step): x for step, x in json.loads(journal.read_text(encoding="utf-8")).items()}
+    return {int(step): x for step, x in read(journal).items()}
 
 
 def _cpu_seconds(process: psutil.Process) -> float:
@@ -71,9 +71,8 @@ def _cpu_seconds(process: psutil.Process) -> float:
 def test(out: Path, examples: int, checkpoint: Path, *flags: str) -> list[dict[str, Any]]:
     if not (out / "rollouts.json").exists():
         given = {"checkpoint_dir": checkpoint, "num_examples": examples, "max_tokens": TEST_TOKENS}
-        command = runs.command("eval", "gsm8k", *flags, backend="torch", out=out, **given)
-        subprocess.run(command, check=True)
-    return json.loads((out / "rollouts.json").read_text(encoding="utf-8"))
+        call("eval", "gsm8k", *flags, backend="torch", out=out, **given)
+    return read(out / "rollouts.json")
 
 
 def correct(rows: list[dict[str, Any]]) -> list[bool]:
