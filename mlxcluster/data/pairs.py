@@ -5,7 +5,7 @@ one is what the two answers begin with, be they chats or text.
 """
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from mlxcluster.data import layouts
 from mlxcluster.data.example import Example
@@ -20,7 +20,7 @@ from mlxcluster.data.messages import (
     read_tools,
     said,
 )
-from mlxcluster.data.rows import Row, find_column, is_blank, require_column, text_of
+from mlxcluster.data.rows import Row, find_column, fold, is_blank, require_column, text_of
 from mlxcluster.data.settings import DataSettings
 
 _PROMPT_COLUMNS = (*layouts.PROMPTS, *layouts.CHATS, "instruction", "text", "input")
@@ -31,6 +31,12 @@ class PairLayout(Layout):
     """Its two `answers` are the chosen and the rejected. Implicit `prompts` name the first."""
 
     has_plain_rows = False
+
+    others: tuple[str, ...] = ()  # Columns that may hold the prompts, where none was named.
+
+    @property
+    def columns(self) -> list[str]:
+        return [*super().columns, *self.others]
 
     def __str__(self) -> str:
         chosen, rejected = self.answers
@@ -49,7 +55,8 @@ class PairLayout(Layout):
 
     @property
     def _of_prompts(self) -> Layout:
-        return replace(Layout(**vars(self)), answers=())
+        usual = {field.name: getattr(self, field.name) for field in fields(Layout)}
+        return replace(Layout(**usual), answers=())
 
     def _example(self, row: Row) -> Example | None:
         return self._implicit(row) if self._is_implicit else self._explicit(row)
@@ -112,9 +119,23 @@ class PairLayout(Layout):
         prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071
         if not prompt.strip():
             raise self._no_common_prompt()
+        self._refuse_another_prompt(row, prompt)
         example = Example.of(prompt, chosen[len(prompt) :], row)
         worse = {"role": "assistant", "content": rejected[len(prompt) :]}
         return replace(example, text=prompt, rejected=[worse])
+
+    def _refuse_another_prompt(self, row: Row, prompt: str) -> None:
+        """Two answers often open with the same words, which then only look like a prompt."""
+        for column in self.others:
+            cell = row.get(column)
+            if not isinstance(cell, str) or cell.strip() in prompt:
+                continue
+            is_a_label = len(cell.split()) == 1 and len(cell) < len(prompt)
+            if not is_a_label:
+                raise BadCell(
+                    f"the prompt may be in {column}, or be what {' and '.join(self.answers)} begin "
+                    f"with. Pass --prompt-column {column} or --prompt-column {self.answers[0]}"
+                )
 
     def _no_common_prompt(self) -> BadCell:
         return BadCell(
@@ -130,7 +151,15 @@ def choose_pair_layout(
     rejected = require_column(columns, rejected, file, "Name the worse with --rejected-column.")
     others = [name for name in columns if name not in (chosen, rejected)]
     is_named = settings.prompt_column or settings.prompt_template
-    if not is_named and not any(find_column(others, name) for name in _PROMPT_COLUMNS):
+    is_implicit = not is_named and not any(find_column(others, name) for name in _PROMPT_COLUMNS)
+    if is_implicit:
         settings = replace(settings, prompt_column=chosen)
     usual = layouts.choose_layout(replace(settings, completion_column=chosen), columns, file)
-    return replace(PairLayout(**vars(usual)), answers=(chosen, rejected))
+    layout = replace(PairLayout(**vars(usual)), answers=(chosen, rejected))
+    if not is_implicit:
+        return layout
+    unread = (name for name in others if name not in layout.columns)
+    of_no_side = (
+        x for x in unread if fold(chosen) not in fold(x) and fold(rejected) not in fold(x)
+    )
+    return replace(layout, others=tuple(of_no_side))

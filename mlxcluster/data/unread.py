@@ -54,13 +54,6 @@ def _of_left_out(layout: Layout, unread: list[str], file: str) -> Iterator[str]:
             f"The {likely[0]} column of {file} is no part of the prompts. To add it, "
             f"pass --prompt-template {_template(layout.prompts[0], likely[0])}."
         )
-    if len(layout.answers) == 2 and layout.prompts == layout.answers[:1]:  # Implicit pairs.
-        sides = tuple(map(fold, layout.answers))
-        if others := [x for x in unread if not any(side in fold(x) for side in sides)]:
-            yield (
-                f"The prompts of {file} are what {' and '.join(layout.answers)} begin with. If "
-                f"they are in {' or '.join(others)} instead, name it with --prompt-column."
-            )
     for names, way in _WAYS_IN.items():
         for name in among(unread, names):
             yield f"The {name} column of {file} is no part of the examples. {way}"

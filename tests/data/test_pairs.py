@@ -111,12 +111,15 @@ def test_what_is_no_pair_is_refused(pairs, row, cause):
         pairs([row])
 
 
-def test_a_column_that_may_be_the_prompt_is_not_left_out_in_silence(pairs, caplog):
-    row = {"chosen": "It is 4", "rejected": "It is 5", "score_chosen": 1}
-    pairs([row])
-    assert not caplog.text
-    pairs([row | {"problem": "2 + 2"}])
-    assert "If they are in problem instead, name it with --prompt-column" in caplog.text
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_a_column_that_may_be_the_prompt_is_not_left_out(pairs, suffix):
+    row = {"chosen": "It is 4", "rejected": "It is 5", "why_chosen": "It is right", "id": "a7"}
+    asked = row | {"problem": "2 + 2"}
+    with pytest.raises(InputError, match="--prompt-column problem or --prompt-column chosen"):
+        pairs([asked], suffix=suffix)
+    [implicit] = pairs([row], suffix=suffix).everything
+    [named] = pairs([asked], suffix=suffix, prompt_column="chosen").everything
+    assert implicit.text == named.text == "It is"
 
 
 def test_a_prompt_has_one_split_in_any_layout_and_under_sft(pairs, load):
