@@ -1,6 +1,5 @@
 """`mlxcluster eval reward`: a model's greedy completions under a user's own rewards."""
 
-import re
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -99,8 +98,7 @@ def run(settings: RewardSettings, session: Session) -> None:
     identity = subject.identity(session) | {"command": "reward", "reward": scoring}
     if environments:
         about |= environments.summary
-        code = [*environments.specs["tools"], *environments.specs["environment"]]
-        code += [reward.spec for reward in on_the_spot.values()]
+        code = [*environments.files, *(x.file for x in on_the_spot.values() if x.file)]
         identity["version of the tools or the environment"] = [environments.summary, _digest(code)]
         identity["--max-tool-calling-iterations"] = str(settings.max_tool_calling_iterations)
         identity["--tool-timeout"] = settings.tool_timeout
@@ -155,10 +153,9 @@ def _playing_as_trained(settings: RewardSettings, trained: Mapping[str, Any]) ->
     return replace(settings, environment=tuple(x for x in settings.environment if x != NONE))
 
 
-def _digest(specs: Iterable[str]) -> str:
-    """Of the files that they name. Episodes are stored, and must not outlive an edit of those."""
-    files = (re.match(r"([^=/\\:]+=)?(.+\.py)(:|$)", spec, re.IGNORECASE) for spec in specs)
-    return key_of([Path(x[2]).read_text("latin-1") for x in files if x])
+def _digest(files: Iterable[Path]) -> str:
+    """Episodes are stored, and must not outlive an edit of the code that played them."""
+    return key_of([file.read_text("latin-1") for file in files])
 
 
 def _load_judge(

@@ -111,6 +111,7 @@ class Reward:
     weight: float
     score: Score
     steps: range = ALWAYS  # The training steps in which it counts.
+    file: Path | None = None  # Of a user's function.
     judge: ModelSource | None = None  # A model that the ranks run for it.
     # Called before the first score, and again whenever that model is loaded or dropped.
     start: Callable[[Predictor | None], None] = lambda judge: None
@@ -190,7 +191,7 @@ def load_reward(
             raise InputError(f"--reward {spec} names no function. Write {name}:function.")
         path = user_path(file).resolve()
         score = _UserReward(_function_in(path, function), f"{path.name}:{function}", path, columns)
-        return Reward(function, f"{path}:{function}{suffix}", weight, score)
+        return Reward(function, f"{path}:{function}{suffix}", weight, score, file=path)
     if _is_a_path(name):
         model = RewardModel(name, template_variables or {})
         reference = model.source.reference

@@ -22,7 +22,7 @@ from mlxcluster.lm.template import Tools
 from mlxcluster.rl import textarena
 from mlxcluster.rl.calls import Call, CallThread, Outcome, TimedOut
 from mlxcluster.rl.settings import NONE, EpisodeSettings
-from mlxcluster.rl.tools import Tool, as_text, load_callables, load_tools, schemas_of
+from mlxcluster.rl.tools import Loaded, Tool, as_text, load_callables, load_tools, schemas_of
 from mlxcluster.user_code import blame
 
 RESET, ON_REPLY, GET_REWARD = "reset", "on_reply", "get_reward"
@@ -118,15 +118,16 @@ class Environments:
 
     def __init__(self, settings: EpisodeSettings) -> None:
         self.settings = settings
-        loaded = [load_tools(spec) for spec in settings.tools]
-        self._tools = [tool for _, tools in loaded for tool in tools]
+        tools = [load_tools(spec) for spec in settings.tools]
+        self._tools = [tool for loaded in tools for tool in loaded.functions]
         self._factories: dict[str, Tool] = {}
         factories = [self._add(spec) for spec in settings.environment]
         # The settings that load the same again, from any working folder.
         self.specs: dict[str, Any] = {
-            "tools": tuple(spec for spec, _ in loaded),
-            "environment": tuple(factories),
+            "tools": tuple(loaded.spec for loaded in tools),
+            "environment": tuple(loaded.spec for loaded in factories),
         }
+        self.files = [loaded.file for loaded in (*tools, *factories) if loaded.file]
 
         firsts = {name: self._new(name) for name in self._factories or [_UNNAMED]}
         self._pool = {name: [first] for name, first in firsts.items()}
@@ -178,19 +179,20 @@ class Environments:
             )
         return name
 
-    def _add(self, spec: str) -> str:
+    def _add(self, spec: str) -> Loaded:
         parts = _SPEC.fullmatch(spec)
         assert parts
         name, factory = parts["name"] or _UNNAMED, parts["factory"]
         if self._factories and (name in self._factories or _UNNAMED in (name, *self._factories)):
             raise InputError("Give each of several environments its own name: NAME=FILE.py:Class.")
         if factory.startswith(textarena.PREFIX):
-            self._factories[name] = textarena.factory(factory.removeprefix(textarena.PREFIX))
+            loaded = Loaded(factory, [textarena.factory(factory.removeprefix(textarena.PREFIX))])
         elif factory.lower().endswith(".py"):
             raise InputError(f"--environment {spec} names no class. Write {spec}:Class.")
         else:
-            factory, [self._factories[name]] = load_callables(factory, "environment")
-        return f"{name}={factory}" if name else factory
+            loaded = load_callables(factory, "environment")
+        [self._factories[name]] = loaded.functions
+        return loaded._replace(spec=f"{name}={loaded.spec}") if name else loaded
 
 
 def _value(outcome: Outcome, what: str, function: Callable[..., Any]) -> Any:

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from mlxcluster.data.calculator import calculator
 from mlxcluster.errors import InputError, did_you_mean, first_line
@@ -18,25 +18,31 @@ Tool: TypeAlias = Callable[..., Any]
 _IN_A_FILE = re.compile(r"(?P<file>.+\.py)(:(?P<name>\w+))?", re.IGNORECASE)
 
 
-def load_callables(spec: str, flag: str) -> tuple[str, list[Tool]]:
-    """What `FILE.py[:name]` or a program's offer means, and its spec from any working folder."""
+class Loaded(NamedTuple):
+    spec: str  # Loads the same again, from any working folder.
+    functions: list[Tool]
+    file: Path | None = None
+
+
+def load_callables(spec: str, flag: str) -> Loaded:
+    """What `FILE.py[:name]` or a program's offer means."""
     if spec.startswith(IN_PROCESS):
-        return spec, [offered_function(spec.removeprefix(IN_PROCESS), flag)]
+        return Loaded(spec, [offered_function(spec.removeprefix(IN_PROCESS), flag)])
     if not (found := _IN_A_FILE.fullmatch(spec)):
         raise InputError(f"--{flag} {spec} names no Python file. Write FILE.py:name.")
     path, name = user_path(found["file"]).resolve(), found["name"]
     module = import_file(path, flag)
     if not name:
-        return str(path), _public_functions(module, path)
+        return Loaded(str(path), _public_functions(module, path), path)
     if not callable(named := getattr(module, name, None)):
         names = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"{path} has no function or class {name}.{did_you_mean(name, names)}")
-    return f"{path}:{name}", [named]
+    return Loaded(f"{path}:{name}", [named], path)
 
 
-def load_tools(spec: str) -> tuple[str, list[Tool]]:
+def load_tools(spec: str) -> Loaded:
     built_in: dict[str, list[Tool]] = {NONE: [], "calculator": [calculator]}
-    return (spec, built_in[spec]) if spec in built_in else load_callables(spec, "tools")
+    return Loaded(spec, built_in[spec]) if spec in built_in else load_callables(spec, "tools")
 
 
 def schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
