@@ -194,7 +194,6 @@ class MessagesBody(ChatOptions):
     stream: bool = False
 
     def request(self) -> ChatRequest:
-        self.stop = [*self.stop_sequences, *self.stop]
         chat, choice = self._chat(), self.tool_choice
         configs = [self.output_config, *(message.output_config for message in self.messages)]
         effort = next((config.effort for config in reversed(configs) if config.effort), None)
@@ -202,7 +201,7 @@ class MessagesBody(ChatOptions):
         format_ = self.output_config.format or self.output_format
         return ChatRequest(
             messages=chat,
-            options=self,
+            options=self.model_copy(update={"stop": [*self.stop_sequences, *self.stop]}),
             tools=[tool.plain() for tool in self._loaded_tools()],
             tool_choice="required" if choice.type in ("any", "tool") else choice.type,
             only_tools=[choice.name] if choice.type == "tool" else None,
