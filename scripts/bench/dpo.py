@@ -10,10 +10,8 @@ the reference too. The first step is not timed. `trl-checkpointing` is TRL's def
 
 import argparse
 import json
-import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -36,20 +34,13 @@ def median_pairs(data: str, count: int) -> list[dict[str, Any]]:
 
 
 def train_with_trl(args: argparse.Namespace, contender: str, folder: Path) -> None:
-    import transformers
     from datasets import Dataset
     from peft import LoraConfig
     from trl import DPOConfig, DPOTrainer
 
-    lines = []
+    from mlxcluster.backends.torch.peer import LORA, StepTimer
 
-    class Timer(transformers.TrainerCallback):  # type: ignore[misc]
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.began = time.perf_counter()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            lines.append(json.dumps({"step_seconds": time.perf_counter() - self.began}) + "\n")
-
+    timer = StepTimer("cpu")
     config = DPOConfig(
         str(folder),
         max_steps=args.steps,
@@ -68,10 +59,10 @@ def train_with_trl(args: argparse.Namespace, contender: str, folder: Path) -> No
         args.model,
         args=config,
         train_dataset=Dataset.from_list([json.loads(row) for row in rows]),
-        peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"),
-        callbacks=[Timer()],
+        peft_config=LoraConfig(**LORA),
+        callbacks=[timer],
     ).train()
-    (folder / "metrics.jsonl").write_text("".join(lines), encoding="utf-8")
+    runs.write_metrics(folder, timer.records)
 
 
 def compare(args: argparse.Namespace, top: Path) -> None:
@@ -81,8 +72,7 @@ def compare(args: argparse.Namespace, top: Path) -> None:
     (data / "test.jsonl").touch()  # Or a lone table would be split.
     flags = {"model": args.model, "steps": args.steps, "batch_size": args.batch_size}
     ours = {"algo": "dpo", "data": data, "lr": LR, "val_examples": 0, "dtype": "fp32"}
-    first = None
-    print(f"{'':18}  s/step  peak GB  steps/s and memory, against {args.only[0]}")
+    table = runs.Comparison(args.only[0])
     for contender in args.only:
         (folder := top / contender).mkdir()
         if contender.startswith("trl"):
@@ -91,11 +81,7 @@ def compare(args: argparse.Namespace, top: Path) -> None:
         else:
             place = {"backend": contender, "device": "cpu", "out": folder}
             words = runs.command("train", **flags, **ours, **place)
-        gigabytes = runs.Child(words).wait()
-        seconds = statistics.mean(line["step_seconds"] for line in runs.metrics(folder)[1:])
-        first = first or (seconds, gigabytes)
-        ratios = f"{first[0] / seconds:6.2f}x {gigabytes / first[1]:6.2f}x"
-        print(f"{contender:18}  {seconds:6.1f}  {gigabytes:7.2f}  {ratios}", flush=True)
+        table.add(contender, folder, runs.Child(words).wait())
 
 
 def main() -> None:

@@ -106,7 +106,7 @@ def train_with_trl(args: argparse.Namespace, model: str, folder: Path) -> None:
     reward = "mlxcluster.doctor.harness:reward"
     prompts = [prompt_of(args)] * args.steps
     records = peer.grpo(model, "cpu", "float32", prompts, reward, options, [add])
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))
+    runs.write_metrics(folder, records)
 
 
 def train(args: argparse.Namespace, backend: str, top: Path, out: Path, **more: Any) -> list[str]:
@@ -134,23 +134,17 @@ def added_by_sleeping_s(args: argparse.Namespace, backend: str, top: Path) -> fl
 def compare(args: argparse.Namespace, top: Path) -> None:
     child = [sys.executable, __file__, *sys.argv[1:], "--child"]
     Child([*child, "model", str(top)]).wait()
-    print(f"{'':6}  s/step  tokens  peak GB  steps/s and memory, against {args.only[0]}")
-    first = None
+    table = runs.Comparison(args.only[0])
     for contender in args.only:
         out, is_ours = top / contender, contender != "trl"
         command = train(args, contender, top, out) if is_ours else [*child, "trl", str(top)]
-        gigabytes, lines = Child(command).wait(), runs.metrics(out)[1:]
-        seconds = statistics.mean(line["step_seconds"] for line in lines)
-        tokens = statistics.mean(line["completion_tokens"] for line in lines)
-        if tokens != (WORDS + 2) * (ROUNDS + 1):
+        gigabytes, remark = Child(command).wait(), ""
+        if (tokens := runs.mean_of(out, "completion_tokens")) != (WORDS + 2) * (ROUNDS + 1):
             sys.exit(f"{contender}'s episodes have {tokens} tokens, so it did other work.")
-        first = first or (seconds, gigabytes)
-        text = f"{contender:6}  {seconds:6.1f}  {tokens:6.1f}  {gigabytes:7.2f}  "
-        text += f"{first[0] / seconds:6.2f}x {gigabytes / first[1]:6.2f}x"
         if is_ours:
             more_s = added_by_sleeping_s(args, contender, top)
-            text += f"  {more_s:+.2f} s a step when {ROUNDS} turns wait a second"
-        print(text, flush=True)
+            remark = f"{more_s:+.2f} s a step when {ROUNDS} turns wait a second"
+        table.add(contender, out, gigabytes, remark)
 
 
 def main() -> None:

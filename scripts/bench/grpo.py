@@ -48,7 +48,7 @@ def train_with_trl(args: argparse.Namespace, contender: str, folder: Path) -> No
     }
     reward = "__main__:length" if args.learn else "mlxcluster.doctor.harness:reward"
     records = peer.grpo(args.model, "cpu", "float32", prompts, reward, options)
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))
+    runs.write_metrics(folder, records)
 
 
 def trl(args: argparse.Namespace, contender: str, folder: Path, prompts: list[Any]) -> Child:
@@ -81,9 +81,9 @@ def random_gemma3(tokenizer_of: str, folder: Path) -> str:
 
 
 def compare_speed(args: argparse.Namespace, top: Path) -> None:
-    prompt, first = runs.median_prompt(args.data), None
+    prompt = runs.median_prompt(args.data)
     data = runs.write_prompts(top / "prompt.jsonl", [runs.chat(prompt)])
-    print(f"{'':18}  s/step  tokens  peak GB  steps/s and memory, against {args.only[0]}")
+    table = runs.Comparison(args.only[0])
     for contender in args.only:
         (folder := top / contender).mkdir()
         if contender.startswith("trl"):
@@ -91,16 +91,8 @@ def compare_speed(args: argparse.Namespace, top: Path) -> None:
         else:
             flags = {"model": args.model, "backend": contender, "steps": args.steps, **runs.STEADY}
             gigabytes = Child(runs.train(data=data, prompts_per_step=1, out=folder, **flags)).wait()
-        timed = runs.metrics(folder)[1:]
-        seconds, tokens = (
-            statistics.mean(line[key] for line in timed)
-            for key in ("step_seconds", "completion_tokens")
-        )
-        first = first or (seconds, gigabytes)
-        ratios = f"{first[0] / seconds:6.2f}x {gigabytes / first[1]:6.2f}x"
-        print(
-            f"{contender:18}  {seconds:6.1f}  {tokens:6.1f}  {gigabytes:7.2f}  {ratios}", flush=True
-        )
+        tokens = runs.mean_of(folder, "completion_tokens")
+        table.add(contender, folder, gigabytes, f"{tokens:.1f} tokens a completion")
 
 
 def compare_learning(args: argparse.Namespace, top: Path) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,15 @@ def write_prompts(path: Path, prompts: Sequence[Any]) -> Path:
     return path
 
 
+def write_metrics(run: Path, records: Sequence[Mapping[str, float]]) -> None:
+    (run / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))
+
+
+def mean_of(run: Path, key: str) -> float:
+    """Over all steps but the first, which warms up."""
+    return statistics.fmean(line[key] for line in metrics(run)[1:])
+
+
 def command(*words: str, **flags: Any) -> list[str]:
     return [sys.executable, "-m", "mlxcluster", *words, *harness.flags(**flags)]
 
@@ -55,6 +65,20 @@ def by_hand(ranks: int, *, shaped: bool) -> dict[str, Any]:
     variables |= {"MLXCLUSTER_TOKEN": secrets.token_hex(16)}
     threads = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
     return variables | dict.fromkeys(threads, 1)
+
+
+class Comparison:
+    """A table of speed and memory, with ratios to the contender in its first line."""
+
+    def __init__(self, against: str) -> None:
+        self._first: tuple[float, float] | None = None
+        print(f"{'':18}  s/step  peak GB  steps/s and memory, against {against}")
+
+    def add(self, contender: str, run: Path, gigabytes: float, remark: str = "") -> None:
+        seconds = mean_of(run, "step_seconds")
+        self._first = self._first or (seconds, gigabytes)
+        ratios = f"{self._first[0] / seconds:6.2f}x {gigabytes / self._first[1]:6.2f}x"
+        print(f"{contender:18}  {seconds:6.1f}  {gigabytes:7.2f}  {ratios}  {remark}", flush=True)
 
 
 class Child:

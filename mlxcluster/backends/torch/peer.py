@@ -8,7 +8,23 @@ from typing import Any
 import torch
 import transformers
 
-_LORA: dict[str, Any] = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}
+LORA: dict[str, Any] = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}
+
+
+class StepTimer(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self.records: list[dict[str, float]] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._began = _now(self._device)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.records.append({"step_seconds": _now(self._device) - self._began})
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if tokens := logs.get("completions/mean_length"):
+            self.records[-1]["completion_tokens"] = tokens
 
 
 def grpo(
@@ -25,19 +41,7 @@ def grpo(
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
-    records = []
-
-    class Timer(transformers.TrainerCallback):  # type: ignore[misc]
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.began = _now(device)
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            self.seconds = _now(device) - self.began
-
-        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            if tokens := logs.get("completions/mean_length"):
-                records.append({"step_seconds": self.seconds, "completion_tokens": tokens})
-
+    timer = StepTimer(device)
     config = GRPOConfig(
         lr_scheduler_type="constant",
         shuffle_dataset=False,
@@ -54,13 +58,13 @@ def grpo(
         pkgutil.resolve_name(reward),
         config,
         Dataset.from_list([{"prompt": prompt} for prompt in prompts]),
-        peft_config=LoraConfig(**_LORA),
-        callbacks=[Timer()],
+        peft_config=LoraConfig(**LORA),
+        callbacks=[timer],
         tools=tools,
     )
     trainer.train()
     trainer.model.save_pretrained(config.output_dir)
-    return records
+    return timer.records
 
 
 def sft(
@@ -74,7 +78,7 @@ def sft(
     from peft import LoraConfig, get_peft_model
 
     model, tokenizer = _load(folder, device, dtype)
-    model = get_peft_model(model, LoraConfig(**_LORA)).train()
+    model = get_peft_model(model, LoraConfig(**LORA)).train()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr, fused=True)
     records = []
