@@ -107,7 +107,8 @@ def _whole_model(name: str) -> ModelSource:
 
 
 def _check(settings: DoctorSettings, session: Session) -> None:
-    logging.getLogger("mlxcluster.arrays").setLevel(logging.ERROR)  # Reported as findings instead.
+    # The backends' warnings are reported as findings instead.
+    logging.getLogger("mlxcluster.backends").setLevel(logging.ERROR)
     memory = units.size(psutil.virtual_memory().total)
     machine = [
         Finding("mlxcluster", f"{__version__} on Python {platform.python_version()}"),

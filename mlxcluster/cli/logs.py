@@ -14,10 +14,10 @@ from mlxcluster.tui.progress import harmless
 _PACKAGES = ("mlxcluster", "applications", "evaluation", "torch_compat")
 # Other messages are the same on every rank, so only the leader shows them.
 _ABOUT_THIS_RANK = (
-    "mlxcluster.arrays",
+    "mlxcluster.backends",
     "mlxcluster.cluster.elastic",
     "mlxcluster.cluster.shipping.progress",
-    "applications.grpo.memory",
+    "mlxcluster.lm.budget",
 )
 
 

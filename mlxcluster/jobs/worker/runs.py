@@ -84,7 +84,7 @@ class Run:
     def _watch(self, reaper: "Reaper") -> contextlib.ExitStack:
         """Until the returned context exits, a stop or the timeout ends those processes."""
         self._reaper, stack = reaper, contextlib.ExitStack()
-        stack.callback(setattr, self, "_kept", None)
+        stack.callback(setattr, self, "_reaper", None)
         if self._ending:
             reaper.stop()
         if limit_s := self.spec.timeout_s:
