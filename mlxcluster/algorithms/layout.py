@@ -130,7 +130,7 @@ class Layout:
 def schedule_of(settings: ParallelSettings, stages: int) -> Schedule:
     """The head is one more stop for a micro-batch, though it is on the first rank."""
     if stages > 1 and settings.parallel != "mp":
-        return Schedule(settings.grad_accum or 4 * stages, stages + 1)
+        return Schedule(settings.pipeline_micro_batches(stages), stages + 1)
     return Schedule()
 
 

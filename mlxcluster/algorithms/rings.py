@@ -169,7 +169,8 @@ class Planner:
             if cut := self._cut([*ring[first:], *ring[:first]], token_seconds, least):
                 held = {rank: holding for rank, holding in cut.items() if not holding.is_empty}
                 seconds = max(token_seconds(*pair) for pair in held.items())
-                batches = min(4 * len(held), self._demand.prompts * self._demand.rows)
+                batches = schedule_of(self._settings, len(held)).micro_batches
+                batches = min(batches, self._demand.prompts * self._demand.rows)
                 return _Copy(held, seconds * (batches + len(held) - 1) / batches)
         return None
 

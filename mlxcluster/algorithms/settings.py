@@ -98,4 +98,9 @@ class ParallelSettings(OptimizerSettings, MemorySettings):
         return self.parallel in ("edp", "diloco") or bool(self.staleness_bound)
 
     def micro_batches(self, ranks: int) -> int:
-        return self.grad_accum or (4 * ranks if self.parallel == "pipeline" and ranks > 1 else 1)
+        if self.parallel == "pipeline" and ranks > 1:
+            return self.pipeline_micro_batches(ranks)
+        return self.grad_accum or 1
+
+    def pipeline_micro_batches(self, stages: int) -> int:
+        return self.grad_accum or 4 * stages

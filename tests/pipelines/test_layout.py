@@ -27,7 +27,7 @@ def lay_out(built):
     )
     alone = lay_out_model(demand, ParallelSettings(), "float32", lambda _: [Node("", math.inf)])
 
-    def layout(memories, speeds=None, slow_link=None, parallel="auto", **changes):
+    def layout(memories, speeds=None, slow_link=None, parallel="auto", grad_accum=None, **changes):
         ranks, speeds = range(len(memories)), speeds or [1] * len(memories)
         nodes = [
             Node(f"rank {r}", memories[r] * alone.least_bytes[0], speeds[r] * GIGAFLOPS)._replace(
@@ -35,7 +35,7 @@ def lay_out(built):
             )
             for r in ranks
         ]
-        settings = ParallelSettings(parallel=parallel)
+        settings = ParallelSettings(parallel=parallel, grad_accum=grad_accum)
         return lay_out_model(replace(demand, **changes), settings, "float32", lambda _: nodes)
 
     return layout
@@ -110,3 +110,8 @@ def test_a_model_of_segments_takes_the_cheapest_way_that_fits():
     assert lay_out(0.8 * whole, "dp").warnings()
     with pytest.raises(NoRoom, match="does not fit"):
         lay_out(0.1 * whole)
+
+
+def test_a_pipeline_that_grad_accum_leaves_idle_loses_to_one_rank(lay_out):
+    assert lay_out([2, 0.8]).rings == [[0, 1]]
+    assert lay_out([2, 0.8], grad_accum=1).rings == [[0]]
