@@ -1,12 +1,11 @@
 """`mlxcluster train`: as a lone rank, as the launcher of several, or as one of those."""
 
+import functools
 import logging
-import re
 import shlex
 import socket
-import subprocess
-import sys
 from pathlib import Path
+from subprocess import DEVNULL
 
 from mlxcluster.arrays import load_backend
 from mlxcluster.cli.forecast import show_forecast
@@ -17,9 +16,9 @@ from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.launch.hostfile import read_hostfile
 from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.cluster.launch.start import launch
+from mlxcluster.cluster.launch.supervisor import Timeouts, run_local, start_rank
 from mlxcluster.cluster.rendezvous.join import join
 from mlxcluster.cluster.shipping.bundle import FileBundle
-from mlxcluster.errors import InputError
 from mlxcluster.lm import ModelSettings
 from mlxcluster.paths import expanded
 from mlxcluster.training.checkpoints import BEST, may_link
@@ -55,11 +54,8 @@ def run(arguments: list[str]) -> Path | None:
         return None
 
     logs.display_console = console = open_console(0 if rank_env.is_nearby else rank_env.rank)
-    placement, name = (
-        settings.placement(rank_env.entry, rank_env.natural_backend),
-        rank_env.name or settings.cluster_name,
-    )
-    with telemetry.watching(name, rank_env.run_id):
+    placement = settings.placement(rank_env.entry, rank_env.natural_backend)
+    with telemetry.watching(rank_env.name or settings.cluster_name, rank_env.run_id):
         xp = load_backend(placement.backend, placement.device)
         with join(rank_env, settings, placement) as group, Progress(console) as display:
             outcome = train(settings, given.plan, xp, rank_env, group, display, logs)
@@ -71,11 +67,9 @@ def run(arguments: list[str]) -> Path | None:
 
 def _dry_run_apart(arguments: list[str]) -> None:
     """In a process of its own, or the launcher would hold 300 MB of libraries beside its rank."""
-    command = [sys.executable, "-m", "mlxcluster", "train", *arguments, "--dry-run"]
-    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
-    if done.returncode:
-        text = done.stderr.decode(errors="replace")
-        raise InputError(re.split(r"^error: ", text, maxsplit=1, flags=re.MULTILINE)[-1].strip())
+    words = ["train", *arguments, "--dry-run"]
+    start = functools.partial(start_rank, words, stdout=DEVNULL, stderr=DEVNULL)
+    run_local([""], start, Timeouts())
 
 
 def _show_outcome(given: TrainArguments, outcome: Outcome, display: Progress) -> None:
