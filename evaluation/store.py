@@ -7,7 +7,6 @@ finds its unfinished folder and requests only what is missing.
 import contextlib
 import glob
 import hashlib
-import itertools
 import json
 import re
 import time
@@ -144,9 +143,7 @@ def _default_folder(tag: str, identity: dict[str, Any]) -> Path:
             )
             if not is_done and _holds_an_evaluation(folder) and not _difference(folder, identity):
                 return folder
-    base = ROOT / f"{tag}__{time.strftime('%Y%m%d-%H%M%S')}"
-    names = itertools.chain([base], (Path(f"{base}-{n}") for n in itertools.count(2)))
-    return next(path for path in names if not path.exists())
+    return disk.unused_path(ROOT / f"{tag}__{time.strftime('%Y%m%d-%H%M%S')}")
 
 
 def _difference(folder: Path, identity: dict[str, Any]) -> str | None:

@@ -83,8 +83,18 @@ def names_in(folder: Path) -> set[str]:
 
 def numbered(path: Path) -> Iterator[Path]:
     """curves.png, curves-2.png, curves-3.png and so on."""
-    yield path
-    yield from (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return map(path.with_stem, numbered_names(path.stem))
+
+
+def numbered_names(name: str) -> Iterator[str]:
+    """run, run-2, run-3 and so on."""
+    yield name
+    yield from (f"{name}-{number}" for number in itertools.count(2))
+
+
+def unused_path(folder: Path) -> Path:
+    """That of the folder, or of the first of its numbered siblings, which does not exist."""
+    return next(path for path in map(Path, numbered_names(str(folder))) if not path.exists())
 
 
 def set_aside(path: Path, why: str) -> Path:

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 
 VARIABLE = "MLXCLUSTER_COPIES"
+# The working folder of our helper processes, where no user's file shadows a module.
+NEUTRAL_FOLDER = Path(__file__).parents[1]
 
 
 def user_path(typed: str | Path) -> Path:

@@ -75,10 +75,8 @@ def open_binary(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def open_text(
-    path: Path, encoding: str | None = None, *, newline: str | None = None
-) -> Iterator[TextIO]:
-    """A stream of the text, with no byte-order mark. `newline` is as for `open`."""
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """A stream of the text, with its own line endings and no byte-order mark."""
     codec = encoding_of(path, encoding)
     mark = "\ufeff".encode(codec, "ignore")
     with open_binary(path) as binary:
@@ -86,12 +84,12 @@ def open_text(
     with open_binary(path) as binary:
         if has_mark:
             binary.read(len(mark))
-        yield io.TextIOWrapper(binary, codec, newline=newline)
+        yield io.TextIOWrapper(binary, codec, newline="")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The whole text, with every line ending as a line feed."""
-    with open_text(path, encoding, newline="") as file:
+    with open_text(path, encoding) as file:
         text = file.read()
     text = re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
     fenced = _FENCED.fullmatch(text)  # As pasted from a chat. Its lines keep their numbers.

@@ -47,10 +47,10 @@ OPERATIONS: dict[str, tuple[Callable[[Arrays, Array], Array], Any]] = {
 }
 
 
-def _windows(size: int, stride: int, fill: float) -> Host:
-    """Sliding windows over X as one padded image of 5 channels: (1, row, column, channel, y, x)."""
+def _windows(size: int, fill: float) -> Host:
+    """Windows at stride 2 over X, a padded image of 5 channels: (1, row, column, channel, y, x)."""
     padded = np.pad(X, [(1, 1), (1, 1), (0, 0)], constant_values=fill)
-    return sliding_window_view(padded, (size, size), (0, 1))[None, ::stride, ::stride]
+    return sliding_window_view(padded, (size, size), (0, 1))[None, ::2, ::2]
 
 
 def _standardized(axis: int | tuple[int, ...]) -> Host:
@@ -87,9 +87,9 @@ LAYERS: dict[str, tuple[Callable[[Backend, Array], Array], Any]] = {
     ),
     "conv2d": (
         lambda xp, x: xp.conv2d(x[None], x.reshape(-1)[:40].reshape(2, 5, 2, 2), 2, 1),
-        np.einsum("nhwiyx,oiyx->nhwo", _windows(2, 2, 0), _KERNEL),
+        np.einsum("nhwiyx,oiyx->nhwo", _windows(2, 0), _KERNEL),
     ),
-    "max_pool": (lambda xp, x: xp.max_pool(x[None], 3, 2, 1), _windows(3, 2, -np.inf).max((4, 5))),
+    "max_pool": (lambda xp, x: xp.max_pool(x[None], 3, 2, 1), _windows(3, -np.inf).max((4, 5))),
     "attention": (
         lambda xp, x: xp.attention(xp.concat([x, x[:1]])[None], x[None, :2], x[None, :2]),
         np.array([[_attended(X[head % 3], X[head // 2]) for head in range(4)]]),

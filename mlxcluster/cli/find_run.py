@@ -73,17 +73,12 @@ def nearby(asked: str | None, code: str | None) -> Run | None:
 def run_folder(asked: str | None) -> Path | None:
     """The run folder at that path, which may also be one of its checkpoints or files."""
     path = user_path(asked or "")
-    for folder in (path, path.parent) if asked and _exists(path) else ():
+    if not (asked and os.path.exists(path)):  # noqa: PTH110  (Path's raises for a long name)
+        return None
+    for folder in (path, path.parent):
         if any((folder / name).is_file() for name in ("metrics.jsonl", registry.IN_RUN_FOLDER)):
             return folder
     return None
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:
-        return False
 
 
 def _is_meant(snapshot: Snapshot, asked: str | None) -> bool:

@@ -8,14 +8,13 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
-import mlxcluster
 from mlxcluster.cli.detach import detach
 from mlxcluster.cli.streams import make_lasting
 from mlxcluster.cluster.keys import home
 from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.errors import InputError
+from mlxcluster.paths import NEUTRAL_FOLDER
 
 COMMANDS = ("train", "run", "start", "join", "serve", "up")
 NO_TUI, DETACH = "--no-tui", "--detach"
@@ -76,7 +75,7 @@ def _start_relay() -> None:
         subprocess.Popen(
             [sys.executable, "-m", "mlxcluster.cli.relay", *map(str, passed)],
             pass_fds=passed,
-            cwd=Path(mlxcluster.__file__).parents[1],  # Where no user's file shadows a module.
+            cwd=NEUTRAL_FOLDER,
             env=os.environ | {"MLXCLUSTER_HOME": str(home().absolute())},
         )
     finally:

@@ -52,10 +52,8 @@ def init(
         return _group
     given = {"transport": transport, "encrypt": encrypt, "timeout": timeout}
     arguments = PlacementSettings.check({k: v for k, v in given.items() if v is not None}, "init()")
-    settings, rank_env = (
-        PlacementSettings.merge(links_from_environment(), DEFAULTS, arguments),
-        read_rank_env(),
-    )
+    settings = PlacementSettings.merge(links_from_environment(), DEFAULTS, arguments)
+    rank_env = read_rank_env()
     named = PlacementSettings.check({"backend": backend or "auto"}, "init()")["backend"]
     in_entry, _, on_device = rank_env.entry.partition(":")
     entry = f"{named if backend else in_entry}:{device or on_device}"
@@ -149,7 +147,7 @@ def _imported() -> str | None:
 
 def _leave(error: BaseException | None) -> None:
     if _group:
-        _group.__exit__(type(error) if error else None, error, None)
+        _group.__exit__(None, error, None)
 
 
 def _leave_at_exit() -> None:

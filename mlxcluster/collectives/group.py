@@ -11,7 +11,6 @@ import numbers
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import TracebackType
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from mlxcluster.arrays import NUMPY, Array, Arrays, Host, arrays_of, attach, pytree
@@ -199,12 +198,7 @@ class Group:
     def __enter__(self) -> "Group":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         was_open = not (self._parent or self.closed)
         self.abandon(error)
         if was_open and isinstance(error, PeerLost):

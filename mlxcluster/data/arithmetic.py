@@ -10,12 +10,14 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mlxcluster import disk
 from mlxcluster.arrays.random import Stream
 from mlxcluster.cluster.keys import home
 from mlxcluster.errors import InputError
+
+T = TypeVar("T")
 
 NAME = "arithmetic"
 VERSION = 1  # The version of the problem set. Results on different versions cannot be compared.
@@ -45,11 +47,16 @@ STORIES = {
 
 def problems() -> dict[str, list[dict[str, str]]]:
     """The problems by split, with GSM8K's columns."""
-    splits: dict[str, list[dict[str, str]]] = {split: [] for split in SIZES}
-    for identity, row in _endless():
-        split = split_of(identity)
+    return fill_splits(_endless())
+
+
+def fill_splits(endless: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+    """Takes problems until each split has its size. Those with one key go to one split."""
+    splits: dict[str, list[T]] = {split: [] for split in SIZES}
+    for key, problem in endless:
+        split = split_of(key)
         if len(splits[split]) < SIZES[split]:
-            splits[split].append(row)
+            splits[split].append(problem)
         elif all(len(splits[name]) == size for name, size in SIZES.items()):
             break
     return splits

@@ -14,11 +14,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlxcluster.arrays.random import Stream
-from mlxcluster.data.arithmetic import NAMES, STORIES, THINGS, generated_files, split_of
+from mlxcluster.data.arithmetic import (
+    NAMES,
+    SIZES,
+    STORIES,
+    THINGS,
+    fill_splits,
+    generated_files,
+)
 
 PROBLEMS, EPISODES = "calculator", "calculator-episodes"
 VERSION = 1
-SIZES = {"train": 2000, "validation": 200, "test": 400}
 LONGEST_EXPRESSION = 200
 
 _OPERATORS = {
@@ -106,13 +112,7 @@ def _chat(problem: _Problem) -> list[dict[str, Any]]:
 
 @functools.cache
 def _problems() -> dict[str, list[_Problem]]:
-    splits: dict[str, list[_Problem]] = {split: [] for split in SIZES}
-    for numbers, problem in _endless():
-        if len(splits[split := split_of(numbers)]) < SIZES[split]:
-            splits[split].append(problem)
-        elif all(len(splits[name]) == size for name, size in SIZES.items()):
-            break
-    return splits
+    return fill_splits(_endless())
 
 
 def _endless() -> Iterator[tuple[str, _Problem]]:
@@ -126,9 +126,7 @@ def _endless() -> Iterator[tuple[str, _Problem]]:
         form = any_of(list(_STORIES))
         numbers = {name: any_of(range(100, 1000)) for name in "abc"}
         words = {"who": any_of(NAMES), "things": any_of(THINGS)}
-        question, expression = (
-            any_of(_STORIES[form]).format(**numbers, **words),
-            form.format(**numbers),
-        )
+        question = any_of(_STORIES[form]).format(**numbers, **words)
+        expression = form.format(**numbers)
         if int(answer := calculator(expression)) > 1:
             yield str(sorted([numbers["a"], numbers["b"]])), _Problem(question, expression, answer)

@@ -20,6 +20,7 @@ from mlxcluster.data.arithmetic import generated_files
 from mlxcluster.data.rows import Row
 from mlxcluster.data.source import LONE
 from mlxcluster.errors import InputError
+from mlxcluster.paths import NEUTRAL_FOLDER
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ def _process() -> "subprocess.Popen[str]":
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         text=True,
-        cwd=Path(__file__).parents[2],  # Where no user's file shadows a module.
+        cwd=NEUTRAL_FOLDER,
         env=os.environ | {"PYTHONHASHSEED": "0"},
         start_new_session=True,  # After Ctrl-C, the step is still to be scored.
     )

@@ -95,9 +95,9 @@ def self_test_of(xp: Backend) -> Iterator[Finding]:
         yield Finding("  self-test", first_line(raised), fix, fatal=True)
 
 
-def _training_error(xp: Backend, lr: float = 0.1) -> float:
+def _training_error(xp: Backend) -> float:
     """One SGD step of a two-layer classifier, against its gradient worked out by hand."""
-    random = np.random.RandomState(0)
+    random, lr = np.random.RandomState(0), 0.1
     x, w1, w2 = (random.normal(size=shape) for shape in ((16, 8), (8, 12), (12, 3)))
     labels = np.eye(3)[random.randint(3, size=16)]
     hidden = np.maximum(x @ w1, 0)

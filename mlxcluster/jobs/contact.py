@@ -19,7 +19,7 @@ from mlxcluster import __version__
 from mlxcluster.cluster import keys, pairing, peers
 from mlxcluster.errors import ClusterError, InputError
 from mlxcluster.jobs import identity, state_folder, wire
-from mlxcluster.jobs.resources import NEUTRAL_FOLDER
+from mlxcluster.paths import NEUTRAL_FOLDER
 from mlxcluster.transport.link import Link
 from mlxcluster.transport.routes import CONNECT_S
 

@@ -21,13 +21,13 @@ from typing import Any
 import psutil
 
 from mlxcluster import units
+from mlxcluster.cluster.launch.spec import usable_cores
 from mlxcluster.jobs import state_folder
 from mlxcluster.jobs.spec import WorkerSettings
+from mlxcluster.paths import NEUTRAL_FOLDER
 
 FRAMEWORKS = ("mlx", "numpy", "torch")
 PROBE_S = 120.0
-# Where no user's file shadows a module.
-NEUTRAL_FOLDER = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,11 +64,10 @@ class Resources:
 
 def hardware() -> Resources:
     """All that is known without importing a framework."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return Resources(
         host=socket.gethostname(),
         system=f"{platform.system()} {platform.machine()}",
-        cores=cores or 1,
+        cores=usable_cores(),
         memory_bytes=psutil.virtual_memory().total,
     )
 

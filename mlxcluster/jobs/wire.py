@@ -1,6 +1,7 @@
 """Messages between a queue and its clients or workers: a JSON object, and optional bytes."""
 
 import contextlib
+import io
 import queue
 import threading
 from collections.abc import Mapping
@@ -35,11 +36,7 @@ def receive(link: Link, timeout_s: float = SILENCE_S) -> tuple[Message, bytes]:
 
 
 def split(data: bytes, sizes: list[int]) -> list[bytes]:
-    parts, start = [], 0
-    for size in sizes:
-        parts.append(data[start : start + size])
-        start += size
-    return parts
+    return list(map(io.BytesIO(data).read, sizes))
 
 
 class Sender:

@@ -6,7 +6,6 @@ import logging
 import socket
 from collections.abc import Sequence
 from dataclasses import replace
-from types import TracebackType
 from typing import Any
 
 import psutil
@@ -81,12 +80,7 @@ class Node:
     def __enter__(self) -> "Node":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._follower:
             self._follower.close()
         if self.server:
@@ -233,7 +227,7 @@ class Node:
         if self.server:
             summary |= {"Chat": self.server.url, "API": f"{self.server.url}/v1"}
             if keys := self._settings.keys:
-                summary["API"] += f", with {len(keys)} key{'s' * (len(keys) > 1)}"
+                summary["API"] += f", with {units.count(len(keys), 'key')}"
             telemetry.event(f"Serving at {self.server.url}: {served.names[0]}")
         self._display.summary(summary)
 

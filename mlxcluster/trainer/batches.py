@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mlxcluster.arrays import arrays_of, pytree
 from mlxcluster.collectives import Group
+from mlxcluster.collectives.schedules import split
 from mlxcluster.errors import Misuse
 from mlxcluster.jobs.functions.values import is_array
 
@@ -23,9 +24,9 @@ class Share(NamedTuple):
 
 def cut(whole: int, group: Group) -> tuple[slice, int]:
     """This rank's slice of a batch, as `numpy.array_split` has it, and its size."""
-    each, extra = divmod(whole, group.size)
-    start, size = group.rank * each + min(group.rank, extra), each + (group.rank < extra)
-    return slice(start, start + size) if size else slice(1), size
+    mine = split(whole, group.size)[group.rank]
+    size = mine.stop - mine.start
+    return mine if size else slice(1), size
 
 
 def sliced(data: Any, group: Group, *, is_first_pass: bool) -> Iterator[Share]:

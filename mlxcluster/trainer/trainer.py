@@ -11,6 +11,7 @@ from typing import Any
 from mlxcluster.cluster.launch.rank_env import read_rank_env
 from mlxcluster.cluster.program import current, init
 from mlxcluster.collectives import Group
+from mlxcluster.disk import numbered_names
 from mlxcluster.errors import Misuse
 from mlxcluster.paths import expanded
 from mlxcluster.trainer import checkpoint, ranks
@@ -144,10 +145,9 @@ class Trainer:
             return None
         name = re.sub(r"\W", "_", type(model).__name__)
         parent = expanded(self._settings.default_root_dir).absolute() / "checkpoints" / name
-        stamp = time.strftime("%Y%m%d-%H%M%S")
-        for suffix in itertools.chain([""], (f"-{n}" for n in itertools.count(2))):
+        for stamp in numbered_names(time.strftime("%Y%m%d-%H%M%S")):
             try:
-                (run := parent / f"{stamp}{suffix}").mkdir(parents=True)
+                (run := parent / stamp).mkdir(parents=True)
                 break
             except FileExistsError:
                 continue

@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import re
-import shutil
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, fields
@@ -101,21 +100,12 @@ def trained_with(path: Path) -> dict[str, Any]:
     return find_checkpoint(folder).manifest.settings if is_ours else {}
 
 
-def newest_whole_step(run: Path) -> int | None:
+def newest_whole_step(run: Path, after: int = -1) -> int | None:
     for step, path in reversed(saved_steps(run).items()):
-        with contextlib.suppress(_Damaged):
-            _verify(path)
-            return step
-    return None
-
-
-def whole_after(checkpoint: Checkpoint) -> Path | None:
-    """A later checkpoint of the same run that is not damaged."""
-    for step, path in reversed(saved_steps(checkpoint.path.parent).items()):
-        if step > checkpoint.manifest.step:
+        if step > after:
             with contextlib.suppress(_Damaged):
                 _verify(path)
-                return path
+                return step
     return None
 
 
@@ -180,17 +170,6 @@ def _vacate(checkpoint: Path, usual: Collection[str] = ()) -> None:
     elif os.path.lexists(checkpoint):
         kept = disk.set_aside(checkpoint, "kept")
         log.warning(f"{checkpoint} held files that this run did not write. It is now {kept.name}.")
-
-
-def clear_old_drafts(checkpoint: Path) -> None:
-    """Remove a `.draft-PID` or `.trash-PID` of release 0.1, if it has only checkpoint files."""
-    usual = {*listed_files(checkpoint), MANIFEST}
-    for path in checkpoint.parent.glob(".*-*"):
-        if re.fullmatch(r"\.(draft|trash)-\d+", path.name) and path.is_dir():
-            names = {re.sub(r"^step-\d+/", "", name) for name in disk.names_in(path)}
-            # safetensors writes to a temporary file first.
-            if all(re.fullmatch(r"(.*/)?\.tmp\w{6}", name) for name in names - usual):
-                shutil.rmtree(path, ignore_errors=True)
 
 
 def pin(path: Path) -> None:

@@ -1,7 +1,6 @@
 """A run's folder: its settings, its journals of JSON lines, and who may write there."""
 
 import contextlib
-import itertools
 import json
 import logging
 import math
@@ -23,13 +22,12 @@ from mlxcluster.training.checkpoints import (
     BEST,
     LATEST,
     Checkpoint,
-    clear_old_drafts,
     link_latest,
     may_link,
     name_of,
+    newest_whole_step,
     relink_best,
     saved_steps,
-    whole_after,
 )
 from mlxcluster.training.lease import LOCK, NAME, WriterLease
 from mlxcluster.training.resuming import resume_command
@@ -48,8 +46,7 @@ class RunFolder:
     @classmethod
     def unused(cls, model_name: str, algo: str) -> "RunFolder":
         base = Path("checkpoints", Path(model_name).name, time.strftime(f"{algo}-%Y%m%d-%H%M%S"))
-        names = itertools.chain([base], (Path(f"{base}-{n}") for n in itertools.count(2)))
-        return cls(next(path for path in names if not path.exists()))
+        return cls(disk.unused_path(base))
 
     def resume_command(
         self, ranks: int | None = None, steps: int | None = None, *, parallel: str | None = None
@@ -75,9 +72,9 @@ class RunFolder:
         """Refuse a folder in which this run would overwrite anything of worth."""
         is_resumed = resume is not None and self.holds(resume)
         if resume and is_resumed:
-            if newer := whole_after(resume):
+            if newer := newest_whole_step(self.path, after=resume.manifest.step):
                 raise InputError(
-                    f"{self.path} has gone on to {newer.name}. To branch off from "
+                    f"{self.path} has gone on to {name_of(newer)}. To branch off from "
                     f"{resume.path.name}, pass a new --out."
                 )
         elif saved_steps(self.path):
@@ -210,7 +207,6 @@ class RunFolder:
         if resume and self.holds(resume):
             link_latest(resume.path)
             relink_best(self.path)
-            clear_old_drafts(resume.path)
 
     def _replace(self, name: str, lines: Iterable[str]) -> None:
         with (

@@ -1,7 +1,6 @@
 """Whether a run can start, and the folder in which each of its ranks would write."""
 
 import contextlib
-import itertools
 import logging
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +10,7 @@ from mlxcluster import paths
 from mlxcluster.cluster.launch.job_folder import ORIGIN, RUN
 from mlxcluster.cluster.launch.rank_env import RankEnv
 from mlxcluster.collectives import Group
+from mlxcluster.disk import numbered_names
 from mlxcluster.errors import InputError
 from mlxcluster.lm import fingerprint
 from mlxcluster.settings import read_yaml
@@ -113,8 +113,7 @@ class Place:
 
     def _ours_or_free(self, folder: RunFolder) -> RunFolder:
         """This folder, or a new name if it holds another run here, such as a resume of this one."""
-        plan, stem = self._plan, f"{folder.path}-{self._run}"
-        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        plan, names = self._plan, numbered_names(f"{folder.path}-{self._run}")
         while not self._is_ours(folder.path):
             with contextlib.suppress(InputError):
                 folder.check_free(plan.resume, keep_best=plan.settings.keep_best)

@@ -90,13 +90,13 @@ class Tracker:
             values |= _hardware()
         self._put(values)
 
-    def close(self, *, failed: bool, timeout_s: float = CLOSING_S) -> None:
+    def close(self, *, failed: bool) -> None:
         self._put(int(failed))
         self._unsent.put(None)
         try:
-            self.client.wait(timeout_s)
+            self.client.wait(CLOSING_S)
         except subprocess.TimeoutExpired:
-            self._warn(f"W&B did not finish in {timeout_s:g} s. metrics.jsonl has every step.")
+            self._warn(f"W&B did not finish in {CLOSING_S:g} s. metrics.jsonl has every step.")
         finally:
             self.client.kill()
             self.client.wait()

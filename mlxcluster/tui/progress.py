@@ -7,7 +7,6 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
-from types import TracebackType
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -69,12 +68,7 @@ class Progress:
         self._go_live()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._is_shown = False
         self._live.stop()
 

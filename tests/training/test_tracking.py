@@ -78,11 +78,12 @@ def test_a_client_that_fails_costs_one_warning(tmp_path, caplog):
 @needs_posix
 def test_a_frozen_client_holds_nothing_up(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(module, "MAX_UNSENT_LINES", 100)
+    monkeypatch.setattr(module, "CLOSING_S", 0.1)
     tracker = module.Tracker(tmp_path, None, {})
     tracker.client.send_signal(signal.SIGSTOP)
     for step in range(5000):  # More than a pipe holds.
         tracker.metrics({"step": step, "loss": 1.0}, {"a layer's long name" * 5: 1.0})
-    tracker.close(failed=False, timeout_s=0.1)
+    tracker.close(failed=False)
     assert tracker.client.returncode == -signal.SIGKILL
     [warning] = caplog.messages
     assert "does not keep up" in warning

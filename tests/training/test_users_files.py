@@ -86,17 +86,13 @@ def test_a_copied_run_keeps_its_best(cli, train):
     assert Path("copy/best").readlink() == Path("run/best").readlink()
 
 
-def test_a_killed_run_of_format_1_is_tidied_and_may_have_new_keys(cli):
+def test_a_run_of_format_1_is_pruned_and_may_have_new_keys(cli):
     shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
-    shutil.copytree("lora/step-000001/adapters", "lora/.draft-4242/adapters")
-    shutil.copytree("lora/step-000001", "lora/.trash-4242/step-000000")
-    write({"lora/.draft-4242/.tmpAb3dE9": "half", "lora/.draft-2/idea.md": "mine"})
     Path("lora/latest").symlink_to("step-000001")
     manifest = Path("lora/step-000001/manifest.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"written_by": "0.9"}))
     cli.resume("lora --device cpu --steps 2 --keep-checkpoints 1").ok()
     assert saved("lora") == ["step-000002"] == [Path("lora/latest").readlink().name]
-    assert [path.name for path in Path("lora").glob(".*-*")] == [".draft-2"]
 
 
 def test_a_classifiers_card_may_have_new_keys(tmp_path):

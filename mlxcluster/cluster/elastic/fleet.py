@@ -18,12 +18,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from types import TracebackType
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import psutil
 
-from mlxcluster import cancel
+from mlxcluster import cancel, units
 from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.elastic import merge, quorum
 from mlxcluster.cluster.elastic.contacts import Contacts
@@ -244,12 +243,7 @@ class Fleet:
     def __enter__(self) -> "Fleet":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """The group stays open if all went well."""
         if self._membership:
             is_alone = isinstance(error, TooFew) or self.others_may_go_on(error)
@@ -374,7 +368,7 @@ class Fleet:
         if error and self.node in before.nodes:
             news, level = [str(error), *news], logging.WARNING
         if news:
-            text = "; ".join([*news, f"going on with {group.size} rank{'s' * (group.size > 1)}"])
+            text = "; ".join([*news, f"going on with {units.count(group.size, 'rank')}"])
             if error and self._may_be_rivalled(before):
                 text += f". {merge.FORECAST}"
                 self._other_half |= {*before.nodes} - {*self.view.nodes}

@@ -101,11 +101,9 @@ class ViewChange:
 
     def _poll(self) -> Group | None:
         membership = self.membership
-        gone, me, fresh = (
-            set(membership.gone),
-            membership.update(lease=self.lease()),
-            membership.fresh(),
-        )
+        gone = set(membership.gone)
+        me = membership.update(lease=self.lease())
+        fresh = membership.fresh()
         known = [me, *(heard.status for heard in membership.heard.copy().values())]
         self.last = last = quorum.newest(known)
         self._notice_the_end(known, last)

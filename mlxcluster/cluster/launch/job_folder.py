@@ -11,7 +11,6 @@ only what the job's own code wrote there is kept.
 """
 
 import contextlib
-import itertools
 import logging
 import re
 import shutil
@@ -74,7 +73,7 @@ def holding(run_id: str) -> Iterator[JobFolder]:
     if not re.fullmatch(r"[0-9a-f]{12}", run_id):
         raise ClusterError(f"{run_id!r} is not the id of a run.")
     (root := keys.home().absolute() / "runs").mkdir(mode=0o700, parents=True, exist_ok=True)
-    for name in itertools.chain([run_id], (f"{run_id}-{n}" for n in itertools.count(2))):
+    for name in disk.numbered_names(run_id):
         (path := root / name).mkdir(exist_ok=True)
         with contextlib.suppress(filelock.Timeout):
             (lock := filelock.FileLock(path / ".lock", timeout=0)).acquire()

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mlxcluster import __version__
+from mlxcluster import __version__, units
 from mlxcluster.cluster import peers, telemetry
 from mlxcluster.cluster.elastic.contacts import Contacts
 from mlxcluster.cluster.launch import holders, job_folder
@@ -61,7 +61,7 @@ def launch(
         code = settings.code or os.environ.get("MLXCLUSTER_CODE")
         join_server, failure = JoinServer(job, bundle.files, specs[0], code, barrier), None
         try:
-            more = f"waits for {size - 1} more node{'s' * (size > 2)}" if size > 1 else "is open"
+            more = f"waits for {units.count(size - 1, 'more node')}" if size > 1 else "is open"
             join_server.invite(f"The cluster {name} {more}. On each other machine, run:")
             if not barrier.is_full:
                 with telemetry.waiting(name, f"waiting for {size} nodes"):

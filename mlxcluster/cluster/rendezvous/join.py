@@ -89,10 +89,8 @@ def _meet(
     listener: RankListener, rank_env: RankEnv, timeout_s: float, key_is_new: bool
 ) -> tuple[Topology, dict[int, Peer]]:
     mine = [] if rank_env.one_host else interfaces()
-    store, topic = (
-        None if rank_env.ports else _store(rank_env, timeout_s),
-        f"listener-{listener.me.job}",
-    )
+    store = None if rank_env.ports else _store(rank_env, timeout_s)
+    topic = f"listener-{listener.me.job}"
     rendezvous, failure = Rendezvous(listener, timeout_s), None
     try:
         if rank_env.rank > 0:

@@ -58,5 +58,5 @@ def _line_feeds(text: str) -> str:
 
 @contextlib.contextmanager
 def open_window(path: Path, encoding: str | None) -> Iterator[Window]:
-    with open_text(path, encoding, newline="") as file:
+    with open_text(path, encoding) as file:
         yield Window(path, file, encoding)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from mlxcluster.cluster.shipping import transfer
+from mlxcluster.disk import numbered_names
 from mlxcluster.errors import ClusterError
 from mlxcluster.jobs import files, wire
 from mlxcluster.jobs.queue.scheduler import Scheduler
@@ -138,17 +139,13 @@ def merge(listings: Mapping[int, Message]) -> dict[str, Origin]:
             path, first = PurePosixPath(place), origins.get(place)
             if first and listings[first[0]]["files"][first[1]] == facts:
                 continue
-            own = (x / path.relative_to(files.OUTPUTS) for x in _folders_for(node))
+            inner = path.relative_to(files.OUTPUTS)
+            # A job may have written a node-N/ of its own.
+            own = (PurePosixPath(files.OUTPUTS, x, inner) for x in numbered_names(f"node-{node}"))
             path = next(x for x in itertools.chain([path], own) if not is_taken(x))
             origins[str(path)] = node, place
             folders.update(path.parents)
     return origins
-
-
-def _folders_for(node: int) -> Iterator[PurePosixPath]:
-    """A job may have written a node-N/ of its own."""
-    yield PurePosixPath(files.OUTPUTS, f"node-{node}")
-    yield from (PurePosixPath(files.OUTPUTS, f"node-{node}-{n}") for n in itertools.count(2))
 
 
 def _wanted(link: Link, origins: Mapping[str, Origin]) -> Iterator[Origin]:

@@ -1,10 +1,10 @@
 """A queue's workers. One whose connection breaks keeps its jobs for a grace period."""
 
-import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from mlxcluster.disk import numbered_names
 from mlxcluster.jobs.queue.placement import Capacity
 from mlxcluster.jobs.queue.store import Store
 from mlxcluster.jobs.resources import Resources
@@ -62,7 +62,7 @@ class WorkerPool:
         if not (name := store.value("SELECT name FROM workers WHERE id = ?", worker)):
             taken = {row[0] for row in store.all("SELECT name FROM workers WHERE left_at IS NULL")}
             host = resources.host.partition(".")[0][:40] or "worker"
-            names = itertools.chain([host], (f"{host}-{n}" for n in itertools.count(2)))
+            names = numbered_names(host)
             name = next(name for name in names if name not in taken)
             store.rows("DELETE FROM workers WHERE name = ?", name)
             new = {"id": worker, "name": name, "address": "", "resources": {}, "heard": 0}

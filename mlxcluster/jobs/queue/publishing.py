@@ -20,11 +20,9 @@ def publishing(server: Server, run_id: str, join_line: str) -> Iterator[Callable
     """Yields a function to call about once a second. The state is "running" from the first job
     on."""
     run_state = RunState(server.name, run_id, "waiting")
-    entry, logger, handler = (
-        RegistryEntry.of(run_state.run_id),
-        logging.getLogger("mlxcluster.jobs"),
-        _Log(run_state),
-    )
+    entry = RegistryEntry.of(run_state.run_id)
+    logger = logging.getLogger("mlxcluster.jobs")
+    handler = _Log(run_state)
 
     def publish() -> None:
         jobs = reports.jobs(server.scheduler, MOST_JOBS)

@@ -72,10 +72,8 @@ class Scheduler:
 
     def why_it_waits(self, job: int) -> dict[str, str]:
         needs, capacities = self.outcomes.spec(job).needs, self.capacities()
-        verdicts, free = (
-            placement.explain(needs, capacities),
-            placement.candidates(needs, capacities),
-        )
+        verdicts = placement.explain(needs, capacities)
+        free = placement.candidates(needs, capacities)
         for other in itertools.takewhile(lambda x: x != job, self._ours(_WAITING)):
             if not (free := [capacity for capacity in free if not capacity.not_now(needs)]):
                 break
@@ -264,11 +262,9 @@ class Scheduler:
         chosen: list[Capacity],
         capacities: Sequence[Capacity],
     ) -> None:
-        store, spec, names = (
-            self.store,
-            self.outcomes.spec(job),
-            [capacity.name for capacity in chosen],
-        )
+        store = self.store
+        spec = self.outcomes.spec(job)
+        names = [capacity.name for capacity in chosen]
         begun = {"state": RUNNING, "attempts": attempt, "workers": names, "failure": None}
         store.update("tasks", {"job": job, "number": task}, **begun)
         if task == 0:

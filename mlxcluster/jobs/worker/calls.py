@@ -9,9 +9,10 @@ import time
 
 from mlxcluster.cluster.launch.supervisor import describe_exit
 from mlxcluster.jobs.functions import pipe
-from mlxcluster.jobs.resources import NEUTRAL_FOLDER, Resources
+from mlxcluster.jobs.resources import Resources
 from mlxcluster.jobs.wire import Message
 from mlxcluster.jobs.worker.runs import Failed, Reaper, Run, WorkerContext
+from mlxcluster.paths import NEUTRAL_FOLDER
 
 # An idle interpreter holds memory that no job has reserved.
 IDLE_S = 10.0

@@ -21,10 +21,11 @@ from mlxcluster.errors import ClusterError
 from mlxcluster.jobs import contact, environment, wire
 from mlxcluster.jobs.client import exchange
 from mlxcluster.jobs.contact import Contact, NoAnswer
-from mlxcluster.jobs.resources import NEUTRAL_FOLDER, Resources
+from mlxcluster.jobs.resources import Resources
 from mlxcluster.jobs.spec import Spec
 from mlxcluster.jobs.wire import Message
 from mlxcluster.jobs.worker.outbox import Outbox
+from mlxcluster.paths import NEUTRAL_FOLDER
 from mlxcluster.transport.link import Link
 
 # As GNU timeout has it.

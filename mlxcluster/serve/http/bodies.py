@@ -121,10 +121,8 @@ def parse(raw: bytes, kind: type[B], max_messages: int) -> B:
         return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        where, problem = (
-            ".".join(map(str, first["loc"])),
-            first["msg"].removeprefix("Value error, "),
-        )
+        where = ".".join(map(str, first["loc"]))
+        problem = first["msg"].removeprefix("Value error, ")
         raise Refusal(400, f"{where or 'The body'}: {problem}.", param=where or None) from None
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"The body is not JSON: {first_line(error)}.") from None

@@ -16,6 +16,7 @@ Line: TypeAlias = list[tuple[str, str]]
 # The terminal keeps its own background and text colour. These read on both white and black.
 BLUE, GREEN, ORANGE, RED, GREY = (f"color({number})" for number in (32, 28, 166, 160, 244))
 BOLD = "bold"
+GAP = 3  # Between panels.
 _MEASURER = Console()
 
 
@@ -55,18 +56,18 @@ def box(lines: Sequence[Line], height: int) -> list[Line]:
     return [*lines[: max(0, height)], *([] for _ in range(height - len(lines)))]
 
 
-def shares(width: int, count: int, gap: int = 3) -> list[int]:
-    each, extra = divmod(width - gap * (count - 1), count)
+def shares(width: int, count: int) -> list[int]:
+    each, extra = divmod(width - GAP * (count - 1), count)
     return [each + (number < extra) for number in range(count)]
 
 
-def beside(panels: Sequence[Sequence[Line]], widths: Sequence[int], gap: int = 3) -> list[Line]:
+def beside(panels: Sequence[Sequence[Line]], widths: Sequence[int]) -> list[Line]:
     height = max(map(len, panels))
     return [
         [
             piece
             for line, width in zip(row, widths, strict=True)
-            for piece in [(" " * gap, ""), *fit(line, width)]
+            for piece in [(" " * GAP, ""), *fit(line, width)]
         ][1:]
         for row in zip(*(box(panel, height) for panel in panels), strict=True)
     ]
