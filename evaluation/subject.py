@@ -12,7 +12,7 @@ from evaluation import held_out
 from evaluation.rewards import Completion
 from evaluation.store import Store, key_of
 from evaluation.tasks import task_named
-from mlxcluster.algorithms.fleet_predictor import FleetPredictor, SplitSettings
+from mlxcluster.algorithms.fleet_predictor import FleetPredictor, PredictorSettings
 from mlxcluster.arrays.random import Stream
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.collectives import Group
@@ -41,7 +41,7 @@ from mlxcluster.training.splits import is_of_prompts
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResultSettings(SplitSettings, PlacementSettings):
+class ResultSettings(PredictorSettings, PlacementSettings):
     """Results."""
 
     out: str | None = setting(

@@ -40,7 +40,7 @@ __all__ = [
     "report",
     "train",
 ]
-_HOMES = {
+_MODULES = {
     "DiLoCo": "algorithms.own_loop",
     "Module": "trainer.mlx_module",  # Not in __all__, since it needs MLX.
     "Trainer": "trainer.trainer",
@@ -55,7 +55,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in (*__all__, *_HOMES):
+    if name not in (*__all__, *_MODULES):
         raise AttributeError(f"module 'mlxcluster' has no attribute {name!r}")
-    home = _HOMES.get(name, "collectives")
-    return getattr(importlib.import_module(f"mlxcluster.{home}"), name)
+    module = _MODULES.get(name, "collectives")
+    return getattr(importlib.import_module(f"mlxcluster.{module}"), name)

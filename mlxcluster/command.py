@@ -16,7 +16,7 @@ from mlxcluster.settings import Settings
 from mlxcluster.tui.progress import Progress
 
 if TYPE_CHECKING:
-    from mlxcluster.algorithms.fleet_predictor import FleetPredictor, SplitSettings
+    from mlxcluster.algorithms.fleet_predictor import FleetPredictor, PredictorSettings
     from mlxcluster.algorithms.nodes import Measurement
     from mlxcluster.lm.footprint import Demand
 
@@ -46,7 +46,7 @@ class Session:
         is_half = not self.xp.as_cpu and self.xp.fast_bfloat16()
         return "bf16" if all(self.group.gather_json(is_half)) else "fp32"
 
-    def load(self, demand: Demand, settings: SplitSettings, dtype: str) -> FleetPredictor:
+    def load(self, demand: Demand, settings: PredictorSettings, dtype: str) -> FleetPredictor:
         """A collective. Drop one model before loading the next, which may take all the memory."""
         # Lazy, so that commands with no model start sooner.
         from mlxcluster.algorithms.fleet_predictor import FleetPredictor

@@ -71,7 +71,7 @@ _NO_MEMORY = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Not one of ours, which may only tell of another rank's trouble."""
+    """Whether a library ran out of memory. A ClusterError may only relay another rank's error."""
     says_so = re.search("|".join(_NO_MEMORY), str(error), re.IGNORECASE)
     return isinstance(error, MemoryError) or bool(says_so and not isinstance(error, ClusterError))
 

@@ -15,12 +15,12 @@ def user_path(typed: str | Path) -> Path:
 
 
 def expanded(typed: str | os.PathLike[str]) -> Path:
-    """With ~ as a shell reads it. This one is never a copy."""
+    """With ~ expanded as a shell would. Unlike `user_path`, it is never mapped to a sent copy."""
     return Path(os.path.expanduser(typed))  # noqa: PTH111  (Path's raises for ~nobody)
 
 
 def spelling(typed: str | Path) -> str:
-    """The same for `./data/` and `data`, and on every system."""
+    """A normalized path: the same for `./data/` and `data`, and on every system."""
     return Path(str(typed).replace("\\", "/")).as_posix()
 
 

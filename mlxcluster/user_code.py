@@ -47,7 +47,7 @@ def in_process_specs(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def adopt(path: Path, module: ModuleType) -> None:
-    """This process has run that file already."""
+    """Register a module that this process has already run, so that it is not imported again."""
     _modules[path] = module
 
 

@@ -38,7 +38,7 @@ class ElasticTrainer:
             nonlocal delay_s
             time.sleep(delay_s)
             delay_s = 0.0
-            memory.settle()
+            committed.settle()
             try:
                 return fn(*args, **kwargs)
             except Exception as error:
@@ -55,9 +55,9 @@ class ElasticTrainer:
                 raise PeerLost(group.rank, what) from error
 
         with fleet_of_this_program() as fleet:
-            (memory := CommittedState(fleet)).begin(None)
-            memory.expect(torch.zeros(0))
-            self._running = fleet, memory
+            (committed := CommittedState(fleet)).begin(None)
+            committed.expect(torch.zeros(0))
+            self._running = fleet, committed
             try:
                 return fleet.run_elastic(work)
             finally:
@@ -68,8 +68,8 @@ class ElasticTrainer:
 
         A node that is waiting to join is admitted here, and `mlxcluster stop` takes effect.
         """
-        fleet, memory = self._inside_fit()
-        memory.commit(state)
+        fleet, committed = self._inside_fit()
+        committed.commit(state)
         if fleet.is_stopping:
             raise KeyboardInterrupt
         fleet.admit_newcomers()

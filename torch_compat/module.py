@@ -16,7 +16,7 @@ from mlxcluster.errors import Misuse, first_line
 from mlxcluster.trainer.batches import Share
 from mlxcluster.trainer.learner import Learner, loss_of
 from mlxcluster.trainer.module import Trainable
-from mlxcluster.trainer.settings import FitSettings
+from mlxcluster.trainer.settings import TrainerSettings
 from torch_compat import loaders
 from torch_compat.batch_norm import synchronize_batch_norms
 
@@ -28,14 +28,14 @@ class Module(Trainable, nn.Module):
     def device(self) -> torch.device:
         return next(itertools.chain(self.parameters(), self.buffers()), torch.empty(0)).device
 
-    def learner(self, settings: FitSettings) -> Learner:
+    def learner(self, settings: TrainerSettings) -> Learner:
         return TorchLearner(self, settings)
 
 
 class TorchLearner(Learner):
     backend = "torch"
 
-    def __init__(self, model: Module, settings: FitSettings) -> None:
+    def __init__(self, model: Module, settings: TrainerSettings) -> None:
         super().__init__(model, settings)
         self.device_name = settings.accelerator.replace("metal", "mps")
 

@@ -46,13 +46,13 @@ _FORM = {
 }
 
 
-class Verdicts(Protocol):
+class VerdictStore(Protocol):
     def put(self, key: str, value: Any, **details: Any) -> None: ...
 
 
 class RemoteJudge:
     def __init__(
-        self, settings: JudgeSettings, store: Verdicts, on_answer: Callable[[], None]
+        self, settings: JudgeSettings, store: VerdictStore, on_answer: Callable[[], None]
     ) -> None:
         self._settings = settings
         self._store = store

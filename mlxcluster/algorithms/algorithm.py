@@ -298,14 +298,14 @@ class Algorithm(abc.ABC):
         return "replicated" if self.setup.tensors[name].role == "buffer" else self.placement(name)
 
     def _layer_to_count(self, name: str) -> str | None:
-        """None if it is another rank's to count in the norm, as replicated layers are dealt out."""
+        """Its layer, or None if another rank adds that replicated layer to the gradient's norm."""
         layer, group = layer_of(name), self.group
         if group.size == 1 or self.placement(name) != "replicated":
             return layer
         return layer if zlib.crc32(layer.encode()) % group.size == group.rank else None
 
     def _read(self, squares: Array, scalars: Mapping[str, Any], *also: Any) -> tuple[Host, Params]:
-        """On the host, after one wait for these and for the other arrays."""
+        """Copy these to the host, with one device sync that also evaluates `also`."""
         xp, names = self.xp, [name for name, x in scalars.items() if arrays_of(x) is not NUMPY]
         numbers = xp.concat([squares, *(scalars[name].reshape(1) for name in names)])
         xp.eval(numbers, also)

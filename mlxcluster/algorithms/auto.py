@@ -14,7 +14,7 @@ from mlxcluster.models.segments import SegmentedModel
 
 # The ways to hold less than dp does, and their passes over the model for each example. A backward
 # pass costs two, recomputation one, and a pipeline idles for a fifth of its time.
-_WAYS: list[tuple[dict[str, Any], float]] = [
+_STRATEGIES: list[tuple[dict[str, Any], float]] = [
     ({"parallel": "fsdp", "fsdp_stage": 1}, 3),
     ({"parallel": "fsdp", "fsdp_stage": 2}, 4),
     ({"parallel": "fsdp", "fsdp_stage": 3}, 4),
@@ -38,7 +38,7 @@ def lay_out_segments(
         return Layout(changed, nodes, needs, [need.memory_bytes for need in needs])
 
     def splits(**changes: Any) -> list[tuple[Layout, float]]:
-        ways = _WAYS[: 3 if len(nodes) > len(model.segments) else None]
+        ways = _STRATEGIES[: 3 if len(nodes) > len(model.segments) else None]
         ways = ways[:1] if settings.staleness_bound else ways
         return [(by(**way, **changes), passes) for way, passes in ways]
 

@@ -17,7 +17,7 @@ from mlxcluster.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class SplitSettings(MemorySettings):
+class PredictorSettings(MemorySettings):
     """Ranks."""
 
     parallel: Literal["auto", "dp", "pipeline"] = setting(
@@ -28,12 +28,12 @@ class SplitSettings(MemorySettings):
 
 
 class FleetPredictor:
-    """All ranks make theirs together. The model is then used within `replica.ring.lead`."""
+    """Constructing it is a collective. Use the model inside `replica.ring.lead`."""
 
     def __init__(
         self,
         demand: Demand,
-        settings: SplitSettings,
+        settings: PredictorSettings,
         dtype: str,
         xp: Backend,
         group: Group,

@@ -68,13 +68,12 @@ class _Terms:
 
 
 def bytes_per_trainable(settings: ParallelSettings, dtype: str) -> int:
-    """For a weight that a rank updates whole: its state, a gradient and the running sum of those,
-    and a copy to compute with if that is narrower."""
+    """Per unsharded weight: its state, a gradient, their running sum and any 16-bit copy."""
     return state_bytes(settings) + 8 + 2 * (dtype != "float32")
 
 
 def state_bytes(settings: ParallelSettings) -> int:
-    """A weight and its moments, old and new."""
+    """Per weight: itself and its moments, both before and after an update."""
     moments = 2 if settings.optimizer == "adamw" else bool(settings.momentum)
     return 2 * 4 * (1 + moments)
 

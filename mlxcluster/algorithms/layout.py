@@ -59,7 +59,7 @@ class Layout:
         return [rank for rank, (node, least) in pairs if least > node.memory_bytes]
 
     def warnings(self) -> list[str]:
-        """Of the user's choices: a --parallel that may not fit, or nodes that are gone."""
+        """For a --parallel that may not fit, and for named nodes that are gone."""
         short = [
             f"{node.name} has {units.size(node.memory_bytes)} of memory, and needs about "
             f"{units.size(least)}. Try --parallel auto, or more nodes."
@@ -72,11 +72,11 @@ class Layout:
         return next((ring for ring in self.rings if rank in ring), ())
 
     def copy_of(self, rank: int) -> int | None:
-        """Which copy of the model that rank is the first stage of."""
+        """The index of the ring that this rank is the first stage of, or None."""
         return next((i for i, ring in enumerate(self.rings) if ring[0] == rank), None)
 
     def summary(self) -> dict[str, str]:
-        """Nothing is said of one rank that holds everything."""
+        """The lines for the run's summary. A single rank needs none."""
         if len(self.nodes) == 1:
             return {}
         stages = {"Layers": self.stages("\n")} if self.is_split else {}
@@ -88,7 +88,7 @@ class Layout:
         return separator.join(f"{self.nodes[rank].name}: {self.held_by(rank)}" for rank in ranks)
 
     def held_by(self, rank: int, own: str = "") -> str:
-        """In words, with its part of the scorer. `own` replaces those for its part of the model."""
+        """What the rank holds of the model and the scorer, as text. `own` overrides the former."""
         own, scorer = own or str(self.holdings[rank]), self.scorer
         if not scorer or scorer.holdings[rank].is_empty:
             return own
@@ -113,7 +113,7 @@ class Layout:
         return f"{how}, since {self.reason}" if self.reason else how
 
     def require_named_nodes(self) -> None:
-        """For a new run. One that has begun goes on without them."""
+        """Raise if a node that was named is missing. Only a new run checks this."""
         if self.unmet:
             raise InputError(self.unmet)
 
@@ -128,7 +128,7 @@ class Layout:
 
 
 def schedule_of(settings: ParallelSettings, stages: int) -> Schedule:
-    """The head is one more stop for a micro-batch, though it is on the first rank."""
+    """The head counts as one more stage in flight, though it is on the first rank."""
     if stages > 1 and settings.parallel != "mp":
         return Schedule(settings.pipeline_micro_batches(stages), stages + 1)
     return Schedule()

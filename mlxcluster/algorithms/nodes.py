@@ -71,7 +71,7 @@ class Measurement(NamedTuple):
 
 
 def measure(xp: Arrays, allowed_bytes: float = math.inf) -> Measurement:
-    """Do so before loading a model: what other ranks of this machine hold counts as taken."""
+    """Call this before loading a model, since what other local ranks hold counts as taken."""
     return Measurement(socket.gethostname(), xp.device, capacity.memory_bytes(xp), allowed_bytes)
 
 
@@ -119,7 +119,7 @@ def _named(group: Group, measurements: Sequence[Measurement]) -> list[Node]:
 
 
 def _evened(measurements: Sequence[Measurement]) -> list[Measurement]:
-    """Ranks on one device differ only by how they got in each other's way while they were timed."""
+    """Average the speeds of ranks on one device, which differ only by contention."""
     by_device = defaultdict(list)
     for x in measurements:
         by_device[x.host, x.device].append(x.flops)

@@ -53,10 +53,10 @@ class Objective(Protocol[Batch_contra]):
 
 @runtime_checkable
 class Launching(Protocol):
-    """An objective that can leave the wait for its gradient to whoever uses that."""
+    """An objective that launches its backward pass asynchronously. The user of the sums syncs."""
 
     def while_launched(self, params: Params, batch: Any, use: Callable[[Sums], T]) -> T:
-        """If memory runs out, which may show only at that wait, both are done again on less."""
+        """`use(sums)`. If memory runs out, even inside `use`, both are retried in smaller parts."""
 
 
 class Feed(Protocol):

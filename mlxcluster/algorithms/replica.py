@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Replica:
-    """All ranks of the group make theirs together."""
+    """Constructing it is a collective."""
 
     def __init__(self, layout: Layout, group: Group) -> None:
         assert layout.footprint
@@ -32,7 +32,7 @@ class Replica:
             telemetry.update(layers=layout.layers_of(group.rank) if layout.is_split else None)
 
     def lead(self, work: Callable[[], T]) -> T:
-        """The first ranks do the work, which must give all of them the same JSON. All get that."""
+        """Run `work` on each ring's first rank, and broadcast the first ring's JSON result."""
         if not self.layout.is_split:
             return work()
         value, first = self.ring.lead(work), self.layout.rings[0][0]

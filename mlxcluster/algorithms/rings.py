@@ -1,8 +1,9 @@
-"""The layout of a language model: which ranks hold a copy between them, and which layers each.
+"""The layout of a language model: which ranks form each pipeline, and which layers each holds.
 
-Under `--parallel auto`, every rank holds the whole model if it can. Otherwise the ranks are dealt
-into one ring, two, and so on, each ring's layers are partitioned so that its slowest stage is
-fastest, and the deal with the shortest step wins. A rank that would only slow its ring is a spare.
+A ring is the ranks of one pipeline, which hold one copy of the model between them. Under
+`--parallel auto`, every rank holds the whole model if it can. Otherwise the ranks are assigned to
+one ring, two, and so on, each ring's layers are partitioned so that its slowest stage is fastest,
+and the assignment with the shortest step wins. A rank that would only slow its ring is a spare.
 """
 
 import functools
@@ -88,11 +89,11 @@ class Planner:
         return stage.frozen + own * stage.trainable + state * self._updated(holding)
 
     def spare_bytes(self) -> float:
-        """What a rank that holds none of the model needs for it all the same."""
+        """The memory that a rank with no layers still needs, for the adapter and its moments."""
         return self._least(NOTHING)
 
     def _updating_bytes(self, holding: Holding) -> float:
-        """The new state and the others' gradients, which come once the activations have gone."""
+        """The optimizer step's peak: the new state, and the gradients gathered from other ranks."""
         gathered = 0 if self.footprint.trains_all else 8
         return (state_bytes(self._settings) / 2 + gathered) * self._updated(holding)
 
@@ -138,14 +139,20 @@ class Planner:
         able = [r for r, node in enumerate(nodes) if node.room_bytes >= self._least(NOTHING)]
         # Trained weights live on one rank each, so there is only one copy of those.
         most = len(able) if self._is_auto and not self.footprint.trains_all else min(1, len(able))
-        deals = [
-            [*filter(None, (self._copy(nodes, ranks) for ranks in _deal(nodes, able, count)))]
+        assignments = [
+            [*filter(None, (self._copy(nodes, ranks) for ranks in _assign(nodes, able, count)))]
             for count in range(1, most + 1)
         ]
-        return min(filter(None, deals), key=lambda x: self._step_seconds(nodes, x), default=[])
+        return min(
+            filter(None, assignments), key=lambda x: self._step_seconds(nodes, x), default=[]
+        )
 
     def _copy(self, nodes: Sequence[Node], ranks: Sequence[int]) -> _Copy | None:
-        """The first stage also holds the ends, so the roomiest rank is next to be tried there."""
+        """The partition over these ranks, if one fits.
+
+        The first stage also holds the embedding and the head. So if the ring does not fit in its
+        own order, it is rotated to start at the rank with the most memory.
+        """
         if sum(nodes[r].room_bytes for r in ranks) < self._stage(self.footprint.whole).frozen:
             return None
         ring, count = _in_ring_order(nodes, ranks), len(ranks)
@@ -285,8 +292,8 @@ class Planner:
         }
 
 
-def _deal(nodes: Sequence[Node], ranks: Sequence[int], count: int) -> list[list[int]]:
-    """So many sets with about equal memory: each next roomiest rank goes to the set with least."""
+def _assign(nodes: Sequence[Node], ranks: Sequence[int], count: int) -> list[list[int]]:
+    """`count` sets of about equal memory: each next largest rank joins the smallest set."""
     sets: list[list[int]] = [[] for _ in range(count)]
     for rank in sorted(ranks, key=lambda rank: -nodes[rank].room_bytes):
         min(sets, key=lambda some: (sum(nodes[r].room_bytes for r in some), len(some))).append(rank)

@@ -120,7 +120,7 @@ class _Planner:
         return Planner(self._demand.of_scorer(), ParallelSettings(), self._dtype)
 
     def _sets_of_ranks(self) -> Iterator[list[int]]:
-        """To try the scorer on: the roomiest few, and all but those."""
+        """Candidates for the scorer's ranks: the k with the most memory, and their complement."""
         nodes = self._survey(True)
         order = sorted(range(len(nodes)), key=lambda rank: (nodes[rank].room_bytes, rank))
         for cut in range(1, len(nodes)):
@@ -203,7 +203,7 @@ def _cost(layout: Layout) -> tuple[bool, float]:
 
 
 def _token_seconds(layout: Layout) -> float:
-    """Of a forward pass, with each ring as fast as its slowest stage."""
+    """The time per token of a forward pass, with each ring as fast as its slowest stage."""
     footprint = layout.footprint
     assert footprint
 

@@ -21,17 +21,17 @@ class SegmentRunner:
     def __init__(self, model: SegmentedModel, xp: Backend, dtype: str) -> None:
         self.model, self.xp, self.dtype = model, xp, dtype
         self.frozen: Params = {}  # Loaded on first use, so a rank holds only those that it runs.
-        self._has_met = False
+        self._has_agreed = False
 
     def agree_on_frozen(self, group: Group) -> None:
         """If ranks initialized their own frozen weights, broadcast an existing member's."""
         model, names = self.model, sorted(self.model.names("frozen"))
-        veterans = group.gather_json(self._has_met)
-        if model.overwrite and group.size > 1 and not all(veterans):
-            root = veterans.index(any(veterans))
+        agreed = group.gather_json(self._has_agreed)
+        if model.overwrite and group.size > 1 and not all(agreed):
+            root = agreed.index(any(agreed))
             for name in names:
                 model.overwrite(name, group.broadcast(model.initial(name), root=root))
-        self._has_met = True
+        self._has_agreed = True
 
     def gradient_sums(self, params: Params, batch: Context) -> Sums:
         sums, _ = self.backward(self.model.segments, params, batch, None, None)

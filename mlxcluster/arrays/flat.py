@@ -70,7 +70,7 @@ class Flat(Mapping[str, Array]):
         return self.like({key: f(x, *(o.buffers[key] for o in others)) for key, x in buffers})
 
     def runs(self, key: Callable[[str], Any]) -> Iterator[tuple[list[Any], Array]]:
-        """All elements, in few matrices. A row has tensors whose names have one key, as listed."""
+        """All elements, as a few matrices with their rows' keys. A row is tensors of one key."""
         places, runs = self.packing.places, []
         for found, (*names,) in itertools.groupby(places, key):
             runs.append((found, places[names[0]].start, places[names[-1]].stop))

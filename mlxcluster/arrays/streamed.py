@@ -60,7 +60,7 @@ class LazyTensor:
         return LazyTensor(shape, self.dtype, lambda: select(self.read()))
 
     def row_reader(self) -> Callable[[slice], Host]:
-        """Any other tensor than a `RowReader`'s is read now, and held while the result is."""
+        """Reads slices of rows. Without a `RowReader`, the whole tensor is read now, and kept."""
         return self.read.rows if isinstance(self.read, RowReader) else self.read().__getitem__
 
     def chunks(self) -> Iterator[Host]:

@@ -162,7 +162,7 @@ def _export(
 
 
 def _remedy(settings: ExportSettings, source: ModelSource) -> str:
-    """For rounding that swamps the adapter."""
+    """The advice for when rounding outweighs the adapter's effect."""
     if settings.quantize in ("4", "8") and source.is_quantized and settings.fuse:
         return "Add --no-fuse, which keeps the adapter exact, beside the base it was trained on."
     if settings.quantize:
@@ -248,7 +248,7 @@ def _write_folder(
 
 
 def _open(source: ModelSource, xp: Backend) -> ModelBackend:
-    """With no weight loaded."""
+    """Build the model, without loading any weight."""
     return load_model(source, xp, "float32", frozen=False)
 
 

@@ -18,7 +18,7 @@ class Run(Protocol):
     def close(self) -> None: ...
 
 
-class Here:
+class LocalRun:
     """A run that this machine takes part in, or did."""
 
     def __init__(self, entry: RegistryEntry) -> None:
@@ -41,7 +41,7 @@ class Here:
         """Nothing to release."""
 
 
-def live_here(asked: str | None) -> Here | None:
+def live_here(asked: str | None) -> LocalRun | None:
     """A running local run, by name, id or run folder. With none of them, the only one."""
     found = [(entry, now) for entry, now in registry.live_runs() if _is_meant(now, asked)]
     if len(found) > 1:
@@ -50,14 +50,14 @@ def live_here(asked: str | None) -> Here | None:
             for _, now in found
         )
         raise InputError(f"Several runs are live here. Name one by its id or its folder:{options}")
-    return Here(found[0][0]) if found else None
+    return LocalRun(found[0][0]) if found else None
 
 
-def ended_here(asked: str | None) -> Here | None:
+def ended_here(asked: str | None) -> LocalRun | None:
     """The latest matching run that has ended on this machine."""
     for entry in registry.entries():
         if (last := entry.read()) and _is_meant(last, asked):
-            return Here(entry)
+            return LocalRun(entry)
     return None
 
 

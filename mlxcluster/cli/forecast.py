@@ -57,8 +57,8 @@ def _ranks(settings: TrainSettings) -> tuple[list[Backend], list[str]]:
     """The backends of the ranks on this machine, and names for the others."""
     if settings.hostfile:
         return [], [host.ssh for host in read_hostfile(expanded(settings.hostfile))]
-    slots = map(settings.placement, settings.entries())
-    backends = [load_backend(slot.backend, slot.device) for slot in slots]
+    placements = map(settings.placement, settings.entries())
+    backends = [load_backend(x.backend, x.device) for x in placements]
     return backends, ["joins"] * ((settings.nodes or 1) - 1)
 
 

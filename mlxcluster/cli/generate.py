@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from mlxcluster.algorithms.fleet_predictor import SplitSettings
+from mlxcluster.algorithms.fleet_predictor import PredictorSettings
 from mlxcluster.arrays.random import Stream
 from mlxcluster.cluster.placement import PlacementSettings
 from mlxcluster.command import Command, Session
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateSettings(ChatSettings, QuantizeSettings, SplitSettings, PlacementSettings):
+class GenerateSettings(ChatSettings, QuantizeSettings, PredictorSettings, PlacementSettings):
     """Generation."""
 
     model: str = setting(

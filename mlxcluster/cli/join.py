@@ -64,9 +64,9 @@ class JoinSettings(DeviceSettings, WorkerSettings):
 
 
 def run(settings: JoinSettings, session: Session) -> None:
-    slot = PlacementSettings(backend=settings.backend, device=settings.device).placement()
+    placement = PlacementSettings(backend=settings.backend, device=settings.device).placement()
     code = settings.code or os.environ.get("MLXCLUSTER_CODE") or None
-    offer = node_agent.Offer(f"{slot.backend}:{slot.device}", code, settings.lead)
+    offer = node_agent.Offer(f"{placement.backend}:{placement.device}", code, settings.lead)
     address = parse_endpoint(settings.cluster or "")
     pinned, known = contact.pinned(settings.fingerprint), peers.known()
     with contextlib.nullcontext() if address else contextlib.closing(Browser()) as browser:

@@ -15,13 +15,13 @@ def check(settings: ServeSettings) -> None:
 
 
 def run(settings: ServeSettings, session: Session) -> None:
-    from mlxcluster.serve.node import Node  # FastAPI is slow to import.
+    from mlxcluster.serve.node import ServingRank  # FastAPI is slow to import.
 
     group, rank_env = session.group, session.rank_env
     telemetry.update(status="loading")
     if rank_env.rank == 0 and not rank_env.is_newcomer:  # Before a download.
         settings.check_exposure()
-    with Node(settings, session.xp, rank_env, session.display) as node:
+    with ServingRank(settings, session.xp, rank_env, session.display) as node:
         placement = Placement(group.backend, session.xp.device)
         with Fleet(group, rank_env, settings, placement, is_anchor=bool(node.server)) as fleet:
             fleet.run_elastic(lambda _: node.serve(fleet))

@@ -27,7 +27,7 @@ def log_file(stem: str) -> Path:
 
 
 def redirect_to_log(descriptor: int) -> None:
-    """A command's processes share a group, and so one file."""
+    """Point the descriptor at the log file of this process group, which a command's ranks share."""
     group = os.getpgrp() if hasattr(os, "getpgrp") else os.getpid()
     try:
         target = log_file(time.strftime(f"%Y%m%d-{group}")).open("ab")

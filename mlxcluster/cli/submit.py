@@ -77,7 +77,7 @@ def tell_of(brought: list[Path], out: Path) -> None:
 
 @contextlib.contextmanager
 def ending_quietly_on_a_closed_pipe() -> Iterator[None]:
-    """As under `| head`."""
+    """Exit quietly when the reader has gone, as under `| head`."""
     try:
         yield
     except BrokenPipeError:

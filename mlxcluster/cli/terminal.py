@@ -89,7 +89,7 @@ def _start_relay() -> None:
 
 
 def _await_relay(bell: socket.socket, owner: int) -> None:
-    """So that the shell's prompt comes after the last line."""
+    """Wait for the relay at exit, so that the shell's prompt comes after the last line."""
     if os.getpid() != owner:
         return
     with contextlib.suppress(OSError, ValueError, KeyboardInterrupt), bell:

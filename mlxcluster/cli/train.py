@@ -66,7 +66,7 @@ def run(arguments: list[str]) -> Path | None:
 
 
 def _dry_run_apart(arguments: list[str]) -> None:
-    """In a process of its own, or the launcher would hold 300 MB of libraries beside its rank."""
+    """Check the plan in a subprocess, or the launcher would keep 300 MB of libraries loaded."""
     words = ["train", *arguments, "--dry-run"]
     start = functools.partial(start_rank, words, stdout=DEVNULL, stderr=DEVNULL)
     run_local([""], start, Timeouts())

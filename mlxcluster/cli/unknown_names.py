@@ -20,7 +20,7 @@ def algos() -> EntryPoints:
 
 
 class Names:
-    """One algo's. The others are imported only for a name that it lacks."""
+    """The names of one algo's settings. Other algos are imported only for a name that it lacks."""
 
     def __init__(self, algo: str) -> None:
         self.algo, self.known = algo, options(algos()[algo].load().settings)
@@ -29,7 +29,7 @@ class Names:
         return sorted(x.name for x in algos() if name in options(x.load().settings))
 
     def check(self, raw: Mapping[str, Any], where: str, spell: Callable[[str], str] = str) -> None:
-        """Names and values alike, so that a file of another library is ported in one go."""
+        """Report all bad names and values at once, to port another library's file in one go."""
         problems, known = [], self.known
         for name, value in raw.items():
             if name not in known:
@@ -48,7 +48,7 @@ class Names:
         refuse(command, [self.answer(flag, name, flag_of) for flag, name in names.items()])
 
     def refuse_keywords(self, function: str, keywords: Iterable[str]) -> None:
-        """Another algo's are left for later, since a file or a resume may yet choose that one."""
+        """Refuse keywords that no algo has. A file or a resume may yet choose another algo."""
         known = {*self.known, *OF_THE_COMMAND}
         unknown = (name for name in keywords if name not in known and not self.owners(name))
         refuse(function, [self.answer(name, name, str) for name in unknown])

@@ -68,8 +68,7 @@ class LinkSettings(Settings):
         return variables
 
     def without_passwords(self, text: str) -> str:
-        """Mask URLs' passwords in text for another machine, whose rank gets them from
-        `variables`."""
+        """Mask URLs' passwords in text for another machine, which gets them from `variables`."""
         for masked, url in self.urls_with_passwords().items():
             text = text.replace(url, masked)
         return text

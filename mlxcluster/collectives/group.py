@@ -299,8 +299,7 @@ class Group:
             self._team.mode.offering = False
 
     def use(self, communicator: Communicator, timeout_s: float) -> str | None:
-        """Start carrying tensors by a communicator. If that fails, every rank returns the
-        reason."""
+        """Start carrying tensors by a communicator. On failure, every rank returns the reason."""
         self._operations.watched = watched = WatchedCommunicator(self._team, communicator)
         self._worker.run(lambda: watched.start(timeout_s))
         return watched.failure

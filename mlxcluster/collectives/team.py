@@ -161,8 +161,7 @@ class Team:
         return self.mesh.exchange(transfers, self.during, spin=not self.mode.in_background)
 
     def _explain(self, call: Call) -> None:
-        """Raise a `Mismatch` that shows the difference, unless it was an optional call, which is
-        dropped."""
+        """Raise a `Mismatch` that shows the difference. An optional call is dropped instead."""
         facts = call.facts() | {"the group": self.context or "the whole job"}
         told = [json.loads(bytes(x)) for x in self.share(_json([self.mode.offering, facts]))]
         offers = {facts["the collective"] for offering, facts in told if offering}

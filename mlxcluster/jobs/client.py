@@ -111,8 +111,7 @@ class Client:
                     return
 
     def fetch(self, job: int, folder: Path, say: Callable[[str], None]) -> list[Path]:
-        """Download the job's outputs/ into `folder`. If some are unavailable, the rest still
-        come."""
+        """Download the job's outputs/ into `folder`, even if some of them are unavailable."""
         details = {"job": job, "home": f"{socket.gethostname()}:{folder.absolute()}"}
 
         def attempt(link: Link) -> list[Path]:
@@ -154,8 +153,7 @@ class Client:
             self._look_again()
 
     def _look_again(self) -> None:
-        """Find the queue again: a private one ends when idle, and a local one may change its
-        port."""
+        """Find the queue again: a private one ends when idle, and a local one may change port."""
         if self._contact.is_private:
             self._contact = contact.find("local")
         elif self._contact.is_here and (now := contact.noted(contact.HERE)):
@@ -165,8 +163,7 @@ class Client:
 def exchange(
     link: Link, request: str, details: Message, data: bytes = b"", bundle: FileBundle | None = None
 ) -> tuple[Message, bytes]:
-    """One request and its reply. With a `bundle`, the queue first asks for the files that it
-    lacks."""
+    """One request and its reply. With a `bundle`, the queue first asks for the files it lacks."""
     wire.send(link, {"request": request, **details}, data)
     if bundle:
         reply, data = transfer.serve(link, bundle.files, wire.ANSWER_S), b""

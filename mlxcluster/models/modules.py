@@ -1,8 +1,8 @@
 """A user's own `mlx.nn.Module` or `torch.nn.Module`, as a chain of segments.
 
 A `Sequential` gives a segment for each child, and anything else is one segment. A child with
-`experts` and `route` is a mixture. Tensors get torch's names and layouts, so that twin modules of
-the two frameworks can share a job.
+`experts` and `route` is a mixture. Tensors get torch's names and layouts, so that the same
+module, written in each framework, can share a job.
 """
 
 import importlib

@@ -18,8 +18,7 @@ _TOPIC = "serve"
 
 
 class AsyncChannel:
-    """Notes to and from one rank on threads of their own, so that neither the HTTP server nor
-    an engine ever waits for that rank."""
+    """Sends and receives on its own threads, so the HTTP server and the engine never block."""
 
     def __init__(
         self,

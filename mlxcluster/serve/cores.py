@@ -12,8 +12,11 @@ BRIEF_SPINNING = {"GOMP_SPINCOUNT": "10000", "OPENBLAS_THREAD_TIMEOUT": "19"}
 
 
 class Cores:
-    """The launcher gave each of `local_ranks` an equal part. A rank also takes the parts of those
-    that are lost or idle, and of those that only take turns with it at a single batch."""
+    """A rank's thread count, which starts as an equal part of the cores of `local_ranks` ranks.
+
+    It grows by the parts of ranks that are lost or idle. While only one batch is in flight, it also
+    grows by those of the other stages, which are waiting then.
+    """
 
     def __init__(self, local_ranks: int) -> None:
         given = os.environ.get(THREAD_VARIABLES[0], "")

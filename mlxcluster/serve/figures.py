@@ -8,7 +8,7 @@ from mlxcluster.serve.pipeline import ServingPipeline
 
 
 class Figures:
-    """Each rank tells its own speed, and the one with the `dispatcher` the whole server's."""
+    """Each rank reports its own speed. The one with the `dispatcher` also reports the totals."""
 
     def __init__(self, pipeline: ServingPipeline | None, dispatcher: Dispatcher | None) -> None:
         self._pipeline, self._dispatcher = pipeline, dispatcher

@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 REWRITTEN_TOKENS = 32  # More than any template writes to open a reply, even in bytes.
 
 
-class Node:
+class ServingRank:
     def __init__(
         self, settings: ServeSettings, xp: Backend, rank_env: RankEnv, display: Progress
     ) -> None:
@@ -77,7 +77,7 @@ class Node:
         if self.server:
             self._grammars = self.server.grammars
 
-    def __enter__(self) -> "Node":
+    def __enter__(self) -> "ServingRank":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

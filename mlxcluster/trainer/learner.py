@@ -11,7 +11,7 @@ from mlxcluster.errors import Misuse
 from mlxcluster.jobs.functions import values
 from mlxcluster.trainer import batches
 from mlxcluster.trainer.batches import Share
-from mlxcluster.trainer.settings import FitSettings
+from mlxcluster.trainer.settings import TrainerSettings
 
 
 class Learner(ABC):
@@ -19,7 +19,7 @@ class Learner(ABC):
     # As `mlxcluster.init` takes it.
     device_name: str
 
-    def __init__(self, model: Any, settings: FitSettings) -> None:
+    def __init__(self, model: Any, settings: TrainerSettings) -> None:
         self.model, self.settings = model, settings
 
     @abstractmethod
@@ -78,8 +78,7 @@ class Learner(ABC):
         return batches.sliced(data, group, is_first_pass=not epoch)
 
     def pin(self, data: Any) -> Any:
-        """What to send so that the ranks get the caller's data, even if their script makes other
-        data."""
+        """What to send so that the ranks get the caller's data, whatever their script makes."""
         return {"batches": data} if isinstance(data, list | tuple) and is_small(data) else None
 
     def unpin(self, data: Any, pinned: Any) -> Any:

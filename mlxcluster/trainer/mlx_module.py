@@ -12,20 +12,20 @@ from mlxcluster.collectives import Group
 from mlxcluster.errors import Misuse
 from mlxcluster.trainer.learner import Learner, loss_of
 from mlxcluster.trainer.module import Trainable
-from mlxcluster.trainer.settings import FitSettings
+from mlxcluster.trainer.settings import TrainerSettings
 
 
 class Module(Trainable, nn.Module):  # type: ignore[misc, name-defined, unused-ignore]
     """`configure_optimizers` returns one of `mlx.optimizers`, which holds its own schedule."""
 
-    def learner(self, settings: FitSettings) -> Learner:
+    def learner(self, settings: TrainerSettings) -> Learner:
         return MlxLearner(self, settings)
 
 
 class MlxLearner(Learner):
     backend = "mlx"
 
-    def __init__(self, model: Module, settings: FitSettings) -> None:
+    def __init__(self, model: Module, settings: TrainerSettings) -> None:
         super().__init__(model, settings)
         if settings.accelerator in ("mps", "cuda") or settings.precision == "16-mixed":
             raise Misuse(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from mlxcluster.errors import Misuse
 from mlxcluster.trainer import checkpoint
 from mlxcluster.trainer.learner import Learner
-from mlxcluster.trainer.settings import FitSettings
+from mlxcluster.trainer.settings import TrainerSettings
 
 if TYPE_CHECKING:
     from mlxcluster.trainer.trainer import Trainer
@@ -98,8 +98,8 @@ class Trainable:
         """`arguments` go to the constructor, and win over the saved hyperparameters."""
         saved = checkpoint.read(path)
         model = cls(**saved.hparams | arguments)
-        model.learner(FitSettings()).load(saved.weights(), saved.path)
+        model.learner(TrainerSettings()).load(saved.weights(), saved.path)
         return model
 
-    def learner(self, settings: FitSettings) -> Learner:
+    def learner(self, settings: TrainerSettings) -> Learner:
         raise NotImplementedError

@@ -44,8 +44,7 @@ _ARGUMENTS, _WORKING_FOLDER = sys.argv[1:], Path.cwd()
 
 @dataclass(frozen=True)
 class Handover:
-    """The caller's weights, data and checkpoints, which rerunning its script might not
-    reproduce."""
+    """The caller's weights, data and checkpoints, which a rerun might not reproduce."""
 
     folder: Path
     run: Path

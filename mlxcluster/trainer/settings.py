@@ -16,7 +16,7 @@ DEFAULT_EPOCHS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitSettings(Settings):
+class TrainerSettings(Settings):
     """Fitting."""
 
     max_epochs: int | None = setting(None, "Passes over the data.", at_least=0)
@@ -41,7 +41,7 @@ class FitSettings(Settings):
     env: tuple[str, ...] = setting((), "Variables for the cluster, as for submit --env.")
 
     @staticmethod
-    def of(arguments: dict[str, Any]) -> "FitSettings":
+    def of(arguments: dict[str, Any]) -> "TrainerSettings":
         given = {name: x for name, x in arguments.items() if x is not None}
         given |= {x: None for x in ("devices", "max_steps") if given.get(x) in ("auto", -1)}
         given |= {x: str(given[x]) for x in ("precision", "default_root_dir") if x in given}
@@ -52,7 +52,7 @@ class FitSettings(Settings):
         if isinstance(given.get("env"), Mapping):
             given["env"] = entries_of(given["env"])
         try:
-            settings = FitSettings.merge(FitSettings.check(given, "Trainer"))
+            settings = TrainerSettings.merge(TrainerSettings.check(given, "Trainer"))
         except InputError as error:
             raise Misuse(str(error)) from None
         if settings.target == "local" and settings.num_nodes > 1:

@@ -21,7 +21,7 @@ from mlxcluster.trainer.loop import Loop
 from mlxcluster.trainer.metrics import Metrics
 from mlxcluster.trainer.module import Trainable
 from mlxcluster.trainer.ranks import Handover
-from mlxcluster.trainer.settings import FitSettings
+from mlxcluster.trainer.settings import TrainerSettings
 
 # The script's fits, counted alike in the caller and in its ranks.
 _numbers = itertools.count()
@@ -43,7 +43,7 @@ class Trainer:
         given = {"max_epochs": max_epochs, "accelerator": accelerator, "precision": precision}
         given |= {"devices": devices, "num_nodes": num_nodes, "target": target}
         given |= {"accumulate_grad_batches": accumulate_grad_batches}
-        self._settings = FitSettings.of(given | more)
+        self._settings = TrainerSettings.of(given | more)
         self.current_epoch = self.global_step = self.global_rank = 0
         self.world_size, self.should_stop = 1, False
         self.callback_metrics: dict[str, float] = {}
@@ -116,8 +116,7 @@ class Trainer:
         seed: int,
         ckpt_path: Any,
     ) -> None:
-        """A rank reruns the script to take part in one fit. Earlier fits are replayed from their
-        results."""
+        """A rank reruns the script for one fit. Earlier fits are replayed from their results."""
         if number == handover.number:
             learner.load(handover.weights(), "the model of the process that called fit")
             data = [learner.unpin(*pair) for pair in zip(data, handover.pinned(), strict=True)]

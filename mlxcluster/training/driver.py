@@ -38,7 +38,7 @@ from mlxcluster.training.recorder import CannotWrite, Display, Recorder
 from mlxcluster.training.recovery import Recovery
 from mlxcluster.training.run_folder import METRICS, RunFolder
 from mlxcluster.training.settings import TrainSettings
-from mlxcluster.training.start import Place
+from mlxcluster.training.start import FolderChooser
 from mlxcluster.training.tracking import tracking
 
 log = logging.getLogger(__name__)
@@ -46,8 +46,8 @@ log = logging.getLogger(__name__)
 ROOM_POLL_S = 0.5
 
 
-class Voice(Protocol):
-    """This rank's log file, and whether it prints to a terminal that other ranks may share."""
+class RankLog(Protocol):
+    """This rank's log file, and the switch for its output to a terminal that ranks may share."""
 
     def write_to(self, path: Path) -> None: ...
     def speak(self, is_on: bool) -> None: ...
@@ -69,7 +69,7 @@ def train(
     rank_env: RankEnv,
     group: Group,
     display: Display,
-    voice: Voice,
+    rank_log: RankLog,
 ) -> Outcome:
     terms = {}
     if not rank_env.is_newcomer:
@@ -77,13 +77,13 @@ def train(
         mine = {"run": secrets.token_hex(6), "began": time.time(), "day": time.strftime("%Y-%m-%d")}
         terms = group.gather_json(mine)[0] | {"dtype": _settle_dtype(settings, xp, group)}
     # A step does not depend on who computes it, and changes nothing but the run's own folders.
-    slot = Placement(group.backend, xp.device)
-    with Fleet(group, rank_env, settings, slot, terms, may_fork=True) as fleet:
+    placement = Placement(group.backend, xp.device)
+    with Fleet(group, rank_env, settings, placement, terms, may_fork=True) as fleet:
         _phase(display, "reading the data")
         plan = make_plan(fleet.terms["day"])
         plan = replace(plan, settings=replace(plan.settings, dtype=fleet.terms["dtype"]))
         with contextlib.ExitStack() as held:
-            return _Driver(plan, xp, rank_env, fleet, display, voice, held).run()
+            return _Driver(plan, xp, rank_env, fleet, display, rank_log, held).run()
 
 
 @dataclass
@@ -93,11 +93,11 @@ class _Driver:
     rank_env: RankEnv
     fleet: Fleet
     display: Display
-    voice: Voice
+    rank_log: RankLog
     held: contextlib.ExitStack
 
     def __post_init__(self) -> None:
-        self._place = Place(self.plan, self.rank_env, self.fleet.terms["run"])
+        self._folders = FolderChooser(self.plan, self.rank_env, self.fleet.terms["run"])
         self._dtype = DTYPES[self.plan.settings.dtype]
         self._measured = measure(self.xp, self.plan.settings.allowed_bytes())
         self._workload: Workload | None = None
@@ -118,7 +118,7 @@ class _Driver:
         assert self._loop
         recorder = self._loop.copies.recorder
         has_result = self.fleet.group.rank == 0 or (
-            self._place.is_origin and self.rank_env.is_nearby
+            self._folders.is_origin and self.rank_env.is_nearby
         )
         step, total_steps = self._loop.committed.step, self.plan.total_steps
         if step == total_steps or not (others := self.fleet.other_half):
@@ -143,15 +143,15 @@ class _Driver:
             raise OutOfMemory.of(self.fleet.group.name(self.fleet.group.rank)) from error
 
     def _work(self, group: Group) -> None:
-        self.voice.speak(self.rank_env.is_nearby or group.rank == 0)
+        self.rank_log.speak(self.rank_env.is_nearby or group.rank == 0)
         if self._loop:
             self._loop.algorithm.close()
         arrivals = group.gather_json([self.fleet.is_unproven, self._loop is None])
-        has_newcomers, has_beginners = map(any, zip(*arrivals, strict=True))
-        has_begun = not all(is_beginner for _, is_beginner in arrivals)
+        has_newcomers, has_starting_ranks = map(any, zip(*arrivals, strict=True))
+        has_begun = not all(is_starting for _, is_starting in arrivals)
         try:
-            if has_beginners:
-                self._meet(group)
+            if has_starting_ranks:
+                self._agree(group)
             layout = self._lay_out(group)
             if not (has_begun or self.plan.resume):
                 layout.require_named_nodes()
@@ -159,7 +159,7 @@ class _Driver:
             self.fleet.amend_terms(is_split=layout.is_split)
             layout.require_room(group.rank)
             loop = self._recover(layout, group)
-            if has_beginners:
+            if has_starting_ranks:
                 loop.workload.check_fleet(loop.algorithm.weights(loop.committed.state), group)
         except NoRoom as lack:
             if not has_begun:
@@ -172,12 +172,12 @@ class _Driver:
             raise
         loop.run()
 
-    def _meet(self, group: Group) -> None:
+    def _agree(self, group: Group) -> None:
         plan, resume = self.plan, self.plan.resume
         group.agree({"mlxcluster's version": __version__, **plan.fingerprints})
         group.agree({"--parallel": plan.settings.strategy})
         group.agree({"the step to resume from": resume and resume.manifest.step})
-        self._place.settle(group)
+        self._folders.settle(group)
 
     def _recover(self, layout: Layout, group: Group) -> Loop:
         plan, fleet, before, workload = self.plan, self.fleet, self._loop, self._built()
@@ -223,7 +223,7 @@ class _Driver:
         return self.plan.layout(self._dtype, survey_of(group, self.xp, self._measured), self._built)
 
     def _load_early(self) -> None:
-        """So that nobody waits for a newcomer, if it is likely to hold the whole model."""
+        """Load the model before joining, if it is likely to be whole here, so that nobody waits."""
         workload, alone = self._built(), Group()
         if not (self.fleet.terms.get("is_split") or self.plan.settings.splits_model):
             with contextlib.suppress(NoRoom):
@@ -236,12 +236,12 @@ class _Driver:
         fleet = Counter(group.gather_json(f"{self.xp.name}:{self.xp.device}"))
         if not is_first:
             if layout.is_split and (group.rank == 0 or self.rank_env.is_nearby):
-                log.info(text := f"The layers are dealt again. {layout.stages('; ')}.")
+                log.info(text := f"The layers are reassigned. {layout.stages('; ')}.")
                 telemetry.event(text)
             return
-        assert self._place.folder
+        assert self._folders.folder
         ranks = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in fleet.items())
-        summary = plan.overview(f"{ranks}, in {plan.settings.dtype}", self._place.folder)
+        summary = plan.overview(f"{ranks}, in {plan.settings.dtype}", self._folders.folder)
         self.display.summary(summary | layout.summary())
         if group.size > plan.examples_per_step and not (plan.joint or layout.settings.splits_model):
             log.warning(
@@ -269,18 +269,18 @@ class _Driver:
         raise ClusterError(f"No node has joined in {patience_s:g} s (--rejoin-timeout).")
 
     def _elect(self, group: Group) -> Copies:
-        if self._place.is_origin:
+        if self._folders.is_origin:
             self._open(group)
         group.barrier()  # The others read the folder only once it is claimed.
         if not self.rank_env.is_elastic:
             return Copies.of_the_leader(group, self._open(group))
-        return Copies.elect(self.fleet, self._open(group), is_origin=self._place.is_origin)
+        return Copies.elect(self.fleet, self._open(group), is_origin=self._folders.is_origin)
 
     def _open(self, group: Group) -> Recorder:
         if not self._recorder:
-            self._recorder = self._place.open(self.fleet.node, self.held)
+            self._recorder = self._folders.open(self.fleet.node, self.held)
             self.fleet.lease = self._recorder.lease
-            self.voice.write_to(self._recorder.folder.log_file(group.rank))
+            self.rank_log.write_to(self._recorder.folder.log_file(group.rank))
         return self._recorder
 
     def _tracker(self, recorder: Recorder) -> Track | None:
@@ -319,7 +319,7 @@ class _Driver:
         if not (loop := self._loop):
             return None
         if loop.copies.stand_in_for(self.fleet.blamed):
-            self.voice.speak(True)
+            self.rank_log.speak(True)
         if (lease := self.fleet.lease()) and not self.fleet.succeeds(lease):
             telemetry.update(is_fenced=True)
         return loop.save_alone()

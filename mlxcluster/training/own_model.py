@@ -159,7 +159,7 @@ class _OwnWorkload(SegmentedWorkload):
 
 
 class _Lines:
-    """A `Display` and a `Voice` that print plain lines to the program's own output."""
+    """A `Display` and a `RankLog` that print plain lines to the program's own output."""
 
     def __init__(self, *, quiet: bool) -> None:
         self._quiet = quiet

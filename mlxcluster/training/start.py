@@ -63,7 +63,7 @@ def check_start(plan: Plan) -> RunFolder:
     return folder
 
 
-class Place:
+class FolderChooser:
     """Chooses this rank's run folder: the user's, one at the same path, or a joining node's own."""
 
     def __init__(self, plan: Plan, rank_env: RankEnv, run: str) -> None:

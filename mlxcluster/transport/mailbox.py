@@ -134,8 +134,7 @@ class Mailbox:
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[None]:
-        """Lift the backpressure while this rank waits for others, which could otherwise
-        deadlock."""
+        """Lift the backpressure while this rank waits for others, or they could deadlock."""
         with self._changed:
             self._askers += 1
             self._changed.notify_all()

@@ -53,7 +53,7 @@ def test_the_others_take_the_layers_of_a_stage_that_is_killed_or_frozen(on, flag
     on(1, "stop lab").finish().ok()
     for result in finish(nodes.jobs.values()):
         assert "Going back" not in result.ok().err
-    assert "The layers are dealt again" in nodes.jobs[1].output()[1]
+    assert "The layers are reassigned" in nodes.jobs[1].output()[1]
     assert_undisturbed(flags, "run")
 
 

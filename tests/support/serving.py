@@ -18,7 +18,7 @@ from mlxcluster.cluster.elastic.fleet import Fleet
 from mlxcluster.cluster.launch.rank_env import BY_HAND, RankEnv
 from mlxcluster.cluster.placement import Placement
 from mlxcluster.lm import Tokenizer, find_model
-from mlxcluster.serve.node import Node
+from mlxcluster.serve.node import ServingRank
 from mlxcluster.serve.settings import ServeSettings
 from mlxcluster.tui.progress import Progress
 from tests.support import tiny_models
@@ -145,7 +145,7 @@ def serving(model, fleet="torch", **settings):
         display, placement = Progress(Console(file=io.StringIO())), Placement(group.backend, "cpu")
         try:
             with (
-                Node(settings, devices[group.rank], rank_env, display) as node,
+                ServingRank(settings, devices[group.rank], rank_env, display) as node,
                 Fleet(group, rank_env, settings, placement, is_anchor=bool(node.server)) as fleet,
             ):
                 fleet.run_elastic(lambda _: work(node, fleet, group.rank))

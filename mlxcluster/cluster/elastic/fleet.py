@@ -50,8 +50,7 @@ NEWCOMER_PATIENCE_S = 30.0
 
 
 class _Restart(BaseException):
-    """Unwinds `work` on every rank at the same step. A user's `except Exception` does not catch
-    it."""
+    """Unwinds `work` on every rank at the same step, past a user's `except Exception`."""
 
 
 class Newest(NamedTuple):
@@ -389,8 +388,7 @@ class Fleet:
         return [status for status in statuses if quorum.are_rivals(membership.mine, status)]
 
     def _applicants(self, *, is_last: bool = False) -> Sequence[NodeInfo]:
-        """The nodes that want to join. Of two running sides only one waits, as the other may
-        stall."""
+        """The nodes that want to join. Of two running sides only one waits, as one may stall."""
         now, fresh = time.monotonic(), self._membership.fresh().values() if self._membership else ()
         awaited = {
             rival.node

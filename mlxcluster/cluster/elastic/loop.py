@@ -53,8 +53,7 @@ class CommittedState:
         self._message, self._commits = message, self.commits + 1
 
     def recall(self) -> Any:
-        """A copy of the state. Each array has the framework and device that it last had on this
-        rank."""
+        """A copy of the state, with each array in the framework and on the device it last had."""
         usual = next((xp for xp in self._places.values() if xp is not NUMPY), NUMPY)
 
         def adopt(path: str, host: Host) -> Array:
@@ -99,27 +98,27 @@ def elastic(
     is further along wins when they meet. So pass it only if a step changes nothing but that state.
     """
     with fleet_of_this_program(may_fork=either_half) as fleet:
-        memory = CommittedState(fleet)
-        memory.begin(save())
+        committed = CommittedState(fleet)
+        committed.begin(save())
         telemetry.plan(total_steps=steps)
 
         def work(group: Group) -> None:
-            memory.settle()
-            load(memory.recall())
+            committed.settle()
+            load(committed.recall())
             telemetry.update(status="running")
-            while memory.commits < steps and not fleet.is_stopping:
+            while committed.commits < steps and not fleet.is_stopping:
                 fleet.admit_newcomers()
-                group.moment = f" at step {memory.commits}"
-                step(group, memory.commits)
-                memory.commit(save())
-                telemetry.update(step=memory.commits)
+                group.moment = f" at step {committed.commits}"
+                step(group, committed.commits)
+                committed.commit(save())
+                telemetry.update(step=committed.commits)
             group.moment = ""
             fleet.admit_before_exit()
 
         try:
             fleet.run_elastic(work)
         except BaseException:
-            if not memory.is_empty:  # So that the program can still save a whole step.
-                load(memory.recall())
+            if not committed.is_empty:  # So that the program can still save a whole step.
+                load(committed.recall())
             raise
         return fleet.group

@@ -138,8 +138,7 @@ class ViewChange:
     def _decide(
         self, side: Sequence[Status], seekers: Sequence[Status], gone: set[str], absent: int
     ) -> Group | None:
-        """Propose a view, or wait for a proposal. `side` is this node and those that it could
-        lead."""
+        """Propose a view, or wait for one. `side` is this node and those that it could lead."""
         me, last, is_enough = side[0], self.last, len(side) >= self._needed
         view, own = quorum.next_view(side, gone, last), quorum.newest(s for s in side if s.own_view)
         is_carried = is_enough and quorum.may_go_on(side, gone, last)

@@ -60,8 +60,7 @@ class Deferral:
 
 
 def stop_on_signals(spec: LaunchSpec | None) -> None:
-    """Install the handlers. A second Ctrl-C abandons the save, in this process or in its
-    launcher."""
+    """Install the handlers. A second Ctrl-C, here or in the launcher, abandons the save."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         if Deferral.current:

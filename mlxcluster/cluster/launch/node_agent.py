@@ -50,8 +50,7 @@ class Offer:
 
 
 def pair(endpoints: Sequence[Endpoint], code: str | None) -> pairing.Paired:
-    """Pair with any node that has a key for this one, or else by the code with the first to
-    answer."""
+    """Pair with any node that has a key for this one, or by the code with the first to answer."""
     strangers, problem = [], None
     for endpoint in endpoints:
         try:

@@ -76,8 +76,7 @@ class RankEnv:
         return self.spec.entry if self.spec else ""
 
     def take(self) -> None:
-        """Claim the rank: tell our launcher, and stop child processes from inheriting the
-        identity."""
+        """Claim the rank: tell our launcher, and keep child processes from inheriting it."""
         os.environ[_TAKEN] = f"{os.getpid()} {self._identity}"
         if self.spec:
             self.spec.publish(f"calling-{self.rank}", True)

@@ -70,8 +70,7 @@ class LaunchSpec:
         return {**threads, **os.environ, VARIABLE: json.dumps(asdict(self))}
 
     def launcher_lock(self) -> FileLock:
-        """The launcher holds this lock while the ranks are to run. They stop when it is
-        released."""
+        """The launcher holds this lock, and its ranks stop when it is released."""
         return FileLock(Path(self.folder, "launcher.lock"))
 
     def publish(self, topic: str, value: Any) -> None:

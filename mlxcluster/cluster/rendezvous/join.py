@@ -60,7 +60,7 @@ def assemble(
 ) -> Group:
     if rank_env.size == 1:
         return Group(None, placement.backend, placement.device)
-    topology, peers = _meet(listener, rank_env, settings.startup_timeout, key_is_new)
+    topology, peers = _rendezvous(listener, rank_env, settings.startup_timeout, key_is_new)
     listener.close()
     mesh = Mesh(
         listener.me, peers, timeout_s=settings.timeout, stall_timeout_s=settings.stall_timeout
@@ -85,7 +85,7 @@ def _open_listener(me: Identity, rank_env: RankEnv) -> RankListener:
         ) from error
 
 
-def _meet(
+def _rendezvous(
     listener: RankListener, rank_env: RankEnv, timeout_s: float, key_is_new: bool
 ) -> tuple[Topology, dict[int, Peer]]:
     mine = [] if rank_env.one_host else interfaces()

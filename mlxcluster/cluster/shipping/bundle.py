@@ -141,8 +141,7 @@ class FileBundle:
         return self._selections[-1]
 
     def _follow_imports(self, start: Path, selection: Selection) -> list[Path]:
-        """Local modules that `start` imports. Also records the packages that it imports at top
-        level."""
+        """Local modules that `start` imports. Also records the packages of top-level imports."""
         found, top = [start], selection.folder
         for file in found:
             for name, is_certain in _imports(file):

@@ -121,8 +121,7 @@ def check_room(folder: Path, size: int) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Raise disk errors as `CannotStore`, to tell them from connection errors, which are
-    retried."""
+    """Raise disk errors as `CannotStore`, since connection errors are retried."""
     try:
         yield
     except OSError as error:
@@ -154,8 +153,7 @@ def cache_folder() -> Path:
 
 
 def inside(folder: Path, place: str) -> Path:
-    """`folder / place`, unless that escapes. Windows' rules know both slashes, so they suit any
-    OS."""
+    """`folder / place`, unless that escapes. Windows' path rules cover both kinds of slash."""
     if (path := PureWindowsPath(place)).anchor or ".." in path.parts or not path.parts:
         raise ClusterError(f"Refused {place!r}, which is outside the job's folder.")
     return folder / place

@@ -110,8 +110,7 @@ def nodes() -> list[dict[str, Any]]:
 
 
 def stop_requested() -> bool:
-    """Ranks learn of a stop at different times. One that never polls this is interrupted
-    instead."""
+    """Ranks learn of a stop at different times. One that never polls this is interrupted."""
     return _open[-1].stop_requested() if _open else False
 
 

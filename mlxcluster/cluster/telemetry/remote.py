@@ -18,10 +18,10 @@ LISTEN_S, SILENCE_S = 1.5, 10.0
 SEARCH_S = 20.0
 
 
-def reach(asked: str, code: str | None) -> "Remote | None":
+def reach(asked: str, code: str | None) -> "RemoteRun | None":
     """None if no run of that name or id is announced."""
     if endpoint := parse_endpoint(asked):
-        return Remote(lambda: [endpoint], code)
+        return RemoteRun(lambda: [endpoint], code)
     with contextlib.ExitStack() as unless_found:
         browser = unless_found.enter_context(contextlib.closing(Browser()))
         time.sleep(LISTEN_S)
@@ -31,12 +31,12 @@ def reach(asked: str, code: str | None) -> "Remote | None":
             raise InputError(f"Several runs are named {asked}. Pass the id of one: {options}.")
         if not found:
             return None
-        remote = Remote(lambda: browser.endpoints(found[0]), code)
+        remote = RemoteRun(lambda: browser.endpoints(found[0]), code)
         remote.on_close.push(unless_found.pop_all())
     return remote
 
 
-class Remote:
+class RemoteRun:
     def __init__(self, endpoints: Callable[[], Sequence[Endpoint]], code: str | None) -> None:
         """`endpoints` returns those of the run's current nodes. Raises ClusterError."""
         self._endpoints, self._purpose, self._closed = endpoints, "watch", False

@@ -36,8 +36,7 @@ class Remote(Generic[P, T]):
 
     @property
     def public_options(self) -> dict[str, Any]:
-        """The options as they are written into its source, which workers cache. So `env` has no
-        values."""
+        """The options for its source. Workers cache that, so `env` has no values."""
         options: dict[str, Any] = {
             name: str(value) for name, value in self.given_options.items() if value is not None
         }

@@ -184,8 +184,7 @@ def _fail(job: JobFuture, error: Exception) -> None:
 
 
 def _error(end: Message) -> ClusterError:
-    """The error for a failed job. If the function raised a built-in exception, it subclasses
-    that."""
+    """The error for a failed job. It subclasses any built-in exception that the call raised."""
     headline = f"Job {end['job']} {end['reason']}"
     if not (raised := end.get("raised")):
         return ClusterError(headline)

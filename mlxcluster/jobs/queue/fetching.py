@@ -23,8 +23,7 @@ Origin = tuple[int, str]
 
 
 class Callbacks:
-    """Workers have no port, so the queue orders one to open a new connection, matched by a
-    nonce."""
+    """Workers have no port, so the queue orders one to connect again, matched by a nonce."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler

@@ -20,8 +20,7 @@ class Held:
         self._store, self._pool, self._outcomes = store, pool, outcomes
 
     def note(self, member: Member, notice: Message) -> None:
-        """Record a notice. A worker repeats them on each connection, even for another queue's
-        jobs."""
+        """Record a notice. A worker repeats them on each connection, even to another queue."""
         if not (job := self._store.value("SELECT id FROM jobs WHERE key = ?", notice["key"])):
             return
         member.holds.add(run := notice["run"])

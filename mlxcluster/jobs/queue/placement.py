@@ -26,8 +26,7 @@ class Capacity:
         self.gpus = list(range(self.resources.gpus))
 
     def take(self, needs: Needs, gpus: Sequence[int] | None = None) -> list[int]:
-        """Reserve the job's resources. Returns the GPUs taken: these, or else the first free
-        ones."""
+        """Reserve the job's resources. Returns the GPUs taken: these, or the first free ones."""
         taken = self.gpus[: self._gpus_for(needs)] if gpus is None else list(gpus)
         self.cores -= needs.cores
         self.memory_bytes -= needs.memory_bytes

@@ -49,8 +49,7 @@ class WorkerPool:
         self.orders: list[tuple[WorkerLink, Message, bytes]] = []
 
     def recall(self, *, only_own: bool) -> None:
-        """After a restart, expect the workers that were connected. The queue's own ended with
-        it."""
+        """After a restart, expect the workers that were connected, except the queue's own."""
         for row in self._store.all("SELECT * FROM workers WHERE left_at IS NULL"):
             if row["is_own"] or not only_own:
                 due_at = 0.0 if row["is_own"] else time.monotonic() + RESTART_GRACE_S

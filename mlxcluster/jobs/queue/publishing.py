@@ -17,8 +17,7 @@ MOST_JOBS = 100
 
 @contextlib.contextmanager
 def publishing(server: Server, run_id: str, join_line: str) -> Iterator[Callable[[], None]]:
-    """Yields a function to call about once a second. The state is "running" from the first job
-    on."""
+    """Yields a function to call about once a second. The first job makes the state "running"."""
     run_state = RunState(server.name, run_id, "waiting")
     entry = RegistryEntry.of(run_state.run_id)
     logger = logging.getLogger("mlxcluster.jobs")

@@ -90,8 +90,7 @@ def records(scheduler: Scheduler, request: Message) -> tuple[list[Message], byte
 
 
 def stall(scheduler: Scheduler, request: Message, since: float) -> str | None:
-    """The error for a client whose job is blocked by a full store, if that happened after
-    `since`."""
+    """The error for a client whose job a full store has blocked after `since`."""
     column, value = ("id", request["job"]) if "job" in request else ("session", request["session"])
     query = (
         f"SELECT job FROM runs JOIN jobs ON job = jobs.id WHERE jobs.{column} = ? AND worker = ?"

@@ -106,8 +106,7 @@ class Requests:
         transfer.serve(self._link, places, wire.ANSWER_S)
 
     def deliver(self, request: Message, data: bytes) -> None:
-        """A worker uploads outputs, and keeps its copy until this is answered. Its run may have
-        ended."""
+        """A worker uploads outputs, even of an ended run, and keeps them until this is answered."""
         with self._scheduler.changed:
             key = self._store.value("SELECT key FROM jobs WHERE key = ?", request["key"])
         if not key:

@@ -20,7 +20,7 @@ HOW_TO_FREE = (
 )
 
 
-class NoRoom(ClusterError):
+class StoreFull(ClusterError):
     pass
 
 
@@ -42,7 +42,7 @@ class Reserve:
 
     def require(self, size: int, level: float) -> None:
         if not self.make_room(size, level):
-            raise NoRoom(f"The queue's disk is full, at {self._path.parent}. {HOW_TO_FREE}")
+            raise StoreFull(f"The queue's disk is full, at {self._path.parent}. {HOW_TO_FREE}")
 
     def give_up(self) -> None:
         self._path.unlink(missing_ok=True)

@@ -169,8 +169,7 @@ class Scheduler:
                 self._place()
 
     def stall(self, member: Member, why: str) -> None:
-        """The store has no space for this worker's next message. Clients that wait for its jobs are
-        told."""
+        """Tell the waiting clients that the store has no space for this worker's next message."""
         with self.changed:
             if not member.stall:
                 log.warning(why)
@@ -209,8 +208,7 @@ class Scheduler:
                 self.outcomes.specs.pop(job, None)
 
     def _has_room(self, run: sqlite3.Row, data: bytes) -> bool:
-        """Raises NoRoom, so that the worker waits. For a job that is ending, returns False
-        instead."""
+        """Raises StoreFull, so that the worker waits. For a job that is ending, returns False."""
         if self.outcomes.is_ending(run):
             return self.store.reserve.make_room(_room_for(data), reserve.OUTPUT)
         self.store.reserve.require(_room_for(data), reserve.OUTPUT)

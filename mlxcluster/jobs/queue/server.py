@@ -20,7 +20,7 @@ from mlxcluster.jobs.queue.cleaning import drop_inputs
 from mlxcluster.jobs.queue.fetching import Callbacks
 from mlxcluster.jobs.queue.pool import Member, WorkerLink
 from mlxcluster.jobs.queue.requests import Requests
-from mlxcluster.jobs.queue.reserve import HOW_TO_FREE, NoRoom
+from mlxcluster.jobs.queue.reserve import HOW_TO_FREE, StoreFull
 from mlxcluster.jobs.queue.scheduler import Scheduler
 from mlxcluster.jobs.queue.store import Store
 from mlxcluster.jobs.resources import Resources
@@ -55,8 +55,7 @@ class Server(contextlib.ExitStack):
         ports: Sequence[int] = (0,),
         loopback_only: bool = True,
     ) -> None:
-        """Without an `offer` it is private, and detects the machine's frameworks only when
-        needed."""
+        """Without an `offer` it is private, and detects the frameworks only when needed."""
         super().__init__()
         self.name, self._code, self._guesses = name, code, pairing.Guesses()
         self._clients: set[Link] = set()
@@ -186,7 +185,7 @@ class Server(contextlib.ExitStack):
     def _is_stored(self, member: Member, message: wire.Message, data: bytes) -> bool:
         try:
             self.scheduler.hear(member, message, data)
-        except NoRoom as error:
+        except StoreFull as error:
             self.scheduler.stall(member, str(error))
         except sqlite3.OperationalError as error:
             self.scheduler.stall(member, self._unwritable(error))
@@ -195,8 +194,7 @@ class Server(contextlib.ExitStack):
         return False
 
     def _await_room(self, link: Link, member: Member, message: wire.Message, data: bytes) -> None:
-        """Retry until stored. Later messages are dropped, and the worker resends them on
-        reconnecting."""
+        """Retry until stored. Later messages are dropped, and resent when the worker reconnects."""
         while True:
             wire.receive(link)
             if self._is_stored(member, message, data):

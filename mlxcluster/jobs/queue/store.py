@@ -121,8 +121,7 @@ class Store:
 
     @contextlib.contextmanager
     def transaction(self, *, durable: bool = False) -> Iterator[None]:
-        """A commit survives a crash. A `durable` one waits for the disk, to survive a power cut
-        too."""
+        """A commit survives a crash. A `durable` one waits for the disk, to survive a power cut."""
         changes = self._db.total_changes
         if durable:
             self._db.execute("PRAGMA synchronous = FULL")
@@ -166,8 +165,7 @@ class Store:
 
     @contextlib.contextmanager
     def cleaning(self) -> Iterator[None]:
-        """A context for deletions, even on a full disk. Their space is then returned to the
-        disk."""
+        """A context for deletions, even on a full disk. Their space then returns to the disk."""
         wiping = self.value("PRAGMA secure_delete")
         # Otherwise all deleted pages are overwritten first.
         self._db.execute("PRAGMA secure_delete = FAST")

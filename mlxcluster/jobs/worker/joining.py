@@ -13,8 +13,7 @@ from mlxcluster.jobs.worker import Worker
 
 
 def work_for(queue: Contact, greeting: Mapping[str, Any], offer: WorkerSettings) -> NoReturn:
-    """Work until interrupted or the queue is lost. Meanwhile `submit` on this machine goes
-    there."""
+    """Work until interrupted or the queue is lost. Meanwhile a local `submit` goes there."""
     worker = Worker(queue, resources.detect().limited(offer))
     with (
         contact.noting(contact.JOINED, queue),

@@ -112,8 +112,7 @@ class Run:
     def _over_new_connection(
         self, work: Callable[[Link], object], is_pointless: Callable[[], bool]
     ) -> bool:
-        """Transfer files on a separate connection, waiting for a queue that is away. True if
-        done."""
+        """Transfer files on a new connection, waiting for a queue that is away. True if done."""
         breaks = 0
         while not is_pointless() and not self._context.is_closing.is_set():
             try:

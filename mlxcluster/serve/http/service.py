@@ -168,8 +168,10 @@ class Service:
             raise invalid_schema(error) from None
 
     def check_size(self, text: str) -> None:
-        """Before the tokenizer takes its time over it. A long text is counted in pieces, which
-        let other clients take turns."""
+        """Refuse a text that is far too long, before tokenizing it all.
+
+        A long text is counted in pieces, which let other clients take turns.
+        """
         far_over = 2 * self.served.context
         if len(text) > self.served.context * LONGEST_TOKEN_CHARS or (
             len(text) > _LONG_CHARS and self.tokenizer.count(text, far_over) > far_over
