@@ -1,5 +1,6 @@
 """The command, as a user meets it."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -8,7 +9,10 @@ from pathlib import Path
 import pytest
 
 from applications.grpo import APPLICATION
+from mlxcluster.backends.cpu.kernels import loading
+from mlxcluster.cli.logs import Logs
 from mlxcluster.cli.train_arguments import parse_train_arguments
+from mlxcluster.lm import budget
 from tests.support import BACKENDS, LIGHT_BACKEND
 from tests.support.runs import column, completions, lines, steps, validations, write_rows
 
@@ -39,6 +43,7 @@ def test_it_learns_and_tells_how_much(cli, backend):
         ("--device abacus --backend torch", "cannot use the device 'abacus'"),
         ("--config qwen2.5", "Did you mean qwen2.5-0.5b?"),
         ("--data ./nowhere", "--data ./nowhere does not exist"),
+        ("--data ./nowhere -n 2", "error: --data ./nowhere does not exist"),
         ("--model ./nowhere", "The model './nowhere' is not a folder"),
         ("--model .", "has no config.json"),
         ("--prompt-column body", "no body column (found: prompt, completion)"),
@@ -173,6 +178,14 @@ def test_a_users_own_modules_in_the_working_folder_break_nothing(cli):
         Path(name).write_text("raise ImportError('mine')")
     cli.finish(cli.spawn(cli.train_arguments(f"--local {LIGHT_BACKEND} --steps 1"))).ok()
     assert len(steps("run")) == 1
+
+
+@pytest.mark.parametrize("log", [budget.log, loading.log])
+def test_any_rank_shows_a_warning_about_its_own_machine(cli, capsys, log):
+    Logs(rank=1)
+    log.warning("of this rank")
+    logging.getLogger("mlxcluster.training").warning("of every rank")
+    assert capsys.readouterr().err == "warning: of this rank\n"
 
 
 def test_help_loads_neither_framework():

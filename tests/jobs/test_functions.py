@@ -20,6 +20,7 @@ import pytest
 import mlxcluster
 from mlxcluster.arrays import attach
 from mlxcluster.jobs.functions import values
+from mlxcluster.jobs.worker.runs import Reaper, Run
 from tests.support import BACKENDS, ROOT, needs_mlx
 from tests.support.jobs import until
 
@@ -219,3 +220,12 @@ def test_an_array_keeps_its_framework_and_dtype(backend):
 def test_the_mlx_example(queue, jobs):
     job = jobs.start([sys.executable, ROOT / "scripts/examples/jobs/power_mlx.py"])
     assert f"{(5 + root(5)) / 2:.4f}" in job.finish().ok().out
+
+
+def test_a_late_stop_of_a_call_spares_the_interpreter_that_it_gave_back(tmp_path):
+    run = Run({"run": "a", "spec": {"name": "f", "needs": {}}}, None, None)
+    reaper = Reaper(tmp_path / "a", tmp_path, [sys.executable, "-c", ""], dict(os.environ))
+    with run._watch(reaper):
+        reaper.process.communicate(timeout=60)
+    run.stop()
+    assert not (tmp_path / "a/stop").exists()
