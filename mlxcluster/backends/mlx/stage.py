@@ -69,12 +69,11 @@ class Library:
             self._set_training(training)
         if state is None or starts_b is None:
             return self._model(tokens_bt)
-        caches = list(state) if attention else with_stand_ins(state)
+        keeps_nothing = attention and all(map(_is_plain, state))
+        caches = list(state) if keeps_nothing else with_stand_ins(state)
         offset = indices(self._xp, starts_b)
         for i, layer in enumerate(caches):
-            is_plain = type(layer) is cache.KVCache or (
-                type(layer) is cache.RotatingKVCache and not layer.keep
-            )
+            is_plain = _is_plain(layer)
             if attention and is_plain:
                 caches[i] = _NoCache(attention, getattr(layer, "max_size", None), offset)
             elif is_plain and layer.empty() and starts_b.any():  # Another stage's. GPT-2 reads it.
@@ -89,6 +88,11 @@ class Library:
             for layer in self._model.modules():
                 if isinstance(layer, nn.Dropout):
                     layer.eval()
+
+
+def _is_plain(layer: Any) -> bool:
+    """Whether our attention can take the place of this cache."""
+    return type(layer) is cache.KVCache or (type(layer) is cache.RotatingKVCache and not layer.keep)
 
 
 def _attend(
