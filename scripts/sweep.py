@@ -3,8 +3,9 @@
     python -m scripts.sweep [MODEL_TYPE ...]
 
 First the two libraries are compared. Then each backend is compared with transformers: in
-log-probabilities, sampling, the gradient and an export. Last, the model is split between both.
-The exit code is 1 if anything is wrong in silence. It needs Linux, and takes a quarter of an hour.
+log-probabilities, sampling, serving, the gradient and an export. Serving and the gradient are also
+tried with a GPU's code. Last, the model is split between both backends.
+The exit code is 1 if anything is wrong in silence. It needs Linux, and takes twenty minutes.
 """
 
 import collections
@@ -35,16 +36,19 @@ import transformers
 from mlx_lm import utils
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from mlxcluster.arrays import load_backend
 from mlxcluster.arrays.random import Stream
 from mlxcluster.cli.main import main as command
 from mlxcluster.errors import InputError, Mismatch, first_line
+from mlxcluster.inference.engine import Engine
+from mlxcluster.inference.requests import Request, Token
+from mlxcluster.inference.scheduler import Limits
 from mlxcluster.lm import Sampling
 from mlxcluster.lm.datum import Datum, cross_entropy
 from mlxcluster.lm.lora_targets import is_experts
 from mlxcluster.lm.model_config import config_for_both
 from mlxcluster.lm.weight_mapping import is_transposed, to_transformers
 from scripts.tiny_config import save_tiny
+from tests.support.backends import on_the_cpu
 from tests.support.language_models import (
     load,
     mlx_log_probs,
@@ -91,7 +95,7 @@ def compare_libraries() -> None:
 
 
 def check_backend(backend: str) -> None:
-    xp, reference = load_backend(backend, "cpu"), with_transformers(MODEL)
+    xp, reference = on_the_cpu(backend), with_transformers(MODEL)
     model, initial = load(MODEL, xp, lora_rank=2)
     ours = np.concatenate(model.at(initial).log_probs(DATA))
     require_close("log-probabilities", ours, log_probs_of(reference))
@@ -103,15 +107,9 @@ def check_backend(backend: str) -> None:
         expected = torch_log_probs(reference, prompt, [sampled.tokens for sampled in group])
         require_close("sampling", [x for sampled in group for x in sampled.log_probs], expected)
 
+    check_serving(model.at(initial), reference)
     params = nudged(xp, initial, size=0.02)
-    tuned, gradient = with_lora(reference, {name: xp.to_host(x) for name, x in params.items()})
-    for recomputes in (False, True):
-        model, _ = load(MODEL, xp, lora_rank=2, grad_checkpoint=recomputes)
-        found = model.forward_backward(params, DATA, cross_entropy)[0]
-        error = relative_error({name: xp.to_host(x) for name, x in found.items()}, gradient)
-        if not error < TOLERANCE:
-            raise Wrong(f"gradient off by {error:.2g}, with grad_checkpoint={recomputes}")
-
+    tuned = check_gradient(model, params, reference)
     require_close("export", exported(model, params, backend).detach(), tuned)
 
     if any(map(is_experts, model.predictor.stage.model.lora.layers)):
@@ -119,6 +117,49 @@ def check_backend(backend: str) -> None:
         params = nudged(xp, initial, size=0.05)
         ours = np.concatenate(model.at(params).log_probs(DATA))
         require_close("LoRA on experts", ours, exported(model, params, backend))
+
+
+def check_gpu_code(backend: str) -> None:
+    xp, reference = on_the_cpu(f"{backend}-as-gpu"), with_transformers(MODEL)
+    model, initial = load(MODEL, xp, lora_rank=2)
+    check_serving(model.at(initial), reference)
+    check_gradient(model, nudged(xp, initial, size=0.02), reference)
+
+
+def check_serving(predictor: Any, reference: Any) -> None:
+    """Requests join and leave, one has its prompt scored, and then each has a second turn."""
+    prompts = [PROMPT, PROMPT[:3], PROMPT, PROMPT[:1], PROMPT[2:]]
+    replies = collections.defaultdict[int, list[Token]](list)
+    with predictor.sampling() as pipeline:
+        engine = Engine(pipeline, Limits(3, 512, 1, pipeline.forks_anywhere, chunk_tokens=8))
+        for turn in (range(5), range(5, 10)):
+            for i in turn:
+                options = {"temperature": 1.0, "scored": True, "scores_prompt": i == 4}
+                engine.scheduler.add(Request(i, prompts[i], len(prompts[i]), 12 - i, (), **options))
+            while not engine.is_idle:
+                for token in engine.step():
+                    replies[token.request].append(token)
+            prompts += [[*prompts[i], *(x.token for x in replies[i]), 70, 80] for i in turn]
+    for i, reply in replies.items():
+        expected = torch_log_probs(reference, prompts[i], [[x.token for x in reply]])
+        require_close("serving", [x.logprob for x in reply], expected)
+    expected = torch_log_probs(reference, prompts[4][:1], [prompts[4][1:]])
+    require_close("prompt scores", [x for x, _ in replies[4][0].prompt_scores], expected)
+    if not replies[5][0].cached_tokens:
+        raise RuntimeError("a second turn is not served from the cache")
+
+
+def check_gradient(model: Any, params: dict[str, Any], reference: Any) -> torch.Tensor:
+    """Gives the log-probabilities with that adapter."""
+    xp, unshared = model.xp, [datum._replace(shared_prefix=0) for datum in DATA]
+    tuned, gradient = with_lora(reference, {name: xp.to_host(x) for name, x in params.items()})
+    for way, data in {"unshared": unshared, "shared": DATA, "recomputed": DATA}.items():
+        model.recomputes = way == "recomputed"
+        found = model.forward_backward(params, data, cross_entropy)[0]
+        error = relative_error({name: xp.to_host(x) for name, x in found.items()}, gradient)
+        if not error < TOLERANCE:
+            raise Wrong(f"{way} gradient off by {error:.2g}")
+    return tuned
 
 
 def exported(model: Any, params: dict[str, Any], backend: str) -> torch.Tensor:
@@ -181,6 +222,8 @@ CHECKS = {
     "libraries": compare_libraries,
     "torch": functools.partial(check_backend, "torch"),
     "mlx": functools.partial(check_backend, "mlx"),
+    "torch-as-gpu": functools.partial(check_gpu_code, "torch"),
+    "mlx-as-gpu": functools.partial(check_gpu_code, "mlx"),
     "split": check_split,
 }
 
@@ -238,12 +281,12 @@ def main(model_types: list[str]) -> int:
             libraries = found["libraries"][0]
             kinds = {WORKS: "the libraries agree", WRONG: "the libraries disagree"}
             kind = kinds.get(libraries, "mlx-lm does not load what transformers saves")
-            ours = [found[name][0] for name in ("torch", "mlx", "split")]
+            ours = [found[name][0] for name in CHECKS if name != "libraries"]
             worst = max(ours, key=[WORKS, REFUSED, CRASHES, WRONG].index)
         tally[kind, worst].append(model_type)
         print(f"{model_type}: {kind}; {worst}", flush=True)
         for name, (outcome, why) in found.items():
-            if why and (name != "split" or why != found["mlx"][1]):
+            if why and (name not in ("mlx-as-gpu", "split") or why != found["mlx"][1]):
                 print(f"    {name}: {outcome}: {why[:250]}", flush=True)
     print()
     for (kind, worst), names in sorted(tally.items()):
