@@ -58,9 +58,11 @@ class LayerNumbers:
 
     def __init__(self) -> None:
         self._count = 0
-        self._last: dict[int | None, tuple[Array, int]] = {}  # By sliding window.
+        self._last: dict[int | None, tuple[Array, Array, int]] = {}  # By sliding window.
 
-    def of(self, q_bhtd: Array, k_bhtd: Array, window: int | None) -> tuple[int, bool]:
+    def of(
+        self, q_bhtd: Array, k_bhtd: Array, v_bhtd: Array, window: int | None
+    ) -> tuple[int, bool]:
         """The number of the layer that these keys are from, and whether they are new.
 
         Gemma 4's last layers attend to the keys of an earlier one.
@@ -68,9 +70,11 @@ class LayerNumbers:
         if k_bhtd.shape[2] != q_bhtd.shape[2]:
             raise NotImplementedError("this layer keeps its own keys")
         if is_new := window not in self._last or self._last[window][0] is not k_bhtd:
-            self._last[window] = k_bhtd, self._count
+            self._last[window] = k_bhtd, v_bhtd, self._count
             self._count += 1
-        return self._last[window][1], is_new
+        elif self._last[window][1] is not v_bhtd:
+            raise NotImplementedError("one layer's keys have several sets of values")
+        return self._last[window][2], is_new
 
 
 class Attention:
@@ -93,7 +97,7 @@ class Attention:
         sinks: Array | None = None,
     ) -> Array:
         xp, (b, h, t, _) = self._xp, q_bhtd.shape
-        layer, is_new = self._numbers.of(q_bhtd, k_bhtd, window)
+        layer, is_new = self._numbers.of(q_bhtd, k_bhtd, v_bhtd, window)
         if is_new:
             self._stored[window] = self.store(layer, self._flat(k_bhtd), self._flat(v_bhtd))
         if window not in self.tiles:

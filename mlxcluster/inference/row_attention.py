@@ -105,7 +105,7 @@ class RowAttention:
         sinks: Array | None = None,
     ) -> Array:
         xp, t, parts, first = self._xp, q_bhtd.shape[2], [], 0
-        layer, is_new = self._numbers.of(q_bhtd, k_bhtd, window)
+        layer, is_new = self._numbers.of(q_bhtd, k_bhtd, v_bhtd, window)
         for tile in self._tiles:
             own = [q_bhtd, k_bhtd, v_bhtd]
             if len(self._tiles) > 1:

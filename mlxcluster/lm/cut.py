@@ -21,6 +21,10 @@ class Exit(Exception):
     """Carries the hidden state at the cut, and then what else the next block would have got."""
 
 
+class NeedsEarlierBlocks(Exception):
+    """A block has failed on what a skipped one did not give."""
+
+
 class Cut:
     def __init__(self) -> None:
         self.extra_outputs: int | None = None  # Where blocks return a tuple.
@@ -62,7 +66,12 @@ class Cut:
             args = (self._x, *args[1:])
         cancel.check()
         self.is_in_block = True
-        output = block(*args, **kwargs)
+        try:
+            output = block(*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            if any(x is _SKIPPED for x in (*args, *kwargs.values())):
+                raise NeedsEarlierBlocks from error
+            raise
         self.is_in_block = False
         if number == blocks.stop - 1:
             raise Exit(output[0] if isinstance(output, tuple | list) else output)

@@ -83,7 +83,7 @@ class LanguageModel:
         recomputes, in_flight = ring.share((self.recomputes, in_flight))
         own, groups = self.own(params), list(by_prefix(data, micro_batch))
         is_whole_on_gpu = self._is_whole and ring.size == 1 and not self.xp.as_cpu
-        if is_whole_on_gpu and not recomputes and self._one_pass.takes(groups):
+        if is_whole_on_gpu and not recomputes and self._one_pass.takes(data, groups):
             return self._one_pass.launch(own, data, groups, loss, temperature)
         backward = Backward(stage, self.tuning, dict(own), loss, temperature, recomputes=recomputes)
         if ring.is_first:

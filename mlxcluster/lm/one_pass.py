@@ -39,8 +39,10 @@ class OnePass:
         self._compile = None if stage.source.rope_switch else self.xp.compile
         self._compiled = functools.lru_cache(KEPT_COMPILATIONS)(self._compile_for)
 
-    def takes(self, groups: Iterable[PrefixGroup]) -> bool:
-        """Whether no prefix would be computed twice."""
+    def takes(self, data: Sequence[Datum], groups: Iterable[PrefixGroup]) -> bool:
+        """Whether no prefix would be computed twice, and no row would change the others' RoPE."""
+        if any(self._stage.has_switched(len(datum.tokens) - 1) for datum in data):
+            return False
         is_packed = self._stage.caching is Caching.PACKED
         return all(is_packed and len(parts) == 1 for prefix, parts in groups if prefix)
 

@@ -21,6 +21,7 @@ from mlxcluster.inference.decoder import Caching, Decoder
 from mlxcluster.inference.runner import Runner
 from mlxcluster.lm.delta_rule import DeltaRule
 from mlxcluster.lm.stage import Past, Stage, unless_unsupported
+from mlxcluster.lm.weights import not_causal
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,9 @@ class Probe:
     def settle(self) -> None:
         """Leave the stage with the cuts and the fastest caching that are right."""
         self._settle_cuts()
+        first_td, second_td = self._expected_btd[:, :_SHARED]
+        if not self._is_close(first_td, second_td):  # They differ only in their later tokens.
+            raise not_causal(self._stage.source)
         self._settle_caching()
         if self._stage.has_linear_attention:
             self._settle_delta_rule()

@@ -88,16 +88,21 @@ class Stage:
         self.blocks_read_ends = False  # As Gemma 4's, which get an embedding each.
         self.hidden_shape: tuple[int, ...] = ()
         self._discover()
+        if model.blocks_share_weights:
+            self.keep_whole(can_cut=self.can_cut)
 
     def keep_whole(self, *, can_cut: bool) -> None:
         self.units, self.can_cut, self._is_divisible = [range(self._depth)], can_cut, False
 
     def require_cuts(self) -> None:
         if not self._is_divisible:
-            raise InputError(
-                f"{self.source.name} cannot be split on {self.xp.name}, since more than the hidden "
-                "state passes between its layers. Pass --parallel dp."
-            )
+            raise self.cannot_be_split()
+
+    def cannot_be_split(self) -> InputError:
+        return InputError(
+            f"{self.source.name} cannot be split on {self.xp.name}, since its layers share more "
+            "than the hidden state. Pass --parallel dp."
+        )
 
     def gate_lora(self, weights_na: Array | None) -> None:
         gate = self.model.lora.gate
@@ -170,6 +175,8 @@ class Stage:
         For one row with no past, the second result is the past of rows that continue it.
         """
         xp, is_packed = self.xp, self.caching is Caching.PACKED
+        if len({self.has_switched(past.length + len(row)) for row in rows}) > 1:
+            return self._row_by_row(rows, x_nd, past, blocks), Past()
         grid = Grid(xp, rows, padded=not is_packed)
         starts_b = np.full(len(rows), past.length)
         if is_packed:
@@ -191,6 +198,21 @@ class Stage:
             grid.tokens_bt, starts_b, grid.pad(x_nd), attention, state, blocks, training=True
         )
         return grid.unpad(hidden_nd), Past(len(rows[0]), written, state)
+
+    def has_switched(self, tokens: int) -> bool:
+        """Whether a sequence of so many is past the change of LongRoPE's factors."""
+        return tokens > (self._library.rope_switch or tokens)
+
+    def _row_by_row(
+        self, rows: Sequence[Sequence[int]], x_nd: Array | None, past: Past, blocks: range | None
+    ) -> Array:
+        """Or the longest would choose the others' rotary embedding."""
+        outputs, end = [], 0
+        for row in rows:
+            start, end = end, end + len(row)
+            own_nd = None if x_nd is None else x_nd[start:end]
+            outputs.append(self.forward([row], own_nd, past, blocks)[0])
+        return self.xp.concat(outputs)
 
     def _hidden(
         self, forward: Callable[[], Array], blocks: range | None, tokens_bt: Array, x: Array | None

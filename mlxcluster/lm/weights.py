@@ -22,6 +22,7 @@ from mlxcluster.errors import InputError
 from mlxcluster.lm.lora_layers import LoraLayers
 from mlxcluster.lm.model_files import WEIGHTS_FILE, ModelFiles
 from mlxcluster.lm.quantized_tensors import QuantizedTensor, RowNumbers
+from mlxcluster.lm.source import ModelSource
 from mlxcluster.lm.weight_mapping import BUFFERS, Tensors, block_of
 
 # For each native tensor, the canonical ones that it is made from.
@@ -36,6 +37,7 @@ class ModelBackend(abc.ABC):
     """A model as mlx-lm or transformers built it."""
 
     lora: LoraLayers
+    blocks_share_weights = False  # As Zamba's do.
 
     def __init__(
         self,
@@ -201,6 +203,13 @@ def fitted(files: ModelFiles, trace: Callable[[ModelFiles], T]) -> tuple[ModelFi
             return (unmapped := files.unmapped()), trace(unmapped)
         except Exception:
             raise error from None
+
+
+def not_causal(source: ModelSource) -> InputError:
+    return InputError(
+        f"{source.name} ({source.model_type}) is not a causal language model. Pass one that "
+        "predicts each token from those before it."
+    )
 
 
 def check_shapes(files: ModelFiles, expected: Mapping[str, Any], found: Mapping[str, Any]) -> None:

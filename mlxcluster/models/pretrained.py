@@ -1,7 +1,7 @@
 """A library's language model as a chain of segments, so that any algorithm can split it.
 
 Each segment calls a `Stage` for its own blocks, with the weights that the algorithm hands it. All
-other weights are NaN. Batches are lists of `Datum`, which are padded to one length.
+other weights are NaN. Batches are lists of `Datum`, whose tokens lie end to end between segments.
 """
 
 import functools
@@ -14,8 +14,8 @@ from mlxcluster.arrays import Array, Backend, Host, Params
 from mlxcluster.collectives import Group
 from mlxcluster.lm.all_weights import fused_weights
 from mlxcluster.lm.backend import load_model
+from mlxcluster.lm.cut import NeedsEarlierBlocks
 from mlxcluster.lm.datum import Datum, Loss, Rows, count_inputs, count_trained
-from mlxcluster.lm.grid import Grid
 from mlxcluster.lm.head import Head
 from mlxcluster.lm.probe import compare_logits, long_probe
 from mlxcluster.lm.settings import ModelSettings
@@ -117,15 +117,16 @@ class Pretrained:
     ) -> Output:
         """With no `blocks` the head, and with an empty range the embedding."""
         stage, rows = self._stage, Rows(context.batch)
-        grid = Grid(self._xp, rows.inputs, padded=True)
         self._bind(tensors)
         try:
             if blocks is not None:
-                return Output(stage.plain(grid.tokens_bt, x_nd, blocks))
-            head, hidden_nd = Head(stage, trains=not self._lora), grid.unpad(x_nd)
+                return Output(stage.forward(rows.inputs, x_nd, blocks=blocks)[0])
+            head = Head(stage, trains=not self._lora)
             if context.training:
-                return Output(None, head.loss(self._loss, hidden_nd, rows)[0])
-            return Output(None, self._loss(head.score(hidden_nd, rows), {}))
+                return Output(None, head.loss(self._loss, x_nd, rows)[0])
+            return Output(None, self._loss(head.score(x_nd, rows), {}))
+        except NeedsEarlierBlocks as error:
+            raise stage.cannot_be_split() from error
         finally:
             self._backend.unset_weights(self._own(tensors))
 
@@ -158,11 +159,12 @@ def _role(settings: ModelSettings) -> Role:
 def _segments(
     tensors: Mapping[str, Tensor], sizes: Sizes, tokens: int, forward: Forward, read_ends: bool
 ) -> list[Segment]:
-    """Small tensors outside the blocks go to both ends, so that nothing hangs on their names."""
+    """Tensors outside the blocks go to both ends, except an untied head and large embeddings."""
     ends = [name for name in tensors if block_of(name) is None]
     heads = [name for name in ends if re.search(r"(^|\.)(lm_head|embed_out|output)\.", name)]
     largest = max(tensors[name].size for name in heads or ends)
-    inputs = [n for n in ends if heads and n not in heads and tensors[n].size >= largest]
+    tables = [name for name in ends if re.search("embed|wte", name) and name not in heads]
+    inputs = [name for name in tables if heads and tensors[name].size >= largest]
 
     def segment(name: str, names: list[str], blocks: range | None, *each: float) -> Segment:
         cost = Cost(2 * tokens * each[0], math.ceil(tokens * each[1]), tokens * sizes.width)

@@ -16,7 +16,7 @@ from mlxcluster.inference.batch import Batch, Piece
 from mlxcluster.inference.decoder import Caching
 from mlxcluster.inference.runner import Runner
 from mlxcluster.lm import Sampling
-from mlxcluster.lm.datum import Datum
+from mlxcluster.lm.datum import Datum, cross_entropy
 from tests.support import BACKENDS, needs, needs_kernels, needs_mlx, tiny_models
 from tests.support.language_models import (
     COMPLETIONS,
@@ -75,21 +75,22 @@ def test_every_way_of_caching_gives_the_same_past_a_window(tiny, xp, caching):
         assert relative_error(ours, torch_grads(reference)) < 1e-3
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_rotary_embedding_that_changes_with_the_length_changes_for_cached_keys(tmp_path, backend):
+def test_a_rotary_embedding_changes_with_each_rows_own_length_and_for_cached_keys(tmp_path, xp):
     factors = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 4.0, 8.0, 16.0]}
     rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
     tiny_models.build("phi3", tmp_path, rope_parameters=rope, original_max_position_embeddings=10)
-    model, params = load(tmp_path, load_backend(backend, "cpu"))
+    model, params = load(tmp_path, xp)
     reference = with_transformers(tmp_path)
     [[row]] = model.at(params).generate([PROMPT], [[Stream()]], Sampling(8, (), scored=True))
     for i, (token, found) in enumerate(zip(row.tokens, row.log_probs, strict=True)):
         logits = reference(torch.tensor([PROMPT + row.tokens[:i]])).logits[0, -1]
         assert found == pytest.approx(logits.log_softmax(-1)[token].item(), abs=1e-4)
-    expected = torch_log_probs(reference, PROMPT, [row.tokens]).detach()
-    np.testing.assert_allclose(
-        our_log_probs(model, params, PROMPT, [row.tokens]), expected, atol=1e-4
-    )
+    completions = [row.tokens, row.tokens[:2]]
+    expected = torch_log_probs(reference, PROMPT, completions).detach()
+    for shared in (0, len(PROMPT)):
+        data = [datum._replace(shared_prefix=shared) for datum in as_data(PROMPT, completions)]
+        found = model.forward_backward(params, data, cross_entropy).log_probs
+        np.testing.assert_allclose(np.concatenate(found), expected, atol=1e-4)
 
 
 @pytest.mark.sampled

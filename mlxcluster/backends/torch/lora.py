@@ -22,7 +22,8 @@ class TorchLoraLayers(LoraLayers):
         super().__init__()
         self._modules = modules
         for path, layer in modules.items():
-            if isinstance(layer, torch.nn.Linear):
+            # A linear layer in groups is block-diagonal, which LoRA's update is not.
+            if isinstance(layer, torch.nn.Linear) and not hasattr(layer, "n_groups"):
                 self.linears[path] = layer.in_features, layer.out_features
             elif isinstance(layer, Conv1D):
                 self.linears[path] = layer.nx, layer.nf
@@ -107,7 +108,8 @@ def _lora_experts(
         return torch.cat([rows @ weights_io[e] for e, rows in groups])
 
     def project(name: str, x_si: Array) -> Array:
-        if isinstance(weight := getattr(experts, name), PackedWeight):
+        weight = getattr(experts, name)
+        if isinstance(weight, PackedWeight) and weight.transposed == experts.is_transposed:
             y_so = weight.times(x_si, list(zip(used, counts, strict=True)))
         else:
             y_so = by_expert(x_si, _weight_eio(experts, name))

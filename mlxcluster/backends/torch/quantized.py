@@ -4,6 +4,7 @@ A product unpacks a piece at a time, and its backward pass unpacks again. On a C
 that. On a GPU a few rows go to torch's int4 product, if it proves right there.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +28,7 @@ class PackedWeight(torch.Tensor):
         return cls._make_wrapper_subclass(cls, tensor.shape, dtype=dtype, device=device)
 
     def __init__(self, tensor: QuantizedTensor, xp: Backend, dtype: torch.dtype) -> None:
-        packed, self._transposed, self._dtype = tensor.packed(), tensor.transposed, dtype
+        packed, self.transposed, self._dtype = tensor.packed(), tensor.transposed, dtype
         self._on_device = DeviceWeight.of(packed, xp)  # On a CPU, the same memory.
         self.host = HostWeight(packed) if xp.as_cpu else None
 
@@ -46,7 +47,7 @@ class PackedWeight(torch.Tensor):
 
     def _unpacked(self) -> Array:
         weight = self._on_device.dequantize(self._dtype)
-        return weight.mT.contiguous() if self._transposed else weight
+        return weight.mT.contiguous() if self.transposed else weight
 
     @classmethod
     def __torch_function__(
@@ -67,13 +68,15 @@ class PackedWeight(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = tree_map_only(cls, cls._unpacked, (args, kwargs or {}))
+        # A view of a normal tensor, as this one is, cannot be an inference tensor.
+        with torch.inference_mode(False) if func.is_view else contextlib.nullcontext():
+            args, kwargs = tree_map_only(cls, cls._unpacked, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 def _is_packed(args: Any, place: int, *, transposed: bool) -> bool:
     weight = args[place] if place < len(args) else None
-    return isinstance(weight, PackedWeight) and weight._transposed == transposed
+    return isinstance(weight, PackedWeight) and weight.transposed == transposed
 
 
 class _Product(torch.autograd.Function):

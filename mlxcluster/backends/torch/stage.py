@@ -13,6 +13,7 @@ import transformers
 from transformers import cache_utils
 
 from mlxcluster.arrays import Array, Backend, Host, indices
+from mlxcluster.backends.torch.quantized import PackedWeight
 from mlxcluster.inference.attention import Attend
 from mlxcluster.inference.states import State, arrays_in, with_stand_ins
 from mlxcluster.lm.cut import Cut
@@ -42,6 +43,7 @@ class _Mask:
     """Takes a mask's way to `_attend`. A model that looks into it fails."""
 
     window: int | None
+    is_plain: bool = True  # Some models make masks that no layer uses.
 
 
 class _NoCache(cache_utils.DynamicLayer):  # type: ignore[misc]
@@ -65,7 +67,8 @@ class Library:
         for number, layer in enumerate(model.layers):
             layer.forward = functools.partial(cut.call, number, layer.forward)
         self._arguments = inspect.signature(self._model.forward).parameters
-        self._cache_name = next((x for x in _CACHE_NAMES if x in self._arguments), "cache")
+        self._cache_name = next((x for x in _CACHE_NAMES if x in self._arguments), None)
+        self._blocks, self._is_stateless = model.layers, False
         self._plain_masks: set[tuple[Any, int | None]] = set()
         self.rope_switch = model.files.source.rope_switch
 
@@ -87,10 +90,14 @@ class Library:
         if state is None or starts_b is None:
             with self._implementing(_MASKLESS if training is None else None):
                 return self._model(tokens_bt.long(), use_cache=False).logits
+        if not self._cache_name:
+            raise NotImplementedError("the model would ignore a cache")
         given = {self._cache_name: state}
         if "position_ids" in self._arguments:
             steps_t = torch.arange(tokens_bt.shape[1], device=tokens_bt.device)
             given["position_ids"] = indices(self._xp, starts_b)[:, None] + steps_t
+        elif any(isinstance(layer, _NoCache) for layer in state.layers):
+            raise NotImplementedError("the model takes its positions from the cache")
         layers = state.layers
         state.layers = with_stand_ins(layers)
         try:
@@ -98,6 +105,14 @@ class Library:
                 return self._model(tokens_bt.long(), use_cache=True, **given).logits
         finally:
             state.layers = layers
+            self._require_stateless()
+
+    def _require_stateless(self) -> None:
+        """RecurrentGemma's layers hold a state themselves, which all sequences would share."""
+        modules = (module for block in self._blocks for module in block.modules())
+        if not self._is_stateless and any(map(_holds_a_state, modules)):
+            raise NotImplementedError("a layer keeps a state outside the cache")
+        self._is_stateless = True
 
     @contextlib.contextmanager
     def _attending(self, attention: Attend | None) -> Iterator[None]:
@@ -121,6 +136,10 @@ class Library:
             self._config._attn_implementation = usual
 
 
+def _holds_a_state(module: Any) -> bool:
+    return any(torch.is_tensor(x) and "state" in name for name, x in vars(module).items())
+
+
 def _keeping_for_backward(arrays: list[Array]) -> contextlib.AbstractContextManager[Any]:
     """Recurrent layers overwrite their state, whose old value the backward pass needs."""
     if not (arrays and torch.is_grad_enabled()):
@@ -128,13 +147,15 @@ def _keeping_for_backward(arrays: list[Array]) -> contextlib.AbstractContextMana
     overwritten = {x.untyped_storage().data_ptr() for x in arrays}
 
     def keep(x: Array) -> Array:
+        if isinstance(x, PackedWeight):  # It has no storage.
+            return x
         return x.detach().clone() if x.untyped_storage().data_ptr() in overwritten else x.detach()
 
     return torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x)
 
 
 def _mask(mask_function: Callable[..., Array], local_size: int | None = None, **_: Any) -> _Mask:
-    """Only for a mask that is causal, and perhaps slides."""
+    """A plain mask is causal, and perhaps slides."""
     checked, kind = _current.get().plain_masks, (mask_function.__code__, local_size)
     if kind in checked:
         return _Mask(local_size)
@@ -143,7 +164,7 @@ def _mask(mask_function: Callable[..., Array], local_size: int | None = None, **
     zero, age = torch.tensor(0), queries - keys
     expected = (age >= 0) & (age < (local_size or len(keys)))
     if not torch.equal(mask_function(zero, zero, queries, keys), expected):
-        raise NotImplementedError("the mask is of another kind")
+        return _Mask(local_size, is_plain=False)
     checked.add(kind)
     return _Mask(local_size)
 
@@ -151,7 +172,7 @@ def _mask(mask_function: Callable[..., Array], local_size: int | None = None, **
 def _attend(
     module: Any, query: Array, key: Array, value: Array, attention_mask: _Mask, **given: Any
 ) -> tuple[Array, None]:
-    if any(given.get(name) is not None for name in _UNSUPPORTED):
+    if not attention_mask.is_plain or any(given.get(name) is not None for name in _UNSUPPORTED):
         raise NotImplementedError("attention is of another kind")
     scale = given.get("scaling") or query.shape[-1] ** -0.5
     attention = _current.get().attention

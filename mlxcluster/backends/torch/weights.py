@@ -23,8 +23,8 @@ from mlxcluster.lm.ignored_keys import ignored_by_transformers
 from mlxcluster.lm.model_files import WEIGHTS_FILE, ModelFiles, are_equal
 from mlxcluster.lm.shards import INDEX
 from mlxcluster.lm.source import ModelSource, read_json
-from mlxcluster.lm.weight_mapping import BUFFERS, canonical
-from mlxcluster.lm.weights import ModelBackend, Sources, check_shapes, fitted
+from mlxcluster.lm.weight_mapping import BUFFERS, block_of, canonical
+from mlxcluster.lm.weights import ModelBackend, Sources, check_shapes, fitted, not_causal
 
 # transformers patches its classes while it builds. Two threads could leave the patches in place.
 _BUILDING = threading.Lock()
@@ -57,6 +57,7 @@ class LibraryModel(ModelBackend):
                 files = ModelFiles(files.source, _in_memory(self._loaded, xp))
             else:
                 library = _build(files, self._dtype, xp.device)
+        _require_causal(source, library.config)
         for layer in library.modules():
             if isinstance(layer, torch.nn.Embedding):
                 layer.padding_idx = None  # Or that row gets no gradient, though it may end a turn.
@@ -73,11 +74,15 @@ class LibraryModel(ModelBackend):
         self._blanks = {
             native: torch.empty_like(state[native], device="meta") for native in self._uses
         }
+        # Its conversions look up shapes there, and refuse the plain tensors that we assign.
+        library.get_parameter = lambda native: self._blanks[self._first_name[native]]
         self.library = library
         files, sources = fitted(files, self._trace)
         buffers = [n for n in sources if not isinstance(state[n], torch.nn.Parameter)]
         super().__init__(library.eval().requires_grad_(False), files, xp, sources, buffers)
         self._start()
+        ties = ((block_of(native), block_of(first)) for native, first in self._first_name.items())
+        self.blocks_share_weights = any(block != first for block, first in ties)
         modules = {canonical(source.model_type, path): m for path, m in library.named_modules()}
         self.lora = TorchLoraLayers(modules)
         if frozen and source.is_quantized and not source.needs_a_quantizer:
@@ -234,12 +239,19 @@ def _text_model(files: ModelFiles) -> tuple[Any, Any]:
     whole = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     config = getattr(whole, "text_config", None) or whole
     if type(config) not in classes:
-        raise InputError(f"{source.name} ({source.model_type}) is not a causal language model.")
+        raise not_causal(source)
     if "tie_word_embeddings" in source.config:
         config.tie_word_embeddings = source.config["tie_word_embeddings"]
     if quantization := getattr(whole, "quantization_config", None):
         config.quantization_config = quantization
     return classes[type(config)], config
+
+
+def _require_causal(source: ModelSource, config: Any) -> None:
+    """BERT and its kin have a class for causal modelling, which only warns of this."""
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if is_masked and not getattr(config, "is_decoder", True):
+        raise not_causal(source)
 
 
 def _build(files: ModelFiles, dtype: torch.dtype, device: str) -> Any:
