@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import psutil
 
 from applications.inputs import Inputs
-from mlxcluster.algorithms.layout import Layout, NoRoom
+from mlxcluster.algorithms.layout import NoRoom, RingLayout
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.algorithms.replica import Replica
 from mlxcluster.arrays import Array, Backend, Params
@@ -51,7 +51,7 @@ class TextWorkload(Workload):
         self._uncounted_bytes = 0.0
         self.objective = self
 
-    def load(self, layout: Layout, group: Group) -> None:
+    def load(self, layout: RingLayout, group: Group) -> None:
         parts = _Parts(layout.holdings[group.rank])
         if layout.scorer and layout.scorer.ring_of(group.rank):
             parts = parts._replace(scorer=layout.scorer.holdings[group.rank])
@@ -135,11 +135,11 @@ class TextWorkload(Workload):
         layout, rank = self._replica.layout, self._replica.group.rank
         stage = self._replica.footprint.of(self._replica.holding)
         counted = layout.nodes[rank].process_bytes + stage.frozen
-        if layout.scorer and layout.scorer.footprint and not stage.scorer:
+        if layout.scorer and not stage.scorer:
             counted += layout.scorer.footprint.of(layout.scorer.holdings[rank]).frozen
         return max(0.0, psutil.Process().memory_info().rss - counted)
 
-    def _owners(self, layout: Layout) -> dict[str, int]:
+    def _owners(self, layout: RingLayout) -> dict[str, int]:
         """The ends have none if every stage reads them."""
         ranks: dict[int | None, int] = {
             block: rank for rank, holding in enumerate(layout.holdings) for block in holding.blocks

@@ -18,7 +18,7 @@ from applications.text_workload import TextWorkload
 from evaluation.intervals import mean
 from evaluation.rewards import Completion, Reward, total
 from mlxcluster.algorithms import Algorithm
-from mlxcluster.algorithms.layout import Layout
+from mlxcluster.algorithms.layout import RingLayout
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.algorithms.replica import Replica
 from mlxcluster.arrays import Array, Backend, Params
@@ -82,7 +82,7 @@ class DistillWorkload(TextWorkload):
         self._sampling = Sampling(max_tokens, tokenizer.end_tokens, temperature, scored=True)
         self._grader = _TaskGrader(rewards, tokenizer)
 
-    def load(self, layout: Layout, group: Group) -> None:
+    def load(self, layout: RingLayout, group: Group) -> None:
         settings = self._settings
         group.agree({options(DistillSettings)[x].flag: getattr(settings, x) for x in SHARED})
         super().load(layout, group)

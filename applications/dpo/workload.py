@@ -18,7 +18,7 @@ from applications.dpo.settings import DpoSettings
 from applications.inputs import Inputs
 from applications.text_workload import TextWorkload
 from mlxcluster.algorithms import Algorithm
-from mlxcluster.algorithms.layout import Layout
+from mlxcluster.algorithms.layout import RingLayout
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import NUMPY, Backend, Host, Params
 from mlxcluster.collectives import Group
@@ -57,7 +57,7 @@ class DpoWorkload(TextWorkload):
             for pair in inputs.held_out
         ]
 
-    def load(self, layout: Layout, group: Group) -> None:
+    def load(self, layout: RingLayout, group: Group) -> None:
         group.agree({"--loss": self._settings.loss, "--beta": self._settings.beta})
         super().load(layout, group)
 

@@ -20,7 +20,7 @@ from evaluation.episodes import COUNTS
 from evaluation.intervals import mean
 from evaluation.rewards import Reward, judge_of
 from mlxcluster.algorithms import Algorithm
-from mlxcluster.algorithms.layout import Layout
+from mlxcluster.algorithms.layout import RingLayout
 from mlxcluster.algorithms.objective import Sums
 from mlxcluster.arrays import Backend, Params
 from mlxcluster.collectives import Group
@@ -78,7 +78,7 @@ class GrpoWorkload(TextWorkload):
         self._tied_steps = 0
         self._coverage = Coverage(settings, len(inputs.train))
 
-    def load(self, layout: Layout, group: Group) -> None:
+    def load(self, layout: RingLayout, group: Group) -> None:
         """A new group of ranks starts with no throughput estimates and nothing sampled ahead."""
         shared = {options(GrpoSettings)[x].flag: getattr(self._settings, x) for x in SHARED}
         group.agree(shared | (self._player.environments.summary if self._player else {}))

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlxcluster.algorithms.forecast import forecast
 from mlxcluster.algorithms.layout import FITS_EVERYWHERE, Layout, no_room, too_large_for
-from mlxcluster.algorithms.nodes import Node, Survey
+from mlxcluster.algorithms.nodes import Node, NodeProbe
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.models.segments import SegmentedModel
 
@@ -23,9 +23,9 @@ _STRATEGIES: list[tuple[dict[str, Any], float]] = [
 
 
 def lay_out_segments(
-    model: SegmentedModel, settings: ParallelSettings, examples: int, dtype: str, survey: Survey
+    model: SegmentedModel, settings: ParallelSettings, examples: int, dtype: str, probe: NodeProbe
 ) -> Layout:
-    nodes = survey(settings.parallel in ("mp", "pipeline"))
+    nodes = probe(settings.parallel in ("mp", "pipeline"))
 
     def by(**changes: Any) -> Layout:
         changed = replace(settings, **changes)
@@ -55,7 +55,7 @@ def lay_out_segments(
         return layout
     if not (whole := by(parallel="dp")).short:
         return replace(whole, reason=FITS_EVERYWHERE)
-    nodes = survey(True)
+    nodes = probe(True)
     if not (fitting := [(x, passes) for x, passes in splits() if not x.short]):
         closest = min((x for x, _ in splits()), key=lambda x: max(x.least_bytes))
         raise no_room(nodes, closest.least_bytes, _first_that_fits(remedies))

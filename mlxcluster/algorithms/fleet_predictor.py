@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from mlxcluster.algorithms.nodes import Measurement, MemorySettings, survey_of
+from mlxcluster.algorithms.nodes import Measurement, MemorySettings, node_probe
 from mlxcluster.algorithms.replica import Replica
 from mlxcluster.algorithms.rings import lay_out_model
 from mlxcluster.algorithms.settings import ParallelSettings
@@ -41,7 +41,7 @@ class FleetPredictor:
     ) -> None:
         group.agree({"--parallel": settings.parallel})
         how = ParallelSettings(parallel=settings.parallel)
-        layout = lay_out_model(demand, how, dtype, survey_of(group, xp, measured))
+        layout = lay_out_model(demand, how, dtype, node_probe(group, xp, measured))
         layout.require_room(group.rank)
         self.replica = replica = Replica(layout, group)
         blocks, ends = replica.holding.blocks, replica.holding.ends

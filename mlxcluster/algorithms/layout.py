@@ -1,7 +1,8 @@
 """`Layout`: how a job is spread over the ranks of one group, and why.
 
 It is a function of the job and the nodes alone. So all ranks come to the same one, and so does a
-dry run. `auto.py` makes it for a model of segments, and `rings.py` for a language model.
+dry run. `auto.py` makes it for a model of segments, and `rings.py` makes a language
+model's `RingLayout`.
 """
 
 import itertools
@@ -32,20 +33,11 @@ class Layout:
     needs: Sequence[Need]  # At the peak, with the process itself.
     least_bytes: Sequence[float]  # The same with the smallest batches.
     reason: str = ""  # For auto's choice.
-    # Of a language model: the ranks that hold each copy, in the order of their layers.
-    rings: Sequence[Sequence[int]] = ()
-    holdings: Sequence[Holding] = ()
-    held_bytes: Sequence[float] = ()  # Before any batch.
-    footprint: Footprint | None = None
-    # Of a judge or a teacher, over the same nodes. Its memory is counted in this layout's too.
-    scorer: "Layout | None" = None
-    role: str = ""  # Of a scorer's own layout.
-    unmet: str = ""  # Why the scorer is not on the nodes that the user named.
 
     @property
     def is_split(self) -> bool:
-        """Whether some rank holds less than all of a language model."""
-        return bool(self.rings) and len(self.rings) < len(self.nodes)
+        """Whether it is a `RingLayout` in which some rank holds less than the whole model."""
+        return False
 
     @property
     def over_limit(self) -> list[int]:
@@ -59,14 +51,51 @@ class Layout:
         return [rank for rank, (node, least) in pairs if least > node.memory_bytes]
 
     def warnings(self) -> list[str]:
-        """For a --parallel that may not fit, and for named nodes that are gone."""
-        short = [
+        """For a --parallel that may not fit."""
+        return [
             f"{node.name} has {units.size(node.memory_bytes)} of memory, and needs about "
             f"{units.size(least)}. Try --parallel auto, or more nodes."
             for node, least in zip(self.nodes, self.least_bytes, strict=True)
             if node.memory_bytes < least <= node.allowed_bytes
         ]
-        return [*short, f"{self.unmet} It is placed by memory instead."] if self.unmet else short
+
+    def summary(self) -> dict[str, str]:
+        """The lines for the run's summary. A single rank needs none."""
+        return {"Parallel": self.describe()} if len(self.nodes) > 1 else {}
+
+    def describe(self) -> str:
+        return f"{self._strategy}, since {self.reason}" if self.reason else self._strategy
+
+    def require_room(self, rank: int) -> None:
+        if rank in self.over_limit:
+            node = self.nodes[rank]
+            raise OutOfMemory(
+                f"--max-memory is less than the {units.size(self.least_bytes[rank])} that "
+                f"{node.name} needs. Raise it, or {MAX_MEMORY} if that is set there. "
+                "The other nodes go on."
+            )
+
+    @property
+    def _strategy(self) -> str:
+        return self.settings.strategy
+
+
+@dataclass(frozen=True, kw_only=True)
+class RingLayout(Layout):
+    """A language model's layout. A ring is the ranks of one copy, in the order of their layers."""
+
+    rings: Sequence[Sequence[int]]
+    holdings: Sequence[Holding]
+    held_bytes: Sequence[float]  # Before any batch.
+    footprint: Footprint
+    # Of a judge or a teacher, over the same nodes. Its memory is counted in this layout's too.
+    scorer: "RingLayout | None" = None
+    role: str = ""  # Of a scorer's own layout.
+    unmet: str = ""  # Why the scorer is not on the nodes that the user named.
+
+    @property
+    def is_split(self) -> bool:
+        return len(self.rings) < len(self.nodes)
 
     def ring_of(self, rank: int) -> Sequence[int]:
         return next((ring for ring in self.rings if rank in ring), ())
@@ -75,12 +104,13 @@ class Layout:
         """The index of the ring that this rank is the first stage of, or None."""
         return next((i for i, ring in enumerate(self.rings) if ring[0] == rank), None)
 
+    def warnings(self) -> list[str]:
+        unmet = [f"{self.unmet} It is placed by memory instead."] if self.unmet else []
+        return super().warnings() + unmet
+
     def summary(self) -> dict[str, str]:
-        """The lines for the run's summary. A single rank needs none."""
-        if len(self.nodes) == 1:
-            return {}
         stages = {"Layers": self.stages("\n")} if self.is_split else {}
-        return {"Parallel": self.describe(), **stages}
+        return super().summary() | stages
 
     def stages(self, separator: str) -> str:
         scorers = self.scorer.rings if self.scorer else ()
@@ -103,28 +133,21 @@ class Layout:
             return f"{self.scorer.role} {self.scorer.holdings[rank].layers}".strip()
         return self.holdings[rank].layers or "none"
 
-    def describe(self) -> str:
-        how, lengths = self.settings.strategy, [len(ring) for ring in self.rings]
-        if self.is_split and max(lengths) == 1:
-            how = f"dp on {len(lengths)} of the ranks"
-        elif self.is_split:
-            how = f"{len(lengths)} pipelines side by side," if len(lengths) > 1 else how
-            how += f" of {' and '.join(map(str, lengths))} stages"
-        return f"{how}, since {self.reason}" if self.reason else how
-
     def require_named_nodes(self) -> None:
         """Raise if a node that was named is missing. Only a new run checks this."""
         if self.unmet:
             raise InputError(self.unmet)
 
-    def require_room(self, rank: int) -> None:
-        if rank in self.over_limit:
-            node = self.nodes[rank]
-            raise OutOfMemory(
-                f"--max-memory is less than the {units.size(self.least_bytes[rank])} that "
-                f"{node.name} needs. Raise it, or {MAX_MEMORY} if that is set there. "
-                "The other nodes go on."
-            )
+    @property
+    def _strategy(self) -> str:
+        how, lengths = self.settings.strategy, [len(ring) for ring in self.rings]
+        if not self.is_split:
+            return how
+        if max(lengths) == 1:
+            return f"dp on {len(lengths)} of the ranks"
+        if len(lengths) > 1:
+            how = f"{len(lengths)} pipelines side by side,"
+        return f"{how} of {' and '.join(map(str, lengths))} stages"
 
 
 def schedule_of(settings: ParallelSettings, stages: int) -> Schedule:

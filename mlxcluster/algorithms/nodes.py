@@ -59,7 +59,7 @@ class Node(NamedTuple):
 
 
 # The ranks as nodes. Given True, with their speeds, which take a moment to measure.
-Survey: TypeAlias = Callable[[bool], list[Node]]
+NodeProbe: TypeAlias = Callable[[bool], list[Node]]
 
 
 class Measurement(NamedTuple):
@@ -98,20 +98,20 @@ def gather_nodes(group: Group, xp: Arrays, *, timed: bool = True) -> list[Node]:
     return _named(group, _gather(group, xp, measure(xp), timed))
 
 
-def survey_of(group: Group, xp: Arrays, mine: Measurement) -> Survey:
-    """A collective whenever it is called."""
+def node_probe(group: Group, xp: Arrays, mine: Measurement) -> NodeProbe:
+    """Each call of the probe is a collective."""
 
-    def survey(timed: bool) -> list[Node]:
+    def probe(timed: bool) -> list[Node]:
         nodes = _named(group, _evened(_gather(group, xp, mine, timed)))
         return [node._replace(links=group.link_speeds(rank)) for rank, node in enumerate(nodes)]
 
-    return survey
+    return probe
 
 
 def _gather(group: Group, xp: Arrays, mine: Measurement, timed: bool) -> list[Measurement]:
     """Only the ratios of speeds count, so a lone rank is not timed."""
     flops = capacity.sustained_flops(xp) if timed and group.size > 1 else 1.0
-    return [Measurement(*x) for x in group.gather_json(mine._replace(flops=flops), "survey")]
+    return [Measurement(*x) for x in group.gather_json(mine._replace(flops=flops), "probe")]
 
 
 def _named(group: Group, measurements: Sequence[Measurement]) -> list[Node]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from mlxcluster.algorithms.layout import Layout, schedule_of
+from mlxcluster.algorithms.layout import RingLayout, schedule_of
 from mlxcluster.cluster import telemetry
 from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
@@ -19,8 +19,7 @@ T = TypeVar("T")
 class Replica:
     """Constructing it is a collective."""
 
-    def __init__(self, layout: Layout, group: Group) -> None:
-        assert layout.footprint
+    def __init__(self, layout: RingLayout, group: Group) -> None:
         # Ranks that were started by hand with different flags could each come to their own.
         group.agree({"the split of the model": "; ".join(map(str, layout.holdings))})
         self.layout, self.footprint = layout, layout.footprint

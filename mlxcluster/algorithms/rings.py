@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 from mlxcluster.algorithms.forecast import Need, bytes_per_trainable, forecast, state_bytes
 from mlxcluster.algorithms.layout import (
     FITS_EVERYWHERE,
-    Layout,
     NoRoom,
+    RingLayout,
     no_room,
     schedule_of,
     too_large_for,
 )
-from mlxcluster.algorithms.nodes import Node, Survey
+from mlxcluster.algorithms.nodes import Node, NodeProbe
 from mlxcluster.algorithms.partition import partition
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.cluster.rendezvous.topology import LOCAL_SPEED, order_ring
@@ -42,11 +42,13 @@ class _Copy(NamedTuple):
     token_seconds: float
 
 
-def lay_out_model(demand: Demand, settings: ParallelSettings, dtype: str, survey: Survey) -> Layout:
-    planner, survey = Planner(demand, settings, dtype), functools.cache(survey)
-    if layout := planner.plan(survey):
+def lay_out_model(
+    demand: Demand, settings: ParallelSettings, dtype: str, probe: NodeProbe
+) -> RingLayout:
+    planner, probe = Planner(demand, settings, dtype), functools.cache(probe)
+    if layout := planner.plan(probe):
         return layout
-    raise planner.no_room(survey(planner.may_split))
+    raise planner.no_room(probe(planner.may_split))
 
 
 class Planner:
@@ -68,13 +70,13 @@ class Planner:
         self._stage = functools.cache(self.footprint.of)
         self._working_bytes = functools.cache(self._least_working_bytes)
 
-    def plan(self, survey: Survey) -> Layout | None:
-        whole = self._whole(nodes := survey(False))
+    def plan(self, probe: NodeProbe) -> RingLayout | None:
+        whole = self._whole(nodes := probe(False))
         if not self.may_split:
             return whole if len(whole.over_limit) < len(nodes) else None
         if not whole.short and (self._is_auto or len(nodes) == 1):
             return replace(whole, reason=FITS_EVERYWHERE * self._is_auto)
-        if not (copies := self._fastest(nodes := survey(True))):
+        if not (copies := self._fastest(nodes := probe(True))):
             return None
         layout = self._split(nodes, copies)
         if not self._is_auto:
@@ -112,7 +114,7 @@ class Planner:
 
     # Every rank holds all of it.
 
-    def _whole(self, nodes: Sequence[Node]) -> Layout:
+    def _whole(self, nodes: Sequence[Node]) -> RingLayout:
         footprint, ranks = self.footprint, range(len(nodes))
         settings = self._settings
         if self.may_split or settings.parallel == "auto":
@@ -130,8 +132,16 @@ class Planner:
             budget = Budget(self._demand, [room], Schedule())
             peak = own + budget.peak_bytes(0, 1 / len(nodes))
             needs.append(state._replace(memory_bytes=max(peak, least[-1])))
-        rings, holdings = [[rank] for rank in ranks], [footprint.whole] * len(nodes)
-        return Layout(settings, nodes, needs, least, "", rings, holdings, held, footprint)
+        return RingLayout(
+            settings,
+            nodes,
+            needs,
+            least,
+            rings=[[rank] for rank in ranks],
+            holdings=[whole] * len(nodes),
+            held_bytes=held,
+            footprint=footprint,
+        )
 
     # Ranks hold parts.
 
@@ -199,7 +209,7 @@ class Planner:
         computing = self._tokens / sum(1 / copy.token_seconds for copy in copies)
         return computing + self._exchanged_bytes(len(copies)) / link
 
-    def _split(self, nodes: Sequence[Node], copies: Sequence[_Copy]) -> Layout:
+    def _split(self, nodes: Sequence[Node], copies: Sequence[_Copy]) -> RingLayout:
         rings = [[*copy.holdings] for copy in copies]
         taken = {rank: holding for copy in copies for rank, holding in copy.holdings.items()}
         holdings = [taken.get(rank, NOTHING) for rank in range(len(nodes))]
@@ -217,7 +227,16 @@ class Planner:
                 needs[rank] = Need(str(holdings[rank]), max(held[rank] + peak, least[rank]), sent)
         parallel: Any = "mp" if self._settings.parallel == "mp" else "pipeline"
         settings = replace(self._settings, parallel=parallel)
-        return Layout(settings, nodes, needs, least, "", rings, holdings, held, self.footprint)
+        return RingLayout(
+            settings,
+            nodes,
+            needs,
+            least,
+            rings=rings,
+            holdings=holdings,
+            held_bytes=held,
+            footprint=self.footprint,
+        )
 
     def _least(self, holding: Holding, batching: Batching = _LEANEST) -> float:
         working = self._working_bytes(holding, batching)

@@ -14,8 +14,8 @@ from dataclasses import replace
 from typing import Any
 
 from mlxcluster.algorithms.forecast import Need
-from mlxcluster.algorithms.layout import Layout, NoRoom
-from mlxcluster.algorithms.nodes import Node, Survey
+from mlxcluster.algorithms.layout import NoRoom, RingLayout
+from mlxcluster.algorithms.nodes import Node, NodeProbe
 from mlxcluster.algorithms.rings import Planner
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.lm.budget import Budget, Room, Schedule
@@ -31,10 +31,10 @@ def may_be_apart(settings: ParallelSettings) -> bool:
 
 
 def lay_out_with_scorer(
-    demand: Demand, settings: ParallelSettings, dtype: str, survey: Survey
-) -> Layout:
+    demand: Demand, settings: ParallelSettings, dtype: str, probe: NodeProbe
+) -> RingLayout:
     assert demand.scorer
-    planner, place = _Planner(demand, settings, dtype, functools.cache(survey)), demand.scorer.place
+    planner, place = _Planner(demand, settings, dtype, functools.cache(probe)), demand.scorer.place
     if place in (BESIDE, ANYWHERE):
         return planner.best(may_part=place == ANYWHERE)
     try:
@@ -48,16 +48,16 @@ def lay_out_with_scorer(
 
 class _Planner:
     def __init__(
-        self, demand: Demand, settings: ParallelSettings, dtype: str, survey: Survey
+        self, demand: Demand, settings: ParallelSettings, dtype: str, probe: NodeProbe
     ) -> None:
         assert demand.scorer
-        self._role, self._survey, self._settings = demand.scorer.role, survey, settings
+        self._role, self._probe, self._settings = demand.scorer.role, probe, settings
         self._dtype, self._demand = dtype, demand
         self._may_part = may_be_apart(settings) and not demand.source.needs_a_quantizer
 
-    def best(self, *, may_part: bool) -> Layout:
+    def best(self, *, may_part: bool) -> RingLayout:
         planner = Planner(self._demand, self._settings, self._dtype)
-        beside = planner.plan(self._survey)
+        beside = planner.plan(self._probe)
         fitting = [self._beside(beside)] if beside and not beside.short else []
         is_as_asked = beside and (not beside.is_split or self._settings.splits_model)
         if may_part and self._may_part and not (fitting and is_as_asked):
@@ -65,11 +65,11 @@ class _Planner:
         if fitting:
             return min(fitting, key=_cost)
         if not beside:
-            raise planner.no_room(self._survey(planner.may_split))
+            raise planner.no_room(self._probe(planner.may_split))
         return self._beside(beside)  # Under a --parallel that the user chose, it tries.
 
-    def on(self, names: Sequence[str]) -> Layout:
-        nodes, ranks = self._survey(False), set[int]()
+    def on(self, names: Sequence[str]) -> RingLayout:
+        nodes, ranks = self._probe(False), set[int]()
         for name in names:
             if not (named := [r for r, node in enumerate(nodes) if _is_called(r, node, name)]):
                 known = ", ".join(node.name for node in nodes)
@@ -84,13 +84,13 @@ class _Planner:
             )
         if layout := self._apart(sorted(ranks)):
             return replace(layout, reason=f"the {self._role} has the nodes of --{self._role}-on")
-        model, scorer = self._surveys(sorted(ranks))
+        model, scorer = self._probes(sorted(ranks))
         if _plan(self._scorer, scorer):
             raise NoRoom(f"Without the {self._role}'s nodes: {self._model.no_room(model(True))}")
         raise NoRoom(f"On the nodes of --{self._role}-on: {self._scorer.no_room(scorer(True))}")
 
-    def _beside(self, layout: Layout) -> Layout:
-        assert layout.footprint and layout.footprint.scorer
+    def _beside(self, layout: RingLayout) -> RingLayout:
+        assert layout.footprint.scorer
         sizes, footprint = layout.footprint.sizes, layout.footprint.scorer
         holdings = [holding.in_proportion(sizes, footprint.sizes) for holding in layout.holdings]
         scorer = replace(layout, holdings=holdings, footprint=footprint, role=self._role)
@@ -121,19 +121,19 @@ class _Planner:
 
     def _sets_of_ranks(self) -> Iterator[list[int]]:
         """Candidates for the scorer's ranks: the k with the most memory, and their complement."""
-        nodes = self._survey(True)
+        nodes = self._probe(True)
         order = sorted(range(len(nodes)), key=lambda rank: (nodes[rank].room_bytes, rank))
         for cut in range(1, len(nodes)):
             yield from (sorted(order[cut:]), sorted(order[:cut]))
 
     def _others(self, ranks: Sequence[int]) -> list[int]:
-        return [rank for rank in range(len(self._survey(False))) if rank not in ranks]
+        return [rank for rank in range(len(self._probe(False))) if rank not in ranks]
 
-    def _surveys(self, ranks: Sequence[int]) -> tuple[Survey, Survey]:
+    def _probes(self, ranks: Sequence[int]) -> tuple[NodeProbe, NodeProbe]:
         """Of the model's nodes, and of the scorer's, which also keep the adapter."""
 
         def some(own: Sequence[int], more_bytes: float, timed: bool) -> list[Node]:
-            nodes = self._survey(timed)
+            nodes = self._probe(timed)
             return [
                 nodes[rank]._replace(
                     links=[nodes[rank].link_to(other) for other in own],
@@ -147,30 +147,30 @@ class _Planner:
             functools.partial(some, ranks, self._model.spare_bytes()),
         )
 
-    def _apart(self, ranks: Sequence[int]) -> Layout | None:
+    def _apart(self, ranks: Sequence[int]) -> RingLayout | None:
         """With the scorer on these ranks, and the model on the others."""
-        of_model, of_scorer = self._surveys(ranks)
+        of_model, of_scorer = self._probes(ranks)
         if not (scorer := _plan(self._scorer, of_scorer)):
             return None
         if not (model := _plan(self._model, of_model)):
             return None
-        nodes, others = self._survey(True), self._others(ranks)
+        nodes, others = self._probe(True), self._others(ranks)
 
         def by_rank(models: Sequence[Any], scorers: Sequence[Any]) -> list[Any]:
             found = dict(zip([*others, *ranks], [*models, *scorers], strict=True))
             return [found[rank] for rank in range(len(nodes))]
 
         parallel: Any = "mp" if self._settings.parallel == "mp" else "pipeline"
-        both = Layout(
+        both = RingLayout(
             replace(self._settings, parallel=parallel),
             nodes,
             by_rank(model.needs, scorer.needs),
             by_rank(model.least_bytes, scorer.least_bytes),
             f"the {self._role} does not fit beside the model on every rank",
-            [[others[place] for place in ring] for ring in model.rings],
-            by_rank(model.holdings, [NOTHING] * len(ranks)),
-            by_rank(model.held_bytes, scorer.held_bytes),
-            model.footprint,
+            rings=[[others[place] for place in ring] for ring in model.rings],
+            holdings=by_rank(model.holdings, [NOTHING] * len(ranks)),
+            held_bytes=by_rank(model.held_bytes, scorer.held_bytes),
+            footprint=model.footprint,
         )
         own = replace(
             both,
@@ -184,8 +184,8 @@ class _Planner:
         return replace(both, needs=needs)
 
 
-def _plan(planner: Planner, survey: Survey) -> Layout | None:
-    layout = planner.plan(survey)
+def _plan(planner: Planner, probe: NodeProbe) -> RingLayout | None:
+    layout = planner.plan(probe)
     return layout if layout and not layout.short else None
 
 
@@ -196,18 +196,16 @@ def _is_called(rank: int, node: Node, name: str) -> bool:
     return name.lower() in (node.host.lower(), node.host.lower().partition(".")[0])
 
 
-def _cost(layout: Layout) -> tuple[bool, float]:
+def _cost(layout: RingLayout) -> tuple[bool, float]:
     assert layout.scorer
     seconds = _MODEL_PASSES * _token_seconds(layout) + _token_seconds(layout.scorer)
     return any(len(ring) > 1 for ring in layout.rings), seconds
 
 
-def _token_seconds(layout: Layout) -> float:
+def _token_seconds(layout: RingLayout) -> float:
     """The time per token of a forward pass, with each ring as fast as its slowest stage."""
-    footprint = layout.footprint
-    assert footprint
 
     def seconds(rank: int) -> float:
-        return 2 * footprint.of(layout.holdings[rank]).multiplied / layout.nodes[rank].flops
+        return 2 * layout.footprint.of(layout.holdings[rank]).multiplied / layout.nodes[rank].flops
 
     return 1 / sum(1 / max(map(seconds, ring)) for ring in layout.rings)

@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 
 from mlxcluster.algorithms.algorithm import Algorithm, Setup, Share
+from mlxcluster.algorithms.layout import RingLayout
 from mlxcluster.algorithms.objective import NO_SUMS, Update, added
 from mlxcluster.algorithms.placement import TensorPlacement
 from mlxcluster.algorithms.shares import Shares
@@ -24,7 +25,7 @@ from mlxcluster.optim import State
 class Stages(Algorithm):
     def __init__(self, setup: Setup, group: Group) -> None:
         super().__init__(setup, group)
-        assert setup.layout
+        assert isinstance(setup.layout, RingLayout)
         self._layout, self._owners = setup.layout, setup.owners
         self.replicated = not self._owners
         self.shares, self.micro_batches = Shares(setup.examples, len(self._layout.rings)), 1

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from mlxcluster.algorithms import Algorithm
 from mlxcluster.algorithms.auto import lay_out_segments
-from mlxcluster.algorithms.layout import Layout
-from mlxcluster.algorithms.nodes import Survey
+from mlxcluster.algorithms.layout import Layout, RingLayout
+from mlxcluster.algorithms.nodes import NodeProbe
 from mlxcluster.algorithms.objective import Objective
 from mlxcluster.algorithms.rings import lay_out_model
 from mlxcluster.algorithms.scorer import lay_out_with_scorer
@@ -43,7 +43,7 @@ class Workload(abc.ABC):
     # Of a split language model: the rank of each trainable tensor that is not on all.
     owners: Mapping[str, int] = MappingProxyType({})
 
-    def load(self, layout: Layout, group: Group) -> None:  # noqa: B027
+    def load(self, layout: RingLayout, group: Group) -> None:  # noqa: B027
         """Take this rank's part of a language model. Only then are `tensors` known."""
 
     @abc.abstractmethod
@@ -118,17 +118,17 @@ class Plan:
         left = max(0.0, (self.settings.epochs or 1) * self.examples - position)
         return self.settings.steps or done + math.ceil(left / self.examples_per_step)
 
-    def layout(self, dtype: str, survey: Survey, build: Callable[[], Workload]) -> Layout:
+    def layout(self, dtype: str, probe: NodeProbe, build: Callable[[], Workload]) -> Layout:
         """The run's and the dry run's. `build` is for a model that is not known before."""
         if self.demand:
             lay_out = lay_out_with_scorer if self.demand.scorer else lay_out_model
-            return lay_out(self.demand, self.settings, dtype, survey)
+            return lay_out(self.demand, self.settings, dtype, probe)
         if not (model := self.model):
             workload = build()
             model = outline([tensor.size for tensor in workload.tensors.values()])
             if isinstance(workload.objective, SegmentRunner):
                 model = workload.objective.model
-        return lay_out_segments(model, self.settings, self.examples_per_step, dtype, survey)
+        return lay_out_segments(model, self.settings, self.examples_per_step, dtype, probe)
 
     def overview(self, ranks: str, folder: RunFolder) -> Summary:
         steps = f"{self.total_steps}, each {self.step_summary}"

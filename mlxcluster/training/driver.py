@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 from mlxcluster import __version__
 from mlxcluster.algorithms import Algorithm, Setup, make_algorithm
-from mlxcluster.algorithms.layout import Layout, NoRoom
-from mlxcluster.algorithms.nodes import measure, survey_of
+from mlxcluster.algorithms.layout import Layout, NoRoom, RingLayout
+from mlxcluster.algorithms.nodes import measure, node_probe
 from mlxcluster.arrays import DTYPES, Backend
 from mlxcluster.cluster import telemetry
 from mlxcluster.cluster.elastic.fleet import Fleet
@@ -153,7 +153,7 @@ class _Driver:
             if has_starting_ranks:
                 self._agree(group)
             layout = self._lay_out(group)
-            if not (has_begun or self.plan.resume):
+            if isinstance(layout, RingLayout) and not (has_begun or self.plan.resume):
                 layout.require_named_nodes()
             self._show(layout, group)
             self.fleet.amend_terms(is_split=layout.is_split)
@@ -182,7 +182,8 @@ class _Driver:
     def _recover(self, layout: Layout, group: Group) -> Loop:
         plan, fleet, before, workload = self.plan, self.fleet, self._loop, self._built()
         _phase(self.display, "loading the model")
-        workload.load(layout, group)
+        if isinstance(layout, RingLayout):
+            workload.load(layout, group)
         copies = self._elect(group)
         algorithm = algorithm_for(plan, workload, layout, self.xp, group)
         recovery = Recovery(fleet, self.xp, algorithm, copies, workload, plan.resume, before)
@@ -220,14 +221,17 @@ class _Driver:
         return self._workload
 
     def _lay_out(self, group: Group) -> Layout:
-        return self.plan.layout(self._dtype, survey_of(group, self.xp, self._measured), self._built)
+        return self.plan.layout(
+            self._dtype, node_probe(group, self.xp, self._measured), self._built
+        )
 
     def _load_early(self) -> None:
         """Load the model before joining, if it is likely to be whole here, so that nobody waits."""
         workload, alone = self._built(), Group()
         if not (self.fleet.terms.get("is_split") or self.plan.settings.splits_model):
             with contextlib.suppress(NoRoom):
-                workload.load(self._lay_out(alone), alone)
+                if isinstance(layout := self._lay_out(alone), RingLayout):
+                    workload.load(layout, alone)
 
     def _show(self, layout: Layout, group: Group) -> None:
         plan, is_first = self.plan, self._loop is None
@@ -235,7 +239,8 @@ class _Driver:
             log.warning(warning)
         fleet = Counter(group.gather_json(f"{self.xp.name}:{self.xp.device}"))
         if not is_first:
-            if layout.is_split and (group.rank == 0 or self.rank_env.is_nearby):
+            speaks = group.rank == 0 or self.rank_env.is_nearby
+            if speaks and isinstance(layout, RingLayout) and layout.is_split:
                 log.info(text := f"The layers are reassigned. {layout.stages('; ')}.")
                 telemetry.event(text)
             return

@@ -100,7 +100,7 @@ def compare_learning(args: argparse.Namespace, top: Path) -> None:
     noise. Only training is timed. We get twice TRL's steps, and validate four times."""
     from applications.grpo.plan import plan
     from applications.grpo.settings import GrpoSettings
-    from mlxcluster.algorithms.nodes import measure, survey_of
+    from mlxcluster.algorithms.nodes import measure, node_probe
     from mlxcluster.arrays import load_backend
     from mlxcluster.collectives import Group
     from mlxcluster.data import DataSettings, load_dataset
@@ -116,7 +116,7 @@ def compare_learning(args: argparse.Namespace, top: Path) -> None:
     given = shared | {"model": str(folder / "adapter"), "reward": ("length",)}
     planned = plan(GrpoSettings(max_tokens=MAX_TOKENS, **given))
     judge, alone = planned.build(xp := load_backend("torch", "cpu"), "float32"), Group()
-    judge.load(planned.layout("float32", survey_of(alone, xp, measure(xp)), lambda: judge), alone)
+    judge.load(planned.layout("float32", node_probe(alone, xp, measure(xp)), lambda: judge), alone)
     records = judge.score(dict(judge.initial_params), range(planned.validation_examples))
     goal = statistics.fmean(line["reward"] for [line] in records)
     print(

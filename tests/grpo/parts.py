@@ -3,7 +3,7 @@ import math
 from applications.grpo.objective import GrpoObjective
 from applications.grpo.plan import plan
 from applications.grpo.settings import GrpoSettings
-from mlxcluster.algorithms.nodes import measure, survey_of
+from mlxcluster.algorithms.nodes import measure, node_probe
 from mlxcluster.collectives import Group
 from mlxcluster.lm.budget import Budget, Room, Schedule
 from mlxcluster.lm.footprint import Demand, Footprint
@@ -27,8 +27,8 @@ def plan_of(folder, **given):
 def loaded(plan, xp, group=None):
     """The plan's workload, as a run would load it on that group."""
     group, workload = group or Group(), plan.build(xp, "float32")
-    survey = survey_of(group, xp, measure(xp, plan.settings.allowed_bytes()))
-    workload.load(plan.layout("float32", survey, lambda: workload), group)
+    probe = node_probe(group, xp, measure(xp, plan.settings.allowed_bytes()))
+    workload.load(plan.layout("float32", probe, lambda: workload), group)
     return workload
 
 
