@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import gc
+import logging
 import os
 import signal
 import sys
@@ -96,5 +97,6 @@ def cli(tiny, tmp_path, monkeypatch, capsys):
     runner = Cli(tiny("llama"), capsys)
     yield runner
     runner.close()
+    logging.getLogger("mlxcluster.backends").setLevel(logging.NOTSET)  # `doctor` silences it.
     for name, handler in handlers.items():
         signal.signal(getattr(signal, name), handler)
