@@ -1,4 +1,4 @@
-"""Shrink any architecture's default config in transformers, by the names of its keys alone."""
+"""Shrink any architecture's default config in transformers, by the names of its keys."""
 
 import dataclasses
 import itertools
@@ -50,9 +50,37 @@ DERIVED = r"qk_head_dim|per_layer_config|full_attn_idxs|moe_layers|moe_layer_end
 SWITCHES = r"sliding_window|top_k_experts|q_lora_rank"
 
 
+_YARN = {"rope_type": "yarn", "factor": 4.0, "mscale": 0.707, "mscale_all_dim": 0.707}
+_FACTORS = [1 + i / 4 for i in range(8)]
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": _FACTORS, "long_factor": _FACTORS}
+_ROPE = {"rope_theta": 10000.0, "original_max_position_embeddings": 128}
+# What the hub's models have and mlx-lm insists on, where transformers' default is another or none.
+AS_ON_THE_HUB: dict[str, Config] = {
+    "apertus": {"mlp_bias": False, "post_norm": False, "qk_norm": True},
+    "deepseek_v2": {"rope_parameters": _YARN | _ROPE},
+    "exaone_moe": {"is_moe_layer": [False, True, True, True]},
+    "glm_moe_dsa": {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1},
+    "gpt_bigcode": {"n_inner": 256},
+    "mamba2": {"intermediate_size": 128},
+    "minimax_m2": {"shared_intermediate_size": 0, "rotary_dim": 16},
+    "phimoe": {
+        "attention_bias": True,
+        "lm_head_bias": True,
+        "rope_parameters": _LONG_ROPE | _ROPE | {"short_mscale": 1.2, "long_mscale": 1.2},
+    },
+    "recurrent_gemma": {"num_key_value_heads": 1},
+    "solar_open": {
+        "intermediate_size": 256,
+        "first_k_dense_replace": 0,
+        "partial_rotary_factor": 1,
+    },
+}
+
+
 def save_tiny(model_type: str, folder: Path, **overrides: Any) -> Path:
     default = AutoConfig.for_model(model_type)
-    config, file = type(default)(**_shrunk(default) | overrides), folder / "config.json"
+    keys = _shrunk(default) | AS_ON_THE_HUB.get(model_type, {}) | overrides
+    config, file = type(default)(**keys), folder / "config.json"
     save_random(config, folder)
     file.write_text(json.dumps(_with_hub_keys(json.loads(file.read_text()), config)))
     return folder

@@ -13,7 +13,7 @@ from typing import Any
 from mlxcluster.lm.model_config import ALIASES, Config, parsed_by_transformers, windowed_layers
 
 WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers", "layer_types"}
-_MAKE_LAYER_TYPES = {"global_attn_every_n_layers", "max_window_layers"}
+_MAKE_LAYER_TYPES = {"global_attn_every_n_layers", "max_window_layers", "sliding_window_pattern"}
 _HARMLESS = re.compile(
     r"""
     # They serve initialization, training or generation, or parts that are not loaded.
@@ -51,6 +51,8 @@ def ignored_by_mlx(config: Config, read: Collection[str]) -> list[str]:
     is_plain = set(config.get("layer_types") or ()) <= {"full_attention", "sliding_attention"}
     if not (windowed := windowed_layers(config)) and is_plain:
         read |= WINDOW_KEYS
+    if kind == "exaone4":  # Its pattern was made from them, layer by layer.
+        read.add("layer_types")
     if "layer_types" in read:
         read |= _MAKE_LAYER_TYPES
     own_keys = set(dir(type(whole))).intersection(vars(whole)).difference(dir(PreTrainedConfig()))

@@ -113,6 +113,9 @@ def _layer_keys(config: Config) -> Config:
     kind, layers = config["model_type"], config.get("layer_types") or []
     if kind in _PERIODS and "full_attention" in layers:
         return {_PERIODS[kind]: layers.index("full_attention") + 1}
+    if kind == "exaone4":  # A letter for each layer: local or global.
+        letters = "".join("L" if layer == "sliding_attention" else "G" for layer in layers)
+        return {"sliding_window_pattern": letters if config.get("sliding_window") else None}
     if kind == "granitemoehybrid":
         return {
             "layer_types": [_GRANITE_LAYERS.get(layer, layer) for layer in layers],

@@ -69,6 +69,20 @@ def test_recomputed_blocks_size_their_mask_by_a_cache_of_their_own(tmp_path):
     assert relative_error(our_grads(model, params, as_data(LONG)), at_once) < 1e-4
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"sliding_window_pattern": "LG"},  # As on the hub.
+        {"sliding_window": None, "layer_types": ["full_attention"] * 4},
+    ],
+)
+def test_exaone_has_its_local_layers_on_mlx(tmp_path, keys):
+    model, params = load(save_tiny("exaone4", tmp_path, **keys), load_backend("mlx", "cpu"))
+    expected = torch_log_probs(with_transformers(tmp_path), LONG).detach().numpy()
+    found = np.concatenate(model.at(params).log_probs(as_data(LONG)))
+    assert np.abs(found - expected).max() < 1e-3
+
+
 def test_weights_that_blocks_share_get_the_gradient_of_each(tmp_path):
     model, params = load(save_tiny("zamba2", tmp_path), TORCH, lora_rank=0, grad_checkpoint=True)
     reference = with_transformers(tmp_path)
