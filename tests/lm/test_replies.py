@@ -103,8 +103,8 @@ def script(assistant, name, content="", calls=(), thought="Let me see."):
     return text, simple(answer)
 
 
-EVERY = [x for x in TEMPLATES if "training" not in x] if ALL_FAULTS else FORMS
-UNREADABLE = ["inkling", "lfm2", "lfm2_v3"]
+EVERY = [x for x in TEMPLATES if "training" not in x] if ALL_FAULTS else [*FORMS, "minicpm5"]
+UNREADABLE = ["inkling", "lfm2", "lfm2_v3", "smollm3", "smollm3_v2"]
 LOSSY = ["lfm2_2_5", "lfm2_2_5_v2", "lfm2_2_5_vl_v2"]  # They do not escape their strings.
 
 
@@ -121,6 +121,8 @@ def test_what_a_template_writes_parses_back(model, name):
         if text is None:  # Its prompt has an empty thought, which a written turn lacks.
             assert name.startswith(("gemma4", "laguna"))
             continue
+        if name == "mistral_7b_v0_3":  # Its space is the start of SentencePiece's first word.
+            text = text.removeprefix(" ")
         reasoning, content, found = parsed(assistant, text)
         assert (reasoning, content.strip("\n"), found) == expected
     prompt = assistant.prompt([QUESTION], TOOLS).tokens

@@ -17,6 +17,7 @@ NAME, ID = "zqnameqz", "zqid0001z"
 # A tag, a word, or any other character.
 UNIT = re.compile(r"<[^<>\n]*>|\[/?[A-Z_]+\]|\w+|[\s\S]")
 GEMMA_QUOTE = '<|"|>'
+CDATA, CDATA_END = "<![CDATA[", "]]>"
 
 _PROPERTIES = {
     "zqa": {"type": "string", "description": "."},
@@ -65,6 +66,7 @@ class Pairs(NamedTuple):
     string_end: str = ""
     comma: str = ""
     brackets: str = ""  # Around them all. Without any, the pairs are tags.
+    has_cdata: bool = False  # A string may be in XML's CDATA section.
 
 
 GEMMA = Pairs("", ":", "", f":{GEMMA_QUOTE}", GEMMA_QUOTE, comma=",", brackets="{}")
@@ -163,7 +165,9 @@ def _pairs(found: re.Match[str]) -> Pairs | None:
 
 
 def _with_variants(calls: CallFormat, channels: Channels, template: Template) -> CallFormat:
-    """What gpt-oss, Llama and Mistral write, beside what their templates do."""
+    """What gpt-oss, Llama, MiniCPM and Mistral write, beside what their templates did here."""
+    if calls.pairs and template.holds(CDATA):
+        return calls._replace(pairs=calls.pairs._replace(has_cdata=True))
     if channels is _HARMONY:
         openings = [f"<|channel|>{name} to=functions." for name in ("commentary", "analysis")]
         heads = [

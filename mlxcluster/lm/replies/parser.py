@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import regex
 
-from mlxcluster.lm.replies.formats import CallFormat, Pairs, ReplyFormat
+from mlxcluster.lm.replies.formats import CDATA, CallFormat, Pairs, ReplyFormat
 from mlxcluster.lm.replies.patterns import patterns_for
 from mlxcluster.lm.replies.pieces import Call, Kind, Piece
 from mlxcluster.lm.replies.scanner import Malformed, Reading, Scanner, escaped, read_value
@@ -22,6 +22,7 @@ _NEWLINES = regex.compile(r"\n*")
 _BRACKET_NEXT = regex.compile(r"\s*(?=[{(])")
 _MEMBER = regex.compile(r'\s*[{,]\s*"(?P<key>\w+)"\s*:')
 _OBJECT_END = regex.compile(r"\s*\}")
+_CDATA = regex.compile(regex.escape(CDATA))
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 
 
@@ -153,13 +154,16 @@ class ReplyParser:
             types = types_of(properties_of(schema).get(key), schema)
             if pairs.string != pairs.value:  # The tag itself says.
                 types = {"string" if found["string"] else None}
+            end = patterns.value_end
+            if pairs.has_cdata and (yield from scanner.match(_CDATA)):
+                end = patterns.cdata_end
             if types == {"string"}:
                 self._add_arguments('"')
-                ended = yield from scanner.until(patterns.value_end, self._add_string)
+                ended = yield from scanner.until(end, self._add_string)
                 last = '"'
             else:
                 texts: list[str] = []
-                ended = yield from scanner.until(patterns.value_end, texts.append)
+                ended = yield from scanner.until(end, texts.append)
                 last = _typed("".join(texts), types)
             if not ended:
                 raise Malformed

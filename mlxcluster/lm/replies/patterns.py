@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import regex
 
-from mlxcluster.lm.replies.formats import ID, NAME, UNIT, CallFormat, Channels, Pairs
+from mlxcluster.lm.replies.formats import CDATA_END, ID, NAME, UNIT, CallFormat, Channels, Pairs
 
 TOOL_NAME = r"[\w.-]+"
 BARE_OBJECT = r'\{\s*"(?:name|type)"'
@@ -53,6 +53,7 @@ class Patterns:
         newline = r"\n?" * pairs.value_end.startswith("\n")
         more = f"(?={_SPACE}(?:{key}|{end}))"  # So a value may hold its own closing tag.
         self.value_end = regex.compile(newline + _loose(pairs.value_end) + more)
+        self.cdata_end = regex.compile(regex.escape(CDATA_END) + _SPACE + self.value_end.pattern)
         self.tags_end = regex.compile(rf"(?={_SPACE}{end})")
 
 
