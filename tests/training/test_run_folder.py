@@ -141,9 +141,10 @@ write_checkpoint(pathlib.Path("run"), Manifest(4, 12, 4, {}, {}), fill, keep=1)
 
 
 @needs_posix
-def test_a_full_disk_leaves_the_previous_checkpoint_whole(cli):
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(cli, monkeypatch):
     import resource
 
+    monkeypatch.delenv("MODEL_INDEX_CACHE")  # Writing that would hit the limit first.
     cli.train("--keep-checkpoints 1").ok()
     room = Path("run/latest/optimizer.safetensors").stat().st_size - 1
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

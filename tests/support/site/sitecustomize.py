@@ -20,12 +20,14 @@ _find_spec = importlib.util.find_spec
 _flags = dict(itertools.pairwise(sys.orig_argv))
 _spec = json.loads(os.environ.get("MLXCLUSTER_LAUNCH_SPEC", "{}"))
 _backend = _spec.get("entry") or _flags.get("--backend", "")
+# The report's children run TRL, which needs accelerate.
+_UNUSED = ("scipy",) if _flags.get("-m") == "mlxcluster.doctor.child" else ("accelerate", "scipy")
 
 
 def find_spec(name, package=None):
     is_on_mlx = _backend.startswith("mlx") or "mlx.core" in sys.modules
     is_like_a_mac = is_on_mlx and "torch" not in sys.modules
-    is_hidden = name in ("accelerate", "scipy") or (name == "torch" and is_like_a_mac)
+    is_hidden = name in _UNUSED or (name == "torch" and is_like_a_mac)
     if is_hidden and sys._getframe(1).f_globals["__name__"].startswith("transformers."):
         return None
     return _find_spec(name, package)
