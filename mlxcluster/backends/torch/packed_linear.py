@@ -3,8 +3,8 @@
 The default kernels rearrange the weight on every call, which is most of the time that decoding
 a few rows takes. The rest is reading it. So float32 weights that were saved in 16 bits stay so,
 and are widened in registers: the same sums from half the bytes. Our own kernels do that for
-bfloat16 where they build, and on x86 FBGEMM does for the rest. Other weights go to the oneDNN
-operators that torch.compile uses when it freezes a model.
+bfloat16 where they build, and on x86 FBGEMM does for the rest. Other large weights go to the
+oneDNN operators that torch.compile uses when it freezes a model.
 
 FBGEMM's and oneDNN's operators are private, so a torch without them keeps its usual layers.
 """
@@ -22,6 +22,8 @@ from mlxcluster.arrays import Array
 from mlxcluster.backends.cpu.kernels import Dense, Panels, fits_bfloat16, load_kernels
 
 _TYPICAL_ROWS = 8
+# oneDNN takes 0.4 ms to make the code for a new shape. A smaller weight never gains that back.
+_LEAST_REORDERED = 512 * 512
 _FLOAT32_ROUNDING = 2.0**-24
 
 # oneDNN and torch each keep the code for 1,024 shapes, some 600 MB. Text seldom repeats one.
@@ -47,7 +49,7 @@ def pack(layer: torch.nn.Linear, *, tied: bool = False) -> None:
         vars(layer)["panels"] = panels  # For the CPU decoder.
     elif is_float32 and _works(_Halved, weight.dtype) and _fits_float16(weight):
         packed = _Halved(weight, bias)
-    elif _works(_Reordered, weight.dtype):
+    elif weight.numel() >= _LEAST_REORDERED and _works(_Reordered, weight.dtype):
         packed = _Reordered(weight, bias, keep=tied)
     else:
         return
