@@ -3,11 +3,13 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support import ROOT, fleets, needs_mlx, needs_program
 from tests.support.jobs import TOKEN, finish
+from tests.support.matrices import ALL_FAULTS
 
 EXAMPLES = ROOT / "scripts/examples"
 
@@ -28,9 +30,22 @@ def test_the_tour(jobs, fleet):
     assert "[2] ranks of my parity [0, 2]" in out
 
 
+UNFUSED = """
+import runpy, sys
+from tests.support.backends import without_fusing
+sys.path.insert(0, {!r})
+with without_fusing():
+    runpy.run_module("train_mlx", run_name="__main__")
+"""
+
+
 @needs_mlx
 def test_the_mlx_loop(jobs):
-    job = jobs.mlxcluster(f"run {EXAMPLES}/train_mlx.py --local mlx,mlx,mlx")
+    script = EXAMPLES / "train_mlx.py"
+    if sys.platform == "linux" and not ALL_FAULTS:
+        Path("unfused.py").write_text(UNFUSED.format(str(EXAMPLES)))
+        script = "unfused.py"
+    job = jobs.mlxcluster(f"run {script} --local mlx,mlx,mlx")
     assert_all_learn_the_same(job.finish().ok().out, 3)
 
 
