@@ -5,7 +5,7 @@
 First the two libraries are compared. Then each backend is compared with transformers: in
 log-probabilities, sampling, serving, the gradient and an export. Serving and the gradient are also
 tried with a GPU's code. Last, the model is split between both backends.
-The exit code is 1 if anything is wrong in silence. It needs Linux, and takes twenty minutes.
+The exit code is 1 if anything is wrong in silence. It needs Linux, and takes 15 minutes.
 """
 
 import collections
