@@ -23,7 +23,9 @@ def assert_same_run(run, expected):
     assert validations(run)[-1] == validations(expected)[-1]
 
 
-@pytest.mark.parametrize("fleet", fleets("mlx", "torch,mlx,torch,mlx", "torch,torch"))
+@pytest.mark.parametrize(
+    "fleet", [*fleets("mlx", "torch,mlx,torch,mlx"), pytest.param("torch,torch", marks=long_matrix)]
+)
 def test_any_fleet_repeats_one_process(cli, fleet):
     cli.train(f"{PLAIN} --backend torch --out alone").ok()
     result = cli.train(f"{PLAIN} --local {fleet} --micro-batch 3 --checkpoint-steps 2").ok()
