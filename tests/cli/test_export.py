@@ -25,6 +25,7 @@ from tests.support.language_models import (
     with_transformers,
 )
 from tests.support.llama_cpp import llama_server, needs_llama_cpp, post
+from tests.support.matrices import long_matrix
 
 LLAMA_3 = {
     "rope_type": "llama3",
@@ -88,7 +89,12 @@ def test_mlx_lm_loads_the_fused_model(cli, tiny, quantized):
 @needs_mlx
 @pytest.mark.parametrize(
     ("family", "backend"),
-    [("qwen3_moe", "mlx"), ("deepseek_v3", "torch"), ("qwen3_5_moe", "mlx"), ("gpt_oss", "torch")],
+    [
+        ("qwen3_moe", "mlx"),
+        ("deepseek_v3", "torch"),
+        pytest.param("qwen3_5_moe", "mlx", marks=long_matrix),
+        ("gpt_oss", "torch"),
+    ],
 )
 def test_both_libraries_load_an_exported_mixture(cli, tmp_path, family, backend):
     import mlx_lm

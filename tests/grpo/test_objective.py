@@ -82,6 +82,7 @@ def test_any_end_token_stops_a_row_and_is_its_last_trained_token(tiny, xp):
         assert record["tokens"] == len(tokens)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("loss", ["dapo", "grpo", "dr_grpo"])
 def test_masked_completions_leave_the_denominator(tiny, xp, loss):
     workload, params, batch, records = collected(tiny, xp, mask_truncated=True, loss=loss)

@@ -19,6 +19,7 @@ def draws(xp, logits, **options):
     return xp.to_host(draw(xp, rows, [Stream(row) for row in range(ROWS)], Filter(**options)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("temperature", "top_p"), [(1.0, 1.0), (0.5, 1.0), (1.0, 0.7), (1.0, 1e-9)]
 )

@@ -15,8 +15,9 @@ from mlxcluster.inference.runner import Runner
 from mlxcluster.inference.sampling import Filter, draw
 from mlxcluster.lm import Sampling, find_model, load_predictor
 from mlxcluster.lm.weight_mapping import canonical
+from tests.support import needs_mlx
 from tests.support.architectures import ONE_OF_EACH_KIND
-from tests.support.backends import on_all_paths
+from tests.support.backends import AS_GPU
 from tests.support.language_models import (
     COMPLETIONS,
     PROMPT,
@@ -28,7 +29,7 @@ from tests.support.language_models import (
     torch_log_probs,
     with_transformers,
 )
-from tests.support.matrices import by_default_only
+from tests.support.matrices import by_default_only, long_matrix
 from tests.support.tiny_models import ARCHITECTURES, MORE_ENDS
 
 LONG = (PROMPT * 3)[:19]  # Past every window and RoPE threshold.
@@ -72,8 +73,15 @@ def assert_samples(predictor, folder):
         assert len(tokens) == 10 or tokens[-1] in MORE_ENDS
 
 
-@pytest.mark.sampled(xp=["mlx-as-gpu", "torch-as-gpu"])  # test_architectures has the CPU's code.
-@on_all_paths
+# By default each family takes a GPU's code on one backend. test_architectures has the CPU's code.
+ON_A_CPU = [
+    pytest.param("mlx", marks=[needs_mlx, long_matrix]),
+    pytest.param("torch", marks=long_matrix),
+]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("xp", [*ON_A_CPU, *AS_GPU], indirect=True)
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_scores_samples_and_gradients(tiny, xp, family):
     """With a shared prompt, in one pass, in micro-batches and with blocks run again."""

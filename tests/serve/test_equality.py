@@ -21,6 +21,7 @@ def prompts(*lengths):
     return [[draw.randrange(30, 256) for _ in range(length)] for length in lengths]
 
 
+@pytest.mark.sampled
 @needs_mlx
 @pytest.mark.parametrize("family", ["qwen3", "lfm2"])
 @pytest.mark.parametrize("fleet", ["mlx,torch,mlx-as-gpu", "torch-as-gpu,mlx-as-gpu,torch-as-gpu"])

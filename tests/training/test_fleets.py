@@ -7,13 +7,14 @@ from mlxcluster.arrays import NUMPY
 from mlxcluster.errors import Mismatch
 from mlxcluster.optim import State
 from mlxcluster.training.replicas import realign
-from tests.support import fleets, needs_mlx
-from tests.support.matrices import long_matrix
+from tests.support import needs_mlx
+from tests.support.matrices import by_default_only, long_matrix
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, completions, steps, validations
 
 # SGD with no clipping, because Adam hides a gradient of the wrong scale.
 PLAIN = "--optimizer sgd --lr 0.1 --max-grad-norm 0 --kl-beta 0.1 --updates-per-batch 2"
+MIXED = "torch,mlx,torch,mlx"
 
 
 def assert_same_run(run, expected):
@@ -23,9 +24,8 @@ def assert_same_run(run, expected):
     assert validations(run)[-1] == validations(expected)[-1]
 
 
-@pytest.mark.parametrize(
-    "fleet", [*fleets("mlx", "torch,mlx,torch,mlx"), pytest.param("torch,torch", marks=long_matrix)]
-)
+@needs_mlx
+@pytest.mark.parametrize("fleet", by_default_only([MIXED], ["mlx", MIXED, "torch,torch"]))
 def test_any_fleet_repeats_one_process(cli, fleet):
     cli.train(f"{PLAIN} --backend torch --out alone").ok()
     result = cli.train(f"{PLAIN} --local {fleet} --micro-batch 3 --checkpoint-steps 2").ok()
