@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import signal
-import sys
 
 import pytest
 
@@ -12,13 +11,14 @@ from tests.support import BACKENDS, PYTHONPATH, tiny_models
 from tests.support.backends import (
     AS_GPU,
     MAY_HAVE_GPU,
+    SKIPS_FUSING,
     backend_named,
     leave_the_gpu,
     without_fusing,
 )
 from tests.support.hosts import Lab
 from tests.support.jobs import Jobs
-from tests.support.matrices import ALL_FAULTS, skip_all_but_samples
+from tests.support.matrices import skip_all_but_samples
 from tests.support.nearby import three_hosts
 from tests.support.runs import Cli
 
@@ -53,7 +53,7 @@ def on_the_cpu_at_first():
 
 @pytest.fixture(params=[*BACKENDS, *(AS_GPU if MAY_HAVE_GPU else AS_GPU[:1])])
 def xp(request):
-    saves_time = request.param == "mlx-as-gpu" and sys.platform == "linux" and not ALL_FAULTS
+    saves_time = request.param == "mlx-as-gpu" and SKIPS_FUSING
     with without_fusing() if saves_time else contextlib.nullcontext():
         yield backend_named(request.param)
 

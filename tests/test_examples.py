@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT, fleets, needs_mlx, needs_program
+from tests.support.backends import SKIPS_FUSING
 from tests.support.jobs import TOKEN, finish
-from tests.support.matrices import ALL_FAULTS
 
 EXAMPLES = ROOT / "scripts/examples"
 
@@ -42,7 +42,7 @@ with without_fusing():
 @needs_mlx
 def test_the_mlx_loop(jobs):
     script = EXAMPLES / "train_mlx.py"
-    if sys.platform == "linux" and not ALL_FAULTS:
+    if SKIPS_FUSING:
         Path("unfused.py").write_text(UNFUSED.format(str(EXAMPLES)))
         script = "unfused.py"
     job = jobs.mlxcluster(f"run {script} --local mlx,mlx,mlx")

@@ -79,8 +79,7 @@ def test_recomputed_blocks_size_their_mask_by_a_cache_of_their_own(tmp_path):
 def test_exaone_has_its_local_layers_on_mlx(tmp_path, keys):
     model, params = load(save_tiny("exaone4", tmp_path, **keys), load_backend("mlx", "cpu"))
     expected = torch_log_probs(with_transformers(tmp_path), LONG).detach().numpy()
-    found = np.concatenate(model.at(params).log_probs(as_data(LONG)))
-    assert np.abs(found - expected).max() < 1e-3
+    assert np.abs(our_log_probs(model, params, LONG) - expected).max() < 1e-3
 
 
 def test_weights_that_blocks_share_get_the_gradient_of_each(tmp_path):

@@ -17,10 +17,12 @@ import pytest
 
 from mlxcluster.arrays import load_backend
 from tests.support import BACKENDS, needs_mlx
+from tests.support.matrices import ALL_FAULTS
 
 AS_GPU = [pytest.param("mlx-as-gpu", marks=needs_mlx), "torch-as-gpu"]
 # Told without loading a framework.
 MAY_HAVE_GPU = sys.platform == "darwin" or bool(shutil.which("nvidia-smi"))
+SKIPS_FUSING = sys.platform == "linux" and not ALL_FAULTS
 on_gpu_paths = pytest.mark.parametrize("xp", AS_GPU, indirect=True)
 on_all_paths = pytest.mark.parametrize("xp", [*BACKENDS, *AS_GPU], indirect=True)
 

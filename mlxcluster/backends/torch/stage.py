@@ -109,8 +109,9 @@ class Library:
 
     def _require_stateless(self) -> None:
         """RecurrentGemma's layers hold a state themselves, which all sequences would share."""
-        modules = (module for block in self._blocks for module in block.modules())
-        if not self._is_stateless and any(map(_holds_a_state, modules)):
+        if self._is_stateless:
+            return
+        if any(_holds_a_state(module) for block in self._blocks for module in block.modules()):
             raise NotImplementedError("a layer keeps a state outside the cache")
         self._is_stateless = True
 
