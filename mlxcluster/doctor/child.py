@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlxcluster.arrays.device_use import peak_bytes
+from mlxcluster.arrays.hardware import hardware_of
 from mlxcluster.cluster.launch.supervisor import ProcessTree, describe_exit, wait_until
 from mlxcluster.errors import ClusterError, first_line
 
@@ -91,7 +91,8 @@ def _main(folder: Path) -> None:
         value = pkgutil.resolve_name(function)(*arguments)
     except Exception as error:
         sys.exit(f"\n{type(error).__name__}: {first_line(error)}")
-    (folder / "result.json").write_text(json.dumps([value, peak_bytes(device)]), encoding="utf-8")
+    result = [value, hardware_of(device).peak_bytes()]
+    (folder / "result.json").write_text(json.dumps(result), encoding="utf-8")
 
 
 if __name__ == "__main__":

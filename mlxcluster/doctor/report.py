@@ -5,7 +5,6 @@ import functools
 import importlib.metadata
 import os
 import platform
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +13,7 @@ import psutil
 
 from mlxcluster import __version__, units
 from mlxcluster.arrays import capacity, load_backend
+from mlxcluster.arrays.hardware import hardware_of
 from mlxcluster.doctor import compute, speed
 from mlxcluster.doctor.child import CheckFailed
 from mlxcluster.doctor.equality import Equality
@@ -162,15 +162,9 @@ def _machine(backend: str) -> list[Any]:
 
 
 def _describe(backend: str, device: str) -> Device:
-    xp, product = load_backend(backend, device), "CPU"
-    if xp.device == "gpu":
-        product = sys.modules["mlx.core"].device_info()["device_name"]
-    elif xp.device.startswith("cuda"):
-        product = sys.modules["torch"].cuda.get_device_name(xp.device)
-    elif xp.device.startswith("mps"):
-        product = "Apple GPU"
+    xp = load_backend(backend, device)
     dtype = "bf16" if xp.device != "cpu" and xp.fast_bfloat16() else "fp32"
-    return Device(xp.device, product, capacity.free_bytes(xp), dtype)
+    return Device(xp.device, hardware_of(xp.device).product(), capacity.free_bytes(xp), dtype)
 
 
 def _self_test(backend: str, device: str) -> str:

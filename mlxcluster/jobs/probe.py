@@ -8,17 +8,9 @@ from typing import Any
 
 
 def facts(name: str) -> dict[str, Any]:
-    module = importlib.import_module("mlx.core" if name == "mlx" else name)
-    found: dict[str, Any] = {"version": str(module.__version__)}
-    if name == "mlx":
-        found["metal"] = module.metal.is_available()
-    if name == "torch":
-        cuda = module.cuda
-        count = cuda.device_count() if cuda.is_available() else 0
-        devices = map(cuda.get_device_properties, range(count))
-        found["mps"] = importlib.import_module("mlxcluster.backends.torch.arrays").has_mps()
-        found["cuda"] = [{"name": x.name, "memory_bytes": x.total_memory} for x in devices]
-    return found
+    if name == "numpy":
+        return {"version": importlib.import_module(name).__version__}
+    return importlib.import_module(f"mlxcluster.backends.{name}.hardware").inventory()
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from mlxcluster.arrays.protocol import (
     takes_cpu_path,
 )
 from mlxcluster.backends.mlx.attention import Attend, by_blocks, fused, sparing, widened
+from mlxcluster.backends.mlx.hardware import working_set_bytes
 from mlxcluster.backends.mlx.setup import mx, nn
 from mlxcluster.errors import InputError
 
@@ -45,8 +46,8 @@ def create(device: str) -> Backend:
         mx.set_cache_limit(0)  # Here the heap keeps freed memory, and for any shape.
         return MlxCpuBackend()
     mx.set_cache_limit(CACHE_BYTES)
-    if working_set_bytes := mx.device_info().get("max_recommended_working_set_size"):
-        mx.set_wired_limit(working_set_bytes)  # Or macOS pages a large model out between steps.
+    if limit := working_set_bytes():
+        mx.set_wired_limit(limit)  # Or macOS pages a large model out between steps.
     return MlxBackend()
 
 

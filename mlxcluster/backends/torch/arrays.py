@@ -14,6 +14,7 @@ from torch.nn import functional
 from mlxcluster.arrays import spares
 from mlxcluster.arrays.protocol import Array, Backend, Host, Params, Pullback, takes_cpu_path
 from mlxcluster.backends.torch.attention import attention
+from mlxcluster.backends.torch.hardware import has_mps
 from mlxcluster.errors import InputError, first_line
 
 _MOST_PINNED_BYTES = 1 << 24
@@ -43,15 +44,6 @@ def create(device: str) -> Backend:
 
 def attach(device: str) -> Backend:
     return TorchBackend(_resolve(device))
-
-
-@functools.cache
-def has_mps() -> bool:
-    """A virtual Mac reports MPS, but cannot allocate on it."""
-    try:
-        return torch.backends.mps.is_available() and bool(torch.ones(1, device="mps"))
-    except RuntimeError:
-        return False
 
 
 def _resolve(device: str) -> str:

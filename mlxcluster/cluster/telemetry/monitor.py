@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from mlxcluster.arrays.device_use import device_use
+from mlxcluster.arrays.hardware import device_use
 from mlxcluster.cluster.launch.interrupts import interrupt_main
 from mlxcluster.cluster.telemetry.registry import (
     IN_RUN_FOLDER,
@@ -221,7 +221,7 @@ class Monitor:
 
     def _tick(self, *, copy: bool) -> None:
         stops = self._is_asked_to_stop()
-        use = device_use(self._row.get("device")) | {
+        use = device_use(self._row.get("device") or "cpu") | {
             "cpu_cores": self._process.cpu_percent() / 100,
             "memory_bytes": self._process.memory_info().rss,
             "machine_memory": psutil.virtual_memory().percent / 100,
