@@ -59,7 +59,8 @@ class Session:
         dtype = DTYPES[self.settle_dtype(dtype)]
         model = FleetPredictor(demand, settings, dtype, self.xp, self.group, self._measured)
         if (layout := model.replica.layout).is_split and self.group.rank == 0:
-            log.info(f"{demand.source.name} runs as {layout.describe()}. {layout.stages('; ')}.")
+            stages = "; ".join(layout.stages())
+            log.info(f"{demand.source.name} runs as {layout.describe()}. {stages}.")
         return model
 
 

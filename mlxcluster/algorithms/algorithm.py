@@ -40,7 +40,7 @@ NO_TOKEN = "it has no token to train on"
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    settings: ParallelSettings
+    layout: Layout
     objective: Objective[Any]
     tensors: Mapping[str, Tensor]
     xp: Arrays
@@ -48,9 +48,12 @@ class Setup:
     dtype: str = "float32"
     updates_per_step: int = 1
     joint: bool = False  # Whether the feed divides a step among the ranks itself.
-    layout: Layout | None = None
     # Of a split language model: the rank of each trainable tensor that is not on all.
     owners: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> ParallelSettings:
+        return self.layout.settings
 
     def names(self, role: str) -> list[str]:
         """Sorted, since the frameworks list a model's tensors in different orders."""

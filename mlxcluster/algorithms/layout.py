@@ -33,6 +33,7 @@ class Layout:
     needs: Sequence[Need]  # At the peak, with the process itself.
     least_bytes: Sequence[float]  # The same with the smallest batches.
     reason: str = ""  # For auto's choice.
+    unmet: str = ""  # Why a scorer is not on the nodes that the user named.
 
     @property
     def is_split(self) -> bool:
@@ -51,20 +52,31 @@ class Layout:
         return [rank for rank, (node, least) in pairs if least > node.memory_bytes]
 
     def warnings(self) -> list[str]:
-        """For a --parallel that may not fit."""
-        return [
+        """For a --parallel that may not fit, and for a scorer that has moved."""
+        tight = [
             f"{node.name} has {units.size(node.memory_bytes)} of memory, and needs about "
             f"{units.size(least)}. Try --parallel auto, or more nodes."
             for node, least in zip(self.nodes, self.least_bytes, strict=True)
             if node.memory_bytes < least <= node.allowed_bytes
         ]
+        return tight + [f"{self.unmet} It is placed by memory instead."] * bool(self.unmet)
 
     def summary(self) -> dict[str, str]:
         """The lines for the run's summary. A single rank needs none."""
-        return {"Parallel": self.describe()} if len(self.nodes) > 1 else {}
+        lines = {"Parallel": self.describe()} if len(self.nodes) > 1 else {}
+        return lines | ({"Layers": "\n".join(self.stages())} if self.is_split else {})
+
+    def stages(self) -> list[str]:
+        """What each rank holds of a language model."""
+        return []
 
     def describe(self) -> str:
         return f"{self._strategy}, since {self.reason}" if self.reason else self._strategy
+
+    def require_named_nodes(self) -> None:
+        """Raise if a node that was named is missing. Only a new run checks this."""
+        if self.unmet:
+            raise InputError(self.unmet)
 
     def require_room(self, rank: int) -> None:
         if rank in self.over_limit:
@@ -91,7 +103,6 @@ class RingLayout(Layout):
     # Of a judge or a teacher, over the same nodes. Its memory is counted in this layout's too.
     scorer: "RingLayout | None" = None
     role: str = ""  # Of a scorer's own layout.
-    unmet: str = ""  # Why the scorer is not on the nodes that the user named.
 
     @property
     def is_split(self) -> bool:
@@ -104,18 +115,10 @@ class RingLayout(Layout):
         """The index of the ring that this rank is the first stage of, or None."""
         return next((i for i, ring in enumerate(self.rings) if ring[0] == rank), None)
 
-    def warnings(self) -> list[str]:
-        unmet = [f"{self.unmet} It is placed by memory instead."] if self.unmet else []
-        return super().warnings() + unmet
-
-    def summary(self) -> dict[str, str]:
-        stages = {"Layers": self.stages("\n")} if self.is_split else {}
-        return super().summary() | stages
-
-    def stages(self, separator: str) -> str:
+    def stages(self) -> list[str]:
         scorers = self.scorer.rings if self.scorer else ()
         ranks = dict.fromkeys(itertools.chain(*self.rings, *scorers, range(len(self.nodes))))
-        return separator.join(f"{self.nodes[rank].name}: {self.held_by(rank)}" for rank in ranks)
+        return [f"{self.nodes[rank].name}: {self.held_by(rank)}" for rank in ranks]
 
     def held_by(self, rank: int, own: str = "") -> str:
         """What the rank holds of the model and the scorer, as text. `own` overrides the former."""
@@ -132,11 +135,6 @@ class RingLayout(Layout):
         if self.scorer and self.scorer.ring_of(rank) and not self.ring_of(rank):
             return f"{self.scorer.role} {self.scorer.holdings[rank].layers}".strip()
         return self.holdings[rank].layers or "none"
-
-    def require_named_nodes(self) -> None:
-        """Raise if a node that was named is missing. Only a new run checks this."""
-        if self.unmet:
-            raise InputError(self.unmet)
 
     @property
     def _strategy(self) -> str:

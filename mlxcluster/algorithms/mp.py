@@ -14,7 +14,6 @@ from typing import Literal
 
 from mlxcluster.algorithms.algorithm import Algorithm, Setup, Share
 from mlxcluster.algorithms.forecast import stages
-from mlxcluster.algorithms.nodes import gather_nodes
 from mlxcluster.algorithms.objective import NO_SUMS, Sums, Update, added
 from mlxcluster.algorithms.placement import TensorPlacement
 from mlxcluster.algorithms.segment_runner import names_in
@@ -29,8 +28,7 @@ Move = tuple[Literal["forward", "backward"], int]
 class ModelParallel(Algorithm):
     def __init__(self, setup: Setup, group: Group) -> None:
         super().__init__(setup, group)
-        model = self.runner.model
-        nodes = setup.layout.nodes if setup.layout else gather_nodes(group, self.xp)
+        model, nodes = self.runner.model, setup.layout.nodes
         self.stages = stages(model, setup.settings, setup.examples, setup.dtype, nodes)
         self._chain = self.stages[group.rank]
         self._is_last = group.rank == group.size - 1

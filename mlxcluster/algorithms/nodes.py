@@ -94,8 +94,9 @@ def nodes_from(names: Sequence[str], measurements: Sequence[Measurement]) -> lis
     ]
 
 
-def gather_nodes(group: Group, xp: Arrays, *, timed: bool = True) -> list[Node]:
-    return _named(group, _gather(group, xp, measure(xp), timed))
+def rank_speeds(group: Group, xp: Arrays) -> list[float]:
+    """Each rank's own FLOP/s, even where ranks share a device. A collective."""
+    return [node.flops for node in _named(group, _gather(group, xp, measure(xp), True))]
 
 
 def node_probe(group: Group, xp: Arrays, mine: Measurement) -> NodeProbe:

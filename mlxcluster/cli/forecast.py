@@ -3,7 +3,6 @@
 import math
 
 from mlxcluster import units
-from mlxcluster.algorithms.layout import RingLayout
 from mlxcluster.algorithms.nodes import Measurement, Node, measure, nodes_from
 from mlxcluster.arrays import DTYPES, Backend, capacity, load_backend
 from mlxcluster.cluster.launch.hostfile import read_hostfile
@@ -24,7 +23,7 @@ def show_forecast(plan: Plan, display: Progress) -> None:
         lambda timed: _nodes(settings, backends, others, timed=timed),
         lambda: plan.build(backends[0], dtype),
     )
-    if isinstance(layout, RingLayout) and not (others or plan.resume):
+    if not (others or plan.resume):
         layout.require_named_nodes()
     rows = [
         [

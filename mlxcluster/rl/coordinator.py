@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mlxcluster.algorithms.nodes import gather_nodes
+from mlxcluster.algorithms.nodes import rank_speeds
 from mlxcluster.arrays import Params, capacity
 from mlxcluster.collectives import Group
 from mlxcluster.rl.advantages import advantages
@@ -48,7 +48,8 @@ class RolloutCoordinator:
         self.group, self._worker, self._ranks = group, worker, ranks
         self._xp, self._options = worker.model.xp, worker.options
         balances = self._options.balance and group.size > 1
-        benchmarks = [1 / node.flops for node in gather_nodes(group, self._xp, timed=balances)]
+        speeds = rank_speeds(group, self._xp) if balances else [1.0] * group.size
+        benchmarks = [1 / flops for flops in speeds]
         self._throughput = {phase: Throughput(benchmarks, adapts=balances) for phase in PHASES}
         # This rank's newest timings, which the others get with its next rollouts.
         self._new_token_s: dict[str, float] = {}

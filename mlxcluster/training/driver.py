@@ -153,7 +153,7 @@ class _Driver:
             if has_starting_ranks:
                 self._agree(group)
             layout = self._lay_out(group)
-            if isinstance(layout, RingLayout) and not (has_begun or self.plan.resume):
+            if not (has_begun or self.plan.resume):
                 layout.require_named_nodes()
             self._show(layout, group)
             self.fleet.amend_terms(is_split=layout.is_split)
@@ -182,8 +182,7 @@ class _Driver:
     def _recover(self, layout: Layout, group: Group) -> Loop:
         plan, fleet, before, workload = self.plan, self.fleet, self._loop, self._built()
         _phase(self.display, "loading the model")
-        if isinstance(layout, RingLayout):
-            workload.load(layout, group)
+        self._load(layout, group)
         copies = self._elect(group)
         algorithm = algorithm_for(plan, workload, layout, self.xp, group)
         recovery = Recovery(fleet, self.xp, algorithm, copies, workload, plan.resume, before)
@@ -227,11 +226,16 @@ class _Driver:
 
     def _load_early(self) -> None:
         """Load the model before joining, if it is likely to be whole here, so that nobody waits."""
-        workload, alone = self._built(), Group()
+        self._built()
+        alone = Group()
         if not (self.fleet.terms.get("is_split") or self.plan.settings.splits_model):
             with contextlib.suppress(NoRoom):
-                if isinstance(layout := self._lay_out(alone), RingLayout):
-                    workload.load(layout, alone)
+                self._load(self._lay_out(alone), alone)
+
+    def _load(self, layout: Layout, group: Group) -> None:
+        """A model of segments is loaded by its algorithm instead."""
+        if isinstance(layout, RingLayout):
+            self._built().load(layout, group)
 
     def _show(self, layout: Layout, group: Group) -> None:
         plan, is_first = self.plan, self._loop is None
@@ -240,8 +244,8 @@ class _Driver:
         fleet = Counter(group.gather_json(f"{self.xp.name}:{self.xp.device}"))
         if not is_first:
             speaks = group.rank == 0 or self.rank_env.is_nearby
-            if speaks and isinstance(layout, RingLayout) and layout.is_split:
-                log.info(text := f"The layers are reassigned. {layout.stages('; ')}.")
+            if speaks and layout.is_split:
+                log.info(text := f"The layers are reassigned. {'; '.join(layout.stages())}.")
                 telemetry.event(text)
             return
         assert self._folders.folder
@@ -334,7 +338,7 @@ def algorithm_for(
     plan: Plan, workload: Workload, layout: Layout, xp: Backend, group: Group
 ) -> Algorithm:
     setup = Setup(
-        settings=layout.settings,
+        layout=layout,
         objective=workload.objective,
         tensors=workload.tensors,
         xp=xp,
@@ -342,7 +346,6 @@ def algorithm_for(
         dtype=DTYPES[plan.settings.dtype],
         updates_per_step=plan.updates_per_step,
         joint=plan.joint,
-        layout=layout,
         owners=workload.owners,
     )
     return make_algorithm(setup, group)

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from mlxcluster.algorithms import Setup, Source, make_algorithm
+from mlxcluster.algorithms.layout import Layout
+from mlxcluster.algorithms.nodes import measure, node_probe
 from mlxcluster.algorithms.segment_runner import SegmentRunner
 from mlxcluster.algorithms.settings import ParallelSettings
 from mlxcluster.models.segments import (
@@ -159,8 +161,10 @@ class Rank:
     ):
         self.group, self.xp = group, on_the_cpu(backend or group.backend)
         usual = {"optimizer": "sgd", "momentum": 0.5, "adam_eps": 1e-6, "weight_decay": 0.01}
+        how = ParallelSettings(**usual | {"max_grad_norm": CLIP} | settings)
+        nodes = node_probe(group, self.xp, measure(self.xp))(how.parallel in ("mp", "pipeline"))
         self.setup = Setup(
-            settings=ParallelSettings(**usual | {"max_grad_norm": CLIP} | settings),
+            layout=Layout(how, nodes, [], []),
             objective=SegmentRunner(model, self.xp, dtype),
             tensors=model.tensors,
             xp=self.xp,
