@@ -1,13 +1,14 @@
 import contextlib
 import functools
 import gc
+import importlib
 import logging
 import os
 import signal
 
 import pytest
 
-from tests.support import BACKENDS, PYTHONPATH, tiny_models
+from tests.support import BACKENDS, LIGHT_BACKEND, PYTHONPATH, tiny_models
 from tests.support.backends import (
     AS_GPU,
     MAY_HAVE_GPU,
@@ -24,13 +25,17 @@ from tests.support.runs import Cli
 
 for variable in [name for name in os.environ if name.startswith("MLXCLUSTER_")]:
     del os.environ[variable]
+if LIGHT_BACKEND == "mlx":  # Before a test file imports MLX, which would then not use OpenBLAS.
+    importlib.import_module("mlxcluster.backends.mlx.setup")
+gc.set_threshold(500_000)  # Until all is imported.
 
 
 @pytest.hookimpl(trylast=True)  # After -k has chosen.
 def pytest_collection_modifyitems(items):
     skip_all_but_samples(items)
-    # The longest go first, so that no worker is left alone with one at the end.
-    items.sort(key=lambda item: not item.get_closest_marker("real_model"))
+    # The longest go first, so that no worker is left alone with one at the end. That also gives one
+    # worker the tests of several hosts, which mostly wait, while the others keep the cores busy.
+    items.sort(key=lambda x: ("lab" not in x.fixturenames, not x.get_closest_marker("real_model")))
 
 
 def pytest_collection_finish():

@@ -74,7 +74,7 @@ class SharedModelIndex:
 sys.meta_path.insert(0, SharedModelIndex())
 
 # Garbage collection during imports and at exit takes a third of a short torch process's time.
-gc.set_threshold(20_000, 10, 200)
+gc.set_threshold(500_000, 10, 200)
 
 
 @atexit.register
