@@ -159,11 +159,12 @@ def test_lora_is_merged_for_sampling_only_where_that_rounds_nothing_away(xp, tin
         predictor = model.at({name: x + 0.02 for name, x in params.items()})
         predictor.copy_weights(room)
         before = predictor.score(PROMPT, [PROMPT])
-        [[found]] = predictor.generate([PROMPT], [[Stream(0)]], Sampling(3, (), scored=True))
+        with (mlx_counts if xp.name == "mlx" else torch_counts)() as counts:
+            [[found]] = predictor.generate([PROMPT], [[Stream(0)]], Sampling(3, (), scored=True))
         assert (predictor.score(PROMPT, [PROMPT]) == before).all()
-        return found, predictor.copy_weights(room)
+        return found, predictor.copy_weights(room), counts.launches
 
-    (apart, no_bytes), (merged, size) = sample(0), sample(1e9)
+    (apart, no_bytes, launches), (merged, size, merged_launches) = sample(0), sample(1e9)
     assert merged.tokens == apart.tokens and no_bytes == 0
     assert merged.log_probs == pytest.approx(apart.log_probs, abs=1e-5)
-    assert bool(size) == (merged.log_probs != apart.log_probs) == (dtype == "float32")
+    assert bool(size) == (merged_launches < launches) == (dtype == "float32")
