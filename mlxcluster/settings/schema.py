@@ -1,6 +1,7 @@
 """Declaring settings, and turning what users typed into checked values."""
 
 import dataclasses
+import functools
 import inspect
 import math
 import typing
@@ -156,8 +157,13 @@ class Settings:
         return {masked_url(url): url for url in urls if url and masked_url(url) != url}
 
 
-def options(cls: type[Settings]) -> dict[str, Option]:
+def options(cls: type[Settings]) -> Mapping[str, Option]:
     """A class's settings by name, section by section in the order of its bases."""
+    return _options(typing.cast(type, cls))  # mypy takes a dataclass's type to be unhashable.
+
+
+@functools.cache
+def _options(cls: type) -> Mapping[str, Option]:
     fields = {field.name: field for field in dataclasses.fields(cls)}
     found: dict[str, Option] = {}
     for group in cls.__mro__:
