@@ -19,7 +19,7 @@ from tests.support.backends import (
 )
 from tests.support.hosts import Lab
 from tests.support.jobs import Jobs
-from tests.support.matrices import skip_all_but_samples
+from tests.support.matrices import ALL_FAULTS, skip_all_but_samples
 from tests.support.nearby import three_hosts
 from tests.support.runs import Cli
 
@@ -97,6 +97,8 @@ def on(jobs, lab):
 @pytest.fixture
 def cli(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    if not ALL_FAULTS:  # Drawing is most of a small evaluation's time. serve/test_page.py looks.
+        monkeypatch.setattr("evaluation.report._histogram", lambda name, values: "")
     names = [name for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
     handlers = {name: signal.getsignal(getattr(signal, name)) for name in names}
     runner = Cli(tiny("llama"), capsys)

@@ -2,7 +2,6 @@ import threading
 
 import pytest
 
-from evaluation import report
 from tests.support.judge_server import JudgeServer
 
 
@@ -10,12 +9,6 @@ from tests.support.judge_server import JudgeServer
 def no_real_judge(monkeypatch):
     for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
-
-
-@pytest.fixture
-def no_histograms(monkeypatch):
-    """For tests that never open the report, since drawing is most of a small evaluation's time."""
-    monkeypatch.setattr(report, "_histogram", lambda name, values: "")
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def test_pass_at_k_equals_counting_every_subset(k):
 
 
 @pytest.fixture
-def evaluate(cli, no_histograms):
+def evaluate(cli):
     def run(name, words, flags="--no-judge", count=12):
         rng = random.Random(name)
         rows = [

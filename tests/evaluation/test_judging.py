@@ -20,7 +20,7 @@ PRICES = "--judge-input-price 0.15 --judge-output-price 0.6"
 
 
 @pytest.fixture
-def judge(cli, server, no_histograms):
+def judge(cli, server):
     def run(flags="--out out", count=1, documents=()):
         documents = documents or [f"Document {i}" for i in range(count)]
         rows = [{"prompt": text, "generated": f"Summary {i}"} for i, text in enumerate(documents)]

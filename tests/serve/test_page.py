@@ -13,7 +13,9 @@ from tests.support.scripted import CUES, scripted
 from tests.support.serving import serving
 from tests.support.tiny_models import CHAT_TEMPLATE
 
-pytestmark = [needs("playwright"), needs("peft"), needs_program("chromium")]
+# The shell takes half of the whole browser's time.
+CHROMIUM = "chromium-headless-shell" if shutil.which("chromium-headless-shell") else "chromium"
+pytestmark = [needs("playwright"), needs("peft"), needs_program(CHROMIUM)]
 
 ANSWER = (
     "# Plan\n\n**Bold** 語🙂 and `code`\n\n1. one\n2. two\n\n```py\nprint('<b>')\n```\n\n"
@@ -30,7 +32,7 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield playwright.chromium.launch(executable_path=shutil.which(CHROMIUM))
 
 
 @pytest.fixture(scope="module")
