@@ -1,6 +1,6 @@
 """The estimate of the memory that a language model takes, from its config and its files' headers.
 
-The choice of a layout, a dry run and a rank's choice of its batches all use this one.
+The choice of a layout, a dry run, a rank's choice of its batches and a server's plan all use it.
 """
 
 import math
@@ -11,13 +11,14 @@ import numpy as np
 from mlxcluster.inference.attention import MOST_QUERIES
 from mlxcluster.inference.decoder import Caching
 from mlxcluster.inference.generate import prefill_chunk
-from mlxcluster.inference.row_cache import decoding_capacity
+from mlxcluster.inference.prefix_cache import most_idle
+from mlxcluster.inference.row_cache import decoding_capacity, most_held
 from mlxcluster.lm import delta_rule
 from mlxcluster.lm.head import CHUNK_TOKENS, few_chunks
 from mlxcluster.lm.holding import Holding
 from mlxcluster.lm.packing import bucket
 from mlxcluster.lm.settings import ModelSettings
-from mlxcluster.lm.sizes import Part, measure
+from mlxcluster.lm.sizes import Part, Sizes, measure
 from mlxcluster.lm.source import ModelSource
 
 # What the backward pass keeps for each attention score. A little above both backends on a CPU.
@@ -79,8 +80,6 @@ class Footprint:
         self.item_bytes = np.dtype(dtype).itemsize
         self.scorer = Footprint(demand.of_scorer(), dtype) if demand.scorer else None
         self.whole = Holding.whole(self.sizes)
-        # Gemma 3n's and 4's get an embedding each, so every stage holds the ends.
-        self.blocks_read_ends = bool(demand.source.text_config.get("hidden_size_per_layer_input"))
         # How many weights train, by each unit's first block.
         tuning = demand.tuning
         adapted = self.sizes.lora_weights(tuning) if tuning and tuning.lora_rank else {}
@@ -119,9 +118,9 @@ class StageFootprint:
         self._chunk_bytes = max((unit.chunk_bytes for unit in units), default=0)
         vocabulary = holding.ends * (model.demand.source.vocabulary_size or 0)
         self._logits = 4 * _COPIES_OF_LOGITS * vocabulary
-        self.frozen = 0 if model.trains_all else holding.weight_bytes(sizes)
-        if not (holding.ends or holding.is_empty) and model.blocks_read_ends:
-            self.frozen += sizes.ends.weight_bytes
+        self.frozen = holding.weight_bytes(sizes)
+        if model.trains_all:  # All that is left is a later stage's copy of the ends.
+            self.frozen -= sum(x.weight_bytes for x in [*units, *[sizes.ends] * holding.ends])
         self.scorer: StageFootprint | None = None
         if model.scorer:
             self.scorer = model.scorer.of(holding.in_proportion(sizes, model.scorer.sizes))
@@ -198,3 +197,13 @@ class StageFootprint:
     def _in_chunks(self, tokens: int) -> int:
         """What linear attention works in for a row, in one block at a time."""
         return self._chunk_bytes * math.ceil(tokens / delta_rule.CHUNK)
+
+
+def serving_bytes(
+    sizes: Sizes, holding: Holding, cache_tokens: int, max_batch: int, *, on_gpu: bool
+) -> int:
+    """A server's weights, KV cache and recurrent states, without its activations."""
+    tokens = most_held(cache_tokens, max_batch) if on_gpu else cache_tokens
+    states = max_batch + most_idle(max_batch)
+    caches = (x.token_bytes * tokens + x.sequence_bytes * states for x in holding.units(sizes))
+    return holding.weight_bytes(sizes) + sum(caches)

@@ -33,7 +33,8 @@ class Holding:
         return [unit for unit in sizes.units if unit.blocks.start in self.blocks]
 
     def weight_bytes(self, sizes: Sizes) -> int:
-        return sum(part.weight_bytes for part in [*self.units(sizes), *[sizes.ends] * self.ends])
+        has_ends = self.ends or (sizes.blocks_read_ends and bool(self.blocks))
+        return sum(part.weight_bytes for part in [*self.units(sizes), *[sizes.ends] * has_ends])
 
     def in_proportion(self, sizes: Sizes, other: Sizes) -> "Holding":
         """The same share of another model."""

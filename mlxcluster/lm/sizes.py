@@ -53,6 +53,8 @@ class Sizes:
     units: list[Part]
     width: int = 0
     heads: int = 0
+    # Gemma 3n's and 4's blocks get an embedding each, so every stage holds the ends.
+    blocks_read_ends: bool = False
 
     @property
     def weight_bytes(self) -> int:
@@ -105,7 +107,8 @@ def measure(source: ModelSource, dtype: str) -> Sizes:
             4 * bool(recurrent) * _chunk_features(config),
         )
 
-    return Sizes(part(range(0)), [*map(part, units_of(config, depth))], width, heads)
+    reads_ends = bool(config.get("hidden_size_per_layer_input"))
+    return Sizes(part(range(0)), [*map(part, units_of(config, depth))], width, heads, reads_ends)
 
 
 def _bytes_of(tensor: LazyTensor, item_bytes: int) -> int:

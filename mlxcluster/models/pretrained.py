@@ -148,7 +148,8 @@ def outline(source: ModelSource, settings: ModelSettings, tokens: int) -> Segmen
         tensors |= {
             f"{path}.lora": Tensor((n,)) for path, n in sizes.lora_weights(settings).items()
         }
-    return SegmentedModel(tensors, _segments(tensors, sizes, tokens, never, False), never, never)
+    segments = _segments(tensors, sizes, tokens, never, sizes.blocks_read_ends)
+    return SegmentedModel(tensors, segments, never, never)
 
 
 def _role(settings: ModelSettings) -> Role:

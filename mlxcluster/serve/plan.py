@@ -1,7 +1,7 @@
 """Which rank holds which layers. Every rank computes the same plan from all ranks' offers."""
 
 import contextlib
-import itertools
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,9 +9,9 @@ from typing import NamedTuple
 from mlxcluster import units
 from mlxcluster.algorithms.partition import partition
 from mlxcluster.arrays.capacity import pool_of
+from mlxcluster.arrays.protocol import takes_cpu_path
 from mlxcluster.errors import InputError
-from mlxcluster.inference.prefix_cache import most_idle
-from mlxcluster.inference.row_cache import most_held
+from mlxcluster.lm.footprint import serving_bytes
 from mlxcluster.lm.holding import Holding
 from mlxcluster.lm.sizes import Sizes
 
@@ -75,25 +75,18 @@ def make_plan(
         offer.allowed_bytes or USABLE * offer.free_bytes / pools.count(pool)
         for offer, pool in zip(offers, pools, strict=True)
     ]
-    states = max_batch + most_idle(max_batch)
     ranks, units_count = range(len(offers)), len(sizes.units)
-
-    def running_totals(device: str) -> list[int]:
-        tokens = cache_tokens if device == "cpu" else most_held(cache_tokens, max_batch)
-        costs = (
-            unit.weight_bytes + unit.token_bytes * tokens + unit.sequence_bytes * states
-            for unit in sizes.units
-        )
-        return [0, *itertools.accumulate(costs)]
-
-    totals = [running_totals(offer.device) for offer in offers]
 
     def has_ends(rank: int) -> bool:
         return rank == 0 or parallel == "dp"
 
+    @functools.cache
+    def bytes_of(part: range, ends: bool, device: str) -> int:
+        share, on_gpu = Holding.of_units(sizes, part, ends=ends), not takes_cpu_path(device)
+        return serving_bytes(sizes, share, cache_tokens, max_batch, on_gpu=on_gpu)
+
     def needed(rank: int, part: range) -> int:
-        layers = totals[rank][part.stop] - totals[rank][part.start]
-        return has_ends(rank) * sizes.ends.weight_bytes + layers
+        return bytes_of(part, has_ends(rank), offers[rank].device)
 
     def fullness(rank: int, part: range) -> float:
         return needed(rank, part) / budgets[rank]

@@ -7,8 +7,10 @@ import shutil
 import pytest
 
 from applications.chat import PAGE
+from mlxcluster.arrays import load_backend
 from mlxcluster.errors import InputError
 from mlxcluster.lm import Tokenizer, find_model
+from mlxcluster.lm.predictor import Predictor
 from mlxcluster.lm.replies import text_of
 from mlxcluster.lm.sizes import Part, Sizes, measure
 from mlxcluster.serve.http.transcript import Transcript
@@ -78,6 +80,16 @@ def test_layers_that_share_their_keys_stay_on_one_rank(tiny):
     shares = make_plan(offers(1, 1, 1, 1), sizes, "mp", 64, 1).shares
     assert any(set(sizes.units[-1].blocks) <= set(share.blocks) for share in shares)
     assert len(sizes.units[-1].blocks) > 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4"])  # Gemma 4's blocks read the embeddings.
+def test_a_later_stage_is_charged_for_all_that_it_loads(tiny, family):
+    source = find_model(str(tiny(family)))
+    plan = make_plan(offers(1, 9), measure(source, "float32"), "mp", 1, 1)
+    blocks = plan.shares[1].blocks
+    stage = Predictor(source, load_backend("torch", "cpu"), "float32", blocks, ends=False).stage
+    loaded = [x for x in stage.model.library.parameters() if not x.isnan().any()]
+    assert blocks and plan.weight_bytes(1) == pytest.approx(sum(x.nbytes for x in loaded), abs=64)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "lfm2", "qwen3_5", "gpt_oss"])
