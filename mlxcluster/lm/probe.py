@@ -187,6 +187,19 @@ class Probe:
         return gap(found - given, expected - given) <= self._tolerance
 
 
+def require_causal(stage: Stage, block: Callable[[Host], Array], tokens: int) -> None:
+    """For one block of a sequence of so many tokens, whose later half is changed.
+
+    Both passes have the same shapes and so round alike, which allows a tenth of the tolerance.
+    """
+    x_nd = 2 * Stream("causal").uniform(tokens, int(np.prod(stage.hidden_shape))) - 1
+    is_later = np.arange(tokens) >= tokens // 2
+    changed_nd = np.where(is_later[:, None], -x_nd, x_nd)
+    first_nd, second_nd = (_host(stage.xp, block(x))[~is_later] for x in (x_nd, changed_nd))
+    if gap(first_nd, second_nd) > TOLERANCE[stage.dtype] / 10:
+        raise not_causal(stage.source)
+
+
 def long_probe(stage: Stage, tokens: int) -> list[int]:
     """A window or a change of RoPE shows only on long inputs."""
     return _in_vocabulary(stage, 20 + np.arange(max(tokens, _LENGTH)) * 7 % 61).tolist()

@@ -17,7 +17,7 @@ from mlxcluster.lm.backend import load_model
 from mlxcluster.lm.cut import NeedsEarlierBlocks
 from mlxcluster.lm.datum import Datum, Loss, Rows, count_inputs, count_trained
 from mlxcluster.lm.head import Head
-from mlxcluster.lm.probe import compare_logits, long_probe
+from mlxcluster.lm.probe import compare_logits, long_probe, require_causal
 from mlxcluster.lm.settings import ModelSettings
 from mlxcluster.lm.sizes import Sizes, measure
 from mlxcluster.lm.source import ModelSource
@@ -94,20 +94,37 @@ class Pretrained:
 
     def check_fleet(self, group: Group) -> None:
         """Where the libraries differ, each rank runs the whole model, a segment at a time."""
+        self._require_causal()
         if len(set(group.gather_json(self._xp.name))) == 1:
             return
-        xp, tokens = self._xp, long_probe(self._stage, self._tokens + 1)
-        x: Array = None
-        context = Context(xp, [Datum(tokens, [False] * len(tokens))], False)
+        xp, x = self._xp, None
+        context = self._context(long_probe(self._stage, self._tokens + 1))
         for segment in self.model.segments:
-            weights = {
-                n: xp.astype(xp.asarray(self._initial(n)), self._dtype) for n in segment.tensors
-            }
+            weights = self._weights(segment)
             if segment is not self.model.segments[-1]:
                 xp.eval(x := segment.forward(context, weights, x).x)
+        assert x is not None
         self._bind(weights)
         compare_logits(self._stage, group, self._stage.logits(x[-8:]))
         self._backend.unset_weights(self._own(weights))
+
+    def _require_causal(self) -> None:
+        """No rank holds the model for the probe, but its first block tells as much."""
+        xp, first = self._xp, self.model.segments[1]
+        context, weights = self._context(long_probe(self._stage, 0)), self._weights(first)
+
+        def block(x_nd: Host) -> Array:
+            return first.forward(context, weights, xp.astype(xp.asarray(x_nd), self._dtype)).x
+
+        with xp.inference():
+            require_causal(self._stage, block, count_inputs(context.batch))
+
+    def _context(self, tokens: list[int]) -> Context:
+        return Context(self._xp, [Datum(tokens, [False] * len(tokens))], False)
+
+    def _weights(self, segment: Segment) -> Params:
+        xp = self._xp
+        return {n: xp.astype(xp.asarray(self._initial(n)), self._dtype) for n in segment.tensors}
 
     def _initial(self, name: str) -> Host:
         return self._start[name] if name in self._start else self._read(name)
@@ -163,6 +180,8 @@ def _segments(
     """Tensors outside the blocks go to both ends, except an untied head and large embeddings."""
     ends = [name for name in tensors if block_of(name) is None]
     heads = [name for name in ends if re.search(r"(^|\.)(lm_head|embed_out|output)\.", name)]
+    if all(len(tensors[name].shape) < 2 for name in heads):  # A tied head may have its own bias.
+        heads = []
     largest = max(tensors[name].size for name in heads or ends)
     tables = [name for name in ends if re.search("embed|wte", name) and name not in heads]
     inputs = [name for name in tables if heads and tensors[name].size >= largest]

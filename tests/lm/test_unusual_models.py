@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mlxcluster.arrays import load_backend
+from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.inference.decoder import Caching
 from mlxcluster.lm import ModelSettings, find_model
@@ -32,7 +33,9 @@ LONG = list(range(40, 56))
 def by_segments(folder):
     """The loss, as `fsdp` computes it."""
     source, settings = find_model(str(folder)), ModelSettings(lora_rank=0)
-    model = Pretrained(source, settings, cross_entropy, TORCH, "float32", tokens=16, seed=0).model
+    language = Pretrained(source, settings, cross_entropy, TORCH, "float32", tokens=16, seed=0)
+    language.check_fleet(Group())
+    model = language.model
     context, x = Context(TORCH, as_data(), False), None
     for segment in model.segments:
         weights = {name: TORCH.asarray(model.initial(name)) for name in segment.tensors}
@@ -40,11 +43,15 @@ def by_segments(folder):
     return sums["loss"].item()
 
 
-@pytest.mark.parametrize("kind", ["bert", "bert-generation"])
-def test_a_model_that_sees_later_tokens_is_refused(tmp_path, kind):
-    save_tiny(kind, tmp_path)
-    with pytest.raises(InputError, match="not a causal language model"):
-        by_segments(tmp_path) if kind == "bert" else load(tmp_path, TORCH)
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [("bert", {}), ("bert-generation", {}), ("gemma3_text", {"use_bidirectional_attention": True})],
+)
+def test_a_model_that_sees_later_tokens_is_refused(tmp_path, kind, keys):
+    save_tiny(kind, tmp_path, **keys)
+    for run in (by_segments, lambda folder: load(folder, TORCH)):
+        with pytest.raises(InputError, match="not a causal language model"):
+            run(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -96,8 +103,15 @@ def test_segments_are_refused_where_a_block_needs_more_of_the_one_before(tmp_pat
         by_segments(save_tiny("zaya", tmp_path))
 
 
-def test_a_head_gets_tensors_that_are_larger_than_itself(tmp_path):
-    expected = -torch_log_probs(with_transformers(save_tiny("qwen4_text", tmp_path))).sum()
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("qwen4_text", {}),  # They are larger than the head itself.
+        ("phi", {"tie_word_embeddings": True}),  # Only its bias is the head's own.
+    ],
+)
+def test_a_head_gets_the_embeddings_that_it_needs(tmp_path, kind, keys):
+    expected = -torch_log_probs(with_transformers(save_tiny(kind, tmp_path, **keys))).sum()
     assert by_segments(tmp_path) == pytest.approx(expected.item(), rel=1e-4)
 
 
