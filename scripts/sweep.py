@@ -4,7 +4,7 @@
 
 First the two libraries are compared. Then each backend is compared with transformers: in
 log-probabilities, sampling, serving, the gradient and an export. Serving and the gradient are also
-tried with a GPU's code. Last, the model is split between both backends.
+tried with a GPU's code. Last, both backends share it, under pipeline and, with all weights, fsdp.
 The exit code is 1 if anything is wrong in silence. It needs Linux, and takes 15 minutes.
 """
 
@@ -186,16 +186,22 @@ def with_lora(reference: Any, params: dict[str, Any]) -> tuple[torch.Tensor, dic
     return log_probs, {name: x.numpy() for name, x in grads.items()}
 
 
-def check_split() -> None:
-    """A step under a pipeline over both backends, against the same step on one torch rank."""
-    write_rows("rows.jsonl", [{"prompt": "Name a river.", "completion": "The Nile, say."}] * 2)
-    flags = f"--algo sft --model {MODEL} --data rows.jsonl --steps 1 --batch-size 2 "
-    flags += "--lora-rank 2 --dtype fp32 --device cpu --val-examples 0"
-    train_in_threads(["mlx", "torch"], f"{flags} --out split --parallel pipeline")
-    train_in_threads(["torch"], f"{flags} --out whole")
-    [split], [whole] = steps("split"), steps("whole")
+def check_split(backends: str, parallel: str, lora_rank: int) -> None:
+    """A step on those ranks, against the same step on one torch rank."""
+    split, whole = one_step(backends, parallel, lora_rank), one_step("torch", "dp", lora_rank)
     require_close("loss", split["loss"], whole["loss"])
     require_close("gradient", split["grad_norm"] / whole["grad_norm"], 1.0)
+
+
+@functools.cache
+def one_step(backends: str, parallel: str, lora_rank: int) -> dict[str, Any]:
+    write_rows("rows.jsonl", [{"prompt": "Name a river.", "completion": "The Nile, say."}] * 2)
+    out = f"{backends}-{parallel}-{lora_rank}"
+    flags = f"--algo sft --model {MODEL} --data rows.jsonl --steps 1 --batch-size 2 --out {out} "
+    flags += f"--lora-rank {lora_rank} --dtype fp32 --device cpu --val-examples 0"
+    train_in_threads(backends.split(","), f"{flags} --parallel {parallel}")
+    [step] = steps(out)
+    return step
 
 
 def run(line: str) -> None:
@@ -224,7 +230,9 @@ CHECKS = {
     "mlx": functools.partial(check_backend, "mlx"),
     "torch-as-gpu": functools.partial(check_gpu_code, "torch"),
     "mlx-as-gpu": functools.partial(check_gpu_code, "mlx"),
-    "split": check_split,
+    "pipeline": functools.partial(check_split, "mlx,torch", "pipeline", lora_rank=2),
+    "fsdp": functools.partial(check_split, "torch,torch", "fsdp", lora_rank=0),
+    "mixed-fsdp": functools.partial(check_split, "mlx,torch", "fsdp", lora_rank=0),
 }
 
 
@@ -286,7 +294,7 @@ def main(model_types: list[str]) -> int:
         tally[kind, worst].append(model_type)
         print(f"{model_type}: {kind}; {worst}", flush=True)
         for name, (outcome, why) in found.items():
-            if why and (name not in ("mlx-as-gpu", "split") or why != found["mlx"][1]):
+            if why and (name not in ("mlx-as-gpu", "pipeline", "mixed-fsdp") or why != found["mlx"][1]):
                 print(f"    {name}: {outcome}: {why[:250]}", flush=True)
     print()
     for (kind, worst), names in sorted(tally.items()):
