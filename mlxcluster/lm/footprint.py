@@ -116,7 +116,7 @@ class StageFootprint:
         self._token_bytes = sum(unit.token_bytes for unit in units)
         self._sequence_bytes = sum(unit.sequence_bytes for unit in units)
         self._chunk_bytes = max((unit.chunk_bytes for unit in units), default=0)
-        vocabulary = holding.ends * (model.demand.source.vocabulary_size or 0)
+        vocabulary = holding.ends * sizes.vocabulary
         self._logits = 4 * _COPIES_OF_LOGITS * vocabulary
         self.frozen = holding.weight_bytes(sizes)
         if model.trains_all:  # All that is left is a later stage's copy of the ends.

@@ -53,6 +53,7 @@ class Sizes:
     units: list[Part]
     width: int = 0
     heads: int = 0
+    vocabulary: int = 0
     # Gemma 3n's and 4's blocks get an embedding each, so every stage holds the ends.
     blocks_read_ends: bool = False
 
@@ -107,8 +108,14 @@ def measure(source: ModelSource, dtype: str) -> Sizes:
             4 * bool(recurrent) * _chunk_features(config),
         )
 
-    reads_ends = bool(config.get("hidden_size_per_layer_input"))
-    return Sizes(part(range(0)), [*map(part, units_of(config, depth))], width, heads, reads_ends)
+    return Sizes(
+        part(range(0)),
+        [*map(part, units_of(config, depth))],
+        width,
+        heads,
+        source.vocabulary_size or 0,
+        blocks_read_ends=bool(config.get("hidden_size_per_layer_input")),
+    )
 
 
 def _bytes_of(tensor: LazyTensor, item_bytes: int) -> int:

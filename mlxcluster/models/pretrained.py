@@ -180,8 +180,8 @@ def _segments(
     """Tensors outside the blocks go to both ends, except an untied head and large embeddings."""
     ends = [name for name in tensors if block_of(name) is None]
     heads = [name for name in ends if re.search(r"(^|\.)(lm_head|embed_out|output)\.", name)]
-    if all(len(tensors[name].shape) < 2 for name in heads):  # A tied head may have its own bias.
-        heads = []
+    if not any((sizes.vocabulary, sizes.width) == tensors[name].shape for name in heads):
+        heads = []  # It is tied, though it may have a bias or a layer of its own.
     largest = max(tensors[name].size for name in heads or ends)
     tables = [name for name in ends if re.search("embed|wte", name) and name not in heads]
     inputs = [name for name in tables if heads and tensors[name].size >= largest]

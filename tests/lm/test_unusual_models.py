@@ -108,6 +108,7 @@ def test_segments_are_refused_where_a_block_needs_more_of_the_one_before(tmp_pat
     [
         ("qwen4_text", {}),  # They are larger than the head itself.
         ("phi", {"tie_word_embeddings": True}),  # Only its bias is the head's own.
+        ("modernbert-decoder", {}),  # A layer of its own comes before the tied one.
     ],
 )
 def test_a_head_gets_the_embeddings_that_it_needs(tmp_path, kind, keys):
