@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import logging
 import os
 import sys
 from typing import Any
@@ -14,5 +15,6 @@ def facts(name: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    logging.disable()  # The last line of stderr counts as the cause of a failure.
     print(f"\n{json.dumps(facts(sys.argv[1]))}", flush=True)
     os._exit(0)  # Unloading torch takes half a second.
