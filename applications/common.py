@@ -40,6 +40,10 @@ class LanguageWorkload(SegmentedWorkload):
         super().__init__(language.model, xp, dtype, seed)
         self._language, self._train, self._held_out = language, train, held_out
 
+    def initial(self) -> Fetch:
+        self._language.check_start()
+        return super().initial()
+
     def batch(self, draws: Sequence[Draw]) -> Any:
         data = self._train([draw.example for draw in draws])
         return self._language.batch(data)

@@ -294,7 +294,9 @@ def main(model_types: list[str]) -> int:
         tally[kind, worst].append(model_type)
         print(f"{model_type}: {kind}; {worst}", flush=True)
         for name, (outcome, why) in found.items():
-            if why and (name not in ("mlx-as-gpu", "pipeline", "mixed-fsdp") or why != found["mlx"][1]):
+            if why and (
+                name not in ("mlx-as-gpu", "pipeline", "mixed-fsdp") or why != found["mlx"][1]
+            ):
                 print(f"    {name}: {outcome}: {why[:250]}", flush=True)
     print()
     for (kind, worst), names in sorted(tally.items()):

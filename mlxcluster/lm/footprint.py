@@ -3,6 +3,7 @@
 The choice of a layout, a dry run, a rank's choice of its batches and a server's plan all use it.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -116,11 +117,9 @@ class StageFootprint:
         self._token_bytes = sum(unit.token_bytes for unit in units)
         self._sequence_bytes = sum(unit.sequence_bytes for unit in units)
         self._chunk_bytes = max((unit.chunk_bytes for unit in units), default=0)
-        vocabulary = holding.ends * sizes.vocabulary
+        vocabulary = holding.ends * (model.demand.source.vocabulary_size or 0)
         self._logits = 4 * _COPIES_OF_LOGITS * vocabulary
-        self.frozen = holding.weight_bytes(sizes)
-        if model.trains_all:  # All that is left is a later stage's copy of the ends.
-            self.frozen -= sum(x.weight_bytes for x in [*units, *[sizes.ends] * holding.ends])
+        self.frozen = (holding.copied_bytes if model.trains_all else holding.weight_bytes)(sizes)
         self.scorer: StageFootprint | None = None
         if model.scorer:
             self.scorer = model.scorer.of(holding.in_proportion(sizes, model.scorer.sizes))
@@ -199,11 +198,18 @@ class StageFootprint:
         return self._chunk_bytes * math.ceil(tokens / delta_rule.CHUNK)
 
 
-def serving_bytes(
-    sizes: Sizes, holding: Holding, cache_tokens: int, max_batch: int, *, on_gpu: bool
-) -> int:
+class ServingFootprint:
     """A server's weights, KV cache and recurrent states, without its activations."""
-    tokens = most_held(cache_tokens, max_batch) if on_gpu else cache_tokens
-    states = max_batch + most_idle(max_batch)
-    caches = (x.token_bytes * tokens + x.sequence_bytes * states for x in holding.units(sizes))
-    return holding.weight_bytes(sizes) + sum(caches)
+
+    def __init__(self, sizes: Sizes, cache_tokens: int, max_batch: int, *, on_gpu: bool) -> None:
+        tokens = most_held(cache_tokens, max_batch) if on_gpu else cache_tokens
+        states = max_batch + most_idle(max_batch)
+        costs = (
+            unit.weight_bytes + unit.token_bytes * tokens + unit.sequence_bytes * states
+            for unit in sizes.units
+        )
+        self._sizes, self._totals = sizes, [0, *itertools.accumulate(costs)]
+
+    def of(self, units: range, *, ends: bool) -> int:
+        sizes, layers = self._sizes, self._totals[units.stop] - self._totals[units.start]
+        return layers + (sizes.ends.weight_bytes if ends else bool(units) * sizes.copied_bytes)

@@ -33,8 +33,11 @@ class Holding:
         return [unit for unit in sizes.units if unit.blocks.start in self.blocks]
 
     def weight_bytes(self, sizes: Sizes) -> int:
-        has_ends = self.ends or (sizes.blocks_read_ends and bool(self.blocks))
-        return sum(part.weight_bytes for part in [*self.units(sizes), *[sizes.ends] * has_ends])
+        own = sum(part.weight_bytes for part in [*self.units(sizes), *[sizes.ends] * self.ends])
+        return own + self.copied_bytes(sizes)
+
+    def copied_bytes(self, sizes: Sizes) -> int:
+        return 0 if self.ends or self.is_empty else sizes.copied_bytes
 
     def in_proportion(self, sizes: Sizes, other: Sizes) -> "Holding":
         """The same share of another model."""

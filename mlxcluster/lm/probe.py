@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 # How far two ways to compute one result may differ, relative to its spread.
 TOLERANCE = {"float32": 2e-3, "bfloat16": 0.2}
+# For two passes of the same shapes, which round alike but for a mixture's batches of experts.
+_CAUSAL_TOLERANCE = {"float32": 2e-4, "bfloat16": 1e-2}
 _SHARED, _LENGTH = 5, 9
 _CHUNK = 4  # Of linear attention, so that these few tokens fill several.
 # Two sequences that begin alike.
@@ -126,11 +128,7 @@ class Probe:
                 can_cut = self._agree(lambda: stage.logits(at_once()), lambda: logits_nv)
                 stage.keep_whole(can_cut=can_cut)
         self._expected_btd = _host(xp, at_once()).reshape(*_TOKENS.shape, -1)
-        if not np.isfinite(self._expected_btd).all():
-            raise InputError(
-                f"{stage.source.name} gives numbers that are not finite on {xp.name}. Check its "
-                "files, or try --dtype fp32 or the other --backend."
-            )
+        _require_finite(stage, self._expected_btd)
 
     def _shares_a_prompt(self) -> bool:
         stage, is_prefix = self._stage, np.zeros(_TOKENS.shape, bool)
@@ -188,16 +186,22 @@ class Probe:
 
 
 def require_causal(stage: Stage, block: Callable[[Host], Array], tokens: int) -> None:
-    """For one block of a sequence of so many tokens, whose later half is changed.
-
-    Both passes have the same shapes and so round alike, which allows a tenth of the tolerance.
-    """
+    """For one block of a sequence of so many tokens, whose later half is changed."""
     x_nd = 2 * Stream("causal").uniform(tokens, int(np.prod(stage.hidden_shape))) - 1
     is_later = np.arange(tokens) >= tokens // 2
     changed_nd = np.where(is_later[:, None], -x_nd, x_nd)
     first_nd, second_nd = (_host(stage.xp, block(x))[~is_later] for x in (x_nd, changed_nd))
-    if gap(first_nd, second_nd) > TOLERANCE[stage.dtype] / 10:
+    _require_finite(stage, first_nd)
+    if gap(first_nd, second_nd) > _CAUSAL_TOLERANCE[stage.dtype]:
         raise not_causal(stage.source)
+
+
+def _require_finite(stage: Stage, x: Host) -> None:
+    if not np.isfinite(x).all():
+        raise InputError(
+            f"{stage.source.name} gives numbers that are not finite on {stage.xp.name}. Check its "
+            "files, or try --dtype fp32 or the other --backend."
+        )
 
 
 def long_probe(stage: Stage, tokens: int) -> list[int]:

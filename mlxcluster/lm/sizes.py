@@ -53,13 +53,17 @@ class Sizes:
     units: list[Part]
     width: int = 0
     heads: int = 0
-    vocabulary: int = 0
     # Gemma 3n's and 4's blocks get an embedding each, so every stage holds the ends.
     blocks_read_ends: bool = False
 
     @property
     def weight_bytes(self) -> int:
         return sum(part.weight_bytes for part in (self.ends, *self.units))
+
+    @property
+    def copied_bytes(self) -> int:
+        """What each stage after the first holds of the ends."""
+        return self.blocks_read_ends * self.ends.weight_bytes
 
     def lora_weights(self, settings: ModelSettings) -> dict[str, int]:
         """How many each adapted layer has. Only a loaded model can tell that a target is wrong."""
@@ -108,14 +112,8 @@ def measure(source: ModelSource, dtype: str) -> Sizes:
             4 * bool(recurrent) * _chunk_features(config),
         )
 
-    return Sizes(
-        part(range(0)),
-        [*map(part, units_of(config, depth))],
-        width,
-        heads,
-        source.vocabulary_size or 0,
-        blocks_read_ends=bool(config.get("hidden_size_per_layer_input")),
-    )
+    reads_ends = bool(config.get("hidden_size_per_layer_input"))
+    return Sizes(part(range(0)), [*map(part, units_of(config, depth))], width, heads, reads_ends)
 
 
 def _bytes_of(tensor: LazyTensor, item_bytes: int) -> int:

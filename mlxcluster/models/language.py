@@ -73,6 +73,9 @@ class Language(Protocol):
     def saved(self, folder: Path) -> Fetch: ...
     def check_fleet(self, group: Group) -> None: ...
 
+    def check_start(self) -> None:
+        """Called only on the rank that reads the weights of step 0."""
+
 
 @dataclass
 class Defined:
@@ -101,6 +104,9 @@ class Defined:
 
     def check_fleet(self, group: Group) -> None:
         """Nothing to check, since it is written once for all backends."""
+
+    def check_start(self) -> None:
+        """Nor here, since it is causal as written."""
 
 
 def built_in(name: str, tokens: int, seed: int) -> Language:

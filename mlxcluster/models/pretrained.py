@@ -13,7 +13,7 @@ from pathlib import Path
 from mlxcluster.arrays import Array, Backend, Host, Params
 from mlxcluster.collectives import Group
 from mlxcluster.lm.all_weights import fused_weights
-from mlxcluster.lm.backend import load_model
+from mlxcluster.lm.backend import load_model, loading
 from mlxcluster.lm.cut import NeedsEarlierBlocks
 from mlxcluster.lm.datum import Datum, Loss, Rows, count_inputs, count_trained
 from mlxcluster.lm.head import Head
@@ -35,6 +35,8 @@ from mlxcluster.models.segments import (
     Tensor,
     never,
 )
+
+_UNTIED_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output)\.weight$")
 
 Forward = Callable[[range | None, Context, Params, Array | None], Output]
 
@@ -94,37 +96,37 @@ class Pretrained:
 
     def check_fleet(self, group: Group) -> None:
         """Where the libraries differ, each rank runs the whole model, a segment at a time."""
-        self._require_causal()
         if len(set(group.gather_json(self._xp.name))) == 1:
             return
         xp, x = self._xp, None
         context = self._context(long_probe(self._stage, self._tokens + 1))
-        for segment in self.model.segments:
-            weights = self._weights(segment)
-            if segment is not self.model.segments[-1]:
-                xp.eval(x := segment.forward(context, weights, x).x)
+        with loading(self._stage.source, xp):
+            for segment in self.model.segments:
+                weights = self._weights(segment.tensors)
+                if segment is not self.model.segments[-1]:
+                    xp.eval(x := segment.forward(context, weights, x).x)
         assert x is not None
         self._bind(weights)
         compare_logits(self._stage, group, self._stage.logits(x[-8:]))
         self._backend.unset_weights(self._own(weights))
 
-    def _require_causal(self) -> None:
-        """No rank holds the model for the probe, but its first block tells as much."""
+    def check_start(self) -> None:
+        """No rank holds the model for the probe, but its first block shows if it is causal."""
         xp, first = self._xp, self.model.segments[1]
-        context, weights = self._context(long_probe(self._stage, 0)), self._weights(first)
+        context, weights = self._context(long_probe(self._stage, 0)), self._weights(first.tensors)
 
         def block(x_nd: Host) -> Array:
             return first.forward(context, weights, xp.astype(xp.asarray(x_nd), self._dtype)).x
 
-        with xp.inference():
+        with loading(self._stage.source, xp):
             require_causal(self._stage, block, count_inputs(context.batch))
 
     def _context(self, tokens: list[int]) -> Context:
         return Context(self._xp, [Datum(tokens, [False] * len(tokens))], False)
 
-    def _weights(self, segment: Segment) -> Params:
+    def _weights(self, names: Collection[str]) -> Params:
         xp = self._xp
-        return {n: xp.astype(xp.asarray(self._initial(n)), self._dtype) for n in segment.tensors}
+        return {n: xp.astype(xp.asarray(self._initial(n)), self._dtype) for n in names}
 
     def _initial(self, name: str) -> Host:
         return self._start[name] if name in self._start else self._read(name)
@@ -180,7 +182,7 @@ def _segments(
     """Tensors outside the blocks go to both ends, except an untied head and large embeddings."""
     ends = [name for name in tensors if block_of(name) is None]
     heads = [name for name in ends if re.search(r"(^|\.)(lm_head|embed_out|output)\.", name)]
-    if not any((sizes.vocabulary, sizes.width) == tensors[name].shape for name in heads):
+    if not any(_UNTIED_HEAD.search(name) for name in heads):
         heads = []  # It is tied, though it may have a bias or a layer of its own.
     largest = max(tensors[name].size for name in heads or ends)
     tables = [name for name in ends if re.search("embed|wte", name) and name not in heads]

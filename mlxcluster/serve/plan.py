@@ -1,7 +1,6 @@
 """Which rank holds which layers. Every rank computes the same plan from all ranks' offers."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,9 +8,8 @@ from typing import NamedTuple
 from mlxcluster import units
 from mlxcluster.algorithms.partition import partition
 from mlxcluster.arrays.capacity import pool_of
-from mlxcluster.arrays.protocol import takes_cpu_path
 from mlxcluster.errors import InputError
-from mlxcluster.lm.footprint import serving_bytes
+from mlxcluster.lm.footprint import ServingFootprint
 from mlxcluster.lm.holding import Holding
 from mlxcluster.lm.sizes import Sizes
 
@@ -75,18 +73,17 @@ def make_plan(
         offer.allowed_bytes or USABLE * offer.free_bytes / pools.count(pool)
         for offer, pool in zip(offers, pools, strict=True)
     ]
+    footprints = [
+        ServingFootprint(sizes, cache_tokens, max_batch, on_gpu=offer.device != "cpu")
+        for offer in offers
+    ]
     ranks, units_count = range(len(offers)), len(sizes.units)
 
     def has_ends(rank: int) -> bool:
         return rank == 0 or parallel == "dp"
 
-    @functools.cache
-    def bytes_of(part: range, ends: bool, device: str) -> int:
-        share, on_gpu = Holding.of_units(sizes, part, ends=ends), not takes_cpu_path(device)
-        return serving_bytes(sizes, share, cache_tokens, max_batch, on_gpu=on_gpu)
-
     def needed(rank: int, part: range) -> int:
-        return bytes_of(part, has_ends(rank), offers[rank].device)
+        return footprints[rank].of(part, ends=has_ends(rank))
 
     def fullness(rank: int, part: range) -> float:
         return needed(rank, part) / budgets[rank]

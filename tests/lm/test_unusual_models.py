@@ -1,10 +1,11 @@
 """Architectures that break an assumption which holds for most. Each is right, or is refused."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from mlxcluster.arrays import load_backend
-from mlxcluster.collectives import Group
 from mlxcluster.errors import InputError
 from mlxcluster.inference.decoder import Caching
 from mlxcluster.lm import ModelSettings, find_model
@@ -21,6 +22,7 @@ from tests.support.language_models import (
     torch_log_probs,
     with_transformers,
 )
+from tests.support.runs import steps
 
 pytest.importorskip("mlx_lm")
 
@@ -34,7 +36,7 @@ def by_segments(folder):
     """The loss, as `fsdp` computes it."""
     source, settings = find_model(str(folder)), ModelSettings(lora_rank=0)
     language = Pretrained(source, settings, cross_entropy, TORCH, "float32", tokens=16, seed=0)
-    language.check_fleet(Group())
+    language.check_start()
     model = language.model
     context, x = Context(TORCH, as_data(), False), None
     for segment in model.segments:
@@ -52,6 +54,13 @@ def test_a_model_that_sees_later_tokens_is_refused(tmp_path, kind, keys):
     for run in (by_segments, lambda folder: load(folder, TORCH)):
         with pytest.raises(InputError, match="not a causal language model"):
             run(tmp_path)
+
+
+def test_a_sharded_run_refuses_it_before_the_first_step(cli):
+    save_tiny("gemma3_text", Path("encoder"), use_bidirectional_attention=True)
+    flags = "--algo sft --model encoder --data posts.jsonl --parallel fsdp --out run"
+    cli.command(f"train {flags} --backend torch").fails(2, "not a causal language model")
+    assert not steps("run")
 
 
 @pytest.mark.parametrize(
