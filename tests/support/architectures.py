@@ -144,12 +144,12 @@ CONFIGS = {
         "text_config": {
             **_SIZES,
             "model_type": "gemma4_text",
-            "num_hidden_layers": 4,
+            "num_hidden_layers": 6,  # The last four share keys, so a cut can only come before them.
             "head_dim": 8,
             "global_head_dim": 16,
             "rms_norm_eps": 1e-6,
             "sliding_window": WINDOW,
-            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "layer_types": ["sliding_attention", "full_attention"] * 3,
             "num_kv_shared_layers": 2,
             "use_double_wide_mlp": True,
             "hidden_size_per_layer_input": 32,
