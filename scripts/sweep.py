@@ -5,7 +5,7 @@
 First the two libraries are compared. Then each backend is compared with transformers: in
 log-probabilities, sampling, serving, the gradient and an export. Serving and the gradient are also
 tried with a GPU's code. Last, both backends share it, under pipeline and, with all weights, fsdp.
-The exit code is 1 if anything is wrong in silence. It needs Linux, and takes 15 minutes.
+The exit code is 1 if anything is wrong in silence. It needs Linux, and takes 18 minutes.
 """
 
 import collections

@@ -9,10 +9,9 @@ import itertools
 
 import numpy as np
 
-from mlxcluster.arrays.random import Stream
 from mlxcluster.inference.ring import Ring
 from mlxcluster.lm.predictor import Predictor
-from mlxcluster.lm.probe import TOLERANCE, gap, long_probe
+from mlxcluster.lm.probe import TOLERANCE, gap, long_probe, random_hidden
 from mlxcluster.lm.stage import Stage
 from mlxcluster.lm.weight_mapping import block_of
 
@@ -51,7 +50,7 @@ def _output(own: Stage, unit: range, tokens: int) -> list[list[float]]:
     """For the last tokens, with the weights of the files. In float32, what the blocks add."""
     xp, row = own.xp, long_probe(own, tokens)
     stage = Predictor(own.source, xp, own.dtype, unit, ends=False).stage
-    x_nd = 2 * Stream("libraries").uniform(len(row), int(np.prod(stage.hidden_shape))) - 1
+    x_nd = random_hidden(stage, "libraries", len(row))
     with xp.inference():
         y_nd, _ = stage.forward([row], xp.astype(xp.asarray(x_nd), own.dtype))
         y_nd = xp.to_host(xp.astype(y_nd[-_ROWS:], "float32"))

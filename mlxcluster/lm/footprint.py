@@ -119,7 +119,10 @@ class StageFootprint:
         self._chunk_bytes = max((unit.chunk_bytes for unit in units), default=0)
         vocabulary = holding.ends * (model.demand.source.vocabulary_size or 0)
         self._logits = 4 * _COPIES_OF_LOGITS * vocabulary
-        self.frozen = (holding.copied_bytes if model.trains_all else holding.weight_bytes)(sizes)
+        if model.trains_all:
+            self.frozen = holding.copied_bytes(sizes)
+        else:
+            self.frozen = holding.weight_bytes(sizes)
         self.scorer: StageFootprint | None = None
         if model.scorer:
             self.scorer = model.scorer.of(holding.in_proportion(sizes, model.scorer.sizes))

@@ -48,8 +48,8 @@ class Probe:
         if not self._is_whole:
             stage.require_cuts()
         if not ends:
-            noise = Stream("probe").uniform(_TOKENS.max() + 1, int(np.prod(stage.hidden_shape)))
-            self._x_btd = (2 * noise - 1).astype(np.float32)[_TOKENS]
+            noise_nd = random_hidden(stage, "probe", _TOKENS.max() + 1)
+            self._x_btd = noise_nd.astype(np.float32)[_TOKENS]
 
     def settle(self) -> None:
         """Leave the stage with the cuts and the fastest caching that are right."""
@@ -187,7 +187,7 @@ class Probe:
 
 def require_causal(stage: Stage, block: Callable[[Host], Array], tokens: int) -> None:
     """For one block of a sequence of so many tokens, whose later half is changed."""
-    x_nd = 2 * Stream("causal").uniform(tokens, int(np.prod(stage.hidden_shape))) - 1
+    x_nd = random_hidden(stage, "causal", tokens)
     is_later = np.arange(tokens) >= tokens // 2
     changed_nd = np.where(is_later[:, None], -x_nd, x_nd)
     first_nd, second_nd = (_host(stage.xp, block(x))[~is_later] for x in (x_nd, changed_nd))
@@ -202,6 +202,11 @@ def _require_finite(stage: Stage, x: Host) -> None:
             f"{stage.source.name} gives numbers that are not finite on {stage.xp.name}. Check its "
             "files, or try --dtype fp32 or the other --backend."
         )
+
+
+def random_hidden(stage: Stage, key: str, tokens: int) -> Host:
+    """Hidden states from -1 to 1, which are the same on every rank."""
+    return 2 * Stream(key).uniform(tokens, int(np.prod(stage.hidden_shape))) - 1
 
 
 def long_probe(stage: Stage, tokens: int) -> list[int]:

@@ -98,14 +98,14 @@ class Pretrained:
         """Where the libraries differ, each rank runs the whole model, a segment at a time."""
         if len(set(group.gather_json(self._xp.name))) == 1:
             return
-        xp, x = self._xp, None
+        xp = self._xp
+        x: Array = None
         context = self._context(long_probe(self._stage, self._tokens + 1))
         with loading(self._stage.source, xp):
             for segment in self.model.segments:
                 weights = self._weights(segment.tensors)
                 if segment is not self.model.segments[-1]:
                     xp.eval(x := segment.forward(context, weights, x).x)
-        assert x is not None
         self._bind(weights)
         compare_logits(self._stage, group, self._stage.logits(x[-8:]))
         self._backend.unset_weights(self._own(weights))

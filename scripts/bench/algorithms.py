@@ -213,14 +213,12 @@ def train(words: list[str]) -> None:
 
 def train_and_weigh(words: list[str]) -> None:
     """The state is what a rank holds when it updates: weights, gradients and moments."""
-    import resource
-
     from mlxcluster.algorithms import Algorithm
     from mlxcluster.arrays import load_backend, pytree
+    from mlxcluster.arrays.hardware import Cpu
     from mlxcluster.models.language import BUILT_IN
 
-    def peak_bytes() -> int:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak_bytes = Cpu().peak_bytes
 
     def weighing(algorithm: Algorithm, state: Any, grads: Any, mine: Any, lr: float) -> Any:
         arrays = pytree.flatten([state.params, state.moments, state.copies, grads, mine.grads])

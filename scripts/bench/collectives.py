@@ -90,15 +90,11 @@ def time_all(sizes: dict[str, int], shaped: bool) -> None:
 
 
 def measure_memory() -> None:
-    import resource
-
     import mlxcluster
     from mlxcluster.arrays import attach
+    from mlxcluster.arrays.hardware import Cpu
 
-    def peak_bytes() -> int:
-        usage = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return usage * (1 if sys.platform == "darwin" else KIB)
-
+    peak_bytes = Cpu().peak_bytes
     with mlxcluster.init(backend=("mlx", "torch")[int(os.environ["RANK"])], encrypt=True) as group:
         xp = attach(group.backend, "cpu")
         host, as_array = xp.staging(256 * MIB, "float32")

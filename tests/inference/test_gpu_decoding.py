@@ -21,6 +21,10 @@ from tests.support.language_models import PROMPT, load, with_transformers
 from tests.support.tiny_models import MORE_ENDS
 
 
+def counting(xp):
+    return mlx_counts() if xp.name == "mlx" else torch_counts()
+
+
 def engine_of(folder, xp, max_batch, cache_tokens, chunk_tokens=8):
     runner = Runner(load_predictor(find_model(str(folder)), xp, "float32").decoder(), cache_tokens)
     limits = Limits(max_batch, cache_tokens, 1, runner.forks_anywhere, chunk_tokens)
@@ -126,7 +130,7 @@ def test_a_graph_keeps_the_weights_that_it_reads_and_nothing_made_from_them():
 @pytest.mark.parametrize("has_work_behind", [False, True])
 def test_a_download_counts_as_a_wait_unless_more_work_was_launched(xp, has_work_behind):
     x = xp.zeros([4])
-    with (mlx_counts if xp.name == "mlx" else torch_counts)() as counts:
+    with counting(xp) as counts:
         read = xp.download({"x": x + 1})
         if has_work_behind:
             xp.launch(x + 2)
@@ -144,7 +148,7 @@ def test_a_token_costs_the_same_at_any_batch_and_nothing_waits_for_it(xp, tiny):
             engine.scheduler.add(Request(i, prompt, len(prompt), 20, (), temperature=1.0))
         for _ in range(6):
             engine.step()
-        with (mlx_counts if xp.name == "mlx" else torch_counts)() as counts:
+        with counting(xp) as counts:
             assert len(engine.step()) == rows
         found.append(counts)
     assert 0 < found[1].launches <= found[0].launches + 3  # To put the rows in order, and back.
@@ -159,7 +163,7 @@ def test_lora_is_merged_for_sampling_only_where_that_rounds_nothing_away(xp, tin
         predictor = model.at({name: x + 0.02 for name, x in params.items()})
         predictor.copy_weights(room)
         before = predictor.score(PROMPT, [PROMPT])
-        with (mlx_counts if xp.name == "mlx" else torch_counts)() as counts:
+        with counting(xp) as counts:
             [[found]] = predictor.generate([PROMPT], [[Stream(0)]], Sampling(3, (), scored=True))
         assert (predictor.score(PROMPT, [PROMPT]) == before).all()
         return found, predictor.copy_weights(room), counts.launches
